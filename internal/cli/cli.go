@@ -1,0 +1,150 @@
+// Package cli is what the commands share: flags that parse as GNU getopt's do,
+// the version, the usage text and the form of errors.
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/pflag"
+)
+
+// release is the version of the whole project.
+const release = "0.1.0"
+
+// Version returns the project's version and, if the build recorded it, the
+// revision that it was made from.
+func Version() string {
+	info, ok := debug.ReadBuildInfo()
+	if !ok {
+		return release
+	}
+	var revision, modified string
+	for _, setting := range info.Settings {
+		switch {
+		case setting.Key == "vcs.revision":
+			revision = setting.Value
+		case setting.Key == "vcs.modified" && setting.Value == "true":
+			modified = ", modified"
+		}
+	}
+	if revision == "" {
+		return release
+	}
+	return fmt.Sprintf("%s (gords %.12s%s)", release, revision, modified)
+}
+
+// Command is the flags and the output of one run of a command.
+type Command struct {
+	*pflag.FlagSet
+	Stdout, Stderr io.Writer
+	// HelpStatus is the exit status after -h, and UnknownFlagStatus that after
+	// a flag that does not exist or lacks its value. The C tools differ in
+	// both. The defaults are 0 and 1. A bad value is always 1.
+	HelpStatus, UnknownFlagStatus int
+
+	synopsis      string
+	help, version bool
+}
+
+// New returns a command that has --help and --version. The synopsis follows
+// "usage: NAME " and may go on for several lines.
+func New(name, synopsis string, stdout, stderr io.Writer) *Command {
+	c := &Command{
+		FlagSet: pflag.NewFlagSet(name, pflag.ContinueOnError),
+		Stdout:  stdout, Stderr: stderr, UnknownFlagStatus: 1, synopsis: synopsis,
+	}
+	c.SortFlags = false
+	c.SetOutput(io.Discard)
+	c.BoolVarP(&c.help, "help", "h", false, "print this text")
+	c.BoolVar(&c.version, "version", false, "print the version")
+	return c
+}
+
+// Parse reads the arguments that follow the command's name. A long flag may be
+// cut to any unique prefix. If ok is false, Parse has printed the usage, the
+// version or an error, and the command must exit with status.
+func (c *Command) Parse(args []string) (status int, ok bool) {
+	var names []string
+	c.VisitAll(func(f *pflag.Flag) { names = append(names, f.Name) })
+	c.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		if found := completions(names, name); len(found) == 1 {
+			name = found[0]
+		}
+		return pflag.NormalizedName(name)
+	})
+
+	err := c.FlagSet.Parse(args)
+	var invalid *pflag.InvalidValueError
+	var unknown *pflag.NotExistError
+	switch {
+	case errors.As(err, &invalid):
+		return c.Fail(fmt.Errorf("bad value %q for %s: %w", invalid.GetValue(), title(invalid.GetFlag()), invalid.Unwrap())), false
+	case errors.As(err, &unknown) && unknown.GetSpecifiedShortnames() == "":
+		if found := completions(names, unknown.GetSpecifiedName()); len(found) > 1 {
+			err = fmt.Errorf("flag --%s is ambiguous: it could be --%s", unknown.GetSpecifiedName(), strings.Join(found, " or --"))
+		}
+		fallthrough
+	case err != nil:
+		c.Fail(fmt.Errorf("%w; %s -h lists the flags", err, c.Name()))
+		return c.UnknownFlagStatus, false
+	case c.help:
+		c.PrintUsage()
+		return c.HelpStatus, false
+	case c.version:
+		c.printVersion(c.Stdout)
+		return 0, false
+	}
+	return 0, true
+}
+
+// completions returns the names that prefix may stand for.
+func completions(names []string, prefix string) []string {
+	var found []string
+	for _, name := range names {
+		if name == prefix {
+			return []string{name}
+		}
+		if strings.HasPrefix(name, prefix) {
+			found = append(found, name)
+		}
+	}
+	return found
+}
+
+func title(f *pflag.Flag) string {
+	if f.Shorthand == "" {
+		return "--" + f.Name
+	}
+	return fmt.Sprintf("-%s (--%s)", f.Shorthand, f.Name)
+}
+
+func (c *Command) printVersion(w io.Writer) { fmt.Fprintf(w, "%s version %s\n", c.Name(), Version()) }
+
+// PrintUsage writes the version, the synopsis and the flags to standard error.
+func (c *Command) PrintUsage() {
+	c.printVersion(c.Stderr)
+	fmt.Fprintf(c.Stderr, "usage: %s %s\n\n%s", c.Name(), c.synopsis, c.FlagUsagesWrapped(110))
+}
+
+// Fail prints err to standard error and returns the exit status 1.
+func (c *Command) Fail(err error) int {
+	fmt.Fprintf(c.Stderr, "%s: %s\n", c.Name(), Describe(err))
+	return 1
+}
+
+// Describe returns the text of err. If err has an errno, the text ends as the
+// C tools' does, in ", errno: 111 (Connection refused)".
+func Describe(err error) string {
+	var errno syscall.Errno
+	if !errors.As(err, &errno) || errno == 0 {
+		return err.Error()
+	}
+	cause := errno.Error()
+	text := strings.TrimSuffix(err.Error(), ": "+cause)
+	return fmt.Sprintf("%s, errno: %d (%s)", text, int(errno), strings.ToUpper(cause[:1])+cause[1:])
+}
