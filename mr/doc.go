@@ -1,2 +1,11 @@
 // Package mr keeps the memory regions that a node has opened to its peers.
+//
+// A [Table] holds the regions in a B-tree keyed by R_Key, and takes their
+// entries from a pool in the manner of Linux's FMR pools: two size classes,
+// clean and dirty lists, flushes in batches, and a limit. With a [Registrar] the
+// keys are a device's. Without one they are random numbers, and the owner
+// carries out its peers' operations through [Table.Resolve].
+//
+// By default a key is dead when the call that freed it returns. [Config.Lazy]
+// trades that for fewer pauses.
 package mr

@@ -1,0 +1,97 @@
+package mr
+
+import (
+	"os"
+	"sync"
+	"syscall"
+	"unsafe"
+)
+
+// fakeDevice always hands out its lowest free key, the worst case for stale cookies.
+type fakeDevice struct {
+	claims, grants, maxBytes int
+
+	mu    sync.Mutex
+	open  map[uint32]*fakeKey
+	bytes int
+	// rotate makes it cycle through 256 keys instead, as real devices do.
+	rotate bool
+	turn   uint32
+}
+
+type fakeKey struct {
+	device *fakeDevice
+	key    uint32
+	buf    []byte
+	iova   uint64
+}
+
+func newFakeDevice() *fakeDevice {
+	return &fakeDevice{claims: 1 << 20, grants: 1 << 20, maxBytes: 1 << 40, open: map[uint32]*fakeKey{}}
+}
+
+func (d *fakeDevice) MaxRegions() int { return d.claims }
+
+func (d *fakeDevice) Register(buf []byte, iova uint64, _ Access) (Registration, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if page := uint64(os.Getpagesize()); iova%page != uint64(uintptr(unsafe.Pointer(&buf[0])))%page {
+		return nil, syscall.EINVAL
+	}
+	if len(d.open) >= d.grants || d.bytes+len(buf) > d.maxBytes {
+		return nil, syscall.ENOMEM
+	}
+	k := &fakeKey{device: d, key: 1, buf: buf, iova: iova}
+	if d.rotate {
+		d.turn++
+		k.key += d.turn % 256
+	}
+	for d.open[k.key] != nil {
+		k.key++
+	}
+	d.open[k.key] = k
+	d.bytes += len(buf)
+	return k, nil
+}
+
+// reaches reports whether a peer with the cookie can touch any of size bytes.
+func (d *fakeDevice) reaches(c Cookie, size int) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	k, start := d.open[c.Key()], uint64(c.Offset())
+	return k != nil && start < k.iova+uint64(len(k.buf)) && k.iova < start+uint64(size)
+}
+
+func (d *fakeDevice) held() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return len(d.open)
+}
+
+func (k *fakeKey) Key() uint32 { return k.key }
+
+func (k *fakeKey) Close() error {
+	k.device.mu.Lock()
+	defer k.device.mu.Unlock()
+	if k.device.open[k.key] != k {
+		panic("a registration was closed twice")
+	}
+	delete(k.device.open, k.key)
+	k.device.bytes -= len(k.buf)
+	return nil
+}
+
+// total sums the size classes.
+func total(t *Table) Pool {
+	pools := t.Pools()
+	sum := pools[0]
+	for _, p := range pools[1:] {
+		sum.InUse += p.InUse
+		sum.Dirty += p.Dirty
+		sum.Peak += p.Peak
+		sum.Bytes += p.Bytes
+		sum.Flushes += p.Flushes
+		sum.Exhausted += p.Exhausted
+	}
+	return sum
+}

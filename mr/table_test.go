@@ -1,0 +1,208 @@
+package mr
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+func onDevice(t *testing.T, config Config) (*Table, *fakeDevice) {
+	t.Helper()
+	table, device := NewTable(config), newFakeDevice()
+	table.SetRegistrar(device)
+	t.Cleanup(func() { table.SetRegistrar(nil) })
+	return table, device
+}
+
+func mustRegister(t *testing.T, table *Table, buf []byte) Cookie {
+	t.Helper()
+	cookie, err := table.Register(1, buf, RemoteRead|RemoteWrite, true)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return cookie
+}
+
+func mustFree(t *testing.T, table *Table, cookie Cookie) {
+	t.Helper()
+	if err := table.Free(1, cookie, false); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantError(t *testing.T, err, want error, words string) {
+	t.Helper()
+	if !errors.Is(err, want) || !strings.Contains(err.Error(), words) {
+		t.Fatalf("got %v; want %v with %q", err, want, words)
+	}
+}
+
+func TestBadRegistrationsAreRefused(t *testing.T) {
+	table := NewTable(Config{MaxPinnedBytes: 100})
+	for _, bad := range []struct {
+		size   int
+		access Access
+		want   error
+		words  string
+	}{
+		{0, RemoteRead, syscall.EINVAL, "at least 1"},
+		{maxRegionSize + 1, RemoteRead, syscall.EMSGSIZE, "1048576"},
+		{101, RemoteRead, syscall.ENOMEM, "limited to 100"},
+		{1, 0, syscall.EINVAL, "RemoteRead"},
+		{1, 4, syscall.EINVAL, "RemoteRead"},
+	} {
+		_, err := table.Register(1, make([]byte, bad.size), bad.access, false)
+		wantError(t, err, bad.want, bad.words)
+	}
+}
+
+func TestPoolIsFittedToWhatTheDeviceGrants(t *testing.T) {
+	table, device := onDevice(t, Config{Limit: 20_000})
+	device.claims, device.grants = 16384, 2048
+	table.SetRegistrar(device)
+	if limit := total(table).Limit; limit != 16384 {
+		t.Errorf("the limit starts at %d", limit)
+	}
+	buf := make([]byte, 64)
+	for range 2048 {
+		mustRegister(t, table, buf)
+	}
+	_, err := table.Register(1, buf, RemoteRead, false)
+	wantError(t, err, ErrPoolFull, "claims 16384 regions and grants 2048")
+	if pool := total(table); pool.Limit != 2048 || pool.Exhausted != 1 {
+		t.Errorf("pool %+v", pool)
+	}
+
+	device.grants++
+	mustRegister(t, table, buf)
+	if limit := total(table).Limit; limit != 2049 {
+		t.Errorf("the limit is %d after the device granted one more", limit)
+	}
+
+	table.FreeAll(1)
+	device.grants = 0
+	_, err = table.Register(1, buf, RemoteRead, false)
+	wantError(t, err, syscall.ENOMEM, "grants none")
+}
+
+func TestLackOfLockedMemoryNamesThisProcessLimit(t *testing.T) {
+	var former unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &former); err != nil {
+		t.Fatal(err)
+	}
+	lower := unix.Rlimit{Cur: min(former.Cur, 65536), Max: former.Max}
+	if err := unix.Setrlimit(unix.RLIMIT_MEMLOCK, &lower); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &former) })
+
+	table, device := onDevice(t, Config{})
+	device.maxBytes = 65536
+	_, err := table.Register(1, make([]byte, 100_000), RemoteRead, false)
+	wantError(t, err, syscall.ENOMEM, "register 100000 bytes")
+	wantError(t, err, syscall.ENOMEM, fmt.Sprintf("limited to %d; raise ulimit -l", lower.Cur))
+	if pool := total(table); pool.Limit != defaultLimit || pool.Bytes != 0 || device.held() != 0 {
+		t.Errorf("pool %+v and %d keys after a failure", pool, device.held())
+	}
+}
+
+func TestFullPoolIsCountedAndRecovers(t *testing.T) {
+	for _, lazy := range []bool{false, true} {
+		table, _ := onDevice(t, Config{Limit: 8, Lazy: lazy})
+		buf := make([]byte, smallClassSize+1)
+		var last Cookie
+		for range 8 {
+			last = mustRegister(t, table, buf)
+		}
+		_, err := table.Register(1, buf, RemoteRead, false)
+		wantError(t, err, ErrPoolFull, "8 of 8 regions")
+		mustFree(t, table, last)
+		mustRegister(t, table, buf)
+		if pool := table.Pools()[1]; pool.Class != "1M" || pool.InUse != 8 || pool.Peak != 8 || pool.Exhausted != 1 {
+			t.Errorf("pool %+v", pool)
+		}
+	}
+}
+
+func TestLazyPoolFlushesInBatches(t *testing.T) {
+	table, device := onDevice(t, Config{Limit: 100, Lazy: true})
+	buf := make([]byte, 64)
+	for i := 1; i <= 45; i++ {
+		mustFree(t, table, mustRegister(t, table, buf))
+		if pool := total(table); pool.Dirty != i%20 || pool.Flushes != uint64(i/20) || device.held() != pool.Dirty {
+			t.Fatalf("after %d frees: pool %+v, and the device holds %d", i, pool, device.held())
+		}
+	}
+	device.grants = device.held()
+	mustRegister(t, table, buf)
+	if pool := total(table); pool.Dirty != 0 || pool.Exhausted != 0 {
+		t.Errorf("pool %+v after the device ran out", pool)
+	}
+}
+
+func TestRacingReleasesFreeOnce(t *testing.T) {
+	table, device := onDevice(t, Config{})
+	memory := make([]byte, 16<<10)
+	for round := range 20_000 {
+		cookie := mustRegister(t, table, memory[round%3*2048+round%2:][:4096])
+		var wins atomic.Int32
+		var racers sync.WaitGroup
+		for _, release := range []func() bool{
+			func() bool { return table.Free(1, cookie, false) == nil },
+			func() bool { return table.Spend(1, cookie.Key()) },
+			func() bool { table.FreeAll(1); return false },
+		} {
+			racers.Go(func() {
+				if release() {
+					wins.Add(1)
+				}
+				if device.reaches(cookie, 4096) {
+					t.Error("a release returned with the key alive")
+				}
+			})
+		}
+		racers.Wait()
+		if pool := total(table); wins.Load() > 1 || pool.InUse != 0 || pool.Bytes != 0 {
+			t.Fatalf("round %d: %d releases won, pool %+v", round, wins.Load(), pool)
+		}
+	}
+}
+
+func TestOldCookieDoesNotReachRecycledKey(t *testing.T) {
+	memory := make([]byte, maxRegionSize)
+	for _, size := range []int{1, 8192, maxRegionSize - 4096, maxRegionSize} {
+		table, device := onDevice(t, Config{})
+		device.rotate = true
+		var old []Cookie
+		for range 600 {
+			cookie := mustRegister(t, table, memory[:size])
+			for age, stale := range old {
+				if device.reaches(stale, size) || table.Owns(1, stale) || table.Free(1, stale, false) == nil {
+					t.Fatalf("size %d: cookie %d opens region %d", size, age, len(old))
+				}
+			}
+			mustFree(t, table, cookie)
+			old = append(old, cookie)
+		}
+	}
+}
+
+func TestRegionsListsRangesAcrossBatches(t *testing.T) {
+	table := filled(t, 3*snapshotBatch)
+	all := table.Regions(0, math.MaxUint32)
+	if len(all) != 3*snapshotBatch {
+		t.Fatalf("%d regions", len(all))
+	}
+	for _, count := range []int{1, snapshotBatch - 1, snapshotBatch, snapshotBatch + 1} {
+		if got := table.Regions(all[7].Key, all[6+count].Key); len(got) != count || got[0].Key != all[7].Key {
+			t.Errorf("a range of %d keys gave %d", count, len(got))
+		}
+	}
+}
