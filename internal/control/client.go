@@ -1,0 +1,138 @@
+package control
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+	"time"
+)
+
+const (
+	// frozenAfter is how long an operator waits for a greeting. It keeps a whole
+	// run of rds-info within a second.
+	frozenAfter = 900 * time.Millisecond
+	// conversationTimeout ends a conversation, at either end.
+	conversationTimeout = 10 * time.Second
+)
+
+var (
+	// ErrFrozen means that a node's process exists but does not answer.
+	ErrFrozen error = errorf(syscall.ETIMEDOUT, "does not answer; it is stopped, in a debugger or starved of CPU")
+	// ErrUntrusted means that the caller will not attach to a node of that user.
+	ErrUntrusted error = errorf(syscall.EACCES,
+		"a program attaches only to a node of its own user, of root, or of a system account whose group it is in")
+)
+
+func frozen(node Node) error { return fmt.Errorf("%v %w", node, ErrFrozen) }
+
+// State asks a node for a snapshot, as in
+//
+//	control.State[rds.NodeState](ctx, node, rds.StateQuery{Regions: true})
+//
+// It fails with [ErrFrozen] in under a second if the node does not greet it,
+// with [ErrNoNode] if the node has gone, and with EACCES if it is another
+// user's. All text in the result is the other process's: see [Printable].
+func State[S, Q any](ctx context.Context, node Node, query Q) (state S, err error) {
+	encoded, err := json.Marshal(query)
+	if err != nil {
+		return state, err
+	}
+	return ask[S](ctx, node, request{Op: opState, Query: encoded})
+}
+
+// Reset makes a node break its link to a peer. With no such link up, the error
+// matches ENOTCONN.
+func Reset(ctx context.Context, node Node, peer netip.Addr, tos uint8) error {
+	_, err := ask[nothing](ctx, node, request{Op: opReset, Peer: peer, TOS: tos})
+	return err
+}
+
+func ask[T any](ctx context.Context, node Node, r request) (result T, err error) {
+	conn, _, err := connect(node)
+	if err != nil {
+		return result, err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	result, err = converse[T](conn, node, r, frozenAfter)
+	if err != nil && ctx.Err() != nil {
+		err = ctx.Err()
+	}
+	return result, err
+}
+
+// Attach binds a port of the daemon on addr or, if embedded is set and there is
+// no daemon, of another program's node. It returns the port that was bound and
+// the connection, which from now on speaks the given layout of shared memory.
+func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool) (*net.UnixConn, Node, uint16, error) {
+	node := Node{Addr: addr, Daemon: true}
+	conn, peer, err := connect(node)
+	if embedded && errors.Is(err, ErrNoNode) {
+		node.Daemon = false
+		conn, peer, err = connect(node)
+	}
+	if err != nil {
+		return nil, node, 0, err
+	}
+	node.PID, node.UID = peer.pid, peer.uid
+
+	var result attached
+	// Root's tools reach every user's embedded node, as they were asked to.
+	if self := ownCredentials(); self.trusts(peer) || self.uid == 0 && !node.Daemon {
+		result, err = converse[attached](conn, node, request{Op: opAttach, Port: port, Layout: layout}, conversationTimeout)
+	} else {
+		err = fmt.Errorf("%v runs as uid %d, and %w", node, node.UID, ErrUntrusted)
+	}
+	if err == nil {
+		err = conn.SetDeadline(time.Time{})
+	}
+	if err != nil {
+		conn.Close()
+		return nil, node, 0, err
+	}
+	return conn, node, result.Port, nil
+}
+
+func converse[T any](conn net.Conn, node Node, r request, patience time.Duration) (result T, err error) {
+	reader := bufio.NewReaderSize(conn, maxRequest)
+	_ = conn.SetDeadline(time.Now().Add(patience)) // on a closed connection the read fails too
+	if _, err = readReply[nothing](reader, maxRequest); err == nil {
+		_ = conn.SetDeadline(time.Now().Add(conversationTimeout))
+		r.Version = version
+		err = json.NewEncoder(conn).Encode(r)
+	}
+	if err == nil {
+		result, err = readReply[T](reader, maxReply)
+	}
+
+	var refusal *Error
+	switch {
+	case err == nil || errors.As(err, &refusal):
+		return result, err
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return result, frozen(node)
+	default:
+		return result, fmt.Errorf("%v hung up (%s): %w", node, Printable(err.Error()), ErrNoNode)
+	}
+}
+
+func readReply[T any](reader *bufio.Reader, limit int) (result T, err error) {
+	line, err := readLine(reader, limit)
+	if err != nil {
+		return result, err
+	}
+	var r reply[T]
+	if err := json.Unmarshal(line, &r); err != nil {
+		return result, errorf(syscall.EPROTO, "the answer is not that of a gords node: %v", err)
+	}
+	if r.Error != nil {
+		return result, r.Error
+	}
+	return r.Result, nil
+}

@@ -1,0 +1,154 @@
+package control
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+)
+
+// The two kinds of node have different names, so that a program which looks for
+// rdsd never waits on somebody's embedded node.
+const (
+	embeddedPrefix = "@gords/node/"
+	daemonPrefix   = "@gords/rdsd/"
+)
+
+// ErrNoNode means that no node serves an address in this network namespace.
+var ErrNoNode error = errorf(syscall.ECONNREFUSED, "no gords node runs on that address; start its program, or rdsd")
+
+// Node is a node in this network namespace.
+type Node struct {
+	// Addr is its IP address and the TCP port of its links.
+	Addr netip.AddrPort
+	// Daemon is set for a node that programs attach to by themselves.
+	Daemon bool
+	// PID is 0 if the process is outside the caller's PID namespace.
+	PID int
+	// UID is -1 if it is not known.
+	UID int
+}
+
+func (n Node) socketName() string {
+	if n.Daemon {
+		return daemonPrefix + n.Addr.String()
+	}
+	return embeddedPrefix + n.Addr.String()
+}
+
+// String describes the node's process for an error message.
+func (n Node) String() string {
+	if n.Daemon {
+		return fmt.Sprintf("rdsd (pid %d)", n.PID)
+	}
+	return fmt.Sprintf("the node of pid %d", n.PID)
+}
+
+// Discover lists the nodes in this network namespace by address. It waits for
+// none of them, so frozen ones and those of other users are listed too.
+func Discover() ([]Node, error) {
+	listeners, err := readListeners()
+	if err != nil {
+		return nil, err
+	}
+	var nodes []Node
+	for node := range listeners {
+		if node, err := identify(node); err == nil {
+			nodes = append(nodes, node)
+		} else if !errors.Is(err, ErrNoNode) {
+			return nil, err
+		}
+	}
+	slices.SortFunc(nodes, func(a, b Node) int { return cmp.Or(a.Addr.Compare(b.Addr), a.PID-b.PID) })
+	return nodes, nil
+}
+
+// Find returns the node with that IP address and TCP port, or [ErrNoNode]. It
+// does not wait for the node.
+func Find(addr netip.AddrPort) (Node, error) {
+	node, err := identify(Node{Addr: addr, Daemon: true})
+	if errors.Is(err, ErrNoNode) {
+		return identify(Node{Addr: addr})
+	}
+	return node, err
+}
+
+// identify fills in the node's process. The kernel completes a connection, and
+// names the listener, with no help from it.
+func identify(node Node) (Node, error) {
+	conn, peer, err := connect(node)
+	if errors.Is(err, ErrFrozen) {
+		listeners, _ := readListeners() // without them the pid stays unknown
+		node.PID, node.UID = holderOf(listeners[node]), -1
+		return node, nil
+	}
+	if err != nil {
+		return node, err
+	}
+	node.PID, node.UID = peer.pid, peer.uid
+	return node, conn.Close()
+}
+
+func connect(node Node) (*net.UnixConn, credentials, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: node.socketName()})
+	switch {
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return nil, credentials{}, ErrNoNode
+	case errors.Is(err, syscall.EAGAIN): // frozen for so long that its backlog is full
+		return nil, credentials{}, frozen(node)
+	case err != nil:
+		return nil, credentials{}, err
+	}
+	peer, err := peerCredentials(conn)
+	if err != nil {
+		conn.Close()
+		return nil, peer, err
+	}
+	return conn, peer, nil
+}
+
+// readListeners returns the inode of each control socket.
+func readListeners() (map[Node]string, error) {
+	table, err := os.ReadFile("/proc/thread-self/net/unix")
+	if err != nil {
+		return nil, fmt.Errorf("list the nodes: %w (is /proc mounted?)", err)
+	}
+	return parseListeners(string(table)), nil
+}
+
+func parseListeners(table string) map[Node]string {
+	const flagsColumn, inodeColumn, nameColumn, listening = 3, 6, 7, "00010000"
+	listeners := map[Node]string{}
+	for line := range strings.Lines(table) {
+		fields := strings.Fields(line)
+		if len(fields) != nameColumn+1 || fields[flagsColumn] != listening {
+			continue
+		}
+		name := fields[nameColumn]
+		addr, err := netip.ParseAddrPort(name[strings.LastIndexByte(name, '/')+1:])
+		node := Node{Addr: addr, Daemon: strings.HasPrefix(name, daemonPrefix)}
+		if err == nil && node.socketName() == name && Printable(name) == name {
+			listeners[node] = fields[inodeColumn]
+		}
+	}
+	return listeners
+}
+
+// holderOf returns a process that has the socket open, or 0 if we may see none.
+func holderOf(inode string) int {
+	descriptors, _ := filepath.Glob("/proc/[0-9]*/fd/*") // the pattern is valid
+	for _, path := range descriptors {
+		if target, _ := os.Readlink(path); target == "socket:["+inode+"]" {
+			pid, _ := strconv.Atoi(strings.Split(path, "/")[2])
+			return pid
+		}
+	}
+	return 0
+}
