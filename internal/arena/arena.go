@@ -17,9 +17,12 @@ import (
 )
 
 const (
-	minArenaShift = 26 // 64 MiB
-	unitsShift    = 18 // an arena has this many units, of 256 bytes or more
-	maxSize       = 16 << 30
+	// A device locks a whole arena, so they start at 4 MiB and double up to 64 MiB.
+	firstArenaShift = 22
+	lastArenaShift  = 26
+	minUnitShift    = 8
+	maxUnitsShift   = 18
+	maxSize         = 16 << 30
 	// largeBlock is the size from which pages are dropped and not kept for reuse.
 	largeBlock = 4 << 20
 )
@@ -34,6 +37,7 @@ type Arena struct {
 	memory    []byte
 	unitShift int
 	blocks    buddy // guarded by mu
+	held      bool  // guarded by mu
 }
 
 var (
@@ -53,40 +57,41 @@ func Alloc(size int) ([]byte, error) {
 	if size <= 0 || size > maxSize {
 		return nil, fmt.Errorf("allocate %d bytes: %w (ask for 1 to %d)", size, unix.EINVAL, maxSize)
 	}
-	a, offset, err := reserve(bits.Len(uint(size - 1)))
+	a, offset, zeroed, err := reserve(bits.Len(uint(size - 1)))
 	if err != nil {
 		return nil, err
 	}
 	buf := a.memory[offset : offset+size : offset+size]
-	if size < largeBlock || a.discard(offset, size) != nil {
+	if !zeroed {
 		clear(buf)
 	}
 	return buf, nil
 }
 
 // reserve finds a block of at least 1<<shift bytes.
-func reserve(shift int) (*Arena, int, error) {
+func reserve(shift int) (_ *Arena, offset int, zeroed bool, _ error) {
 	mu.Lock()
 	defer mu.Unlock()
 	list := all()
 	for _, a := range list {
 		if offset, ok := a.take(shift); ok {
-			return a, offset, nil
+			return a, offset, 1<<shift >= largeBlock && a.discard(offset, 1<<shift), nil
 		}
 	}
-	arenaShift := max(shift, minArenaShift)
+	arenaShift := max(shift, min(firstArenaShift+len(list), lastArenaShift))
+	unitShift := max(minUnitShift, arenaShift-maxUnitsShift)
 	memory, fd, err := Create("gords-arena", 1<<arenaShift)
 	if err != nil {
-		return nil, 0, err
+		return nil, 0, false, err
 	}
 	a := &Arena{
 		ID: uint32(len(list) + 1), Descriptor: fd,
-		memory: memory, unitShift: arenaShift - unitsShift, blocks: newBuddy(unitsShift),
+		memory: memory, unitShift: unitShift, blocks: newBuddy(arenaShift - unitShift),
 	}
 	list = append(list, a)
 	arenas.Store(&list)
-	offset, _ := a.take(shift)
-	return a, offset, nil
+	offset, _ = a.take(shift)
+	return a, offset, true, nil
 }
 
 func (a *Arena) take(shift int) (offset int, ok bool) {
@@ -109,20 +114,34 @@ func Free(buf []byte) error {
 	if !ok {
 		return fmt.Errorf("free a buffer twice, or from its middle: %w", unix.EINVAL)
 	}
-	// Failing to discard costs memory and nothing else. The first arena keeps its
-	// pages, or a program with one buffer would fault them in for each use.
+	// The first arena keeps its pages, or a program with one buffer would fault
+	// them in for each use.
 	if size := 1 << (order + a.unitShift); a.ID > 1 && a.blocks.empty() {
-		_ = a.discard(0, len(a.memory))
+		a.discard(0, len(a.memory))
 	} else if size >= largeBlock {
-		_ = a.discard(offset, size)
+		a.discard(offset, size)
 	}
 	return nil
 }
 
-// discard zeroes a range by giving its pages back.
-func (a *Arena) discard(offset, size int) error {
-	return unix.Fallocate(a.Descriptor, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(offset), int64(size))
+// discard zeroes a range by giving its pages back, and reports whether it could.
+func (a *Arena) discard(offset, size int) bool {
+	const punch = unix.FALLOC_FL_PUNCH_HOLE | unix.FALLOC_FL_KEEP_SIZE
+	return !a.held && unix.Fallocate(a.Descriptor, punch, int64(offset), int64(size)) == nil
 }
+
+// Hold returns all of the arena's memory, and promises that its pages are never
+// given back from now on. A registration that outlives one buffer needs that, or
+// it would go on pointing at pages that the arena no longer has.
+func (a *Arena) Hold() []byte {
+	mu.Lock()
+	defer mu.Unlock()
+	a.held = true
+	return a.memory
+}
+
+// Size returns the arena's size in bytes.
+func (a *Arena) Size() int { return len(a.memory) }
 
 // Find returns the arena that holds buf, and buf's offset in it. It takes no lock.
 func Find(buf []byte) (a *Arena, offset int, ok bool) {

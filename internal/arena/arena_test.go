@@ -110,7 +110,7 @@ func TestBadCallsAreErrors(t *testing.T) {
 }
 
 func TestLargeBufferGivesItsPagesBack(t *testing.T) {
-	buf := mustAlloc(t, 1<<minArenaShift+1)
+	buf := mustAlloc(t, 1<<lastArenaShift+1)
 	buf[0], buf[len(buf)-1] = 1, 1
 	a, _, _ := Find(buf)
 	mustFree(t, buf)
@@ -154,5 +154,22 @@ func TestMapRefusesMemoryThatCanShrink(t *testing.T) {
 	}
 	if _, err := Map(fd); !errors.Is(err, unix.EINVAL) {
 		t.Errorf("Map = %v", err)
+	}
+}
+
+func TestHeldArenaKeepsItsPagesAndStillZeroes(t *testing.T) {
+	buf := mustAlloc(t, largeBlock)
+	a, _, _ := Find(buf)
+	memory := a.Hold()
+	defer func() { a.held = false }()
+	buf[0] = 1
+	mustFree(t, buf)
+	if len(memory) != a.Size() || buf[0] != 1 {
+		t.Error("a held page was given back")
+	}
+	again := mustAlloc(t, largeBlock)
+	defer mustFree(t, again)
+	if &again[0] != &buf[0] || again[0] != 0 {
+		t.Error("the block was not reused, or not zeroed")
 	}
 }
