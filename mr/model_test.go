@@ -86,7 +86,7 @@ func (m *model) register(t *rapid.T) {
 
 func (m *model) free(t *rapid.T) {
 	r, owner, invalidate := m.drawRegion(t), drawOwner(t), rapid.Bool().Draw(t, "invalidate")
-	var want error = ErrUnknownKey
+	want := ErrUnknownKey
 	if r.live && r.owner == owner {
 		r.live, want = false, nil
 	}

@@ -3,7 +3,7 @@
 //
 // Memory comes from arenas: sparse, sealed memory files that are closed on
 // exec. An arena is never unmapped, so a buffer that is freed too early is a
-// bug in its user but no crash in a node. Idle pages go back to the system.
+// mistake of its user but crashes no node. Idle pages go back to the system.
 package arena
 
 import (
