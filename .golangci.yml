@@ -14,7 +14,6 @@ linters:
     - gocheckcompilerdirectives
     - gochecknoinits
     - gocritic
-    - godox
     - intrange
     - misspell
     - nolintlint

@@ -72,23 +72,16 @@ func Connections() ([]Connection, error) {
 }
 
 // SendQueue returns the datagrams that have not left yet.
-func SendQueue() ([]QueuedMessage, error) { return readQueue(10003, 10012) }
+func SendQueue() ([]QueuedMessage, error) { return readWide(10003, 10012, parseMessage) }
 
 // RetransmitQueue returns the datagrams that have left and are unacknowledged.
-func RetransmitQueue() ([]QueuedMessage, error) { return readQueue(10004, 10013) }
+func RetransmitQueue() ([]QueuedMessage, error) { return readWide(10004, 10013, parseMessage) }
 
 // ReceiveQueue returns the datagrams that wait to be read.
-func ReceiveQueue() ([]QueuedMessage, error) { return readQueue(10005, 10014) }
+func ReceiveQueue() ([]QueuedMessage, error) { return readWide(10005, 10014, parseMessage) }
 
 // Sockets returns all sockets, the unbound one that asks among them.
-func Sockets() ([]SocketInfo, error) {
-	// The IPv4 table leaves out unbound sockets, and has no column of its own.
-	sockets, err := readTable(10015, 16, parseSocket)
-	if errors.Is(err, unix.ENOPROTOOPT) {
-		return readTable(10006, 4, parseSocket)
-	}
-	return sockets, err
-}
+func Sockets() ([]SocketInfo, error) { return readWide(10006, 10015, parseSocket) }
 
 // TCPLinks fails with ENOPROTOOPT unless rds_tcp is loaded.
 func TCPLinks() ([]TCPLink, error) {
@@ -98,10 +91,6 @@ func TCPLinks() ([]TCPLink, error) {
 // IBLinks fails with ENOPROTOOPT unless rds_rdma is loaded.
 func IBLinks() ([]IBLink, error) {
 	return readBoth(10008, 10017, parseIBLink, func(l IBLink) netip.Addr { return l.Local })
-}
-
-func readQueue(option4, option6 uintptr) ([]QueuedMessage, error) {
-	return readBoth(option4, option6, parseMessage, func(m QueuedMessage) netip.Addr { return m.Local.Addr() })
 }
 
 func parseConnection(r *record) Connection {
@@ -148,6 +137,16 @@ func parseIBLink(r *record) IBLink {
 // row lists the types that the tables hold.
 type row interface {
 	Counter | Connection | QueuedMessage | SocketInfo | TCPLink | IBLink
+}
+
+// readWide prefers the IPv6 form of a table, which has all rows and columns.
+// The IPv4 forms omit unbound sockets, and show outgoing datagrams as 0.0.0.0.
+func readWide[T row](option4, option6 uintptr, parse func(*record) T) ([]T, error) {
+	rows, err := readTable(option6, 16, parse)
+	if errors.Is(err, unix.ENOPROTOOPT) {
+		return readTable(option4, 4, parse)
+	}
+	return rows, err
 }
 
 // readBoth merges a table's two forms. The IPv6 form repeats the IPv4 rows

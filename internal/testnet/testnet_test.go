@@ -3,7 +3,6 @@ package testnet
 import (
 	"errors"
 	"net/netip"
-	"runtime"
 	"slices"
 	"testing"
 
@@ -59,14 +58,14 @@ type verdictRecorder struct {
 	verdict chan string
 }
 
-func (r verdictRecorder) Fatalf(string, ...any) { r.verdict <- "fail"; runtime.Goexit() }
-func (r verdictRecorder) Skip(...any)           { r.verdict <- "skip"; runtime.Goexit() }
+func (r verdictRecorder) Fatalf(string, ...any) { r.verdict <- "fail" }
+func (r verdictRecorder) Skip(...any)           { r.verdict <- "skip" }
 
 func TestSkipFailsWhereEverythingIsRequired(t *testing.T) {
 	for require, want := range map[string]string{"": "skip", "all": "fail"} {
 		t.Setenv(RequireEnv, require)
-		recorder := verdictRecorder{t, make(chan string)}
-		go Skip(recorder, "no device")
+		recorder := verdictRecorder{t, make(chan string, 2)}
+		Skip(recorder, "no device")
 		if got := <-recorder.verdict; got != want {
 			t.Errorf("%s=%q: %s, want %s", RequireEnv, require, got, want)
 		}
