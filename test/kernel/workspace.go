@@ -1,0 +1,47 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+)
+
+// workspace is the checkout, and the programs built from it for the guests.
+type workspace struct{ root, programs string }
+
+func newWorkspace(ctx context.Context) (workspace, error) {
+	root, err := exec.CommandContext(ctx, "go", "list", "-f", "{{.Dir}}", "-m", "github.com/gords/gords").Output()
+	if err != nil {
+		return workspace{}, fmt.Errorf("find the checkout (run this from inside it): %w", err)
+	}
+	programs, err := os.MkdirTemp("", "gords-programs-")
+	return workspace{strings.TrimSpace(string(root)), programs}, err
+}
+
+// build compiles the commands, and the tests of each package as NAME.test.
+func (w workspace) build(ctx context.Context, packages []string) error {
+	into := w.programs + string(filepath.Separator)
+	if commands, _ := filepath.Glob(filepath.Join(w.root, "cmd", "*")); len(commands) > 0 {
+		if err := w.goTool(ctx, "build", "-o", into, "./cmd/..."); err != nil {
+			return err
+		}
+	}
+	if len(packages) == 0 {
+		return nil
+	}
+	return w.goTool(ctx, append([]string{"test", "-c", "-vet=off", "-o", into}, packages...)...)
+}
+
+func (w workspace) goTool(ctx context.Context, args ...string) error {
+	cmd := exec.CommandContext(ctx, "go", args...)
+	cmd.Dir, cmd.Stdout, cmd.Stderr = w.root, os.Stderr, os.Stderr
+	if err := cmd.Run(); err != nil {
+		return fmt.Errorf("go %s: %w", strings.Join(args, " "), err)
+	}
+	return nil
+}
+
+func (w workspace) remove() { _ = os.RemoveAll(w.programs) }
