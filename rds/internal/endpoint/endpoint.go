@@ -1,0 +1,168 @@
+// Package endpoint defines what stands behind a socket: a port of a node in
+// this process, or of a node in another one. The public package documents the
+// behaviour, which is the same for both.
+package endpoint
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/gords/gords/mr"
+)
+
+// Port is a bound RDS port. It is safe for concurrent use. After Close, every
+// call returns net.ErrClosed.
+//
+// The single forms of send and receive pass values, so that nothing of the
+// caller's but its buffers has to live on the heap.
+type Port interface {
+	Addr() netip.AddrPort
+	// Connect sets the default destination and the only accepted source.
+	// The zero value undoes that.
+	Connect(peer netip.AddrPort) error
+
+	Send(ctx context.Context, m Outgoing) error
+	// SendBatch returns how many messages it queued, and why not the next.
+	SendBatch(ctx context.Context, batch []Outgoing) (int, error)
+	Recv(ctx context.Context, into Payload, flags Flags) (Receipt, error)
+	// RecvBatch waits for one datagram at most, and returns how many it stored.
+	RecvBatch(ctx context.Context, batch []Incoming, flags Flags) (int, error)
+	RecvNotification(ctx context.Context, flags Flags) (Notification, error)
+
+	// Flush returns the failures that nobody has been told of.
+	Flush(ctx context.Context) ([]Failure, error)
+	Cancel(to netip.AddrPort) error
+	// Close lingers, then returns the failures that nobody has been told of.
+	Close() ([]Failure, error)
+
+	Set(option Option, value int64) error
+	SetReadDeadline(t time.Time) error
+	SetWriteDeadline(t time.Time) error
+
+	Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, error)
+	Unregister(cookie mr.Cookie) error
+	FlushRegions() error
+}
+
+// Flags modify one call.
+type Flags uint8
+
+// The flags have the values of their public namesakes.
+const (
+	DontWait Flags = 1 << iota
+	Peek
+	Notify
+)
+
+// Option is a setting of a port.
+type Option uint8
+
+// The options, and the unit of their values.
+const (
+	ReadBuffer        Option = iota + 1 // bytes
+	WriteBuffer                         // bytes
+	Linger                              // nanoseconds
+	TOS                                 // 0 to 255
+	Timestamps                          // 0 or 1
+	CongestionMonitor                   // 0 or 1
+)
+
+// Payload is the memory of one datagram: Data, then each of More.
+type Payload struct {
+	Data []byte
+	More [][]byte
+}
+
+// Len returns the size of all segments together.
+func (p *Payload) Len() int {
+	n := len(p.Data)
+	for _, segment := range p.More {
+		n += len(segment)
+	}
+	return n
+}
+
+// Gather copies the payload to dst, which is at least Len bytes long.
+func (p *Payload) Gather(dst []byte) {
+	n := copy(dst, p.Data)
+	for _, segment := range p.More {
+		n += copy(dst[n:], segment)
+	}
+}
+
+// Scatter copies as much of src as fits into the payload, and returns how much.
+func (p *Payload) Scatter(src []byte) int {
+	n := copy(p.Data, src)
+	for _, segment := range p.More {
+		n += copy(segment, src[n:])
+	}
+	return n
+}
+
+// Outgoing is a datagram to send.
+type Outgoing struct {
+	Payload
+	To       netip.AddrPort // the zero value means the connected peer
+	Flags    Flags
+	Token    uint64
+	Cookie   mr.Cookie
+	Transfer *Transfer
+}
+
+// Transfer is an RDMA operation. The port copies it and the list Local, and
+// borrows the memory in that list.
+type Transfer struct {
+	Op      mr.Access
+	Cookie  mr.Cookie
+	Offset  uint64
+	Local   [][]byte
+	NoFence bool
+	Silent  bool
+}
+
+// Receipt describes a received datagram.
+type Receipt struct {
+	From    netip.AddrPort
+	N, Size int // bytes stored, and bytes sent
+	Cookie  mr.Cookie
+	Arrived int64 // Unix nanoseconds, or 0 without timestamps
+}
+
+// Incoming is one place in a batch receive.
+type Incoming struct {
+	Payload
+	Receipt
+}
+
+// Notification is the end of a send that asked for one or, if Uncongested is
+// set, word that Peer takes datagrams again.
+type Notification struct {
+	Peer        netip.AddrPort
+	Token       uint64
+	Status      Status
+	Uncongested bool
+}
+
+// Status is the fate of a datagram.
+type Status uint8
+
+// The fates.
+const (
+	Delivered     Status = iota
+	Refused              // no socket took it
+	PeerRestarted        // in flight when the peer restarted
+	Canceled
+	Undelivered // still unacknowledged when its socket closed
+	RemoteError // the RDMA operation was refused
+	Dropped     // the RDMA operation was cut off
+	Unsupported // the peer cannot do RDMA on this link
+)
+
+// Failure counts datagrams to one destination that shared a fate. Where too
+// many destinations failed to list them all, To is the zero value.
+type Failure struct {
+	To     netip.AddrPort
+	Status Status
+	Count  int
+}

@@ -1,0 +1,148 @@
+// Package poll watches a node's links with epoll.
+//
+// The links are in an epoll set of their own, which any goroutine can poll
+// without involving Go's scheduler. To sleep, a goroutine parks in Go's poller
+// on a second set, the gate, whose only member is the first. Switching that
+// membership off is what keeps the runtime from waking a thread for each packet
+// while a goroutine is already polling.
+package poll
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/rds/internal/transport"
+)
+
+const maxEvents = 64
+
+// Epoll is a [transport.Poller] for links with real descriptors.
+type Epoll struct {
+	links, gateFD, timerFD int
+	gate, timer            *os.File
+	gateConn               syscall.RawConn
+
+	polled, waited [maxEvents]unix.EpollEvent
+	// harvest is Wait's callback, and harvested its result. They are fields so
+	// that Wait allocates nothing.
+	harvest   func(uintptr) bool
+	harvested int
+	expiries  [8]byte
+}
+
+// New returns a disarmed poller.
+func New() (*Epoll, error) {
+	p := &Epoll{links: -1}
+	if err := p.open(); err != nil {
+		p.Close()
+		return nil, fmt.Errorf("create a poller: %w (if descriptors ran out, raise ulimit -n)", err)
+	}
+	p.harvest = func(uintptr) bool {
+		p.harvested = p.collect(&p.waited)
+		return p.harvested > 0
+	}
+	return p, nil
+}
+
+func (p *Epoll) open() (err error) {
+	if p.links, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return err
+	}
+	if p.timerFD, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC); err != nil {
+		return err
+	}
+	p.timer = os.NewFile(uintptr(p.timerFD), "rds timer")
+	if p.gateFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return err
+	}
+	err = errors.Join(unix.SetNonblock(p.gateFD, true),
+		unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_ADD, p.links, &unix.EpollEvent{}))
+	p.gate = os.NewFile(uintptr(p.gateFD), "rds gate")
+	if err != nil {
+		return err
+	}
+	if p.gateConn, err = p.gate.SyscallConn(); err != nil {
+		return err
+	}
+	return p.gate.SetReadDeadline(time.Time{}) // fails if Go's poller did not take the file
+}
+
+// Watch implements [transport.Poller].
+func (p *Epoll) Watch(link transport.Link, id int32, before, now transport.Interest) error {
+	op := unix.EPOLL_CTL_MOD
+	switch {
+	case before == 0:
+		op = unix.EPOLL_CTL_ADD
+	case now == 0: // a member would go on reporting errors
+		op = unix.EPOLL_CTL_DEL
+	}
+	event := unix.EpollEvent{Fd: id}
+	if now&transport.Readable != 0 {
+		event.Events |= unix.EPOLLIN
+	}
+	if now&transport.Writable != 0 {
+		event.Events |= unix.EPOLLOUT
+	}
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.links, op, link.Descriptor(), &event))
+}
+
+// Poll implements [transport.Poller].
+func (p *Epoll) Poll(ids []int32) []int32 { return appendIDs(ids, p.polled[:p.collect(&p.polled)]) }
+
+// Wait implements [transport.Poller].
+func (p *Epoll) Wait(ids []int32) []int32 {
+	if err := p.gateConn.Read(p.harvest); err != nil {
+		_ = p.gate.SetReadDeadline(time.Time{}) // takes back the interrupt
+		return ids
+	}
+	return appendIDs(ids, p.waited[:p.harvested])
+}
+
+func (p *Epoll) collect(events *[maxEvents]unix.EpollEvent) int {
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.links), uintptr(unsafe.Pointer(events)), maxEvents, 0, 0, 0)
+	if errno != 0 {
+		return 0
+	}
+	return int(n)
+}
+
+func appendIDs(ids []int32, events []unix.EpollEvent) []int32 {
+	for i := range events {
+		ids = append(ids, events[i].Fd)
+	}
+	return ids
+}
+
+// Interrupt implements [transport.Poller].
+func (p *Epoll) Interrupt() { _ = p.gate.SetReadDeadline(time.Unix(1, 0)) }
+
+// Arm implements [transport.Poller].
+func (p *Epoll) Arm(on bool) {
+	var event unix.EpollEvent
+	if on {
+		event.Events = unix.EPOLLIN
+	}
+	_ = unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_MOD, p.links, &event) // changing a member cannot fail
+}
+
+// Nap implements [transport.Poller]. Go's timers round up to a millisecond when
+// a thread sleeps on them; a timer descriptor does not.
+func (p *Epoll) Nap(d time.Duration) {
+	if unix.TimerfdSettime(p.timerFD, 0, &unix.ItimerSpec{Value: unix.NsecToTimespec(int64(d))}, nil) == nil {
+		_, _ = p.timer.Read(p.expiries[:])
+	}
+}
+
+// Close frees the descriptors. No other call may be in progress or follow.
+func (p *Epoll) Close() {
+	_, _ = p.gate.Close(), p.timer.Close() // a nil file is fine
+	if p.links >= 0 {
+		_ = unix.Close(p.links)
+	}
+}

@@ -1,0 +1,81 @@
+package sequence
+
+import "slices"
+
+// Reason is why a datagram was acknowledged but not queued.
+type Reason uint8
+
+// The reasons, as they go on the wire.
+const (
+	Refused     Reason = iota + 1 // no socket takes it
+	Deferred                      // its socket is full; the sender keeps it
+	RemoteError                   // its RDMA operation was refused
+)
+
+// Verdict gives the reason for a run of datagrams.
+type Verdict struct {
+	First, Last uint64
+	Reason      Reason
+}
+
+// MaxVerdicts is how many runs a [Receiver] keeps for its peer.
+const MaxVerdicts = 1 << 16
+
+// Receiver is the receiving half of a connection. The zero value has seen nothing.
+//
+// An acknowledgement says that all up to its number was queued, except what a
+// verdict before it on the same link excluded. So verdicts are kept, and told
+// again on each link, until the sender confirms an acknowledgement past them.
+type Receiver struct {
+	last, previous uint64
+	verdicts       []Verdict
+	told           int // how many of verdicts went out on this link
+}
+
+// Last returns the number of the newest accepted frame.
+func (r *Receiver) Last() uint64 { return r.last }
+
+// Accept reports whether a frame is new, and records it if so. A kernel's
+// numbers restart without notice, so only a frame that mayRepeat is filtered.
+func (r *Receiver) Accept(seq uint64, mayRepeat bool) bool {
+	if seq <= r.last && mayRepeat {
+		return false
+	}
+	r.previous, r.last = r.last, seq
+	return true
+}
+
+// Saturated reports whether there may be no room for another verdict.
+func (r *Receiver) Saturated() bool { return len(r.verdicts) >= MaxVerdicts }
+
+// Reject passes a verdict on the frame that was accepted last.
+func (r *Receiver) Reject(reason Reason) {
+	if n := len(r.verdicts); n > r.told {
+		if v := &r.verdicts[n-1]; v.Reason == reason && v.Last == r.previous {
+			v.Last = r.last
+			return
+		}
+	}
+	r.verdicts = append(r.verdicts, Verdict{r.last, r.last, reason})
+}
+
+// Tell returns the verdicts that must go out before the next acknowledgement.
+func (r *Receiver) Tell() []Verdict {
+	untold := r.verdicts[r.told:]
+	r.told = len(r.verdicts)
+	return untold
+}
+
+// Relink makes all verdicts untold.
+func (r *Receiver) Relink() { r.told = 0 }
+
+// Confirm forgets the verdicts that the sender has acted on, given the highest
+// acknowledgement that it has seen.
+func (r *Receiver) Confirm(ack uint64) {
+	n := 0
+	for n < len(r.verdicts) && r.verdicts[n].Last <= ack {
+		n++
+	}
+	r.verdicts = slices.Delete(r.verdicts, 0, n)
+	r.told = max(0, r.told-n)
+}

@@ -1,0 +1,33 @@
+package transport
+
+import "time"
+
+// Poller tells which of a node's links have work. It is level-triggered, and
+// safe for concurrent use, except that one goroutine at a time calls each of
+// Poll, Wait and Nap.
+type Poller interface {
+	// Watch sets what a link is watched for, given what it was before.
+	Watch(link Link, id int32, before, now Interest) error
+	// Poll appends the ids of some ready links to ids, without blocking.
+	Poll(ids []int32) []int32
+	// Wait is Poll, but parks the goroutine until there is an id or Interrupt
+	// is called. While the poller is not armed, links may fail to end it.
+	Wait(ids []int32) []int32
+	// Interrupt ends the current call of Wait, or else the next.
+	Interrupt()
+	// Arm says whether ready links should wake Wait. Disarming spares idle
+	// threads a wake-up for each packet while a goroutine polls in a loop.
+	Arm(on bool)
+	// Nap parks the goroutine, with a finer resolution than time.Sleep.
+	Nap(d time.Duration)
+	Close()
+}
+
+// Interest is the set of events that a link is watched for.
+type Interest uint8
+
+// The events.
+const (
+	Readable Interest = 1 << iota
+	Writable
+)

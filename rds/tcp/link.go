@@ -1,0 +1,131 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/rds/internal/transport"
+)
+
+// maxVectors is how many buffers go into one system call.
+const maxVectors = 1024
+
+// link is a non-blocking TCP socket that Go's poller does not know of.
+type link struct {
+	fd              int
+	local, remote   netip.AddrPort
+	reading, writes vectors
+}
+
+// newLink takes the socket out of conn, which it closes.
+func newLink(conn *net.TCPConn, zone string) (transport.Link, error) {
+	defer conn.Close()
+	local, _ := conn.LocalAddr().(*net.TCPAddr)
+	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
+	l := &link{local: local.AddrPort(), remote: remote.AddrPort()}
+	peer := l.remote.Addr().Unmap()
+	if peer.IsLinkLocalUnicast() {
+		peer = peer.WithZone(zone) // spelled as the node spells it
+	}
+	l.remote = netip.AddrPortFrom(peer, l.remote.Port())
+
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	var dupErr error
+	err = raw.Control(func(fd uintptr) { l.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+	if err = errors.Join(err, os.NewSyscallError("dup", dupErr)); err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *link) Peer() netip.Addr { return l.remote.Addr() }
+
+func (l *link) Descriptor() int { return l.fd }
+
+func (l *link) Read(bufs [][]byte) (int, error) {
+	n, _, errno := l.reading.call(l.fd, unix.SYS_RECVFROM, unix.SYS_RECVMSG, bufs)
+	switch {
+	case errno == unix.EAGAIN:
+		return 0, nil
+	case errno != 0:
+		return 0, os.NewSyscallError("read", errno)
+	case n == 0:
+		return 0, io.EOF
+	}
+	return n, nil
+}
+
+func (l *link) Write(bufs [][]byte) (int, error) {
+	written := 0
+	for len(bufs) > 0 {
+		n, asked, errno := l.writes.call(l.fd, unix.SYS_SENDTO, unix.SYS_SENDMSG, bufs)
+		written += n
+		if errno != 0 && errno != unix.EAGAIN {
+			return written, os.NewSyscallError("write", errno)
+		}
+		if n < asked {
+			return written, transport.ErrFull
+		}
+		bufs = bufs[min(len(bufs), maxVectors):]
+	}
+	return written, nil
+}
+
+func (l *link) Wait(ctx context.Context, write bool) error {
+	return transport.WaitDescriptor(ctx, l.fd, write)
+}
+
+func (l *link) Shutdown() { _ = unix.Shutdown(l.fd, unix.SHUT_WR) } // if it fails, Read says why
+
+func (l *link) Close() error {
+	// A child process may hold the descriptor between its fork and exec, which
+	// would keep the stream open.
+	_ = unix.Shutdown(l.fd, unix.SHUT_WR)
+	return unix.Close(l.fd)
+}
+
+func (l *link) State() transport.LinkState {
+	unconfirmed, _ := unix.IoctlGetInt(l.fd, unix.SIOCOUTQ)
+	return transport.LinkState{LocalPort: l.local.Port(), RemotePort: l.remote.Port(), Unconfirmed: unconfirmed}
+}
+
+// vectors is the reusable argument of one direction's system calls.
+type vectors struct {
+	iovecs []unix.Iovec
+	msg    unix.Msghdr
+}
+
+// call moves up to maxVectors buffers with the system call for one buffer or
+// that for many, and returns how many bytes moved out of how many. The socket
+// never blocks, so the scheduler need not hear of the call.
+func (v *vectors) call(fd int, one, many uintptr, bufs [][]byte) (moved, asked int, errno unix.Errno) {
+	var n uintptr
+	if len(bufs) == 1 {
+		asked = len(bufs[0])
+		n, _, errno = unix.RawSyscall6(one, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(bufs[0]))),
+			uintptr(asked), unix.MSG_NOSIGNAL, 0, 0)
+	} else {
+		v.iovecs = v.iovecs[:0]
+		for _, buf := range bufs[:min(len(bufs), maxVectors)] {
+			v.iovecs = append(v.iovecs, unix.Iovec{Base: unsafe.SliceData(buf), Len: uint64(len(buf))})
+			asked += len(buf)
+		}
+		v.msg = unix.Msghdr{Iov: unsafe.SliceData(v.iovecs), Iovlen: uint64(len(v.iovecs))}
+		n, _, errno = unix.RawSyscall(many, uintptr(fd), uintptr(unsafe.Pointer(&v.msg)), unix.MSG_NOSIGNAL)
+		clear(v.iovecs)
+	}
+	if errno != 0 {
+		return 0, asked, errno
+	}
+	return int(n), asked, 0
+}
