@@ -1,0 +1,209 @@
+/* The parts of rdma-core's binary interface that we use, so that building needs
+ * none of its headers. A struct that only the library allocates ends at the
+ * last field that we read. A test compares all this with the real headers: a
+ * name is theirs behind "g_" or "G_", and fields named pad* are ours. */
+#ifndef GORDS_ABI_H
+#define GORDS_ABI_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+	G_IBV_QPT_RC = 2,
+	G_IBV_QP_MIN_RNR_TIMER = 32768,
+	G_IBV_PORT_ACTIVE = 4,
+	G_IBV_LINK_LAYER_ETHERNET = 2,
+	G_IBV_TRANSPORT_IWARP = 1,
+	G_RDMA_PS_TCP = 262,
+	G_RDMA_OPTION_ID = 0,
+	G_RDMA_OPTION_ID_TOS = 0,
+	G_RDMA_MAX_RESP_RES = 255,
+	G_RDMA_MAX_INIT_DEPTH = 255,
+	G_RDMA_CM_EVENT_ADDR_RESOLVED = 0,
+	G_RDMA_CM_EVENT_ADDR_ERROR = 1,
+	G_RDMA_CM_EVENT_ROUTE_RESOLVED = 2,
+	G_RDMA_CM_EVENT_ROUTE_ERROR = 3,
+	G_RDMA_CM_EVENT_CONNECT_REQUEST = 4,
+	G_RDMA_CM_EVENT_CONNECT_ERROR = 6,
+	G_RDMA_CM_EVENT_UNREACHABLE = 7,
+	G_RDMA_CM_EVENT_REJECTED = 8,
+	G_RDMA_CM_EVENT_ESTABLISHED = 9,
+	G_RDMA_CM_EVENT_DISCONNECTED = 10,
+	G_RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
+	G_RDMA_CM_EVENT_ADDR_CHANGE = 14,
+};
+
+struct g_ibv_device {
+	void *pad0[2];
+	int node_type;
+	int transport_type;
+	char name[64];
+};
+
+struct g_ibv_context_ops { /* whole */
+	void *pad0[11];
+	void *poll_cq;
+	void *req_notify_cq;
+	void *pad1[12];
+	void *post_send;
+	void *post_recv;
+	void *pad2[5];
+};
+
+struct g_ibv_context {
+	struct g_ibv_device *device;
+	struct g_ibv_context_ops ops;
+	int cmd_fd;
+	int async_fd;
+};
+
+struct g_ibv_device_attr { /* whole */
+	uint64_t pad0[12];
+	int pad1[3];
+	int max_qp;
+	int max_qp_wr;
+	int pad2[4];
+	int max_cqe;
+	int max_mr;
+	int pad3[21];
+	uint8_t pad4[3];
+	uint8_t phys_port_cnt;
+};
+
+struct g_ibv_port_attr { /* whole */
+	int state;
+	int max_mtu;
+	int active_mtu;
+	int gid_tbl_len;
+	uint8_t pad0[30];
+	uint8_t link_layer;
+	uint8_t pad1[5];
+};
+
+struct g_ibv_mr {
+	void *pad0[4];
+	uint32_t handle;
+	uint32_t lkey;
+	uint32_t rkey;
+};
+
+struct g_ibv_comp_channel {
+	struct g_ibv_context *context;
+	int fd;
+};
+
+struct g_ibv_cq {
+	struct g_ibv_context *context;
+};
+
+struct g_ibv_qp {
+	struct g_ibv_context *context;
+	void *pad0[5];
+	uint32_t handle;
+	uint32_t qp_num;
+};
+
+struct g_ibv_qp_cap { /* whole */
+	uint32_t max_send_wr;
+	uint32_t max_recv_wr;
+	uint32_t max_send_sge;
+	uint32_t max_recv_sge;
+	uint32_t max_inline_data;
+};
+
+struct g_ibv_qp_init_attr { /* whole */
+	void *qp_context;
+	struct g_ibv_cq *send_cq;
+	struct g_ibv_cq *recv_cq;
+	void *srq;
+	struct g_ibv_qp_cap cap;
+	int qp_type;
+	int sq_sig_all;
+};
+
+struct g_ibv_qp_attr { /* whole */
+	uint64_t pad0[15];
+	uint8_t pad1[8];
+	uint8_t min_rnr_timer;
+	uint8_t pad2[15];
+};
+
+struct g_ibv_sge { /* whole */
+	uint64_t addr;
+	uint32_t length;
+	uint32_t lkey;
+};
+
+struct g_ibv_send_wr { /* whole */
+	uint64_t wr_id;
+	struct g_ibv_send_wr *next;
+	struct g_ibv_sge *sg_list;
+	int num_sge;
+	uint32_t opcode;
+	uint32_t send_flags;
+	uint32_t imm_data;
+	uint64_t remote_addr; /* wr.rdma.remote_addr */
+	uint32_t rkey; /* wr.rdma.rkey */
+	uint32_t pad0[19];
+};
+
+struct g_ibv_recv_wr { /* whole */
+	uint64_t wr_id;
+	struct g_ibv_recv_wr *next;
+	struct g_ibv_sge *sg_list;
+	int num_sge;
+};
+
+struct g_ibv_wc { /* whole */
+	uint64_t wr_id;
+	uint32_t status;
+	uint32_t pad0[2];
+	uint32_t byte_len;
+	uint32_t pad1[6];
+};
+
+struct g_ibv_sa_path_rec {
+	uint8_t pad0[56];
+	uint8_t sl;
+};
+
+struct g_rdma_event_channel {
+	int fd;
+};
+
+struct g_rdma_cm_id {
+	struct g_ibv_context *verbs;
+	void *pad0[2];
+	struct g_ibv_qp *qp;
+	uint8_t src[128]; /* route.addr.src_storage */
+	uint8_t dst[128]; /* route.addr.dst_storage */
+	uint8_t sgid[16]; /* route.addr.addr.ibaddr.sgid */
+	uint8_t dgid[16]; /* route.addr.addr.ibaddr.dgid */
+	uint64_t pad1;
+	struct g_ibv_sa_path_rec *path_rec; /* route.path_rec */
+	uint64_t pad2;
+	int ps;
+	uint8_t port_num;
+};
+
+struct g_rdma_conn_param { /* whole */
+	void *private_data;
+	uint8_t private_data_len;
+	uint8_t responder_resources;
+	uint8_t initiator_depth;
+	uint8_t flow_control;
+	uint8_t retry_count;
+	uint8_t rnr_retry_count;
+	uint8_t srq;
+	uint32_t qp_num;
+};
+
+struct g_rdma_cm_event {
+	struct g_rdma_cm_id *id;
+	struct g_rdma_cm_id *listen_id;
+	int event;
+	int status;
+	struct g_rdma_conn_param conn; /* param.conn */
+};
+
+#endif

@@ -1,0 +1,235 @@
+package softdev
+
+import (
+	"context"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/verbs"
+)
+
+const maxReplyData = 196
+
+// padded returns data as the connection manager delivers it.
+func padded(data []byte, size int) []byte {
+	b := make([]byte, size)
+	copy(b, data)
+	return b
+}
+
+type listener struct {
+	resource
+	device   *device
+	port     uint16
+	requests chan *endpoint
+}
+
+func (d *device) Listen(port uint16) (verbs.Listener, error) {
+	if err := d.enter(CallListen, netip.Addr{}); err != nil {
+		return nil, err
+	}
+	defer d.unlock()
+	if d.listeners[port] != nil {
+		return nil, unix.EADDRINUSE
+	}
+	l := &listener{d.child("listener", &d.usage.Listeners), d, port, make(chan *endpoint, 1024)}
+	d.listeners[port] = l
+	return l, nil
+}
+
+func (l *listener) Next(ctx context.Context) (verbs.Endpoint, []byte, error) {
+	select {
+	case e := <-l.requests:
+		return e, e.request, nil
+	case <-l.device.removed:
+		return nil, nil, verbs.ErrRemoved
+	case <-ctx.Done():
+		return nil, nil, context.Cause(ctx)
+	}
+}
+
+func (l *listener) Close() error {
+	l.lock()
+	defer l.unlock()
+	if l.listeners[l.port] == l {
+		delete(l.listeners, l.port)
+	}
+	for len(l.requests) > 0 {
+		_ = (<-l.requests).close()
+	}
+	return l.release()
+}
+
+type endpoint struct {
+	resource
+	device  *device
+	route   verbs.Route
+	qp      *queuePair
+	peer    *endpoint
+	request []byte      // on the passive side
+	answers chan answer // on the active side; the first counts
+	err     error
+}
+
+type answer struct {
+	data []byte
+	err  error
+}
+
+func (d *device) newEndpoint(port uint16, peer netip.AddrPort) *endpoint {
+	return &endpoint{
+		resource: d.child("endpoint", &d.usage.Endpoints), device: d,
+		route: verbs.Route{
+			Local: netip.AddrPortFrom(d.address, port), Remote: peer, Port: 1,
+			LocalGID: netip.AddrFrom16(d.address.As16()), RemoteGID: netip.AddrFrom16(peer.Addr().As16()),
+		},
+	}
+}
+
+func (d *device) Resolve(_ context.Context, peer netip.AddrPort, _ uint8) (verbs.Endpoint, error) {
+	if err := d.enter(CallResolve, peer.Addr()); err != nil {
+		return nil, err
+	}
+	defer d.unlock()
+	d.nextPort = max(d.nextPort+1, 32768)
+	e := d.newEndpoint(d.nextPort, peer)
+	e.answers = make(chan answer, 1)
+	return e, nil
+}
+
+func (e *endpoint) Route() verbs.Route {
+	e.lock()
+	defer e.unlock()
+	_ = e.usable()
+	return e.route
+}
+
+// Connect gets no answer from an address with no adapter, as on a real network.
+func (e *endpoint) Connect(ctx context.Context, data []byte) ([]byte, error) {
+	if err := e.sendRequest(data); err != nil {
+		return nil, err
+	}
+	select {
+	case a := <-e.answers:
+		return a.data, a.err
+	case <-e.device.removed:
+		return nil, verbs.ErrRemoved
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+func (e *endpoint) sendRequest(data []byte) error {
+	if err := e.device.enter(CallConnect, e.route.Remote.Addr()); err != nil {
+		return err
+	}
+	defer e.unlock()
+	if e.qp == nil || len(data) > verbs.MaxRequestData {
+		return unix.EINVAL
+	}
+	far := e.fabric.adapters[e.route.Remote.Addr()]
+	if far == nil || far.gone {
+		return nil
+	}
+	l := far.listeners[e.route.Remote.Port()]
+	if l == nil || len(l.requests) == cap(l.requests) {
+		return &verbs.RejectError{Reason: verbs.RejectNoListener}
+	}
+	e.peer = l.device.newEndpoint(l.port, e.route.Local)
+	e.peer.peer, e.peer.request, e.peer.route.RemoteQP = e, padded(data, verbs.MaxRequestData), e.qp.number
+	l.requests <- e.peer
+	return nil
+}
+
+func (e *endpoint) answer(a answer) {
+	select {
+	case e.peer.answers <- a:
+	default:
+	}
+}
+
+func (e *endpoint) Accept(_ context.Context, data []byte) error {
+	if err := e.device.enter(CallAccept, e.route.Remote.Addr()); err != nil {
+		return err
+	}
+	defer e.unlock()
+	switch {
+	case e.qp == nil, e.request == nil, len(data) > maxReplyData:
+		return unix.EINVAL
+	case e.peer.closed, e.peer.qp.failed:
+		return verbs.ErrDisconnected
+	}
+	e.qp.peer, e.peer.qp.peer = e.peer.qp, e.qp
+	e.peer.route.RemoteQP = e.qp.number
+	e.stats.Connections++
+	e.peer.stats.Connections++
+	e.answer(answer{data: padded(data, maxReplyData)})
+	return nil
+}
+
+func (e *endpoint) Reject(data []byte) error {
+	e.lock()
+	defer e.unlock()
+	if e.request == nil || len(data) > verbs.MaxRejectData {
+		return unix.EINVAL
+	}
+	e.reject(data)
+	return e.usable()
+}
+
+func (e *endpoint) reject(data []byte) {
+	e.answer(answer{err: &verbs.RejectError{Reason: verbs.RejectConsumer, Data: padded(data, verbs.MaxRejectData)}})
+}
+
+func (e *endpoint) Disconnect() {
+	e.lock()
+	defer e.unlock()
+	if e.usable() == nil {
+		e.disconnect()
+	}
+}
+
+func (e *endpoint) disconnect() {
+	if e.qp == nil {
+		return
+	}
+	e.qp.fail()
+	if e.qp.peer != nil && e.err == nil {
+		e.peer.end(verbs.ErrDisconnected)
+	}
+}
+
+func (e *endpoint) end(cause error) {
+	if e.err == nil {
+		e.err = cause
+	}
+	e.qp.fail()
+}
+
+func (e *endpoint) Err() error {
+	e.lock()
+	defer e.unlock()
+	_ = e.usable()
+	return e.err
+}
+
+func (e *endpoint) Close() error {
+	e.lock()
+	defer e.unlock()
+	return e.close()
+}
+
+func (e *endpoint) close() error {
+	if err := e.usable(); err != nil {
+		return err
+	}
+	if e.qp != nil {
+		e.qp.destroy()
+		e.disconnect()
+	}
+	if e.request != nil && (e.qp == nil || e.qp.peer == nil) {
+		e.reject(nil)
+	}
+	return e.release()
+}

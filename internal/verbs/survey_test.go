@@ -1,0 +1,43 @@
+package verbs_test
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/internal/verbs/verbstest"
+)
+
+func TestSurveyFindsADeviceOrSaysWhyNot(t *testing.T) {
+	inventory := verbs.Survey()
+	t.Logf("%+v", inventory)
+	if inventory.Err == nil {
+		if len(inventory.Devices) == 0 {
+			t.Error("no device, and no reason")
+		}
+		return
+	}
+	_, err := verbs.System().Open(netip.MustParseAddr("192.0.2.1"))
+	if !errors.Is(inventory.Err, verbs.ErrUnavailable) || err == nil || err.Error() != inventory.Err.Error() {
+		t.Errorf("the survey says %q and opening says %q; want one ErrUnavailable", inventory.Err, err)
+	}
+}
+
+func TestSurveyListsTheGIDOfAnAddress(t *testing.T) {
+	rig := verbstest.Real(t)
+	inventory := verbs.Survey()
+	must(t, inventory.Err)
+	for _, device := range inventory.Devices {
+		for _, port := range device.Ports {
+			// An InfiniBand GID says nothing of IP addresses.
+			if port.Active && port.MTU >= 256 && slices.ContainsFunc(port.GIDs, func(gid verbs.GIDInfo) bool {
+				return !port.Ethernet || gid.GID == rig.A && gid.Type == "RoCE v2" && gid.Interface != ""
+			}) {
+				return
+			}
+		}
+	}
+	t.Errorf("no active port has a GID for %v in %+v", rig.A, inventory)
+}

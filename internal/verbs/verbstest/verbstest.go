@@ -1,0 +1,86 @@
+// Package verbstest lets one test run on the in-process device and on a real one.
+//
+// Tests on real verbs use the addresses in GORDS_RDMA_ADDRESSES: two addresses
+// of this host on an RDMA device, separated by a comma. Without them they are
+// skipped, unless GORDS_REQUIRE is "all", when they fail.
+package verbstest
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/internal/verbs/softdev"
+)
+
+// Rig is two addresses that can reach each other through a provider. Tests on
+// a real one share its ports, and so must not run in parallel.
+type Rig struct {
+	Provider verbs.Provider
+	A, B     netip.Addr
+}
+
+// Real returns the rig of this host's device, or skips the test.
+func Real(t testing.TB) Rig {
+	t.Helper()
+	addresses := os.Getenv("GORDS_RDMA_ADDRESSES")
+	if addresses == "" {
+		testnet.Skip(t, "needs an RDMA device, and two of its addresses in GORDS_RDMA_ADDRESSES")
+	}
+	first, second, _ := strings.Cut(addresses, ",")
+	a, errA := netip.ParseAddr(first)
+	b, errB := netip.ParseAddr(second)
+	if errA != nil || errB != nil {
+		t.Fatalf("GORDS_RDMA_ADDRESSES is %q; want two addresses and a comma between them", addresses)
+	}
+	return Rig{verbs.System(), a, b}
+}
+
+// NewFabric returns a fabric that fails the test if anything on it is left
+// open, or was misused, when the test ends.
+func NewFabric(t testing.TB) *softdev.Fabric {
+	t.Helper()
+	fabric := softdev.NewFabric()
+	t.Cleanup(func() {
+		if err := fabric.Check(); err != nil {
+			t.Error(err)
+		}
+	})
+	return fabric
+}
+
+// Each runs test on the in-process device, with IPv4 and IPv6, and on a real one.
+func Each(t *testing.T, test func(*testing.T, Rig)) {
+	t.Helper()
+	soft := func(first, second string) func(*testing.T) {
+		return func(t *testing.T) {
+			fabric, a, b := NewFabric(t), netip.MustParseAddr(first), netip.MustParseAddr(second)
+			fabric.Attach(a)
+			fabric.Attach(b)
+			test(t, Rig{fabric, a, b})
+		}
+	}
+	t.Run("soft4", soft("192.0.2.1", "192.0.2.2"))
+	t.Run("soft6", soft("2001:db8::1", "2001:db8::2"))
+	t.Run("real", func(t *testing.T) { test(t, Real(t)) })
+}
+
+// Readable reports whether a poller would find a descriptor readable now.
+func Readable(t testing.TB, fd int) bool {
+	t.Helper()
+	for {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		if err == nil {
+			return n > 0
+		}
+		if !errors.Is(err, unix.EINTR) {
+			t.Fatal(err)
+		}
+	}
+}
