@@ -1,0 +1,130 @@
+package ib
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/rds/internal/transport"
+)
+
+// Dial opens a link. If the peer refused it, the error matches ECONNREFUSED when
+// nothing listens there, and otherwise the errno of the peer's own error. That
+// is EAGAIN for an error with none and for every refusal by a kernel.
+func (s *service) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
+	peer = peer.Unmap()
+	if !peer.IsValid() || peer.Is4() != s.local.Is4() {
+		return nil, fmt.Errorf("RDMA from %v to %v: %w (use one address family)", s.local, peer, unix.EAFNOSUPPORT)
+	}
+	if s.ctx.Err() != nil || !s.domain.hold() {
+		return nil, net.ErrClosed
+	}
+	defer func() { _ = s.domain.release() }()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.ctx, func() { cancel(net.ErrClosed) })()
+
+	endpoint, err := s.domain.device.Resolve(ctx, netip.AddrPortFrom(peer, s.port), tos)
+	if err != nil {
+		return nil, fmt.Errorf("find a route on %s from %v to %v: %w", s.domain.attributes.Name, s.local, peer, err)
+	}
+	path := s.describe(endpoint.Route())
+	l := s.newLink(endpoint, peer, tos)
+	if err := s.connect(ctx, l); err != nil {
+		_ = l.Close()
+		return nil, fmt.Errorf("connect %s: %w", path, err)
+	}
+	return l, nil
+}
+
+func (s *service) describe(route verbs.Route) string {
+	return fmt.Sprintf("%s port %d (GID %v) to %v", s.domain.attributes.Name, route.Port, route.LocalGID, route.Remote)
+}
+
+func (s *service) connect(ctx context.Context, l *link) error {
+	if err := l.setUp(s.size); err != nil {
+		return err
+	}
+	request := hello{from: s.local, to: l.peer, version: newestVersion, minors: knownMinors, tos: l.tos, credits: l.size.recvs}
+	data, err := l.endpoint.Connect(ctx, request.encode())
+	if rejected, ok := errors.AsType[*verbs.RejectError](err); ok {
+		return parseRefusal(rejected)
+	}
+	if err != nil {
+		return err
+	}
+	reply, err := parseHello(data, s.local.Is4())
+	if err != nil {
+		return err
+	}
+	version, err := reply.chosenVersion()
+	if err != nil {
+		return err
+	}
+	l.start(version, reply.credits)
+	return nil
+}
+
+// answer accepts or refuses a request.
+func (s *service) answer(endpoint verbs.Endpoint, data []byte) {
+	route := endpoint.Route()
+	l := s.newLink(endpoint, route.Remote.Addr(), 0)
+	refuse := func(err error) {
+		_ = endpoint.Reject(encodeRefusal(err))
+		_ = l.Close()
+	}
+	fail := func(err error) {
+		if s.ctx.Err() == nil {
+			s.handler.Failed(l.peer, fmt.Errorf("accept on %s: %w", s.describe(route), err))
+		}
+	}
+
+	request, reply, err := s.judge(data, l.peer)
+	if err != nil {
+		s.counters.add(badRequests, 1)
+		refuse(err)
+		fail(err)
+		return
+	}
+	l.tos = request.tos
+	if err := s.handler.Admit(l.peer, l.tos); err != nil {
+		s.counters.add(refusedRequests, 1)
+		refuse(err)
+		return
+	}
+	if err := l.setUp(s.size); err != nil {
+		refuse(err)
+		fail(err)
+		return
+	}
+	if request.credits > 0 {
+		reply.credits = l.size.recvs
+	}
+	ctx, cancel := context.WithTimeout(s.ctx, acceptTimeout)
+	defer cancel()
+	if err := endpoint.Accept(ctx, reply.encode()); err != nil {
+		refuse(err)
+		fail(err)
+		return
+	}
+	l.start(reply.version, request.credits)
+	s.handler.Accept(l)
+}
+
+// judge reads the private data of a request that came from peer.
+func (s *service) judge(data []byte, peer netip.Addr) (request, reply hello, err error) {
+	if request, err = parseHello(data, s.local.Is4()); err != nil {
+		return request, reply, err
+	}
+	if request.from != peer.WithZone("") || request.to != s.local.WithZone("") {
+		return request, reply, fmt.Errorf("a request from %v claims to go from %v to %v: %w", peer, request.from, request.to, unix.EPROTO)
+	}
+	reply = hello{from: s.local, to: peer, minors: knownMinors, tos: request.tos}
+	reply.version, err = request.commonVersion()
+	return request, reply, err
+}

@@ -1,0 +1,143 @@
+package ib
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/mr"
+)
+
+// domain is the open device. The transport, each link and each registration
+// hold it, and the last of them to let go closes it.
+type domain struct {
+	device     verbs.Device
+	attributes verbs.Attributes
+	windows    windows
+	holders    atomic.Int64
+
+	// What is in use, for the text of errors.
+	links, regions, pinned atomic.Int64
+}
+
+func newDomain(device verbs.Device) *domain {
+	d := &domain{device: device, attributes: device.Attributes()}
+	d.windows = windows{domain: d, byPlace: map[place]region{}}
+	d.holders.Store(1)
+	return d
+}
+
+// hold fails if the device is already closed.
+func (d *domain) hold() bool {
+	for {
+		n := d.holders.Load()
+		if n == 0 {
+			return false
+		}
+		if d.holders.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+}
+
+func (d *domain) release() error {
+	if d.holders.Add(-1) > 0 {
+		return nil
+	}
+	d.windows.close()
+	return d.device.Close()
+}
+
+// region is registered memory that the domain accounts for.
+type region struct {
+	verbs.Region
+	domain *domain
+	size   int
+}
+
+func (d *domain) register(buf []byte, iova uint64, access verbs.Access) (region, error) {
+	registered, err := d.device.Register(buf, iova, access)
+	if err != nil {
+		return region{}, d.explain(len(buf), err)
+	}
+	d.regions.Add(1)
+	d.pinned.Add(int64(len(buf)))
+	return region{registered, d, len(buf)}, nil
+}
+
+// explain gives the numbers first, since a refusal has room for little text.
+func (d *domain) explain(size int, err error) error {
+	err = fmt.Errorf("register %d bytes (%d in use in %d regions of %s): %w",
+		size, d.pinned.Load(), d.regions.Load(), d.attributes.Name, err)
+	limit := d.device.Attributes().LockedMemory
+	if limit == verbs.Unlimited || !errors.Is(err, unix.ENOMEM) && !errors.Is(err, unix.EPERM) {
+		return err
+	}
+	return fmt.Errorf("%w; this process may lock %d bytes: raise \"ulimit -l\", or the limit that its "+
+		"service manager or container sets in place of the shell's (LimitMEMLOCK=, --ulimit memlock=)", err, limit)
+}
+
+func (r region) Close() error {
+	r.domain.regions.Add(-1)
+	r.domain.pinned.Add(-int64(r.size))
+	return r.Region.Close()
+}
+
+// buffers is memory off the Go heap that work requests can use.
+type buffers struct {
+	region
+	memory []byte
+}
+
+func (d *domain) newBuffers(size int) (*buffers, error) {
+	memory, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, fmt.Errorf("map %d bytes: %w", size, err)
+	}
+	registered, err := d.register(memory, verbs.Address(memory), verbs.LocalWrite)
+	if err != nil {
+		_ = unix.Munmap(memory)
+		return nil, err
+	}
+	return &buffers{registered, memory}, nil
+}
+
+func (b *buffers) Close() error { return errors.Join(b.region.Close(), unix.Munmap(b.memory)) }
+
+func (d *domain) MaxRegions() int { return d.attributes.MaxRegions }
+
+func (d *domain) Register(buf []byte, iova uint64, access mr.Access) (mr.Registration, error) {
+	var rights verbs.Access
+	if access&mr.RemoteRead != 0 {
+		rights |= verbs.RemoteRead
+	}
+	if access&mr.RemoteWrite != 0 {
+		rights |= verbs.RemoteWrite | verbs.LocalWrite
+	}
+	if !d.hold() {
+		return nil, net.ErrClosed
+	}
+	registered, err := d.register(buf, iova, rights)
+	if err != nil {
+		_ = d.release()
+		return nil, err
+	}
+	return &registration{region: registered}, nil
+}
+
+type registration struct {
+	region
+	once sync.Once
+}
+
+func (r *registration) Key() uint32 { return r.RemoteKey() }
+
+func (r *registration) Close() (err error) {
+	r.once.Do(func() { err = errors.Join(r.region.Close(), r.domain.release()) })
+	return err
+}

@@ -1,0 +1,205 @@
+package ib
+
+// A link has two completion queues on one channel, whose descriptor the engine
+// polls. The receive queue is always armed, and the send queue only while
+// something waits for it.
+//
+// An event is taken off the channel only by a Read that finds no work. Until
+// then the descriptor stays readable, which is all that the engine needs, and
+// the queue stays unarmed. So a busy link is simply polled, with no event and
+// no system call, and a quiet one pays for them after the data is delivered.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"sync"
+
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/rds/internal/transport"
+)
+
+type link struct {
+	domain   *domain
+	counters *counters
+	endpoint verbs.Endpoint
+	peer     netip.Addr
+	tos      uint8
+
+	// These are set before the engine sees the link.
+	channel verbs.Channel
+	parts   []io.Closer // what the queue pair uses
+	qp      verbs.QP
+	size    ringSize
+	state   transport.LinkState
+
+	send sender
+	recv receiver
+
+	// These are the reader's.
+	idleReads uint
+	readErr   error
+
+	close func() error
+}
+
+var _ transport.Verbs = (*link)(nil)
+
+// newLink takes over the endpoint. The caller holds the domain.
+func (s *service) newLink(endpoint verbs.Endpoint, peer netip.Addr, tos uint8) *link {
+	s.domain.hold()
+	l := &link{domain: s.domain, counters: s.counters, endpoint: endpoint, peer: peer, tos: tos}
+	l.close = sync.OnceValue(l.tearDown)
+	return l
+}
+
+// start ends the handshake. A peer that offers no credits is a kernel.
+func (l *link) start(version ext.Version, credits int) {
+	l.send.credits.start(credits, l.size.recvs)
+	route := l.endpoint.Route()
+	l.state = transport.LinkState{
+		LocalPort: route.Local.Port(), RemotePort: route.Remote.Port(),
+		Device: l.domain.attributes.Name, LocalGID: route.LocalGID, RemoteGID: route.RemoteGID,
+		LocalQP: l.qp.Number(), RemoteQP: route.RemoteQP, ServiceLevel: route.ServiceLevel,
+		SendSlots: l.size.sends, RecvSlots: l.size.recvs, SendSGEs: 1, Version: uint16(version),
+	}
+}
+
+func (l *link) Peer() netip.Addr           { return l.peer }
+func (l *link) TOS() uint8                 { return l.tos }
+func (l *link) State() transport.LinkState { return l.state }
+func (l *link) Descriptor() int            { return l.channel.Descriptor() }
+
+func (l *link) Write(bufs [][]byte) (int, error) { return l.send.write(bufs) }
+func (l *link) Post(t *transport.Transfer) error { return l.send.post(t) }
+func (l *link) Shutdown()                        { l.send.shutdown() }
+
+func (l *link) Completions(dst []transport.Completion) []transport.Completion {
+	return l.send.ended.take(dst)
+}
+
+func (l *link) Wait(ctx context.Context, write bool) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if !write && (l.readErr != nil || l.recv.backlogged) {
+		return nil
+	}
+	return transport.WaitDescriptor(ctx, l.Descriptor(), false)
+}
+
+// Read may return bytes together with the error that follows them.
+func (l *link) Read(bufs [][]byte) (int, error) {
+	if l.readErr != nil {
+		return 0, l.readErr
+	}
+	dst := vector{rest: bufs}
+	if err := l.read(&dst); err != nil {
+		l.readErr = l.cause(err)
+		l.endpoint.Disconnect()
+	}
+	return dst.moved, l.readErr
+}
+
+func (l *link) read(dst *vector) error {
+	for {
+		received, err := l.recv.fill(dst)
+		if err != nil {
+			return err
+		}
+		sent, err := l.send.service()
+		if err != nil && !errors.Is(err, errFlushed) {
+			return err
+		}
+		if received || sent || dst.empty() {
+			return nil
+		}
+		if rearmed, err := l.takeEvents(); err != nil || !rearmed {
+			return err
+		}
+	}
+}
+
+// strayEventReads is how many idle reads may pass before the channel is read
+// with no event expected. A stray one would otherwise keep the poller spinning.
+const strayEventReads = 64
+
+// takeEvents empties the channel, and reports whether the queues need another
+// look because they were armed again.
+func (l *link) takeEvents() (rearmed bool, err error) {
+	select {
+	case <-l.domain.device.Removed():
+		return false, verbs.ErrRemoved
+	default:
+	}
+	l.idleReads++
+	for look := l.idleReads%strayEventReads == 0; look || l.recv.queue.fired.Load() || l.send.queue.fired.Load(); look = false {
+		cq, err := l.channel.Next()
+		if cq == nil {
+			return rearmed, err
+		}
+		l.counters.add(channelEvents, 1)
+		if cq == l.recv.queue.cq {
+			err = l.recv.queue.arm()
+		} else {
+			err = l.send.eventTaken()
+		}
+		if err != nil {
+			return false, err
+		}
+		rearmed = true
+	}
+	return rearmed, nil
+}
+
+// errFlushed is a symptom: the queue pair stopped for a reason found elsewhere.
+var errFlushed = errors.New("the queue pair failed; the peer may have used a key that is not valid here")
+
+func statusError(what string, status verbs.Status) error {
+	if status == verbs.Flushed {
+		return errFlushed
+	}
+	return fmt.Errorf("RDMA %s failed: %v", what, status)
+}
+
+// cause finds what lies behind a flush.
+func (l *link) cause(err error) error {
+	if !errors.Is(err, errFlushed) {
+		return err
+	}
+	outside := l.endpoint.Err()
+	finished, failure := l.send.outcome()
+	switch {
+	case errors.Is(outside, verbs.ErrRemoved):
+		return outside
+	case failure != nil && !errors.Is(failure, errFlushed):
+		return failure
+	case finished || outside != nil:
+		return io.EOF
+	}
+	return err
+}
+
+func (l *link) Close() error { return l.close() }
+
+// tearDown waits for no completion and no event: once the queue pair is
+// destroyed, the device has let go of every buffer.
+func (l *link) tearDown() error {
+	if l.qp != nil {
+		l.endpoint.Disconnect()
+		_, _ = l.send.outcome()
+	}
+	err := l.endpoint.Close()
+	if l.qp != nil {
+		l.send.abandon()
+		l.domain.links.Add(-1)
+	}
+	err = errors.Join(err, l.free())
+	if l.channel != nil {
+		err = errors.Join(err, l.channel.Close())
+	}
+	return errors.Join(err, l.domain.release())
+}

@@ -1,0 +1,113 @@
+package ib
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/rds/internal/wire"
+)
+
+const (
+	defaultSlots = 128
+	// minSlots lets a congestion map, which is two fragments, go out at once
+	// with a credit to spare.
+	minSlots = 4
+	maxSlots = 4096
+
+	fragmentPayload = 4096
+	fragmentSize    = wire.HeaderLen + fragmentPayload
+	cacheLine       = 64
+	recvStride      = (fragmentSize + cacheLine - 1) / cacheLine * cacheLine
+)
+
+// ringSize is the size of a queue pair, from which a link's memory follows.
+type ringSize struct{ sends, recvs int }
+
+func (r ringSize) String() string {
+	return fmt.Sprintf("%d sends and %d receives", r.sends, r.recvs)
+}
+
+func (r ringSize) atMost(slots int) ringSize {
+	slots = max(slots, minSlots)
+	return ringSize{min(r.sends, slots), min(r.recvs, slots)}
+}
+
+func (r ringSize) recvBytes() int { return r.recvs * recvStride }
+
+// sendBytes is the ring that sends are copied into. Most are small, so it has
+// less than a full fragment for each.
+func (r ringSize) sendBytes() int { return max(r.sends*2048, minSlots*recvStride) }
+
+// updateBytes holds a credit update for each send slot, so that those never
+// wait for room in the ring.
+func (r ringSize) updateBytes() int { return r.sends * wire.HeaderLen }
+
+func (r ringSize) bytes() int { return r.recvBytes() + r.sendBytes() + r.updateBytes() }
+
+// setUp gives the link its queues and memory, with all receives posted. Devices
+// promise more than they can always give, so it halves the size until it fits.
+func (l *link) setUp(size ringSize) error {
+	channel, err := l.domain.device.NewChannel()
+	if err != nil {
+		l.counters.add(channelFailures, 1)
+		return fmt.Errorf("create a completion channel (%d links in use): %w", l.domain.links.Load(), err)
+	}
+	l.channel = channel
+	for l.size = size; ; l.size = l.size.atMost(max(l.size.sends, l.size.recvs) / 2) {
+		failed, err := l.allocate()
+		if err == nil {
+			break
+		}
+		_ = l.free()
+		if l.size == (ringSize{minSlots, minSlots}) {
+			l.counters.add(failed, 1)
+			return err
+		}
+	}
+	if l.size != size {
+		l.counters.add(smallRings, 1)
+	}
+	if err := l.recv.repost(l.size.recvs); err != nil {
+		return err
+	}
+	return l.recv.queue.arm()
+}
+
+// allocate makes the queue pair last, since only closing the endpoint undoes that.
+func (l *link) allocate() (failed counter, err error) {
+	inUse := l.domain.links.Load()
+	var queues [2]verbs.CQ
+	for i, entries := range [...]int{l.size.sends, l.size.recvs} {
+		if queues[i], err = l.channel.NewCQ(entries); err != nil {
+			return cqFailures, fmt.Errorf("create a completion queue of %d entries (%d in use): %w", entries, 2*inUse, err)
+		}
+		l.parts = append(l.parts, queues[i])
+	}
+	buffers, err := l.domain.newBuffers(l.size.bytes())
+	if err != nil {
+		return bufferFailures, err
+	}
+	l.parts = append(l.parts, buffers)
+	qp, err := l.endpoint.CreateQP(verbs.QPConfig{
+		SendCQ: queues[0], RecvCQ: queues[1], SendSlots: l.size.sends, RecvSlots: l.size.recvs,
+	})
+	if err != nil {
+		return qpFailures, fmt.Errorf("create a queue pair of %v (%d in use): %w", l.size, inUse, err)
+	}
+	l.domain.links.Add(1)
+	l.qp = qp
+	l.recv.init(l, queues[1], buffers.memory[:l.size.recvBytes()], buffers.LocalKey())
+	l.send.init(l, queues[0], buffers.memory[l.size.recvBytes():], buffers.LocalKey())
+	return 0, nil
+}
+
+// free undoes allocate, once there is no queue pair.
+func (l *link) free() (err error) {
+	for _, part := range slices.Backward(l.parts) {
+		err = errors.Join(err, part.Close())
+	}
+	l.parts = nil
+	return err
+}

@@ -1,0 +1,82 @@
+package ib
+
+import (
+	"sync"
+	"time"
+
+	"github.com/gords/gords/internal/arena"
+	"github.com/gords/gords/internal/verbs"
+)
+
+const (
+	windowSize = 1 << 20
+	maxWindows = 256
+	// minDirect is the size below which a copy is cheaper than a request.
+	minDirect = 4096
+	// windowPause is how long a failed registration is not tried again.
+	windowPause = time.Second
+)
+
+// windows keeps parts of the allocator's arenas registered, so that the local
+// side of a transfer needs neither a copy nor a registration. Arenas are sparse,
+// so only the parts that transfers use are pinned. A window gives peers no
+// rights. It cannot go stale, because a held arena keeps its pages for good.
+type windows struct {
+	domain *domain
+
+	mu      sync.Mutex
+	byPlace map[place]region
+	resume  time.Time
+}
+
+type place struct {
+	arena *arena.Arena
+	index int
+}
+
+// find returns the local key for the first n bytes of buf. If n is zero, buf has
+// to be copied.
+func (w *windows) find(buf []byte) (key uint32, n int) {
+	if len(buf) < minDirect {
+		return 0, 0
+	}
+	a, offset, ok := arena.Find(buf)
+	if !ok {
+		return 0, 0
+	}
+	at := place{a, offset / windowSize}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	window, ok := w.byPlace[at]
+	if !ok {
+		if window, ok = w.open(at); !ok {
+			return 0, 0
+		}
+	}
+	return window.LocalKey(), min(len(buf), windowSize-offset%windowSize)
+}
+
+// open needs the lock. Windows take at most a quarter of the locked memory and
+// of the regions, and leave the rest to links and to the program.
+func (w *windows) open(at place) (region, bool) {
+	limits := w.domain.attributes
+	budget := min(maxWindows, limits.LockedMemory/4/windowSize, uint64(limits.MaxRegions/4))
+	if uint64(len(w.byPlace)) >= budget || time.Now().Before(w.resume) {
+		return region{}, false
+	}
+	memory := at.arena.Hold()[at.index*windowSize:][:windowSize]
+	window, err := w.domain.register(memory, verbs.Address(memory), verbs.LocalWrite)
+	if err != nil {
+		w.resume = time.Now().Add(windowPause)
+		return region{}, false
+	}
+	w.byPlace[at] = window
+	return window, true
+}
+
+// close is for the domain's last holder.
+func (w *windows) close() {
+	for _, window := range w.byPlace {
+		_ = window.Close()
+	}
+}
