@@ -58,7 +58,13 @@ func load(index int, file string) (path string, err error) {
 
 // failure describes a failed call. Not every failure in rdma-core sets errno.
 func failure(call string, errno error) error {
-	return os.NewSyscallError(call, cmp.Or(errno, error(unix.EIO)))
+	err := os.NewSyscallError(call, cmp.Or(errno, error(unix.EIO)))
+	if errors.Is(errno, unix.EACCES) {
+		// The kernel ties an RDMA descriptor to the credentials that opened it,
+		// and after setuid each thread has its own.
+		return fmt.Errorf("%w (a process that changes its user or group cannot use RDMA; start it as that user)", err)
+	}
+	return err
 }
 
 // check serves the calls that return 0, or else an errno or -1.
@@ -102,7 +108,7 @@ func newEventChannel() (*C.struct_g_rdma_event_channel, error) {
 		return nil, failure("rdma_create_event_channel", errno)
 	}
 	return nil, fmt.Errorf("%w: %w; run \"modprobe rdma_ucm\", and let this user open the files in /dev/infiniband",
-		ErrUnavailable, failure("rdma_create_event_channel", errno))
+		ErrUnavailable, os.NewSyscallError("rdma_create_event_channel", cmp.Or(errno, error(unix.ENODEV))))
 }
 
 // Survey lists the libraries, devices, ports and GIDs of this host.
@@ -134,7 +140,7 @@ func surveyDevice(device *C.struct_g_ibv_device) DeviceInfo {
 	info := DeviceInfo{Name: C.GoString(&device.name[0]), IWARP: device.transport_type == C.G_IBV_TRANSPORT_IWARP}
 	context, errno := C.g_ibv_open_device(device)
 	if context == nil {
-		info.Err = failure("ibv_open_device", errno)
+		info.Err = os.NewSyscallError("ibv_open_device", cmp.Or(errno, error(unix.ENODEV)))
 		return info
 	}
 	defer C.g_ibv_close_device(context)

@@ -152,7 +152,7 @@ func parseRefusal(rejected *verbs.RejectError) *refusal {
 	case rejected.Reason != verbs.RejectConsumer:
 		return &refusal{unix.ECONNABORTED, fmt.Sprintf("its connection manager gives reason %d", rejected.Reason)}
 	case !ours || len(rest) == 0 || rest[0] == 0:
-		return &refusal{unix.EAGAIN, "it gives no reason; a kernel does that when it is connecting itself"}
+		return &refusal{unix.EAGAIN, "it gives no reason; it is a kernel that is connecting too, or listens only on its other addresses"}
 	}
 	text, _, _ := bytes.Cut(rest[1:], []byte{0})
 	return &refusal{unix.Errno(rest[0]), strings.Map(func(r rune) rune {

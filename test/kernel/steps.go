@@ -1,5 +1,10 @@
 package main
 
+import (
+	"fmt"
+	"strings"
+)
+
 // A step runs the tests of one package in the first guest of a pair, as root,
 // in the package's folder, with GORDS_REQUIRE=all and GORDS_GUEST=1.
 type step struct {
@@ -14,6 +19,19 @@ type step struct {
 // each starts after [reset].
 var steps = []step{
 	{name: "afrds", pkg: "./internal/afrds", setup: "modprobe rds_tcp"},
+	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
+	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
+	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad")},
+}
+
+// twoRDMAAddresses adds a second address for the length of a step, so that both
+// ends of a link can be in one guest.
+func twoRDMAAddresses(first, second string) string {
+	address, _, _ := strings.Cut(second, "/")
+	return fmt.Sprintf(`soft-roce
+ip addr add %s dev eth0
+trap 'ip addr flush dev eth0 to %s' EXIT
+export GORDS_RDMA_ADDRESSES=%s,%[2]s`, second, address, first)
 }
 
 // reset undoes what a step may leave behind in a guest.
