@@ -46,7 +46,7 @@ type Port interface {
 }
 
 // Flags modify one call.
-type Flags uint8
+type Flags uint32
 
 // The flags have the values of their public namesakes.
 const (

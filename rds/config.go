@@ -1,0 +1,114 @@
+package rds
+
+import (
+	"net/netip"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/ib"
+	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/rds/tcp"
+)
+
+// DefaultPort is the TCP port on which nodes and kernels listen for each other.
+const DefaultPort = 16385
+
+// Transport says which networks a node may use.
+type Transport string
+
+const (
+	// TransportAuto chooses for each peer: RDMA if it comes up, else TCP. The
+	// empty Transport means the same.
+	TransportAuto Transport = "auto"
+	// TransportTCP never uses an RDMA device.
+	TransportTCP Transport = "tcp"
+	// TransportRDMA never uses TCP, and fails to start without a device.
+	TransportRDMA Transport = "rdma"
+)
+
+// Config holds the settings of a node. The zero value of each field is its
+// default, and a nil *Config is all defaults.
+type Config struct {
+	Transport Transport
+	// Port is the TCP port of this node and all its peers, [DefaultPort] unless
+	// set. Another one lets gords run beside the kernel's rds_tcp, but no
+	// kernel can be a peer then. It also replaces the port of RDMA links.
+	Port uint16
+	// Logger receives changes of links and transports. Nil means silence.
+	Logger *zap.Logger
+
+	// PeerTimeout is how long a link may stay silent, despite heartbeats, or
+	// take for its handshake, before it is replaced. The default is 10 s.
+	PeerTimeout time.Duration
+	// Spin is how long a blocked call may poll before it sleeps. The default
+	// is 100 µs, used only while it pays; a negative value means never.
+	Spin time.Duration
+	// BusyPoll makes one blocked call at a time poll and never sleep. It gives
+	// the lowest latency and takes a whole core.
+	BusyPoll bool
+
+	// Allow lists the addresses that may be peers, on either transport. Empty
+	// means all.
+	Allow []netip.Prefix
+	// MaxPeers limits the connections that the node keeps, one for each peer
+	// and type of service. The default is 16,384.
+	MaxPeers int
+	// MaxHandshakes limits the accepted links that have yet to identify
+	// themselves; a new one displaces the oldest. The default is 1,024.
+	MaxHandshakes int
+
+	// MaxRegions limits registered regions. The default is 2,048.
+	MaxRegions int
+	// MaxPinnedBytes limits the size of all registered regions together. The
+	// default is 2 GiB.
+	MaxPinnedBytes int64
+	// LazyInvalidation makes freed keys of an RDMA device invalid in batches,
+	// as Linux does. Frees get cheaper, but a late operation can touch the
+	// memory until the next flush: see [Socket.FlushRegions].
+	LazyInvalidation bool
+}
+
+func (c *Config) validate() error {
+	switch c.Transport {
+	case "", TransportAuto, TransportTCP, TransportRDMA:
+	default:
+		return endpoint.Errorf(syscall.EINVAL, "transport %q is unknown; choose auto, tcp or rdma", c.Transport)
+	}
+	if c.PeerTimeout < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 {
+		return endpoint.Errorf(syscall.EINVAL, "a limit or timeout in Config is negative; leave it 0 for the default")
+	}
+	for _, prefix := range c.Allow {
+		if !prefix.IsValid() {
+			return endpoint.Errorf(syscall.EINVAL, "Config.Allow holds an invalid prefix; write it like 10.0.0.0/8")
+		}
+	}
+	return nil
+}
+
+func (c *Config) engine(ip netip.Addr) engine.Config {
+	config := engine.Config{
+		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll,
+		Allow: c.Allow, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes,
+		Regions: mr.Config{Limit: c.MaxRegions, MaxPinnedBytes: c.MaxPinnedBytes, Lazy: c.LazyInvalidation},
+	}
+	port := c.Port
+	if port == DefaultPort {
+		port = 0 // each transport has its own
+	}
+	if c.Transport != TransportRDMA {
+		config.TCP = func(h transport.Handler) (transport.Transport, error) {
+			return tcp.Listen(tcp.Config{Addr: ip, Port: port}, h)
+		}
+	}
+	if c.Transport != TransportTCP {
+		config.RDMA = func(h transport.Handler) (transport.Transport, error) {
+			return ib.Listen(ib.Config{Addr: ip, Port: port}, h)
+		}
+	}
+	return config
+}

@@ -1,0 +1,117 @@
+package rds
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+
+	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/endpoint"
+)
+
+// The reasons why a datagram that a send accepted may fail. They come in a
+// [DeliveryError] or a [Notification].
+var (
+	// ErrRefused means that the destination port was not bound, or that its
+	// socket is connected to someone else. It matches ECONNREFUSED.
+	ErrRefused = reason(syscall.ECONNREFUSED, "no socket took it; bind the destination port before sending to it")
+	// ErrPeerRestarted means that the datagram was in flight when its peer
+	// restarted, and may or may not have arrived. It matches ECONNRESET.
+	ErrPeerRestarted = reason(syscall.ECONNRESET,
+		"the peer restarted while it was in flight; send it again if a repeat does no harm")
+	// ErrCanceled means that [Socket.CancelSentTo] withdrew the datagram. If
+	// it had left, it may still arrive. It matches ECANCELED.
+	ErrCanceled = reason(syscall.ECANCELED, "canceled by the sender")
+	// ErrUndelivered means that the datagram was not yet acknowledged when
+	// [Socket.Close] stopped lingering. It matches ETIMEDOUT.
+	ErrUndelivered = reason(syscall.ETIMEDOUT,
+		"not acknowledged when the socket closed; check that the peer runs and reads, or Flush before Close")
+	// ErrRemoteAccess means that the owner refused an RDMA operation. No memory
+	// was touched and the datagram was not delivered. It matches EREMOTEIO.
+	ErrRemoteAccess = reason(syscall.EREMOTEIO,
+		"the peer refused the RDMA operation; check that the key is live and its own, and the range and rights")
+	// ErrDropped means that a link broke during an RDMA operation. It may have
+	// moved all, some or none of its data, and is not repeated. It matches
+	// ECONNABORTED.
+	ErrDropped = reason(syscall.ECONNABORTED,
+		"the link broke during the RDMA operation; ask the peer for a new key and repeat it")
+)
+
+// ErrPoolFull means that the node has as many regions as it may. Registering
+// works again once some are freed or spent.
+var ErrPoolFull = mr.ErrPoolFull
+
+func reason(errno syscall.Errno, text string) error { return &endpoint.Error{Errno: errno, Text: text} }
+
+func statusError(status endpoint.Status) error {
+	switch status {
+	case endpoint.Delivered:
+		return nil
+	case endpoint.Refused:
+		return ErrRefused
+	case endpoint.PeerRestarted:
+		return ErrPeerRestarted
+	case endpoint.Canceled:
+		return ErrCanceled
+	case endpoint.RemoteError:
+		return ErrRemoteAccess
+	case endpoint.Dropped:
+		return ErrDropped
+	case endpoint.Unsupported:
+		return endpoint.ErrNoRDMA
+	default:
+		return ErrUndelivered
+	}
+}
+
+// DeliveryError reports datagrams to one destination that failed for one
+// reason. [Socket.Flush] and [Socket.Close] may return several, joined.
+type DeliveryError struct {
+	// Addr is the destination. It is the zero value in a report that sums up
+	// further destinations, when very many failed.
+	Addr  Addr
+	Count int
+	// Err is one of this package's Err values, or matches EOPNOTSUPP if the
+	// peer turned out not to do RDMA.
+	Err error
+}
+
+func (e *DeliveryError) Error() string {
+	noun, to := "datagrams", "other destinations"
+	if e.Count == 1 {
+		noun = "datagram"
+	}
+	if e.Addr.IP.IsValid() {
+		to = e.Addr.String()
+	}
+	return fmt.Sprintf("%d %s to %s: %v", e.Count, noun, to, e.Err)
+}
+
+// Unwrap returns Err.
+func (e *DeliveryError) Unwrap() error { return e.Err }
+
+func joinFailures(failures []endpoint.Failure, err error) error {
+	if len(failures) == 0 {
+		return err
+	}
+	errs := []error{err}
+	for _, f := range failures {
+		errs = append(errs, &DeliveryError{addrFrom(f.To), f.Count, statusError(f.Status)})
+	}
+	return errors.Join(errs...)
+}
+
+// opError builds every error of this package's calls, or returns nil for nil.
+func opError(op string, local, remote Addr, err error) error {
+	if err == nil {
+		return nil
+	}
+	e := &net.OpError{Op: op, Net: network, Err: err}
+	if remote.IP.IsValid() {
+		e.Source, e.Addr = local, remote
+	} else if local.IP.IsValid() {
+		e.Addr = local
+	}
+	return e
+}

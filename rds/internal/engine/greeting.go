@@ -1,0 +1,114 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/cong"
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/rds/internal/wire"
+)
+
+// Nothing in this file needs a lock.
+
+var errNoGreeting = errors.New("the peer closed the link without a word")
+
+// greeting is a new link and its peer's first frame. That is a congestion map,
+// unless a kernel's sender got in ahead of it.
+type greeting struct {
+	io      transport.Link
+	frame   []byte // the header, and as much of the payload as a map has
+	header  wire.Header
+	offer   ext.Offer
+	offered bool
+
+	via       via
+	stack     stack
+	agreement ext.Agreement
+	// If we dialled, we have sent our own map, as it was at mapVersion.
+	dialed     bool
+	mapVersion uint64
+	roundTrip  time.Duration
+}
+
+func (g *greeting) payload() []byte { return g.frame[wire.HeaderLen:] }
+
+func readGreeting(ctx context.Context, link transport.Link) (*greeting, error) {
+	g := &greeting{io: link, frame: make([]byte, wire.HeaderLen)}
+	if n, err := readFull(ctx, link, g.frame); n == 0 && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)) {
+		return nil, errNoGreeting
+	} else if err != nil {
+		return nil, fmt.Errorf("only %d bytes of a header came: %w", n, err)
+	}
+	g.header.Parse(g.frame)
+	if err := g.check(); err != nil {
+		return nil, err
+	}
+	g.frame = append(g.frame, make([]byte, min(g.header.Len, cong.Size))...)
+	if _, err := readFull(ctx, link, g.payload()); err != nil {
+		return nil, fmt.Errorf("the first frame was cut short: %w", err)
+	}
+	if g.header.IsMap() {
+		g.offer, g.offered = ext.ParseOffer(&g.header.Ext)
+	}
+	return g, nil
+}
+
+// check tells a peer from a stranger. The header has no magic number, so it
+// relies on the fields that a TCP peer leaves at zero.
+func (g *greeting) check() error {
+	h := &g.header
+	if control := wire.ParseControl(h); h.Flags == wire.FlagMap && control.Op == wire.OpReject {
+		return rejectedError(control.Code)
+	}
+	_, verbs := g.io.(transport.Verbs)
+	const kernelFlags = wire.FlagAckRequired | wire.FlagRetransmitted | 0x20
+	plausible := h.Ack == 0 && string(g.frame[25:32]) == "\x00\x00\x00\x00\x00\x00\x00" &&
+		(h.IsMap() && h.SrcPort == 0 && h.DstPort == 0 || h.Flags&^kernelFlags == 0 && h.Seq != 0)
+	if h.Len > wire.MaxPayload || !verbs && !plausible {
+		return fmt.Errorf("the other end does not speak RDS: it began with %q", g.frame[:16])
+	}
+	return nil
+}
+
+func rejectedError(code uint8) error {
+	switch code {
+	case wire.RejectNotAllowed:
+		return errors.New("the peer refused the link, because this address is not in its allow-list")
+	case wire.RejectTooManyPeers:
+		return errors.New("the peer refused the link, because it has its limit of connections; raise its Config.MaxPeers")
+	}
+	return fmt.Errorf("the peer refused the link with code %d; its log says why", code)
+}
+
+func readFull(ctx context.Context, link transport.Link, buf []byte) (int, error) {
+	got := 0
+	for got < len(buf) {
+		n, err := link.Read([][]byte{buf[got:]})
+		if got += n; err == nil && n == 0 {
+			err = link.Wait(ctx, false)
+		}
+		if err != nil {
+			return got, err
+		}
+	}
+	return got, nil
+}
+
+func writeAll(ctx context.Context, link transport.Link, buf []byte) error {
+	for {
+		n, err := link.Write([][]byte{buf})
+		if !errors.Is(err, transport.ErrFull) {
+			return err
+		}
+		if err := link.Wait(ctx, true); err != nil {
+			return err
+		}
+		buf = buf[n:]
+	}
+}

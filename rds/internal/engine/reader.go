@@ -1,0 +1,278 @@
+package engine
+
+import (
+	"context"
+	"runtime"
+	"time"
+
+	"github.com/gords/gords/rds/internal/sequence"
+)
+
+// Who reads the links.
+//
+// A blocked call first spins: it polls in a loop for a short while. Then it
+// takes the seat, the right to sleep in the poller and read what wakes it. If
+// the seat is taken it sleeps on a channel, and whoever reads wakes it.
+//
+// A call that has what it came for must leave the links covered. If other calls
+// sleep, the reader goroutine gets the seat at once. If none do, the caller is
+// likely to be back in microseconds, and a hand-off would cost more than the
+// whole exchange. So only a timer runs, and seats the reader if nobody has read
+// for a whole standby period.
+
+const (
+	standby = time.Millisecond
+	// readSize is how much one read may bring in.
+	readSize = 256 << 10
+	// A spin that finds nothing makes up to maxSpinRest waits go without.
+	maxSpinRest = 256
+)
+
+type reading struct {
+	// polling is held across one step, during which mu is released. It guards
+	// buffer and polled.
+	polling bool
+	buffer  []byte
+	polled  []int32
+	// ready lists the links to read in this round, and again those that have
+	// more than the poller may know of.
+	ready, again sequence.Ring[*link]
+	latest       *link // the last one that had data
+	rounds       uint
+
+	spinning, maySpin     bool
+	spinRest, spinPenalty int
+
+	seat       *waiter
+	seatAsleep bool
+	awaited    []int32 // guarded by seat
+	armed      bool
+	reader     waiter // stands for the reader goroutine in seat
+	readerKick chan struct{}
+
+	standbyTimer *time.Timer
+	standingBy   bool
+	parked       int
+	// These only count, so that a change shows activity.
+	waits, wakeups, receives, steps, stepsSeen uint
+}
+
+func (n *Node) initReading(maySpin bool) {
+	n.maySpin = maySpin
+	n.readerKick = make(chan struct{}, 1)
+}
+
+// markReady has l read without word from the poller.
+func (n *Node) markReady(l *link) {
+	if !l.listed {
+		l.listed = true
+		*n.again.Push() = l
+	}
+}
+
+func (n *Node) hasReady() bool { return n.ready.Len()+n.again.Len() > 0 }
+
+func (n *Node) list(ids []int32) {
+	for _, id := range ids {
+		if l := n.links[id]; l != nil {
+			l.signalled = true
+			if !l.listed {
+				l.listed = true
+				*n.ready.Push() = l
+			}
+		}
+	}
+	for ; n.again.Len() > 0; n.again.Pop() {
+		*n.ready.Push() = *n.again.At(0)
+	}
+}
+
+// step reads from at most one link, and reports whether there was anything to
+// do. The caller has seen that nobody else is polling. It unlocks.
+func (n *Node) step() bool {
+	n.polling = true
+	n.steps++
+	var l *link
+	if n.ready.Len() == 0 {
+		// Guessing the link saves a system call when the guess is right.
+		n.rounds++
+		if l = n.latest; l == nil || l.paused || l.full || n.again.Len() > 0 || len(n.links) > 1 && n.rounds%2 == 0 {
+			l = nil
+			n.unlock()
+			n.polled = n.poller.Poll(n.polled[:0])
+			n.mu.Lock()
+			n.list(n.polled)
+		}
+	}
+	listed := l == nil && n.ready.Len() > 0
+	if listed {
+		l = *n.ready.At(0)
+		n.ready.Pop()
+		l.listed = false
+	}
+	progress := l != nil && !l.closed && l.serve()
+	n.polling = false
+	return progress || listed
+}
+
+// pollOnce does the work that is due, until done reports true, for a call that
+// must not wait. It unlocks.
+func (n *Node) pollOnce(done func() bool) {
+	const maxSteps = 16
+	n.flushDirty()
+	// Two idle steps, because one may have been a wrong guess.
+	for i, idle := 0, 0; i < maxSteps && idle < min(2, len(n.links)) && !n.polling && !done(); i++ {
+		if !n.step() {
+			idle++
+		}
+		n.flushDirty()
+	}
+	n.cover()
+}
+
+// spin polls until w is woken or that no longer seems worth it. It unlocks.
+func (n *Node) spin(ctx context.Context, w *waiter) {
+	busy := n.config.BusyPoll
+	if w.woken || n.spinning || !busy && (!n.maySpin || len(n.links) == 0) {
+		return
+	}
+	if n.spinRest > 0 {
+		n.spinRest--
+		return
+	}
+	n.spinning = true
+	n.arm(false)
+	end, waited := n.now()+n.config.Spin, false
+	for round := 1; !w.woken && !n.closed && ctx.Err() == nil; round++ {
+		wakeups, blocked := n.wakeups, n.polling
+		if blocked || !n.step() {
+			waited = true
+		}
+		n.flushDirty()
+		if w.woken {
+			break
+		}
+		// A goroutine that we woke is queued behind us.
+		if n.wakeups != wakeups || blocked || busy && round%64 == 0 {
+			n.unlock()
+			runtime.Gosched()
+			n.mu.Lock()
+		}
+		if !busy && n.now() > end {
+			n.spinPenalty = min(2*n.spinPenalty+1, maxSpinRest)
+			n.spinRest = n.spinPenalty / 4
+			break
+		}
+	}
+	if w.woken && waited {
+		n.spinPenalty /= 2
+	}
+	n.spinning = false
+}
+
+func (n *Node) arm(on bool) {
+	if n.armed != on && !n.closed {
+		n.armed = on
+		n.poller.Arm(on)
+	}
+}
+
+// sit reads the links, and sleeps in the poller, until w is woken or another
+// goroutine starts to poll. It unlocks.
+func (n *Node) sit(ctx context.Context, q *waitQueue, w *waiter) {
+	n.seat = w
+	n.watch(ctx, q)
+	for !w.woken && ctx.Err() == nil && n.keepSeat() {
+		n.watchLinks()
+	}
+	n.seat = nil
+}
+
+func (n *Node) keepSeat() bool { return !n.spinning && !n.polling && !n.closed }
+
+// watchLinks is one turn in the seat: a step or a sleep. It unlocks.
+func (n *Node) watchLinks() {
+	if n.hasReady() {
+		n.step()
+		n.flushDirty()
+		return
+	}
+	n.arm(true)
+	n.seatAsleep = true
+	n.unlock()
+	n.awaited = n.poller.Wait(n.awaited[:0])
+	n.mu.Lock()
+	n.seatAsleep = false
+	n.list(n.awaited)
+}
+
+// runReader is the reader goroutine. It gives up the seat as soon as the
+// program shows up to receive, and no other call needs the links watched.
+func (n *Node) runReader() {
+	for range n.readerKick {
+		n.mu.Lock()
+		if n.seat == &n.reader {
+			for n.keepSeat() {
+				asleep, activity := !n.hasReady(), n.wakeups+n.receives
+				n.watchLinks()
+				if !asleep && n.parked == 0 && n.wakeups+n.receives != activity {
+					break
+				}
+			}
+			n.seat = nil
+			n.cover()
+		}
+		closed := n.closed
+		n.unlock()
+		if closed {
+			return
+		}
+	}
+}
+
+// cover sees to it that the links will be read.
+func (n *Node) cover() {
+	switch {
+	case n.spinning || n.polling || n.closed: // that goroutine calls cover later
+	case n.parked > 0:
+		n.attend()
+	default:
+		n.standBy()
+	}
+}
+
+// attend has the links read from now on.
+func (n *Node) attend() {
+	n.arm(true)
+	if n.seat == nil {
+		n.seat = &n.reader
+		kick(n.readerKick)
+	} else if n.seatAsleep && n.hasReady() {
+		n.poller.Interrupt()
+	}
+}
+
+func (n *Node) standBy() {
+	if n.standingBy || n.closed {
+		return
+	}
+	n.standingBy, n.stepsSeen = true, n.steps
+	if n.standbyTimer == nil {
+		n.standbyTimer = n.after(standby, n.endStandby)
+	} else {
+		n.standbyTimer.Reset(standby)
+	}
+}
+
+func (n *Node) endStandby() {
+	n.standingBy = false
+	switch {
+	case n.spinning || n.polling:
+	case n.steps != n.stepsSeen && !(n.seatAsleep && n.armed && !n.hasReady()):
+		n.standBy()
+	default:
+		n.attend()
+	}
+	n.payAcks()
+	n.flushDirty()
+}

@@ -1,0 +1,179 @@
+package rds
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/wire"
+)
+
+// MaxDatagram is the size in bytes of the largest datagram, memory region and
+// RDMA operation.
+const MaxDatagram = wire.MaxPayload
+
+// Flags modify one send or receive.
+type Flags uint32
+
+const (
+	// DontWait makes a call fail where it would block: with ENOBUFS if the
+	// destination port is congested, and otherwise with EAGAIN.
+	DontWait = Flags(endpoint.DontWait)
+	// Peek makes a receive leave the datagram in the queue.
+	Peek = Flags(endpoint.Peek)
+	// Notify makes a send end in exactly one [Notification].
+	Notify = Flags(endpoint.Notify)
+)
+
+// Message is one datagram to send, or the place for one to receive.
+type Message struct {
+	// Addr is the destination of a send; the zero value means the connected
+	// peer. A receive sets it to the source.
+	Addr Addr
+	// Data is the payload of a send, or the buffer of a receive. A receive may
+	// use all of its buffers as scratch space, and does not reslice them.
+	Data []byte
+	// More holds further segments that follow Data, to gather or scatter.
+	More  [][]byte
+	Flags Flags
+
+	// N is the number of bytes that a receive stored.
+	N int
+	// Size is the length of the received datagram. If it is greater than N,
+	// the rest was cut off and, unless the receive was a Peek, is lost.
+	Size int
+	// Time is when the received datagram arrived, if [Socket.SetTimestamps]
+	// is on.
+	Time time.Time
+
+	// Cookie, if not zero, travels with the datagram. A send takes only the
+	// socket's own live cookies; to pass on another's, put it in the payload.
+	Cookie Cookie
+	// Map makes a send register a region, store its cookie in Cookie and send
+	// that. If the send fails, the region is freed again.
+	Map *Region
+	// RDMA is an operation that a send carries out before its datagram.
+	RDMA *RDMA
+	// Token comes back in the notification of a send with [Notify].
+	Token uint64
+}
+
+func (m *Message) payload() endpoint.Payload { return endpoint.Payload{Data: m.Data, More: m.More} }
+
+func (m *Message) outgoing(out *endpoint.Outgoing) {
+	out.Data, out.More = m.Data, m.More
+	out.To = m.Addr.AddrPort()
+	out.Flags = endpoint.Flags(m.Flags)
+	out.Token, out.Cookie = m.Token, m.Cookie
+	out.Transfer = (*endpoint.Transfer)(m.RDMA)
+}
+
+func (m *Message) received(r *endpoint.Receipt) {
+	m.Addr, m.N, m.Size, m.Cookie = addrFrom(r.From), r.N, r.Size, r.Cookie
+	m.Time = time.Time{}
+	if r.Arrived != 0 {
+		m.Time = time.Unix(0, r.Arrived)
+	}
+}
+
+// SendMsg queues one datagram. It waits while the destination port is
+// congested or the send buffer is full, until ctx or the write deadline ends.
+// It keeps no reference to the payload, and an error means that nothing was
+// queued. A datagram to port 0 is a ping: the peer's node answers it with an
+// empty datagram from port 0.
+func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
+	if m.Map != nil {
+		return s.sendMapped(ctx, m)
+	}
+	var out endpoint.Outgoing
+	m.outgoing(&out)
+	if err := s.port.Send(ctx, out); err != nil {
+		return s.fail("write", m.Addr, err)
+	}
+	return nil
+}
+
+// RecvMsg takes the next datagram, and waits for one until ctx or the read
+// deadline ends. A datagram larger than the buffers is no error: see
+// [Message.Size].
+func (s *Socket) RecvMsg(ctx context.Context, m *Message) error {
+	receipt, err := s.port.Recv(ctx, m.payload(), endpoint.Flags(m.Flags))
+	if err != nil {
+		return s.fail("read", Addr{}, err)
+	}
+	m.received(&receipt)
+	return nil
+}
+
+// batchStep is how many messages go to the port in one call.
+const batchStep = 128
+
+var (
+	outgoingSteps = sync.Pool{New: func() any { return new([batchStep]endpoint.Outgoing) }}
+	incomingSteps = sync.Pool{New: func() any { return new([batchStep]endpoint.Incoming) }}
+)
+
+// SendBatch queues the messages in order, each as [Socket.SendMsg] would but at
+// a lower cost. It returns how many it queued; if that is not all, the error is
+// that of the next one.
+func (s *Socket) SendBatch(ctx context.Context, batch []Message) (int, error) {
+	step := outgoingSteps.Get().(*[batchStep]endpoint.Outgoing)
+	defer outgoingSteps.Put(step)
+	defer clear(step[:min(len(batch), batchStep)])
+
+	sent := 0
+	for sent < len(batch) {
+		if batch[sent].Map != nil {
+			if err := s.sendMapped(ctx, &batch[sent]); err != nil {
+				return sent, err
+			}
+			sent++
+			continue
+		}
+		n := 0
+		for ; n < batchStep && sent+n < len(batch) && batch[sent+n].Map == nil; n++ {
+			batch[sent+n].outgoing(&step[n])
+		}
+		n, err := s.port.SendBatch(ctx, step[:n])
+		sent += n
+		if err != nil {
+			return sent, s.fail("write", batch[sent].Addr, err)
+		}
+	}
+	return sent, nil
+}
+
+// RecvBatch waits for one datagram as [Socket.RecvMsg] does, takes further ones
+// that have already arrived, and returns how many messages it filled. The Flags
+// of the first message govern the call; with [Peek] it fills only that one.
+func (s *Socket) RecvBatch(ctx context.Context, batch []Message) (int, error) {
+	if len(batch) == 0 {
+		return 0, nil
+	}
+	scratch := incomingSteps.Get().(*[batchStep]endpoint.Incoming)
+	defer incomingSteps.Put(scratch)
+	defer clear(scratch[:min(len(batch), batchStep)])
+
+	flags, filled := endpoint.Flags(batch[0].Flags), 0
+	for filled < len(batch) {
+		rest := batch[filled:]
+		step := scratch[:min(len(rest), batchStep)]
+		for i := range step {
+			step[i].Data, step[i].More = rest[i].Data, rest[i].More
+		}
+		n, err := s.port.RecvBatch(ctx, step, flags)
+		if err != nil && filled == 0 {
+			return 0, s.fail("read", Addr{}, err)
+		}
+		for i := range n {
+			rest[i].received(&step[i].Receipt)
+		}
+		filled += n
+		if n < len(step) {
+			break
+		}
+		flags |= endpoint.DontWait
+	}
+	return filled, nil
+}

@@ -1,0 +1,101 @@
+package rds
+
+import (
+	"context"
+
+	"github.com/gords/gords/internal/arena"
+	"github.com/gords/gords/mr"
+)
+
+// Cookie names a registered region to peers. It is a plain 64-bit number that
+// may be forwarded, with the owner's address, to any node.
+type Cookie = mr.Cookie
+
+// Access is what peers may do to a region.
+type Access = mr.Access
+
+// The rights of a region, which may be combined, and the two RDMA operations.
+const (
+	RemoteRead  = mr.RemoteRead
+	RemoteWrite = mr.RemoteWrite
+)
+
+// Region is memory to open to peers.
+type Region struct {
+	// Data is the memory, from 1 byte to [MaxDatagram]. Memory from [Alloc] is
+	// the fastest, and the only kind that a socket attached to rdsd takes.
+	Data   []byte
+	Access Access
+	// UseOnce frees the region when the datagram of an RDMA operation on it
+	// reaches the socket.
+	UseOnce bool
+}
+
+// RDMA is a read or write of a peer's region. The message's Addr must be the
+// socket that registered the region.
+type RDMA struct {
+	// Op is [RemoteRead], to copy from the region to Local, or [RemoteWrite].
+	Op     Access
+	Cookie Cookie
+	// Offset is where in the region the operation starts.
+	Offset uint64
+	// Local is the memory on this side: up to 1,024 segments, and from 1 byte
+	// to [MaxDatagram] in all. It is borrowed until the message's notification,
+	// or until a later Flush has completed or Close has returned.
+	Local [][]byte
+	// NoFence lets the datagram leave before a read has finished. That saves a
+	// round trip, but the read fails if the datagram makes the owner free the
+	// region too soon.
+	NoFence bool
+	// Silent sends no datagram, so the owner notices nothing and a use-once key
+	// is not spent. The message must have no payload.
+	Silent bool
+}
+
+// Alloc returns size bytes outside the Go heap, for regions and the local side
+// of RDMA operations. The memory lives until it is passed to [Free].
+func Alloc(size int) ([]byte, error) {
+	buf, err := arena.Alloc(size)
+	return buf, opError("alloc", Addr{}, Addr{}, err)
+}
+
+// Free gives back memory from [Alloc], which no region or operation may still use.
+func Free(buf []byte) error { return opError("free", Addr{}, Addr{}, arena.Free(buf)) }
+
+// Register opens r to every peer that learns the cookie, until it is spent or
+// unregistered or the socket closes. If the node has too many regions, the error
+// matches [ErrPoolFull].
+func (s *Socket) Register(r Region) (Cookie, error) {
+	cookie, err := s.port.Register(r.Data, r.Access, r.UseOnce)
+	if err != nil {
+		return 0, s.fail("register", Addr{}, err)
+	}
+	return cookie, nil
+}
+
+// Unregister frees a region without waiting on any peer. When it returns, no
+// operation can touch the memory any more, unless the node has
+// [Config.LazyInvalidation]. For a key that is unknown or already spent, the
+// error matches EINVAL.
+func (s *Socket) Unregister(cookie Cookie) error {
+	return s.fail("unregister", Addr{}, s.port.Unregister(cookie))
+}
+
+// FlushRegions invalidates the keys of all freed regions of the node. Only a
+// node with [Config.LazyInvalidation] needs it.
+func (s *Socket) FlushRegions() error { return s.fail("unregister", Addr{}, s.port.FlushRegions()) }
+
+func (s *Socket) sendMapped(ctx context.Context, m *Message) error {
+	cookie, err := s.Register(*m.Map)
+	if err != nil {
+		return err
+	}
+	plain := *m
+	plain.Map, plain.Cookie = nil, cookie
+	if err := s.SendMsg(ctx, &plain); err != nil {
+		_ = s.port.Unregister(cookie) // fails only if Close has freed it
+		return err
+	}
+	m.Cookie = cookie
+	return nil
+}

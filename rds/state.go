@@ -1,0 +1,179 @@
+package rds
+
+import (
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/engine"
+)
+
+// NodeState is a snapshot of a node, for operators and tests.
+type NodeState struct {
+	Addr netip.Addr `json:"addr"`
+	// Port is the TCP port of the node and its peers.
+	Port uint16 `json:"port"`
+	// RDMAError says why the node has no RDMA device. It is empty if it has one.
+	RDMAError string `json:"rdma_error,omitempty"`
+	// Counters only grow. They have Linux's names where Linux has the counter.
+	Counters    map[string]uint64 `json:"counters"`
+	Sockets     []SocketState     `json:"sockets"`
+	Connections []ConnectionState `json:"connections"`
+	Pools       []mr.Pool         `json:"pools"`
+	// Regions and Datagrams are filled only if the [StateQuery] asks for them.
+	Regions   []mr.Region     `json:"regions,omitempty"`
+	Datagrams []DatagramState `json:"datagrams,omitempty"`
+}
+
+// SocketState describes one bound port.
+type SocketState struct {
+	Port uint16 `json:"port"`
+	// Peer is the connected peer, if any.
+	Peer netip.AddrPort `json:"peer,omitzero"`
+	TOS  uint8          `json:"tos"`
+	// PID is the process that owns the socket.
+	PID         int `json:"pid"`
+	ReadBuffer  int `json:"read_buffer"`
+	WriteBuffer int `json:"write_buffer"`
+	// Unread and Unacknowledged are the bytes that count against the two buffers.
+	Unread         int  `json:"unread"`
+	Unacknowledged int  `json:"unacknowledged"`
+	Congested      bool `json:"congested"`
+	// CongestedFor is how long the port has been congested, if it is.
+	CongestedFor time.Duration `json:"congested_for_ns"`
+}
+
+// ConnectionState describes the node's connection to one peer for one type of service.
+type ConnectionState struct {
+	Peer netip.Addr `json:"peer"`
+	TOS  uint8      `json:"tos"`
+	// State is "up", "connecting" or "down".
+	State string `json:"state"`
+	// Transport is "tcp" or "rdma": that of the link, or of the last one.
+	Transport string `json:"transport,omitempty"`
+	// TransportReason says why.
+	TransportReason string `json:"transport_reason,omitempty"`
+	// Stack is "gords" or "kernel", once the peer has been heard.
+	Stack    string   `json:"stack,omitempty"`
+	Version  string   `json:"version,omitempty"`
+	Features []string `json:"features,omitempty"`
+
+	NextSend uint64 `json:"next_send"`
+	NextRecv uint64 `json:"next_recv"`
+	Sending  bool   `json:"sending"`
+	// Unacknowledged counts datagrams that wait to leave or to be acknowledged.
+	Unacknowledged int `json:"unacknowledged"`
+	// OldestAge is how long the oldest of them has waited, to within a second.
+	OldestAge time.Duration `json:"oldest_age_ns"`
+	// RoundTrip is that of the last handshake or requested acknowledgement.
+	RoundTrip      time.Duration `json:"round_trip_ns"`
+	CongestedPorts []uint16      `json:"congested_ports,omitempty"`
+
+	// Attempts counts dials since a link was last up.
+	Attempts    int       `json:"attempts"`
+	AttemptedAt time.Time `json:"attempted_at,omitzero"`
+	ConnectedAt time.Time `json:"connected_at,omitzero"`
+	DroppedAt   time.Time `json:"dropped_at,omitzero"`
+	// DropReason says why the last link ended, and ConnectError why the last
+	// attempt since then failed.
+	DropReason   string `json:"drop_reason,omitempty"`
+	ConnectError string `json:"connect_error,omitempty"`
+
+	// Link is the zero value unless State is "up".
+	Link LinkState `json:"link,omitzero"`
+}
+
+// LinkState describes a TCP stream or a queue pair. The fields of the other
+// transport are zero.
+type LinkState struct {
+	LocalPort  uint16 `json:"local_port,omitempty"`
+	RemotePort uint16 `json:"remote_port,omitempty"`
+	// Unconfirmed is how many written bytes TCP has yet to see acknowledged.
+	Unconfirmed int  `json:"unconfirmed,omitempty"`
+	TLS         bool `json:"tls,omitempty"`
+
+	Device       string     `json:"device,omitempty"`
+	LocalGID     netip.Addr `json:"local_gid,omitzero"`
+	RemoteGID    netip.Addr `json:"remote_gid,omitzero"`
+	LocalQP      uint32     `json:"local_qp,omitempty"`
+	RemoteQP     uint32     `json:"remote_qp,omitempty"`
+	ServiceLevel uint8      `json:"service_level,omitempty"`
+	SendSlots    int        `json:"send_slots,omitempty"`
+	RecvSlots    int        `json:"recv_slots,omitempty"`
+	SendSGEs     int        `json:"send_sges,omitempty"`
+	// Version is the one agreed in the RDMA private data, as major<<8|minor.
+	Version uint16 `json:"version,omitempty"`
+
+	// HeaderRemain and DataRemain are what is missing of the frame being read.
+	HeaderRemain int `json:"header_remain"`
+	DataRemain   int `json:"data_remain"`
+	// Written is the number of bytes written to the link.
+	Written uint64 `json:"written"`
+}
+
+// DatagramState describes one queued datagram.
+type DatagramState struct {
+	// Queue is "receive", "send" (not yet left) or "retransmit" (left, and not
+	// yet acknowledged).
+	Queue  string         `json:"queue"`
+	Port   uint16         `json:"port"`
+	Remote netip.AddrPort `json:"remote"`
+	TOS    uint8          `json:"tos"`
+	Seq    uint64         `json:"seq"`
+	Size   int            `json:"size"`
+}
+
+// StateQuery selects the parts of a snapshot that may be large.
+type StateQuery struct {
+	// Regions asks for the regions with keys from FirstKey to LastKey. If both
+	// are zero, it asks for all.
+	Regions  bool   `json:"regions,omitempty"`
+	FirstKey uint32 `json:"first_key,omitempty"`
+	LastKey  uint32 `json:"last_key,omitempty"`
+	// Datagrams asks for queued datagrams, up to 10,000 for each kind of queue.
+	Datagrams bool `json:"datagrams,omitempty"`
+}
+
+// State returns a snapshot of the node.
+func (n *Node) State(query StateQuery) NodeState {
+	s := n.engine.State(query.Datagrams)
+	state := NodeState{
+		Addr: n.ip, Port: n.port, RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
+		Sockets: make([]SocketState, len(s.Sockets)), Connections: make([]ConnectionState, len(s.Connections)),
+	}
+	for i, socket := range s.Sockets {
+		state.Sockets[i] = SocketState(socket)
+	}
+	for i := range s.Connections {
+		state.Connections[i] = connectionState(&s.Connections[i])
+	}
+	for _, d := range s.Datagrams {
+		state.Datagrams = append(state.Datagrams, DatagramState(d))
+	}
+	if query.Regions {
+		if query.FirstKey == 0 && query.LastKey == 0 {
+			query.LastKey = math.MaxUint32
+		}
+		state.Regions = n.engine.Regions().Regions(query.FirstKey, query.LastKey)
+	}
+	return state
+}
+
+func connectionState(c *engine.ConnectionState) ConnectionState {
+	l := &c.Link
+	return ConnectionState{
+		Peer: c.Peer, TOS: c.TOS, State: c.State, Transport: c.Transport, TransportReason: c.TransportReason,
+		Stack: c.Stack, Version: c.Version, Features: c.Features,
+		NextSend: c.NextSend, NextRecv: c.NextRecv, Sending: c.Sending, Unacknowledged: c.Unacknowledged,
+		OldestAge: c.OldestAge, RoundTrip: c.RoundTrip, CongestedPorts: c.CongestedPorts,
+		Attempts: c.Attempts, AttemptedAt: c.AttemptedAt, ConnectedAt: c.ConnectedAt, DroppedAt: c.DroppedAt,
+		DropReason: c.DropReason, ConnectError: c.ConnectError,
+		Link: LinkState{
+			LocalPort: l.LocalPort, RemotePort: l.RemotePort, Unconfirmed: l.Unconfirmed, TLS: l.TLS,
+			Device: l.Device, LocalGID: l.LocalGID, RemoteGID: l.RemoteGID, LocalQP: l.LocalQP, RemoteQP: l.RemoteQP,
+			ServiceLevel: l.ServiceLevel, SendSlots: l.SendSlots, RecvSlots: l.RecvSlots, SendSGEs: l.SendSGEs,
+			Version: l.Version, HeaderRemain: c.HeaderRemain, DataRemain: c.DataRemain, Written: c.Written,
+		},
+	}
+}
