@@ -62,6 +62,10 @@ linters:
     rules:
       - linters: [errcheck]
         text: 'Error return value of `.*[cC]lose` is not checked'
+      # cgo's generated pointer checks compare 0 with 0.
+      - linters: [gocritic]
+        path: internal/verbs/system_
+        text: dupSubExpr
       - linters: [unparam]
         path: _test\.go
 

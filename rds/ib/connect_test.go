@@ -80,7 +80,8 @@ func (f *foreign) slot(i uint64) []byte { return f.buffers.memory[i*recvStride:]
 func (f *foreign) send(t *testing.T, fragments ...[]byte) {
 	t.Helper()
 	for _, fragment := range fragments {
-		buf := append(f.slot(uint64(foreignSlots + f.sent))[:0], fragment...)
+		buf := f.slot(uint64(foreignSlots + f.sent))[:len(fragment)]
+		copy(buf, fragment)
 		f.sent++
 		must(t, f.qp.PostSend([]verbs.Work{{Op: verbs.OpSend, Buf: buf, LocalKey: f.buffers.LocalKey()}}))
 	}
