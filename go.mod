@@ -3,6 +3,7 @@ module github.com/gords/gords
 go 1.26.0
 
 require (
+	github.com/HdrHistogram/hdrhistogram-go v1.4.0
 	github.com/cilium/ebpf v0.22.0
 	github.com/google/btree v1.1.3
 	github.com/spf13/pflag v1.1.0

@@ -128,7 +128,10 @@ func (c *Command) printVersion(w io.Writer) { fmt.Fprintf(w, "%s version %s\n", 
 // PrintUsage writes the version, the synopsis and the flags to standard error.
 func (c *Command) PrintUsage() {
 	c.printVersion(c.Stderr)
-	fmt.Fprintf(c.Stderr, "usage: %s %s\n\n%s", c.Name(), c.synopsis, c.FlagUsagesWrapped(110))
+	// That a switch also takes a value is noise. Blanks keep the columns.
+	const boolValues = "[=true|false]"
+	flags := strings.ReplaceAll(c.FlagUsagesWrapped(120), boolValues, strings.Repeat(" ", len(boolValues)))
+	fmt.Fprintf(c.Stderr, "usage: %s %s\n\n%s", c.Name(), c.synopsis, flags)
 }
 
 // Fail prints err to standard error and returns the exit status 1.
