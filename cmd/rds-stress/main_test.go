@@ -1,0 +1,156 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"os"
+	"os/exec"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/gords/gords/internal/testnet"
+)
+
+// asCommand makes the test binary act as rds-stress.
+const asCommand = "GORDS_TEST_RDS_STRESS"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asCommand) != "" {
+		main()
+	}
+	os.Exit(m.Run())
+}
+
+// process is a running rds-stress, whose output and errors are read as one.
+type process struct {
+	*exec.Cmd
+	lines  *bufio.Scanner
+	output string
+}
+
+func start(t *testing.T, args string) *process {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), 2*testnet.Patience)
+	t.Cleanup(cancel)
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	p := &process{Cmd: exec.CommandContext(ctx, self, strings.Fields(args)...)}
+	p.Env = append(os.Environ(), asCommand+"=1")
+	pipe, err := p.StdoutPipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	p.Stderr, p.lines = p.Stdout, bufio.NewScanner(pipe)
+	if err := p.Start(); err != nil {
+		t.Fatal(err)
+	}
+	return p
+}
+
+// expect reads on to a line that matches, and returns its submatches.
+func (p *process) expect(t *testing.T, pattern string) []string {
+	t.Helper()
+	re := regexp.MustCompile(pattern)
+	for p.lines.Scan() {
+		p.output += p.lines.Text() + "\n"
+		if match := re.FindStringSubmatch(p.lines.Text()); match != nil {
+			return match
+		}
+	}
+	t.Fatalf("no line matches %q in its place:\n%s", pattern, p.output)
+	return nil
+}
+
+func (p *process) expectExit(t *testing.T, status int) {
+	t.Helper()
+	for p.lines.Scan() {
+		p.output += p.lines.Text() + "\n"
+	}
+	if err := p.Wait(); p.ProcessState.ExitCode() != status {
+		t.Errorf("ended with %v, want status %d:\n%s", err, status, p.output)
+	}
+}
+
+const (
+	busyRow = `^ +\d+ +[1-9]\d* +[1-9]\d*( +\d+\.\d\d){5} -1\.00$`
+	average = `^ +\d+ +[1-9]\d* +[1-9]\d*( +\d+\.\d\d){5} -1\.00  \(average\)$`
+)
+
+func TestLocalRunPrintsRowsAndLeavesNoRegion(t *testing.T) {
+	t.Parallel()
+	p := start(t, "--local -T 2 -v -D 64k --rdma-use-once 1 --show-params --rdma-key")
+	for _, line := range []string{
+		`^  RDMA opts  use_once use_fence$`,
+		`^tsks   tx/s   rx/s  tx\+rx K/s    mbi K/s    mbo K/s tx us/c   rtt us cpu %$`,
+		busyRow, `^-{45}$`, average,
+		`^rtt us: p50 [1-9].*, p99 [1-9].*, p99\.9 [1-9]`,
+		`^transport: tcp$`, `^memory regions alive: 0$`, `^R_Keys: [1-9]\d* issued`,
+	} {
+		p.expect(t, line)
+	}
+	p.expectExit(t, 0)
+}
+
+func TestInterruptPrintsTheSummary(t *testing.T) {
+	t.Parallel()
+	p := start(t, "--local -t2 -d2")
+	p.expect(t, busyRow)
+	if err := p.Process.Signal(os.Interrupt); err != nil {
+		t.Fatal(err)
+	}
+	p.expect(t, average)
+	p.expectExit(t, 0)
+}
+
+func TestDeathOfThePeerIsAFailure(t *testing.T) {
+	t.Parallel()
+	p := start(t, "--local")
+	peer, _ := strconv.Atoi(p.expect(t, `\(pid ([1-9]\d*)\) is passive`)[1])
+	p.expect(t, busyRow)
+	if err := syscall.Kill(peer, syscall.SIGKILL); err != nil {
+		t.Fatal(err)
+	}
+	p.expect(t, `^rds-stress: the peer at 127\.\S+ died`)
+	p.expectExit(t, 1)
+}
+
+func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	ends := "-r " + addrs[0].String() + " -s " + addrs[1].String()
+	for _, c := range []struct {
+		args   string
+		status int
+		text   string
+	}{
+		{"-h", 2, "rds-stress version 0.1.0"},
+		{"--bogus", 2, "rds-stress -h lists the flags"},
+		{"--rdma-use 1", 2, "is ambiguous"},
+		{"--local -q 1KB", 1, "at most one suffix"},
+		{"--local -q 62", 1, "give -q from 63"},
+		{"--local -a 60", 1, "give -a from 63"},
+		{"--local -D 1m -I 2", 1, "keep -D times -I within 1m"},
+		{"--local --rdma-cache-mrs 1", 1, "needs --rdma-use-get-mr 1"},
+		{"--local --transport udp", 1, "choose one of auto, tcp, rdma, kernel"},
+		{"--local --transport rdma", 1, "no RDMA device serves"},
+		{"--local --always-bursty", 1, "needs the JSON exchange"},
+		{"--local --peer-version new", 1, "such as 2.0.7"},
+		{"--local --allow everyone", 1, "such as 10.0.0.0/8"},
+		{"--local " + ends, 1, "leave out -r and -s"},
+		{"--local peer", 1, "name the peer with -s"},
+		{"-r ::1 -s " + addrs[1].String(), 1, "different families"},
+		{ends, 1, "errno: 111 (Connection refused)\n"},
+		{"--reset", 1, "give the local address with -r"},
+		{"--reset " + ends, 1, "no gords node runs on that address"},
+		{"--reset --transport kernel " + ends, 1, "only Oracle's kernels"},
+	} {
+		var stdout, stderr strings.Builder
+		if status := run(t.Context(), strings.Fields(c.args), &stdout, &stderr); status != c.status || !strings.Contains(stderr.String(), c.text) {
+			t.Errorf("%s: status %d and %q; want %d and %q", c.args, status, &stderr, c.status, c.text)
+		}
+	}
+}
