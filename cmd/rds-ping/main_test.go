@@ -1,0 +1,99 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"regexp"
+	"strings"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/rds"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func startNode(t *testing.T, ip netip.Addr) {
+	t.Helper()
+	node, err := rds.NewNode(ip.String(), nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { node.Close() })
+}
+
+func rdsPing(t *testing.T, format string, args ...any) (status int, stdout, stderr string) {
+	var out, errs strings.Builder
+	status = run(t.Context(), strings.Fields(fmt.Sprintf(format, args...)), &out, &errs)
+	return status, out.String(), errs.String()
+}
+
+func TestLastReplyEndsTheWait(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	startNode(t, addrs[1])
+	status, stdout, stderr := rdsPing(t, "-c1 -i 3600 %v -Q 1 -I %v", addrs[1], addrs[0])
+	if status != 0 || !regexp.MustCompile(`^   1: \d+ usec\n$`).MatchString(stdout) {
+		t.Errorf("status %d, output %q, errors %q", status, stdout, stderr)
+	}
+}
+
+// interrupter is output that ends a context after some lines.
+type interrupter struct {
+	lines     []string
+	after     int
+	interrupt context.CancelFunc
+}
+
+func (w *interrupter) Write(p []byte) (int, error) {
+	if w.lines = append(w.lines, string(p)); len(w.lines) == w.after {
+		w.interrupt()
+	}
+	return len(p), nil
+}
+
+func TestProbesGoOnUntilInterrupted(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	startNode(t, addrs[1])
+	ctx, interrupt := context.WithTimeout(t.Context(), testnet.Patience)
+	defer interrupt()
+	out := &interrupter{after: 20, interrupt: interrupt}
+	status := run(ctx, []string{"-i", "100us", "-n", "3", "-I", addrs[0].String(), addrs[1].String()}, out, out)
+	numbers := map[int]bool{}
+	for _, line := range out.lines {
+		var number, micros int
+		if _, err := fmt.Sscanf(line, "%d: %d usec\n", &number, &micros); err != nil || numbers[number] {
+			t.Errorf("line %q: %v", line, err)
+		}
+		numbers[number] = true
+	}
+	if status != 0 || len(numbers) < out.after {
+		t.Errorf("status %d after %q", status, out.lines)
+	}
+}
+
+func TestMoreProbesThanSocketsToADeadHostStillEnd(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	status, stdout, stderr := rdsPing(t, "-c 9 -i 1ms -I %v %v", addrs[0], addrs[1])
+	if status != 1 || stdout != "" || !strings.Contains(stderr, "no reply from "+addrs[1].String()) {
+		t.Errorf("status %d, output %q, errors %q", status, stdout, stderr)
+	}
+}
+
+func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
+	for args, want := range map[string]string{
+		"":                 "give one destination",
+		"-h":               "rds-ping version 0.1.0",
+		"-x ::1":           "rds-ping -h lists the flags",
+		"-i 1s ::1":        "ends in ms or us",
+		"-n 33 ::1":        "from 1 to 32",
+		"-Q 256 ::1":       "from 0 to 255",
+		"-I 127.0.0.1 ::1": "different families",
+	} {
+		if status, _, stderr := rdsPing(t, "%s", args); status != 1 || !strings.Contains(stderr, want) {
+			t.Errorf("%s: status %d and %q; want 1 and %q", args, status, stderr, want)
+		}
+	}
+}
