@@ -1,0 +1,42 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/rds"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestBlocksSurviveForwardingAndARevokedKey(t *testing.T) {
+	hosts := testnet.Addrs(t, 3)
+	// The client's node outlives the run, to show its pool.
+	node, err := rds.NewNode(hosts[0].String(), nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer node.Close()
+
+	var out strings.Builder
+	if err := run(t.Context(), [3]string{hosts[0].String(), hosts[1].String(), hosts[2].String()}, time.Second, &out); err != nil {
+		t.Fatalf("%v\n%s", err, &out)
+	}
+	want := []string{"no reply for block 3; revoked the key", "too late for block 3"}
+	for block := range blocks {
+		want = append(want, fmt.Sprintf("block %d came back from %v:4000", block, hosts[1+block%2]))
+	}
+	for _, line := range want {
+		if !strings.Contains(out.String(), line) {
+			t.Errorf("%q is missing from:\n%s", line, &out)
+		}
+	}
+	if peak := node.State(rds.StateQuery{}).Pools[0].Peak; peak != 1 {
+		t.Errorf("%d keys were alive at once; each must be spent or revoked before the next", peak)
+	}
+}

@@ -1,0 +1,8 @@
+// Package examples holds small programs that use gords. Each runs as it is,
+// with all its nodes in one process on loopback addresses:
+//
+//	go run ./examples/hello        one datagram, and proof that it arrived
+//	go run ./examples/echo         a server written for UDP, moved to RDS
+//	go run ./examples/batch        many datagrams for each call
+//	go run ./examples/blockserver  RDMA with use-once keys
+package examples
