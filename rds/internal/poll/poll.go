@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
@@ -34,6 +35,7 @@ type Epoll struct {
 	harvest   func(uintptr) bool
 	harvested int
 	expiries  [8]byte
+	waiting   atomic.Bool
 }
 
 // New returns a disarmed poller.
@@ -97,6 +99,8 @@ func (p *Epoll) Poll(ids []int32) []int32 { return appendIDs(ids, p.polled[:p.co
 
 // Wait implements [transport.Poller].
 func (p *Epoll) Wait(ids []int32) []int32 {
+	p.waiting.Store(true)
+	defer p.waiting.Store(false)
 	if err := p.gateConn.Read(p.harvest); err != nil {
 		_ = p.gate.SetReadDeadline(time.Time{}) // takes back the interrupt
 		return ids
@@ -129,6 +133,14 @@ func (p *Epoll) Arm(on bool) {
 		event.Events = unix.EPOLLIN
 	}
 	_ = unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_MOD, p.links, &event) // changing a member cannot fail
+	// Switching on wakes nobody if the gate still lists its member as ready from
+	// an earlier event, so a sleeper would miss what came while it was off.
+	if on && p.waiting.Load() {
+		var ready [1]unix.EpollEvent
+		if n, _ := unix.EpollWait(p.gateFD, ready[:], 0); n != 0 {
+			p.Interrupt()
+		}
+	}
 }
 
 // Nap implements [transport.Poller]. Go's timers round up to a millisecond when

@@ -1,0 +1,59 @@
+package poll
+
+import (
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/rds/internal/transport"
+)
+
+type pipeLink struct {
+	transport.Link
+	fd int
+}
+
+func (l pipeLink) Descriptor() int { return l.fd }
+
+func TestSleeperSeesWhatCameWhileDisarmed(t *testing.T) {
+	p, err := New()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer p.Close()
+	var pipe [2]int
+	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
+		t.Fatal(err)
+	}
+	defer unix.Close(pipe[0])
+	defer unix.Close(pipe[1])
+	if err := p.Watch(pipeLink{fd: pipe[0]}, 1, 0, transport.Readable); err != nil {
+		t.Fatal(err)
+	}
+	p.Arm(true)
+	for range 20 {
+		// Go's poller sees the gate ready, and someone else takes the byte.
+		_, _ = unix.Write(pipe[1], []byte{0})
+		time.Sleep(time.Millisecond)
+		_, _ = unix.Read(pipe[0], []byte{0})
+
+		woken := make(chan struct{})
+		go func() {
+			defer close(woken)
+			for len(p.Wait(nil)) == 0 {
+			}
+		}()
+		time.Sleep(time.Millisecond) // a late sleeper makes the round pass, never fail
+		p.Arm(false)
+		_, _ = unix.Write(pipe[1], []byte{0})
+		p.Arm(true)
+		select {
+		case <-woken:
+		case <-time.After(testnet.Patience):
+			t.Fatal("the sleeper missed a readable link")
+		}
+		_, _ = unix.Read(pipe[0], []byte{0})
+	}
+}
