@@ -1,0 +1,244 @@
+package scenario
+
+import (
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"net/rpc"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/rds"
+)
+
+// remote is a Machine or a Party as the tests see it.
+type remote struct {
+	client *rpc.Client
+	name   string
+}
+
+// try makes a call. Calls bound their own waits, so the limit here only
+// catches a hang.
+func try[In, Out any](r remote, method string, in In, out *Out) error {
+	select {
+	case done := <-r.client.Go(method, in, out, nil).Done:
+		if done.Error != nil {
+			return fmt.Errorf("%s: %s: %w", r.name, method, done.Error)
+		}
+		return nil
+	case <-time.After(2 * testnet.Patience):
+		return fmt.Errorf("%s: %s hangs", r.name, method)
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// waitFor is testnet.WaitFor at a pace that leaves the guests time to work.
+func waitFor(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	testnet.WaitFor(t, what, func() bool {
+		if done() {
+			return true
+		}
+		time.Sleep(50 * time.Millisecond)
+		return false
+	})
+}
+
+type guest struct{ remote }
+
+// guests returns the guest that runs the tests, and the other one.
+func guests(t *testing.T) (near, far guest) {
+	t.Helper()
+	if os.Getenv("GORDS_GUEST") == "" {
+		testnet.Skip(t, "needs two guests: go run ./test/kernel scenario")
+	}
+	return dialGuest(t, "1"), dialGuest(t, "2")
+}
+
+func dialGuest(t *testing.T, number string) guest {
+	t.Helper()
+	g := guest{remote{name: "guest " + number}}
+	waitFor(t, g.name, func() bool {
+		var err error
+		g.client, err = rpc.Dial("tcp", net.JoinHostPort(controlHost(number), machinePort))
+		return err == nil
+	})
+	t.Cleanup(func() { g.client.Close() })
+	return g
+}
+
+func (g guest) shell(t *testing.T, script string) (output string) {
+	t.Helper()
+	check(t, try(g.remote, "Machine.Shell", script, &output))
+	return output
+}
+
+// load gives the guest a transport of the kernel's RDS until the test ends.
+func (g guest) load(t *testing.T, module string) {
+	t.Helper()
+	g.shell(t, "modprobe "+module)
+	t.Cleanup(func() { g.shell(t, "rmmod "+module+" rds") })
+}
+
+// plugIn gives the guest an RDMA device until the test ends.
+func (g guest) plugIn(t *testing.T) {
+	t.Helper()
+	g.shell(t, "soft-roce")
+	t.Cleanup(func() { g.shell(t, "[ ! -d /sys/class/infiniband/rxe0 ] || rdma link delete rxe0") })
+}
+
+// layout is how two addresses relate.
+type layout struct {
+	name               string
+	ipv6, nearIsHigher bool
+}
+
+var layouts = []layout{{"IPv4/lower", false, false}, {"IPv4/higher", false, true}, {"IPv6/lower", true, false}, {"IPv6/higher", true, true}}
+
+// subnets counts the subnets used. Each test gets a new one, because a kernel
+// never forgets a connection.
+var subnets int
+
+func addressCommand(verb string, addr netip.Addr) string {
+	if addr.Is6() {
+		return fmt.Sprintf("ip address %s %v/64 dev eth0", verb, addr)
+	}
+	return fmt.Sprintf("ip address %s %v/24 dev eth0", verb, addr)
+}
+
+// site is an address of a guest.
+type site struct {
+	guest guest
+	addr  netip.Addr
+	seed  uint64
+}
+
+func newSites(t *testing.T, near, far guest, l layout) (site, site) {
+	t.Helper()
+	subnets++
+	first := netip.AddrFrom4([4]byte{198, byte(18 + subnets>>8&1), byte(subnets), 1})
+	if l.ipv6 {
+		first = netip.MustParseAddr(fmt.Sprintf("2001:db8:%x::1", subnets))
+	}
+	seed := testnet.Seed(t)
+	a, b := site{near, first, seed}, site{far, first.Next(), seed}
+	if l.nearIsHigher {
+		a.addr, b.addr = b.addr, a.addr
+	}
+	near.shell(t, addressCommand("replace", a.addr))
+	far.shell(t, addressCommand("replace", b.addr))
+	return a, b
+}
+
+// party is a running Party.
+type party struct {
+	remote
+	site
+	stack   Stack
+	control string
+	gone    bool
+}
+
+func (s site) start(t *testing.T, stack Stack) *party {
+	t.Helper()
+	p, err := s.tryStart(t, stack)
+	check(t, err)
+	return p
+}
+
+// tryStart returns the error of starting the stack.
+func (s site) tryStart(t *testing.T, stack Stack) (*party, error) {
+	t.Helper()
+	p := &party{remote: remote{name: "gords at " + s.addr.String()}, site: s, stack: stack}
+	if stack.Kernel {
+		p.name = "the kernel at " + s.addr.String()
+	}
+	check(t, try(s.guest.remote, "Machine.Spawn", stack.LockedKiB, &p.control))
+	var err error
+	p.client, err = rpc.Dial("tcp", p.control)
+	check(t, err)
+	t.Cleanup(func() { p.kill(t) })
+	if err := try(p.remote, "Party.Open", Setup{stack, s.addr, s.seed}, &None{}); err != nil {
+		return nil, err
+	}
+	t.Cleanup(func() {
+		if t.Failed() && !p.gone {
+			p.describe(t)
+		}
+		p.close(t)
+	})
+	return p, nil
+}
+
+func (p *party) describe(t *testing.T) {
+	t.Helper()
+	state, progress := p.state(t), Progress{}
+	check(t, try(p.remote, "Party.Progress", None{}, &progress))
+	maps.DeleteFunc(state.Counters, func(_ string, value uint64) bool { return value == 0 })
+	t.Logf("%s: sent up to %d, received %d, %+v", p.name, progress.Next, len(progress.Arrived[mainPort]), state)
+}
+
+func (p *party) close(t *testing.T) {
+	t.Helper()
+	if !p.gone {
+		p.gone = true
+		order(t, p, "Close", None{})
+	}
+}
+
+func (p *party) kill(t *testing.T) {
+	t.Helper()
+	p.gone = true
+	p.client.Close()
+	check(t, try(p.guest.remote, "Machine.Kill", p.control, &None{}))
+}
+
+// order makes a call that has no result.
+func order[In any](t *testing.T, p *party, method string, in In) {
+	t.Helper()
+	check(t, try(p.remote, "Party."+method, in, &None{}))
+}
+
+func (p *party) state(t *testing.T) (state rds.NodeState) {
+	t.Helper()
+	check(t, try(p.remote, "Party.State", None{}, &state))
+	return state
+}
+
+// connection returns a gords party's only connection, if it has one yet.
+func (p *party) connection(t *testing.T) rds.ConnectionState {
+	t.Helper()
+	if all := p.state(t).Connections; len(all) > 0 {
+		return all[0]
+	}
+	return rds.ConnectionState{}
+}
+
+// awaitLink waits until a gords party has a link of that transport.
+func (p *party) awaitLink(t *testing.T, transport rds.Transport) (c rds.ConnectionState) {
+	t.Helper()
+	waitFor(t, fmt.Sprintf("%s to have a link over %s", p.name, transport), func() bool {
+		c = p.connection(t)
+		return c.State == "up" && c.Transport == string(transport)
+	})
+	return c
+}
+
+func requireMention(t *testing.T, text string, words ...string) {
+	t.Helper()
+	for _, word := range words {
+		if !strings.Contains(text, word) {
+			t.Errorf("%q is missing from: %s", word, text)
+		}
+	}
+}
