@@ -1,0 +1,201 @@
+package sim
+
+import (
+	"math/rand/v2"
+	"net"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/wire"
+)
+
+// action is one step of the driver.
+type action func(*world, *rand.Rand)
+
+// actions lists them with their weights. A seed leaves out about half of the
+// optional ones, so that the others meet each other often, and so that one
+// fault does not always excuse or repair what another did.
+var actions = []struct {
+	weight   int
+	optional bool
+	do       action
+}{
+	{30, false, onSocket(sendDatagrams)},
+	{8, false, onSocket((*world).receiveSome)},
+	{4, false, onSocket(func(w *world, r *rand.Rand, s *socket) { w.flush(s, max(0, somePatience(r))) })},
+	{3, false, onSocket(flood)},
+	{40, false, func(w *world, r *rand.Rand) { w.network.pump(r) }},
+	{10, false, func(w *world, r *rand.Rand) { w.pass(time.Duration(spread(r, 3000)) * time.Microsecond) }},
+	{8, false, func(w *world, r *rand.Rand) {
+		w.unlocked(func() { time.Sleep(time.Duration(spread(r, 3000)) * time.Microsecond) })
+	}},
+	{8, false, repair},
+
+	{20, true, onSocket(useMemory)},
+	{2, true, onSocket(cancelSome)},
+	{2, true, onSocket(func(w *world, _ *rand.Rand, s *socket) { w.close(s) })},
+	{1, true, onSocket(resizeReadBuffer)},
+	{8, true, cut},
+	{2, true, stall},
+	{1, true, isolate},
+	{1, true, onHost(reset)},
+	{1, true, onHost(func(w *world, _ *rand.Rand, h *host) { w.stop(h) })},
+	{1, true, onHost(func(w *world, r *rand.Rand, h *host) { w.kill(h, r.IntN(2) == 0) })},
+	{2, true, onHost(removeDevice)},
+	{2, true, wait},
+}
+
+func chooseActions(r *rand.Rand) (menu []action) {
+	for _, a := range actions {
+		if !a.optional || r.IntN(2) == 0 {
+			menu = append(menu, slices.Repeat([]action{a.do}, a.weight)...)
+		}
+	}
+	return menu
+}
+
+func onSocket(do func(*world, *rand.Rand, *socket)) action {
+	return func(w *world, r *rand.Rand) {
+		if open := w.openSockets(); len(open) > 0 {
+			do(w, r, oneOf(r, open...))
+		}
+	}
+}
+
+func onHost(do func(*world, *rand.Rand, *host)) action {
+	return func(w *world, r *rand.Rand) {
+		if h := oneOf(r, w.hosts...); h.process != nil {
+			do(w, r, h)
+		}
+	}
+}
+
+// pass lets time go by with the network at work.
+func (w *world) pass(d time.Duration) { w.unlocked(func() { w.network.run(d, never) }) }
+
+func sendDatagrams(w *world, r *rand.Rand, s *socket) {
+	to := w.someDestination(r, s)
+	w.sendSome(r, s, 1+spread(r, 12), somePatience(r), func() *message {
+		if r.IntN(8) == 0 {
+			to = w.someDestination(r, s)
+		}
+		size := spread(r, 2<<10)
+		if r.IntN(16) == 0 {
+			size = oneOf(r, 8192, 16<<10-r.IntN(3)+1, r.IntN(80<<10))
+		}
+		return w.newMessage(r, s, to, size, nil)
+	})
+}
+
+// flood sends a socket that is not reading more than its hard limit, before its
+// congestion map can come back.
+func flood(w *world, r *rand.Rand, s *socket) {
+	open := w.openSockets()
+	target := oneOf(r, open...)
+	if w.floods == 0 || s.writeBuffer < 8<<20 || target.receiving || target.process == s.process {
+		return
+	}
+	w.floods--
+	w.expect(target.port.Set(endpoint.ReadBuffer, 1<<10))
+	s.process.host.destinations[0] = target.addr
+	total := 0
+	w.sendSome(r, s, 64, 0, func() *message {
+		if total > 2*wire.MaxPayload+(400<<10) {
+			return w.newMessage(r, s, w.someDestination(r, s), spread(r, 256), nil)
+		}
+		size := oneOf(r, spread(r, 256), r.IntN(256<<10), r.IntN(256<<10), wire.MaxPayload>>r.IntN(8))
+		total += size
+		return w.newMessage(r, s, target.addr, size, nil)
+	})
+}
+
+func useMemory(w *world, r *rand.Rand, s *socket) {
+	if len(w.regions) == 0 || r.IntN(4) == 0 {
+		w.register(r, s)
+		return
+	}
+	g := w.regions[len(w.regions)-1-spread(r, min(len(w.regions), 6))]
+	if r.IntN(5) == 0 {
+		if !g.owner.closing {
+			w.free(g)
+		}
+		return
+	}
+	w.sendSome(r, s, 1+spread(r, 4), somePatience(r), func() *message {
+		return w.newMessage(r, s, g.owner.addr, spread(r, 256), newOperation(r, g))
+	})
+}
+
+func cancelSome(w *world, r *rand.Rand, _ *socket) {
+	if len(w.messages) == 0 {
+		return
+	}
+	if f := w.messages[len(w.messages)-1-spread(r, len(w.messages))].flow; !f.from.closing {
+		w.cancel(f)
+	}
+}
+
+func resizeReadBuffer(w *world, r *rand.Rand, s *socket) {
+	size := 1 + spread(r, 4<<20)
+	w.logf("%v sets its read buffer to %d", s.addr, size)
+	w.expect(s.port.Set(endpoint.ReadBuffer, int64(size)))
+}
+
+// repair brings back something that is missing from a host.
+func repair(w *world, r *rand.Rand) {
+	h, slot := oneOf(r, w.hosts...), r.IntN(portCount)
+	h.deviceGone.Store(false)
+	switch {
+	case h.stopping:
+		w.pass(20 * time.Millisecond)
+	case h.process == nil:
+		w.boot(r, h)
+	case h.process.sockets[slot] == nil:
+		w.bind(r, h.process, slot)
+	case r.IntN(4) == 0 && !h.process.sockets[slot].closing:
+		w.keepReceiving(r, h.process.sockets[slot])
+	}
+}
+
+func cut(w *world, r *rand.Rand) {
+	w.network.strike(r, func(e *end) { e.fuse = r.IntN(e.inFlight() + 1 + spread(r, 200)) })
+}
+
+func someOutage(r *rand.Rand) time.Duration {
+	return oneOf(r, 5*time.Millisecond, 500*time.Millisecond, peerTimeout/2, 3*peerTimeout)
+}
+
+func stall(w *world, r *rand.Rand) {
+	w.network.strike(r, func(e *end) {
+		d := someOutage(r)
+		w.logf("link %v>%v stalls for %v", e.station.addr, e.Peer(), d)
+		e.stalledUntil = w.network.until(d)
+	})
+}
+
+func isolate(w *world, r *rand.Rand) {
+	h, d := oneOf(r, w.hosts...), someOutage(r)
+	w.logf("%v is cut off for %v", h.addr, d)
+	w.network.isolate(h.addr, d)
+}
+
+func reset(w *world, r *rand.Rand, h *host) {
+	peer, tos := oneOf(r, h.destinations...).Addr(), oneOf(r, w.services...)
+	w.logf("%v resets its link to %v with TOS %d", h.addr, peer, tos)
+	w.expect(h.process.node.Reset(peer, tos), syscall.ENOTCONN, net.ErrClosed)
+}
+
+func removeDevice(w *world, r *rand.Rand, h *host) {
+	h.deviceGone.Store(true)
+	if s := w.network.unplug(stationName{h.addr, true}, r.IntN(2) == 0); s != nil {
+		w.logf("%v loses its device", h.addr)
+		s.handler.Lost(errNoDevice)
+	}
+}
+
+// wait lets enough time pass for backoffs, heartbeats and timeouts.
+func wait(w *world, r *rand.Rand) {
+	w.pass(oneOf(r, 50*time.Millisecond, 1200*time.Millisecond, 1200*time.Millisecond, 4*time.Second, peerTimeout+3*time.Second))
+}

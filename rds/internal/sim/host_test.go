@@ -1,0 +1,239 @@
+package sim
+
+import (
+	"math"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing/synctest"
+	"time"
+
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/transport"
+)
+
+const (
+	firstPort = 4000
+	portCount = 3
+	forever   = stamp(math.MaxInt)
+)
+
+// The releases that a process may be of. Nil is this one.
+var (
+	reliableOffers = []*ext.Offer{
+		nil, nil, nil, nil,
+		{Version: 0x0300, Revision: 1, Features: ext.FeatureReliable},
+		{Version: 0x0302, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA | 1<<9},
+	}
+	plainOffers = []*ext.Offer{{}, {}, {Version: 0x0301, Revision: 1}}
+)
+
+// host is an address, on which processes come and go.
+type host struct {
+	addr netip.Addr
+	// plain means that some of its processes speak only Linux's protocol.
+	plain        bool
+	hasDevice    bool
+	deviceGone   atomic.Bool
+	destinations []netip.AddrPort
+
+	process  *process // nil while none runs
+	stopping bool
+	// restartedAt is when its peers last had reason to think it new, and
+	// unboundUntil when each port last had no socket.
+	restartedAt  stamp
+	unboundUntil [portCount]stamp
+}
+
+// process is one life of a node.
+type process struct {
+	host     *host
+	node     *engine.Node
+	bootedAt stamp
+	sockets  [portCount]*socket
+	// calls counts the calls that have not returned, and closes those of Close.
+	calls, closes sync.WaitGroup
+	// met is when a connection was last known to have reached a peer's process.
+	met   map[connection]stamp
+	tally tally
+}
+
+type connection struct {
+	peer *process
+	tos  uint8
+}
+
+// tally is what a process was told, which its counters must agree with.
+type tally struct{ accepted, failed, read, discarded uint64 }
+
+func (w *world) boot(r *rand.Rand, h *host) {
+	config := engine.Config{
+		Addr: h.addr, TCP: w.network.tcp(h.addr), Poller: w.network.newPoller(), Logger: w.history.logger,
+		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: oneOf(r, reliableOffers...),
+	}
+	if h.plain && r.IntN(4) > 0 {
+		config.Offer = oneOf(r, plainOffers...)
+	}
+	if h.hasDevice {
+		config.RDMA = func(handler transport.Handler) (transport.Transport, error) {
+			if h.deviceGone.Load() {
+				return nil, errNoDevice
+			}
+			return w.network.open(stationName{h.addr, true}, handler), nil
+		}
+	}
+	w.logf("%v boots with offer %v, device %v", h.addr, config.Offer, h.hasDevice)
+	node, err := engine.New(config)
+	if err != nil {
+		panic(err)
+	}
+	h.process = &process{host: h, node: node, bootedAt: w.now(), met: map[connection]stamp{}}
+	if h.restartedAt != 0 {
+		h.restartedAt = w.now()
+	}
+	for slot := range portCount {
+		if r.IntN(8) > 0 {
+			w.bind(r, h.process, slot)
+		}
+	}
+	w.expect(node.Start())
+}
+
+// stop ends a host's process as a program should: it closes the sockets, which
+// linger, and then the node.
+func (w *world) stop(h *host) {
+	p := h.process
+	w.logf("%v stops", h.addr)
+	for _, s := range p.sockets {
+		if s != nil && !s.closing {
+			w.close(s)
+		}
+	}
+	w.bury(p, true)
+}
+
+// kill ends a host's process without a word.
+func (w *world) kill(h *host, peersTold bool) {
+	p := h.process
+	w.logf("%v is killed; peers told: %v", h.addr, peersTold)
+	// What has already crossed can still be read, and the sockets must close
+	// before it is, or the checker would not know what they held.
+	w.settle()
+	w.network.unplug(stationName{h.addr, false}, peersTold)
+	w.network.unplug(stationName{h.addr, true}, peersTold)
+	w.settle()
+	for _, s := range p.sockets {
+		if s != nil && !s.closing {
+			w.abandon(s)
+			s.killed = true
+		}
+	}
+	w.bury(p, false)
+	w.settle()
+}
+
+func (w *world) bury(p *process, graceful bool) {
+	h := p.host
+	h.process, h.stopping, h.restartedAt = nil, true, forever
+	w.pending++
+	go func() {
+		if graceful {
+			p.closes.Wait()
+		}
+		p.node.Close()
+		p.calls.Wait()
+		state := p.node.State(false)
+		// A kernel tells our processes apart by numbers that come from the clock.
+		time.Sleep(10 * time.Millisecond)
+
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		for _, s := range p.sockets {
+			if s != nil {
+				w.released(s)
+			}
+		}
+		w.checkRemains(p, state, graceful)
+		h.stopping = false
+		w.pending--
+		kick(w.network.changed)
+	}()
+}
+
+func (w *world) bind(r *rand.Rand, p *process, slot int) {
+	port, err := p.node.Bind(uint16(firstPort + slot))
+	if err != nil {
+		w.failf("call: %v cannot bind a free port: %v", p.host.addr, err)
+		return
+	}
+	s := &socket{
+		process: p, port: port, addr: port.Addr(), tos: oneOf(r, w.services...), monitors: r.IntN(2) == 0,
+		writeBuffer: oneOf(r, 2<<10, 64<<10, 8<<20, 8<<20),
+	}
+	readBuffer, linger := oneOf(r, 1, 1<<10, 64<<10, 4<<20), oneOf(r, 0, time.Millisecond, 3*time.Second)
+	w.logf("%v binds with TOS %d, buffers of %d to read and %d to write", s.addr, s.tos, readBuffer, s.writeBuffer)
+	w.expect(port.Set(endpoint.TOS, int64(s.tos)))
+	w.expect(port.Set(endpoint.ReadBuffer, int64(readBuffer)))
+	w.expect(port.Set(endpoint.WriteBuffer, int64(s.writeBuffer)))
+	w.expect(port.Set(endpoint.Linger, int64(linger)))
+	if s.monitors {
+		w.expect(port.Set(endpoint.CongestionMonitor, 1))
+	}
+	p.sockets[slot], p.host.unboundUntil[slot] = s, w.now()
+	if r.IntN(2) == 0 {
+		w.keepReceiving(r, s)
+	}
+	if r.IntN(4) > 0 {
+		w.keepListening(s)
+	}
+}
+
+// abandon accounts for the datagrams that a socket is about to discard. Nothing
+// may run between it and the close.
+func (w *world) abandon(s *socket) {
+	s.closing, s.process.host.unboundUntil[s.addr.Port()-firstPort] = true, forever
+	call := w.now()
+	for _, d := range s.process.node.State(true).Datagrams {
+		if d.Queue != "receive" || d.Port != s.addr.Port() {
+			continue
+		}
+		if s.receivers > 0 {
+			w.failf("drain: a receiver sleeps on %v, which holds a datagram", s.addr)
+		}
+		s.process.tally.discarded++
+		if m := w.identify(s, d.Remote, d.Size); m != nil {
+			w.logf("%v discards %v", s.addr, m)
+			w.arrived(m, s, call)
+		}
+	}
+}
+
+func (w *world) close(s *socket) {
+	w.settle()
+	w.logf("%v closes", s.addr)
+	w.abandon(s)
+	p := s.process
+	p.closes.Add(1)
+	w.start(s, func() {
+		defer p.closes.Done()
+		var failures []endpoint.Failure
+		var err error
+		w.unlocked(func() { failures, err = s.port.Close() })
+		w.logf("%v has closed: %v", s.addr, err)
+		w.expect(err)
+		// Sends and notifications that the close cut short must be on record first.
+		w.unlocked(s.calls.Wait)
+		w.reported(s, failures)
+		w.settled(s, forever)
+		w.released(s)
+		p.sockets[slices.Index(p.sockets[:], s)] = nil
+	})
+	w.settle()
+}
+
+// settle waits until all goroutines are blocked. No time passes.
+func (w *world) settle() { w.unlocked(synctest.Wait) }

@@ -1,0 +1,314 @@
+package sim
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"math/bits"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+	"testing/synctest"
+	"time"
+
+	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/transport"
+)
+
+// latency is the time that one round of carrying takes.
+const latency = 20 * time.Microsecond
+
+// spread returns a number below limit, of which each magnitude is equally likely.
+func spread(r *rand.Rand, limit int) int {
+	return r.IntN(min(limit, 1<<r.IntN(bits.Len(uint(limit))+1)))
+}
+
+func oneOf[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
+
+// network joins the stations. Nothing crosses it unless the driver says so.
+type network struct {
+	history *history
+	changed chan struct{}
+
+	// mu is taken under the engine's locks, so handlers are called without it.
+	mu       sync.Mutex
+	random   *rand.Rand
+	stations map[stationName]*station
+	dials    []*dial
+	ends     []*end // of links that are open on at least one side
+	isolated map[netip.Addr]time.Time
+	// buffers are the sizes that links have to choose from, and fragility is
+	// the percentage of new links that are cut early.
+	buffers   []int
+	fragility int
+	lastKey   uint32
+}
+
+func newNetwork(h *history, seed uint64, buffers []int) *network {
+	return &network{
+		history: h, changed: make(chan struct{}, 1), random: rand.New(rand.NewPCG(seed, math.MaxUint64)),
+		stations: map[stationName]*station{}, isolated: map[netip.Addr]time.Time{}, buffers: buffers,
+	}
+}
+
+type stationName struct {
+	addr  netip.Addr
+	verbs bool
+}
+
+// station is a [transport.Transport].
+type station struct {
+	stationName
+	network *network
+	handler transport.Handler
+	keys    map[uint32]*registration
+}
+
+// dial is a request for a link.
+type dial struct {
+	from   *station
+	to     netip.Addr
+	tos    uint8
+	result chan dialResult
+}
+
+type dialResult struct {
+	link transport.Link
+	err  error
+}
+
+func (n *network) open(name stationName, h transport.Handler) *station {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	s := &station{stationName: name, network: n, handler: h, keys: map[uint32]*registration{}}
+	n.stations[name] = s
+	kick(n.changed)
+	return s
+}
+
+func (n *network) tcp(addr netip.Addr) transport.Opener {
+	return func(h transport.Handler) (transport.Transport, error) { return n.open(stationName{addr: addr}, h), nil }
+}
+
+func (s *station) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
+	n := s.network
+	d := &dial{s, peer, tos, make(chan dialResult, 1)}
+	n.mu.Lock()
+	n.dials = append(n.dials, d)
+	n.mu.Unlock()
+	kick(n.changed)
+	select {
+	case r := <-d.result:
+		return r.link, r.err
+	case <-ctx.Done():
+	}
+	if !n.claim(d) {
+		r := <-d.result
+		return r.link, r.err
+	}
+	return nil, ctx.Err()
+}
+
+// claim reports whether the caller is the one to end d.
+func (n *network) claim(d *dial) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	i := slices.Index(n.dials, d)
+	if i >= 0 {
+		n.dials = slices.Delete(n.dials, i, i+1)
+	}
+	return i >= 0
+}
+
+func (s *station) Registrar() mr.Registrar {
+	if s.verbs {
+		return s
+	}
+	return nil
+}
+
+func (s *station) Close() error {
+	n := s.network
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if len(s.keys) > 0 {
+		n.history.failf("leak: %v closed its device with %d registrations", s.addr, len(s.keys))
+	}
+	if n.stations[s.stationName] == s {
+		delete(n.stations, s.stationName)
+	}
+	return nil
+}
+
+func (n *network) parted(a, b netip.Addr) bool {
+	return len(n.isolated) > 0 && (time.Now().Before(n.isolated[a]) || time.Now().Before(n.isolated[b]))
+}
+
+// connect answers a dial if it can be, and reports whether it did.
+func (n *network) connect(d *dial) bool {
+	n.mu.Lock()
+	to, alive := n.stations[stationName{d.to, d.from.verbs}], n.stations[d.from.stationName] == d.from
+	// A host without a device does not even refuse.
+	silent := alive && (n.parted(d.from.addr, d.to) || to == nil && d.from.verbs)
+	n.mu.Unlock()
+	if silent || !n.claim(d) {
+		return false
+	}
+	var err error
+	if to == nil || !alive {
+		err = syscall.ECONNREFUSED
+	} else if to.verbs {
+		err = to.handler.Admit(d.from.addr, d.tos)
+	}
+	if err != nil {
+		d.result <- dialResult{err: err}
+		return true
+	}
+	near, far := n.link(d.from, to, d.tos)
+	to.handler.Accept(far)
+	d.result <- dialResult{link: near}
+	return true
+}
+
+func (n *network) link(from, to *station, tos uint8) (near, far transport.Link) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	a, b := n.newEnd(from), n.newEnd(to)
+	a.other, b.other = b, a
+	if from.verbs {
+		return verbsEnd{a, tos}, verbsEnd{b, tos}
+	}
+	return a, b
+}
+
+func (n *network) newEnd(s *station) *end {
+	e := &end{
+		network: n, station: s, changed: make(chan struct{}, 1), fuse: -1,
+		random: rand.New(rand.NewPCG(n.random.Uint64(), 0)), capacity: oneOf(n.random, n.buffers...),
+	}
+	if n.random.IntN(200) < n.fragility {
+		// The greeting is 8,240 bytes, and what follows it matters most.
+		e.fuse = oneOf(n.random, spread(n.random, 8240), 8240, 8240+spread(n.random, 1<<10), 8240+spread(n.random, 1<<20))
+	}
+	n.ends = append(n.ends, e)
+	return e
+}
+
+// pump answers dials and carries bytes, and reports whether anything happened.
+// With a generator it does so for some links and in part, and without for all.
+func (n *network) pump(r *rand.Rand) (moved bool) {
+	n.mu.Lock()
+	n.ends = slices.DeleteFunc(n.ends, func(e *end) bool { return e.closed && e.other.closed })
+	for _, e := range n.ends {
+		limit := math.MaxInt
+		if r != nil {
+			limit = oneOf(r, 0, 1+spread(r, 1<<16), limit, limit)
+		}
+		moved = limit > 0 && e.carry(limit) || moved
+	}
+	dials := slices.Clone(n.dials)
+	n.mu.Unlock()
+
+	// The order in which they came depends on Go's scheduler.
+	slices.SortStableFunc(dials, func(a, b *dial) int {
+		return cmp.Or(a.from.addr.Compare(b.from.addr), a.to.Compare(b.to), cmp.Compare(a.tos, b.tos))
+	})
+	for _, d := range dials {
+		moved = (r == nil || r.IntN(2) == 0) && n.connect(d) || moved
+	}
+	return moved
+}
+
+// run lets the network work until done reports true or the time is up, and
+// reports which it was.
+func (n *network) run(limit time.Duration, done func() bool) bool {
+	end := time.Now().Add(limit)
+	for synctest.Wait(); !done(); synctest.Wait() {
+		left := time.Until(end)
+		if left <= 0 {
+			return false
+		}
+		if n.pump(nil) {
+			time.Sleep(latency)
+			continue
+		}
+		timer := time.NewTimer(left)
+		select {
+		case <-n.changed:
+			timer.Stop()
+		case <-timer.C:
+		}
+	}
+	return true
+}
+
+func never() bool { return false }
+
+// strike applies a fault to one direction of a link, preferring a busy one.
+func (n *network) strike(r *rand.Rand, fault func(*end)) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	var target *end
+	for try := 0; try < 8 && len(n.ends) > 0 && (target == nil || target.inFlight() == 0); try++ {
+		if e := oneOf(r, n.ends...); !e.severed {
+			target = e
+		}
+	}
+	if target != nil {
+		fault(target)
+	}
+}
+
+// until returns the time d from now, and has the driver look again then.
+func (n *network) until(d time.Duration) time.Time {
+	time.AfterFunc(d, func() { kick(n.changed) })
+	return time.Now().Add(d)
+}
+
+func (n *network) isolate(addr netip.Addr, d time.Duration) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.isolated[addr] = n.until(d)
+}
+
+// unplug takes a station off the network, and returns it if there was one. Its
+// peers hear of that only if told.
+func (n *network) unplug(name stationName, told bool) *station {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	s := n.stations[name]
+	delete(n.stations, name)
+	for _, e := range n.ends {
+		if e.station == s {
+			e.sever(true, told)
+		}
+	}
+	return s
+}
+
+// heal ends all faults. Links that are severed stay so.
+func (n *network) heal() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.fragility = 0
+	clear(n.isolated)
+	for _, e := range n.ends {
+		e.fuse, e.stalledUntil = -1, time.Time{}
+	}
+}
+
+// checkClosed is for when all nodes have stopped.
+func (n *network) checkClosed() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, e := range n.ends {
+		if !e.closed {
+			n.history.failf("leak: %v left a link to %v open", e.station.addr, e.Peer())
+		}
+	}
+	for name := range n.stations {
+		n.history.failf("leak: %v left a transport open", name.addr)
+	}
+}

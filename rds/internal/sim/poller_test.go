@@ -1,0 +1,87 @@
+package sim
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gords/gords/rds/internal/transport"
+)
+
+// poller is a [transport.Poller] that gives no more than the interface promises:
+// while it is disarmed, no link ends a Wait. The network's mutex guards it.
+type poller struct {
+	network            *network
+	changed            chan struct{}
+	watched            []*end
+	armed, interrupted bool
+}
+
+func (n *network) newPoller() *poller { return &poller{network: n, changed: make(chan struct{}, 1)} }
+
+func (p *poller) Watch(link transport.Link, id int32, before, now transport.Interest) error {
+	p.network.mu.Lock()
+	defer p.network.mu.Unlock()
+	e, ok := link.(*end)
+	if !ok {
+		e = link.(verbsEnd).end
+	}
+	if e.interest != before || e.closed {
+		p.network.history.failf("contract: %v lost track of what a link is watched for", e.station.addr)
+	}
+	if before == 0 {
+		p.watched = append(p.watched, e)
+	} else if now == 0 {
+		p.watched = slices.DeleteFunc(p.watched, func(other *end) bool { return other == e })
+	}
+	e.poller, e.id, e.interest = p, id, now
+	kick(p.changed)
+	return nil
+}
+
+func (p *poller) appendReady(ids []int32) []int32 {
+	for _, e := range p.watched {
+		if e.interest&transport.Readable != 0 && e.readable() || e.interest&transport.Writable != 0 && e.writable() {
+			ids = append(ids, e.id)
+		}
+	}
+	return ids
+}
+
+func (p *poller) Poll(ids []int32) []int32 {
+	p.network.mu.Lock()
+	defer p.network.mu.Unlock()
+	return p.appendReady(ids)
+}
+
+func (p *poller) Wait(ids []int32) []int32 {
+	p.network.mu.Lock()
+	defer p.network.mu.Unlock()
+	for !p.interrupted {
+		if ready := p.appendReady(ids); p.armed && len(ready) > len(ids) {
+			return ready
+		}
+		p.network.mu.Unlock()
+		<-p.changed
+		p.network.mu.Lock()
+	}
+	p.interrupted = false
+	return ids
+}
+
+func (p *poller) Interrupt() {
+	p.network.mu.Lock()
+	defer p.network.mu.Unlock()
+	p.interrupted = true
+	kick(p.changed)
+}
+
+func (p *poller) Arm(on bool) {
+	p.network.mu.Lock()
+	defer p.network.mu.Unlock()
+	p.armed = on
+	kick(p.changed)
+}
+
+func (p *poller) Nap(d time.Duration) { time.Sleep(d) }
+
+func (p *poller) Close() {}

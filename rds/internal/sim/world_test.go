@@ -1,0 +1,242 @@
+package sim
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"runtime"
+	"sync"
+	"time"
+
+	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/wire"
+)
+
+const (
+	peerTimeout = 10 * time.Second
+	// drainTime allows for a link that is dead on one side, then a handshake
+	// with a process that is gone, and then some dialling.
+	drainTime = 3 * peerTimeout
+)
+
+// world is one run: hosts, their programs and the checker's records.
+type world struct {
+	*history
+	seed    uint64
+	network *network
+	// counters sums those of the processes that have ended.
+	counters map[string]uint64
+
+	// mu guards all else here and what it points to. The driver and the
+	// programs hold it, except while they block or call the engine for long.
+	mu       sync.Mutex
+	clock    stamp
+	pending  int // calls that must return once the faults stop
+	hosts    []*host
+	services []uint8
+	floods   int // how many more there may be
+	flows    []*flow
+	messages []*message
+	labels   map[label]*message
+	regions  []*region
+}
+
+func (w *world) now() stamp {
+	w.clock++
+	return w.clock
+}
+
+func (w *world) hostAt(addr netip.Addr) *host { return w.hosts[addr.As4()[3]-1] }
+
+// generator returns the one for a step. Each has its own, so that a step that
+// goes differently on a second run does not change the choices of all later ones.
+func (w *world) generator(step int) *rand.Rand { return rand.New(rand.NewPCG(w.seed, uint64(step))) }
+
+// run plays the seed. It must be called in a bubble.
+func (w *world) run() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	r := w.generator(0)
+	w.populate(r)
+	menu := chooseActions(r)
+	steps := 50 + r.IntN(250)
+	for step := 1; step <= steps && !w.failed(); step++ {
+		r := w.generator(step)
+		oneOf(r, menu...)(w, r)
+		// Mostly the calls of one step end before the next, but some race.
+		switch r.IntN(6) {
+		case 0:
+		case 1:
+			w.unlocked(runtime.Gosched)
+		default:
+			w.settle()
+		}
+	}
+	if !w.failed() {
+		w.drain(w.generator(steps + 1))
+	}
+	w.shutDown()
+}
+
+func (w *world) populate(r *rand.Rand) {
+	buffers := oneOf(r, []int{500, 4 << 10, 64 << 10}, []int{8 << 10, 256 << 10})
+	if r.IntN(4) == 0 {
+		w.floods, buffers = 2, []int{48 << 10, 256 << 10, 1 << 20}
+	}
+	w.network = newNetwork(w.history, w.seed, buffers)
+	w.network.fragility = oneOf(r, 0, 0, 10, 50)
+	w.services = oneOf(r, []uint8{0}, []uint8{0, 0, 1, 2})
+	plain, devices := r.IntN(4) == 0, r.IntN(3) == 0
+	for i := range oneOf(r, 3, 3, 3, 4, 5, 3+r.IntN(8)) {
+		w.hosts = append(w.hosts, &host{
+			addr: netip.AddrFrom4([4]byte{192, 0, 2, byte(1 + i)}), unboundUntil: [...]stamp{forever, forever, forever},
+			plain: plain && r.IntN(3) == 0, hasDevice: devices && r.IntN(4) > 0,
+		})
+	}
+	for _, h := range w.hosts {
+		for range 3 {
+			h.destinations = append(h.destinations, netip.AddrPortFrom(oneOf(r, w.hosts...).addr, uint16(firstPort+r.IntN(portCount))))
+		}
+		w.boot(r, h)
+	}
+}
+
+func (w *world) openSockets() (open []*socket) {
+	for _, h := range w.hosts {
+		if h.process == nil {
+			continue
+		}
+		for _, s := range h.process.sockets {
+			if s != nil && !s.closing {
+				open = append(open, s)
+			}
+		}
+	}
+	return open
+}
+
+// await runs the network until all calls have returned, and reports whether they did.
+func (w *world) await(what string, limit time.Duration) (done bool) {
+	w.unlocked(func() {
+		done = w.network.run(limit, func() bool {
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			return w.pending == 0
+		})
+	})
+	if !done {
+		w.failf("drain: %d calls were still blocked after %v of waiting for %s", w.pending, limit, what)
+		w.logStates()
+	}
+	return done
+}
+
+func (w *world) logStates() {
+	for _, h := range w.hosts {
+		if h.process == nil {
+			continue
+		}
+		state := h.process.node.State(false)
+		for _, s := range state.Sockets {
+			w.logf("%v has %+v", h.addr, s)
+		}
+		for _, c := range state.Connections {
+			w.logf("%v has %+v", h.addr, c)
+		}
+	}
+}
+
+// drain stops the faults, has everyone read, and holds the outcome to the promise.
+func (w *world) drain(r *rand.Rand) {
+	w.logf("the faults stop")
+	w.network.heal()
+	limit := drainTime
+	for _, h := range w.hosts {
+		h.deviceGone.Store(false)
+		if h.plain {
+			limit = drainTime + keepAlive // there are no heartbeats
+		}
+	}
+	for _, h := range w.hosts {
+		for h.stopping {
+			w.unlocked(func() { w.network.run(100*time.Millisecond, never) })
+		}
+		if h.process == nil {
+			w.boot(r, h)
+		}
+	}
+	open := w.openSockets()
+	for _, s := range open {
+		w.keepReceiving(r, s)
+		w.keepListening(s)
+	}
+	if !w.await("sends", limit) {
+		return
+	}
+	// One more datagram shows that no flow has been left stuck.
+	for _, s := range open {
+		for _, f := range s.flows {
+			if m := w.newMessage(r, s, f.to, 0, nil); m != nil {
+				w.send(s, []*message{m}, 0, false)
+			}
+		}
+	}
+	if !w.await("one more send on each flow", limit) {
+		return
+	}
+	for _, s := range open {
+		w.flush(s, 0)
+	}
+	if !w.await("acknowledgements", limit) {
+		return
+	}
+	w.unlocked(func() { w.network.run(50*time.Millisecond, never) })
+	for _, f := range w.flows {
+		w.checkFlow(f)
+	}
+	for _, h := range w.hosts {
+		w.checkDrained(h.process)
+	}
+	if w.failed() {
+		w.logStates()
+	}
+}
+
+func (w *world) shutDown() {
+	w.network.heal()
+	for _, h := range w.hosts {
+		if h.process != nil {
+			w.stop(h)
+		}
+	}
+	if w.await("the nodes to stop", drainTime) {
+		w.network.checkClosed()
+		w.checkMemory()
+	}
+}
+
+func (w *world) someDestination(r *rand.Rand, s *socket) netip.AddrPort {
+	if r.IntN(10) > 0 {
+		return oneOf(r, s.process.host.destinations...)
+	}
+	return netip.AddrPortFrom(oneOf(r, w.hosts...).addr, oneOf[uint16](r, wire.PingPort, firstPort, firstPort+portCount))
+}
+
+// sendSome sends count datagrams.
+func (w *world) sendSome(r *rand.Rand, s *socket, count int, wait patience, next func() *message) {
+	var messages []*message
+	for range count {
+		if m := next(); m != nil {
+			messages = append(messages, m)
+		}
+	}
+	w.send(s, messages, wait, r.IntN(3) == 0)
+}
+
+func (w *world) receiveSome(r *rand.Rand, s *socket) {
+	wait, flags := oneOf(r, -1, patience(1+spread(r, int(time.Second)))), oneOf(r, 0, 0, 0, endpoint.Peek)
+	sizes := make([]int, oneOf(r, 1, 1, 2, 8))
+	for i := range sizes {
+		sizes[i] = oneOf(r, wire.MaxPayload, wire.MaxPayload, spread(r, 1<<16))
+	}
+	w.start(s, func() { _ = w.receive(s, wait, flags, sizes...) }) // it has checked the error
+}
