@@ -1,7 +1,9 @@
 package rds
 
 import (
+	"crypto/tls"
 	"net/netip"
+	"slices"
 	"syscall"
 	"time"
 
@@ -55,6 +57,16 @@ type Config struct {
 	// Allow lists the addresses that may be peers, on either transport. Empty
 	// means all.
 	Allow []netip.Prefix
+	// TLS turns on mutual TLS 1.3 for links over TCP. It needs RootCAs, and the
+	// node's certificate as the only one in Certificates, or from GetCertificate
+	// and GetClientCertificate. Each side checks that the other's certificate
+	// names the IP address at which it is. ClientCAs defaults to RootCAs;
+	// ClientAuth, ServerName, NextProtos and MinVersion are ignored.
+	TLS *tls.Config
+	// Plaintext lists the peers that need no TLS although it is on: kernels,
+	// and peers on RDMA, which has no encryption. Allow applies to them too.
+	Plaintext []netip.Prefix
+
 	// MaxPeers limits the connections that the node keeps, one for each peer
 	// and type of service. The default is 16,384.
 	MaxPeers int
@@ -73,7 +85,7 @@ type Config struct {
 	LazyInvalidation bool
 }
 
-func (c *Config) validate() error {
+func (c *Config) validate(ip netip.Addr) error {
 	switch c.Transport {
 	case "", TransportAuto, TransportTCP, TransportRDMA:
 	default:
@@ -82,18 +94,14 @@ func (c *Config) validate() error {
 	if c.PeerTimeout < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 {
 		return endpoint.Errorf(syscall.EINVAL, "a limit or timeout in Config is negative; leave it 0 for the default")
 	}
-	for _, prefix := range c.Allow {
-		if !prefix.IsValid() {
-			return endpoint.Errorf(syscall.EINVAL, "Config.Allow holds an invalid prefix; write it like 10.0.0.0/8")
-		}
-	}
-	return nil
+	return c.validateAccess(ip)
 }
 
 func (c *Config) engine(ip netip.Addr) engine.Config {
 	config := engine.Config{
 		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll,
 		Allow: c.Allow, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes,
+		TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
 		Regions: mr.Config{Limit: c.MaxRegions, MaxPinnedBytes: c.MaxPinnedBytes, Lazy: c.LazyInvalidation},
 	}
 	port := c.Port
@@ -101,9 +109,8 @@ func (c *Config) engine(ip netip.Addr) engine.Config {
 		port = 0 // each transport has its own
 	}
 	if c.Transport != TransportRDMA {
-		config.TCP = func(h transport.Handler) (transport.Transport, error) {
-			return tcp.Listen(tcp.Config{Addr: ip, Port: port}, h)
-		}
+		settings := tcp.Config{Addr: ip, Port: port, TLS: c.TLS.Clone(), Plaintext: config.Plaintext}
+		config.TCP = func(h transport.Handler) (transport.Transport, error) { return tcp.Listen(settings, h) }
 	}
 	if c.Transport != TransportTCP {
 		config.RDMA = func(h transport.Handler) (transport.Transport, error) {

@@ -18,6 +18,7 @@ type Node struct {
 	engine *engine.Node
 	ip     netip.Addr
 	port   uint16
+	access access
 	// explicit nodes run until Close, others until their last socket closes.
 	explicit bool
 	stop     func()
@@ -43,6 +44,7 @@ var running = struct {
 func Listen(address string) (*Socket, error) { return (*Config)(nil).Listen(address) }
 
 // Listen is like the function [Listen], and applies c if it has to start a node.
+// It fails rather than share a node that lacks the Allow or TLS of c.
 func (c *Config) Listen(address string) (*Socket, error) {
 	addr, err := resolveAddr(address)
 	if err != nil {
@@ -56,6 +58,9 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 	running.mu.Lock()
 	defer running.mu.Unlock()
 	if n := liveNode(addr.IP); n != nil {
+		if err := c.access().checkShared(n.access); err != nil {
+			return nil, err
+		}
 		return n.bind(addr.Port)
 	}
 	n, err := newNode(addr.IP, c)
@@ -122,14 +127,14 @@ func newNode(ip netip.Addr, config *Config) (*Node, error) {
 	if config == nil {
 		config = &Config{}
 	}
-	if err := config.validate(); err != nil {
+	if err := config.validate(ip); err != nil {
 		return nil, err
 	}
 	e, err := engine.New(config.engine(ip))
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), stopped: make(chan struct{})}
+	n := &Node{engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(), stopped: make(chan struct{})}
 	n.stop = sync.OnceFunc(n.shutDown)
 	return n, nil
 }

@@ -21,9 +21,20 @@ type NodeState struct {
 	Sockets     []SocketState     `json:"sockets"`
 	Connections []ConnectionState `json:"connections"`
 	Pools       []mr.Pool         `json:"pools"`
+	// Refusals lists the last 32 addresses whose links the node did not keep, oldest first.
+	Refusals []Refusal `json:"refusals,omitempty"`
 	// Regions and Datagrams are filled only if the [StateQuery] asks for them.
 	Regions   []mr.Region     `json:"regions,omitempty"`
 	Datagrams []DatagramState `json:"datagrams,omitempty"`
+}
+
+// Refusal says why the node did not keep the links of one address.
+type Refusal struct {
+	Peer netip.Addr `json:"peer"`
+	// Reason and At are those of the latest of Count links.
+	Reason string    `json:"reason"`
+	Count  uint64    `json:"count"`
+	At     time.Time `json:"at"`
 }
 
 // SocketState describes one bound port.
@@ -147,6 +158,9 @@ func (n *Node) State(query StateQuery) NodeState {
 	}
 	for i := range s.Connections {
 		state.Connections[i] = connectionState(&s.Connections[i])
+	}
+	for _, r := range s.Refusals {
+		state.Refusals = append(state.Refusals, Refusal(r))
 	}
 	for _, d := range s.Datagrams {
 		state.Datagrams = append(state.Datagrams, DatagramState(d))

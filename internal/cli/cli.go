@@ -49,6 +49,8 @@ type Command struct {
 
 	synopsis      string
 	help, version bool
+	// afterParse holds the work of flags that depend on each other.
+	afterParse []func() error
 }
 
 // New returns a command that has --help and --version. The synopsis follows
@@ -98,6 +100,11 @@ func (c *Command) Parse(args []string) (status int, ok bool) {
 	case c.version:
 		c.printVersion(c.Stdout)
 		return 0, false
+	}
+	for _, finish := range c.afterParse {
+		if err := finish(); err != nil {
+			return c.Fail(err), false
+		}
 	}
 	return 0, true
 }

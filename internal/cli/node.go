@@ -19,6 +19,7 @@ func NodeFlags(c *Command, config *rds.Config, further ...rds.Transport) {
 	Int(c, &config.Port, "node-port", "", 1, math.MaxUint16,
 		"port of the links between nodes, the same on all of them; change it to run beside the kernel's RDS")
 	c.Var(prefixesValue{&config.Allow}, "allow", "talk only to peers in these networks, such as 10.0.0.0/8,fd00::/8")
+	tlsFlags(c, config)
 	c.BoolVar(&config.BusyPoll, "busy-poll", false, "poll and never sleep: the lowest latency, for a whole core")
 	c.BoolVar(&config.LazyInvalidation, "lazy-invalidation", false, "invalidate freed RDMA keys in batches, as Linux does")
 }

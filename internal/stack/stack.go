@@ -80,6 +80,9 @@ type Socket interface {
 // Open starts to use RDS on a local address.
 func Open(ip netip.Addr, config rds.Config) (Stack, error) {
 	if config.Transport == TransportKernel {
+		if config.TLS != nil || len(config.Allow) > 0 {
+			return nil, errors.New("the kernel's RDS has no TLS and no allow-list; leave out those flags, or choose another transport")
+		}
 		return openKernel(ip)
 	}
 	return openGords(ip, config)

@@ -43,6 +43,8 @@ func runLocal(ctx context.Context, c *Config) error {
 		return errors.New("--local picks both addresses itself; leave out -r and -s")
 	case c.Node.Transport == rds.TransportRDMA:
 		return errors.New("--local uses loopback addresses, which no RDMA device serves; leave out --transport, or run on two hosts")
+	case c.Node.TLS != nil:
+		return errors.New("--local picks its addresses at random, so no certificate names them; run the two sides yourself, with -r and -s")
 	case c.Node.Transport == rds.TransportAuto:
 		c.Node.Transport = rds.TransportTCP
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/rds/internal/transport"
 )
 
 // Frames are the same in all of these versions.
@@ -134,6 +135,11 @@ type refusal struct {
 }
 
 func (r *refusal) Unwrap() error { return r.errno }
+
+// Is tells access control and limits from a race or an absent peer.
+func (r *refusal) Is(target error) bool {
+	return target == transport.ErrRefused && (r.errno == unix.EACCES || r.errno == unix.EMFILE)
+}
 
 func (r *refusal) Error() string {
 	outlook := "trying again may help"

@@ -25,7 +25,7 @@ type link struct {
 }
 
 // newLink takes the socket out of conn, which it closes.
-func newLink(conn *net.TCPConn, zone string) (transport.Link, error) {
+func newLink(conn *net.TCPConn, zone string) (*link, error) {
 	defer conn.Close()
 	local, _ := conn.LocalAddr().(*net.TCPAddr)
 	remote, _ := conn.RemoteAddr().(*net.TCPAddr)

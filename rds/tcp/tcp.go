@@ -1,11 +1,13 @@
 // Package tcp carries RDS over TCP, as Linux's rds_tcp does: each link is one
 // stream of frames, and a peer is known by the stream's source address.
+// Between gords nodes a stream can be under mutual TLS, on the same port.
 //
 // Programs do not use it directly; package rds starts it for each node.
 package tcp
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
@@ -26,6 +28,10 @@ type Config struct {
 	Addr netip.Addr
 	// Port is that of this node and of its peers. Zero means 16385.
 	Port uint16
+	// TLS, if set, is demanded of all peers outside Plaintext. Package rds
+	// documents and checks both.
+	TLS       *tls.Config
+	Plaintext []netip.Prefix
 }
 
 // The keepalive of Linux's RDS. It is all that finds a dead, idle kernel peer.
@@ -53,6 +59,9 @@ func Listen(config Config, handler transport.Handler) (transport.Transport, erro
 	}
 	l := &listener{config, handler, socket.(*net.TCPListener), make(chan struct{}), make(chan struct{})}
 	go l.accept()
+	if config.TLS != nil {
+		return secureListener{l}, nil
+	}
 	return l, nil
 }
 
@@ -90,11 +99,23 @@ func (l *listener) acceptOne() error {
 	if err != nil {
 		return err
 	}
-	l.handler.Accept(link)
+	if l.config.TLS != nil {
+		l.handler.Accept(pending{link, &l.config})
+	} else {
+		l.handler.Accept(link)
+	}
 	return nil
 }
 
 func (l *listener) Dial(ctx context.Context, peer netip.Addr, _ uint8) (transport.Link, error) {
+	link, err := l.connect(ctx, peer)
+	if err != nil {
+		return nil, err
+	}
+	return link, nil
+}
+
+func (l *listener) connect(ctx context.Context, peer netip.Addr) (*link, error) {
 	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: deferPortChoice}
 	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(l.config.Addr, 0), netip.AddrPortFrom(peer, l.config.Port))
 	if errors.Is(err, syscall.ECONNREFUSED) {

@@ -7,15 +7,12 @@ import (
 	"net/netip"
 	"slices"
 
-	"go.uber.org/zap"
-
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
 var (
-	errNotAllowed = errors.New("the peer is not in this node's allow-list; add it to Config.Allow")
 	errDialRace   = errors.New("both ends dialled at once, and the lower address wins")
 	errDisplaced  = errors.New("too many links are in their handshake; raise Config.MaxHandshakes if they are all real peers")
 	errOwnAddress = errors.New("it comes from this node's own address")
@@ -29,12 +26,12 @@ func (w *network) Admit(peer netip.Addr, tos uint8) error {
 	n := w.node
 	n.mu.Lock()
 	defer n.unlock()
-	if !n.config.allows(peer) {
-		n.turnAway(connDropNotAllowed, peer, errNotAllowed)
-		return errNotAllowed
+	if err := w.judge(peer); err != nil {
+		return err
 	}
 	c, err := n.connTo(peer, tos)
 	if err != nil {
+		n.recordRefusal(peer, err)
 		return err
 	}
 	if d := &c.dialers[w.via]; d.cancel != nil {
@@ -51,8 +48,7 @@ func (w *network) Accept(io transport.Link) {
 	n := w.node
 	n.mu.Lock()
 	defer n.unlock()
-	if !n.config.allows(io.Peer()) {
-		n.turnAway(connDropNotAllowed, io.Peer(), errNotAllowed)
+	if w.judge(io.Peer()) != nil {
 		refuse(io, rejection(wire.RejectNotAllowed))
 		return
 	}
@@ -77,11 +73,6 @@ func refuse(io transport.Link, lastWords []byte) {
 	_ = io.Close()
 }
 
-func (n *Node) turnAway(why counter, peer netip.Addr, err error) {
-	n.count(why)
-	n.logEvent("link refused", zap.Stringer("peer", peer), zap.Error(err))
-}
-
 // greet waits for the first frame of an accepted link. Until it has come, the
 // link gets no answer and disturbs no connection. It is called without mu.
 func (w *network) greet(ctx context.Context, h *handshake, io transport.Link) {
@@ -89,7 +80,7 @@ func (w *network) greet(ctx context.Context, h *handshake, io transport.Link) {
 	defer h.cancel(nil)
 	ctx, cancel := context.WithTimeout(ctx, n.config.PeerTimeout)
 	defer cancel()
-	g, err := readGreeting(ctx, io)
+	io, g, err := hear(ctx, io)
 
 	n.mu.Lock()
 	defer n.unlock()
@@ -109,7 +100,7 @@ func (w *network) greet(ctx context.Context, h *handshake, io transport.Link) {
 	case w.via == viaTCP && n.isBelow(peer) && (err == nil || errors.Is(err, errNoGreeting)):
 		n.answerKnock(io, tos)
 	case err != nil:
-		n.turnAway(pick(errors.Is(err, errDisplaced), connDropHandshakeLimit, connDropStranger), peer, err)
+		n.turnAway(handshakeCounter(err), peer, err)
 		n.recordConnectError(peer, fmt.Errorf("a link from the peer failed its handshake: %w", err))
 		_ = io.Close()
 	default:
@@ -120,9 +111,27 @@ func (w *network) greet(ctx context.Context, h *handshake, io transport.Link) {
 	}
 }
 
+// hear takes an accepted link through TLS, if it uses that, and reads its
+// greeting. It returns the link that is to be used or closed, and needs no lock.
+func hear(ctx context.Context, io transport.Link) (transport.Link, *greeting, error) {
+	if pending, ok := io.(transport.Pending); ok {
+		admitted, err := pending.Handshake(ctx)
+		if err != nil {
+			return io, nil, err
+		}
+		io = admitted
+	}
+	g, err := readGreeting(ctx, io)
+	if errors.Is(err, errHasNoTLS) {
+		_, _ = io.Write([][]byte{rejection(wire.RejectHasNoTLS)})
+	}
+	return io, g, err
+}
+
 func (n *Node) answerKnock(io transport.Link, tos uint8) {
 	c, err := n.connTo(io.Peer(), tos)
 	if err != nil {
+		n.recordRefusal(io.Peer(), err)
 		refuse(io, rejection(wire.RejectTooManyPeers))
 		return
 	}
@@ -157,6 +166,7 @@ func (n *Node) admitLink(ctx context.Context, g *greeting, tos uint8) error {
 	c, err := n.connTo(peer, tos)
 	switch {
 	case err != nil:
+		n.recordRefusal(peer, err)
 		refuse(g.io, rejection(wire.RejectTooManyPeers))
 		return err
 	case versionErr != nil:

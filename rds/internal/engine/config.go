@@ -30,6 +30,11 @@ type Config struct {
 	MaxHandshakes int
 	Regions       mr.Config
 
+	// TLS says that the TCP transport demands it of all peers outside Plaintext,
+	// so that the engine must keep those off RDMA.
+	TLS       bool
+	Plaintext []netip.Prefix
+
 	// Poller replaces epoll, for links that have no descriptor.
 	Poller transport.Poller
 	// Offer replaces this release's. With a zero Version the node announces
@@ -50,9 +55,4 @@ func (c *Config) setDefaults() {
 	c.Offer = cmp.Or(c.Offer, &currentOffer)
 	c.Seed = cmp.Or(c.Seed, rand.Uint64())
 	c.Allow = slices.Clone(c.Allow)
-}
-
-func (c *Config) allows(peer netip.Addr) bool {
-	return len(c.Allow) == 0 ||
-		slices.ContainsFunc(c.Allow, func(p netip.Prefix) bool { return p.Contains(peer.WithZone("")) })
 }

@@ -44,6 +44,8 @@ const (
 	connDropProtocol
 	connDropVersion
 	connDropNotAllowed
+	connDropUntrusted
+	connRefusedByPeer
 	connDropPeerLimit
 	connDropHandshakeLimit
 	connForgotten
@@ -83,6 +85,7 @@ var counterNames = [counterKinds]string{
 	connUp: "conn_up", connPeerRestarted: "conn_peer_restarted", connTimedOut: "conn_timed_out",
 	connDialFailed: "conn_dial_failed", connDropStranger: "conn_drop_stranger", connDropProtocol: "conn_drop_protocol",
 	connDropVersion: "conn_drop_version", connDropNotAllowed: "conn_drop_not_allowed",
+	connDropUntrusted: "conn_drop_untrusted", connRefusedByPeer: "conn_refused_by_peer",
 	connDropPeerLimit: "conn_drop_peer_limit", connDropHandshakeLimit: "conn_drop_handshake_limit",
 	connForgotten:     "conn_forgotten",
 	sendRetransmitted: "send_retransmitted", sendDeferred: "send_deferred", sendDropPong: "send_drop_pong",

@@ -59,7 +59,7 @@ func (c *conn) wanted() bool {
 // needs reports whether the primary connection c should dial a transport.
 func (c *conn) needs(v via) bool {
 	n := c.node
-	if n.closing || n.networks[v].transport == nil {
+	if n.closing || n.networks[v].transport == nil || v == viaRDMA && n.config.demandsTLS(c.peer) {
 		return false
 	}
 	if c.stack != kernel {
@@ -203,6 +203,19 @@ func (n *Node) dial(ctx context.Context, t transport.Transport, c *conn, hello [
 	if err != nil {
 		return nil, err
 	}
+	g, err := n.exchangeGreetings(ctx, io, hello, knock)
+	// A peer that we would let use plain text may not let us. Going up to TLS
+	// lets a cluster turn it on one host at a time.
+	if securer, ok := t.(transport.Securer); ok && errors.Is(err, transport.Rejection(wire.RejectNeedsTLS)) {
+		if io, err = securer.DialTLS(ctx, c.peer); err == nil {
+			return n.exchangeGreetings(ctx, io, hello, knock)
+		}
+	}
+	return g, err
+}
+
+// exchangeGreetings closes io unless it returns a greeting. It is called without mu.
+func (n *Node) exchangeGreetings(ctx context.Context, io transport.Link, hello []byte, knock bool) (*greeting, error) {
 	start := n.now()
 	// If the write fails, the peer may still have said why.
 	writeErr := writeAll(ctx, io, hello)
@@ -228,6 +241,11 @@ func (c *conn) endAttempt(v via, err error) {
 	}
 	if err != nil && !errors.Is(err, context.Canceled) {
 		n.count(connDialFailed)
+		if errors.Is(err, transport.ErrUntrusted) {
+			n.turnAway(connDropUntrusted, c.peer, err)
+		} else if errors.Is(err, transport.ErrRefused) {
+			n.count(connRefusedByPeer)
+		}
 		if d.err == nil || v == viaTCP && c.attempts <= 1 {
 			c.logEvent("dial failed", zap.Stringer("transport", v), zap.Error(err))
 		}
@@ -244,4 +262,4 @@ func (c *conn) endAttempt(v via, err error) {
 }
 
 // rejection returns the frame that tells a peer why its link is not kept.
-func rejection(code uint8) []byte { return (&wire.Control{Op: wire.OpReject, Code: code}).Append(nil) }
+func rejection(code uint8) []byte { return transport.Rejection(code).Frame() }

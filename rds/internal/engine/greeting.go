@@ -16,7 +16,10 @@ import (
 
 // Nothing in this file needs a lock.
 
-var errNoGreeting = errors.New("the peer closed the link without a word")
+var (
+	errNoGreeting = errors.New("the peer closed the link without a word")
+	errHasNoTLS   = errors.New("the peer began a TLS handshake, and this node has TLS off; set Config.TLS")
+)
 
 // greeting is a new link and its peer's first frame. That is a congestion map,
 // unless a kernel's sender got in ahead of it.
@@ -42,6 +45,8 @@ func readGreeting(ctx context.Context, link transport.Link) (*greeting, error) {
 	g := &greeting{io: link, frame: make([]byte, wire.HeaderLen)}
 	if n, err := readFull(ctx, link, g.frame); n == 0 && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)) {
 		return nil, errNoGreeting
+	} else if errors.Is(err, transport.ErrRefused) {
+		return nil, err
 	} else if err != nil {
 		return nil, fmt.Errorf("only %d bytes of a header came: %w", n, err)
 	}
@@ -63,10 +68,13 @@ func readGreeting(ctx context.Context, link transport.Link) (*greeting, error) {
 // relies on the fields that a TCP peer leaves at zero.
 func (g *greeting) check() error {
 	h := &g.header
-	if control := wire.ParseControl(h); h.Flags == wire.FlagMap && control.Op == wire.OpReject {
-		return rejectedError(control.Code)
+	if rejection, ok := transport.ParseRejection(h); ok {
+		return rejection
 	}
 	_, verbs := g.io.(transport.Verbs)
+	if !verbs && g.frame[0] == wire.TLSHandshake && g.frame[1] == 3 {
+		return errHasNoTLS
+	}
 	const kernelFlags = wire.FlagAckRequired | wire.FlagRetransmitted | 0x20
 	plausible := h.Ack == 0 && string(g.frame[25:32]) == "\x00\x00\x00\x00\x00\x00\x00" &&
 		(h.IsMap() && h.SrcPort == 0 && h.DstPort == 0 || h.Flags&^kernelFlags == 0 && h.Seq != 0)
@@ -74,16 +82,6 @@ func (g *greeting) check() error {
 		return fmt.Errorf("the other end does not speak RDS: it began with %q", g.frame[:16])
 	}
 	return nil
-}
-
-func rejectedError(code uint8) error {
-	switch code {
-	case wire.RejectNotAllowed:
-		return errors.New("the peer refused the link, because this address is not in its allow-list")
-	case wire.RejectTooManyPeers:
-		return errors.New("the peer refused the link, because it has its limit of connections; raise its Config.MaxPeers")
-	}
-	return fmt.Errorf("the peer refused the link with code %d; its log says why", code)
 }
 
 func readFull(ctx context.Context, link transport.Link, buf []byte) (int, error) {

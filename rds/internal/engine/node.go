@@ -75,6 +75,7 @@ type Node struct {
 
 	networks   [networkKinds]network
 	handshakes []*handshake
+	refusals   []Refusal // oldest first
 
 	reading
 	flushing
@@ -108,6 +109,9 @@ func New(config Config) (*Node, error) {
 	n.networks[viaRDMA] = network{
 		node: n, via: viaRDMA, open: config.RDMA, err: errRDMAOff,
 		backoff: sequence.Backoff{Min: 500 * time.Millisecond, Max: 10 * time.Second},
+	}
+	if config.TLS && len(config.Plaintext) == 0 {
+		n.networks[viaRDMA].open, n.networks[viaRDMA].err = nil, errOnlyTLS
 	}
 	n.initReading(config.Spin > 0 && runtime.GOMAXPROCS(0) > 1)
 	n.flusherKick = make(chan struct{}, 1)

@@ -21,6 +21,7 @@ type State struct {
 	Sockets     []SocketState
 	Connections []ConnectionState
 	Datagrams   []DatagramState
+	Refusals    []Refusal
 }
 
 // SocketState describes a port.
@@ -79,7 +80,7 @@ func (n *Node) State(datagrams bool) State {
 func (n *Node) snapshot(datagrams bool) State {
 	n.mu.Lock()
 	defer n.unlock()
-	s := State{RDMAError: errorText(n.networks[viaRDMA].err), Counters: n.counterSnapshot()}
+	s := State{RDMAError: errorText(n.networks[viaRDMA].err), Counters: n.counterSnapshot(), Refusals: slices.Clone(n.refusals)}
 	room := map[string]int{}
 	list := func(d DatagramState) bool {
 		if room[d.Queue]++; room[d.Queue] <= maxListed {
@@ -192,6 +193,8 @@ func (c *conn) transportReason() string {
 	switch {
 	case c.via == viaRDMA:
 		return "both ends have an RDMA device"
+	case c.node.config.demandsTLS(c.peer):
+		return errOnlyTLS.Error()
 	case local != nil:
 		return local.Error()
 	case dial != nil:

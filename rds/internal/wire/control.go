@@ -42,7 +42,13 @@ const (
 
 	RejectNotAllowed   = 1 // OpReject
 	RejectTooManyPeers = 2 // OpReject
+	RejectNeedsTLS     = 3 // OpReject
+	RejectHasNoTLS     = 4 // OpReject
 )
+
+// TLSHandshake is the first byte of a stream that uses TLS. A plain one begins
+// with the high byte of a sequence number, which is zero.
+const TLSHandshake = 0x16
 
 // maxField is the largest Offset or Length that the wire can hold.
 const maxField = 1<<24 - 1

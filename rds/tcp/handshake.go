@@ -1,0 +1,165 @@
+package tcp
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/rds/internal/wire"
+)
+
+// protocolName keeps another service that has the same certificate from being
+// taken for a node.
+const protocolName = "gords"
+
+// pending is an accepted stream of a node that has TLS on.
+type pending struct {
+	*link
+	config *Config
+}
+
+// Handshake implements [transport.Pending].
+func (p pending) Handshake(ctx context.Context) (transport.Link, error) {
+	secure, err := p.beginsWithTLS(ctx)
+	switch {
+	case secure:
+		return p.handshake(ctx, tls.Server, serverConfig(p.config.TLS, p.Peer()))
+	case transport.Listed(p.config.Plaintext, p.Peer()) && ctx.Err() == nil:
+		return p.link, nil // its reader finds any error again
+	case err != nil:
+		return nil, fmt.Errorf("no TLS handshake came: %w", err)
+	}
+	_, _ = p.Write([][]byte{transport.Rejection(wire.RejectNeedsTLS).Frame()})
+	return nil, fmt.Errorf("%w: it speaks plain text; give it a certificate, or list it in Config.Plaintext", transport.ErrUntrusted)
+}
+
+// beginsWithTLS waits for the first byte of the stream, and leaves it there.
+func (l *link) beginsWithTLS(ctx context.Context) (bool, error) {
+	for {
+		var first [1]byte
+		n, _, err := unix.Recvfrom(l.fd, first[:], unix.MSG_PEEK)
+		switch {
+		case errors.Is(err, unix.EAGAIN):
+			if err := l.Wait(ctx, false); err != nil {
+				return false, err
+			}
+		case err != nil:
+			return false, os.NewSyscallError("read", err)
+		case n == 0:
+			return false, io.EOF
+		default:
+			return first[0] == wire.TLSHandshake, nil
+		}
+	}
+}
+
+// secureListener is the listener of a node that has TLS on.
+type secureListener struct{ *listener }
+
+func (l secureListener) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
+	if transport.Listed(l.config.Plaintext, peer) {
+		return l.listener.Dial(ctx, peer, tos)
+	}
+	return l.DialTLS(ctx, peer)
+}
+
+func (l secureListener) DialTLS(ctx context.Context, peer netip.Addr) (transport.Link, error) {
+	plain, err := l.connect(ctx, peer)
+	if err != nil {
+		return nil, err
+	}
+	secure, err := plain.handshake(ctx, tls.Client, clientConfig(l.config.TLS, peer))
+	if err != nil {
+		_ = plain.Close()
+	}
+	return secure, err
+}
+
+// handshake returns a TLS link over l. If it fails, the caller closes l.
+func (l *link) handshake(ctx context.Context, side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) (transport.Link, error) {
+	r := &records{link: l, handshake: ctx}
+	conn := side(r, config)
+	err := conn.Handshake() // the records have the context, which saves a goroutine
+	opening := r.opening
+	r.handshake, r.opening = nil, nil
+	switch _, network := errors.AsType[*os.SyscallError](err); {
+	case err == nil:
+		return &secureLink{link: l, conn: conn, records: r}, nil
+	case len(opening) > 0 && opening[0] == 0:
+		return nil, explainPlainAnswer(opening)
+	case isAlert(err):
+		return nil, explainAlert(err)
+	case network || ctx.Err() != nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
+		return nil, fmt.Errorf("TLS handshake: %w (a kernel has no TLS, and must be in Config.Plaintext)", err)
+	}
+	return nil, fmt.Errorf("%w: %w; it needs a valid certificate for %v from an authority that this node trusts",
+		transport.ErrUntrusted, err, l.Peer())
+}
+
+// explainPlainAnswer is for a peer that answered a TLS handshake with a frame.
+func explainPlainAnswer(frame []byte) error {
+	if len(frame) >= wire.HeaderLen {
+		var h wire.Header
+		h.Parse(frame)
+		if rejection, ok := transport.ParseRejection(&h); ok {
+			return rejection
+		}
+	}
+	return fmt.Errorf("%w: it speaks plain text; if it is a kernel, list it in Config.Plaintext", transport.ErrUntrusted)
+}
+
+func isAlert(err error) bool {
+	op, ok := errors.AsType[*net.OpError](err)
+	return ok && op.Op == "remote error" // crypto/tls does not export the type of alerts
+}
+
+func explainAlert(err error) error {
+	return fmt.Errorf("%w (%w); check that this node's certificate is valid, names its address, "+
+		"and comes from an authority that the peer trusts", transport.ErrRefused, err)
+}
+
+// strictConfig returns what both sides use of the user's settings.
+func strictConfig(user *tls.Config, peer netip.Addr) *tls.Config {
+	config := user.Clone()
+	config.MinVersion, config.NextProtos = tls.VersionTLS13, []string{protocolName}
+	config.SessionTicketsDisabled, config.DynamicRecordSizingDisabled = true, true
+	config.ServerName = peer.WithZone("").String()
+	config.VerifyConnection = func(state tls.ConnectionState) error {
+		if state.NegotiatedProtocol != protocolName {
+			return fmt.Errorf("it does not offer the protocol %q", protocolName)
+		}
+		// The chain is verified by now, but only a client has checked the address.
+		if err := state.PeerCertificates[0].VerifyHostname(config.ServerName); err != nil || user.VerifyConnection == nil {
+			return err
+		}
+		return user.VerifyConnection(state)
+	}
+	return config
+}
+
+func serverConfig(user *tls.Config, peer netip.Addr) *tls.Config {
+	config := strictConfig(user, peer)
+	config.ClientAuth = tls.RequireAndVerifyClientCert
+	if config.ClientCAs == nil {
+		config.ClientCAs = config.RootCAs
+	}
+	return config
+}
+
+func clientConfig(user *tls.Config, peer netip.Addr) *tls.Config {
+	config := strictConfig(user, peer)
+	if config.GetClientCertificate == nil {
+		// By itself crypto/tls withholds a certificate from an authority that
+		// the peer does not know, and then neither side could say what is wrong.
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &user.Certificates[0], nil }
+	}
+	return config
+}
