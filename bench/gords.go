@@ -1,0 +1,169 @@
+package main
+
+import (
+	"context"
+	"encoding/binary"
+	"net"
+	"net/netip"
+
+	"github.com/gords/gords/rds"
+)
+
+func listenGords(j job, ip netip.Addr) (*msgChannel, error) {
+	config := rds.Config{Transport: rds.TransportTCP, BusyPoll: j.Trial.Peer == gordsBusy}
+	if j.Trial.Work == register {
+		config.MaxRegions = 2 * liveRegions
+	}
+	s, err := config.Listen(netip.AddrPortFrom(ip, port).String())
+	c := &msgChannel{socket: s}
+	c.out.Addr = rds.Addr{IP: j.Server, Port: port}
+	if j.Role == roleServer {
+		c.out.Addr.IP = j.Server.Next()
+	}
+	return c, err
+}
+
+func openGords(j job) (channel, error) {
+	ip := j.Server.Next()
+	if j.Role == roleServer {
+		ip = j.Server
+		defer ready()
+	}
+	c, err := listenGords(j, ip)
+	if err != nil {
+		return nil, err
+	}
+	switch j.Trial.Peer {
+	case gordsBatch:
+		return newBatchChannel(c, j.Trial.Size), nil
+	case gordsConn:
+		return &packetChannel{c.socket, c.out.Addr}, nil
+	case gordsRDMA:
+		return openRDMA(j, c)
+	default:
+		return c, nil
+	}
+}
+
+// msgChannel makes one SendMsg or RecvMsg for each datagram.
+type msgChannel struct {
+	socket  *rds.Socket
+	in, out rds.Message
+}
+
+func (c *msgChannel) send(message []byte) error {
+	c.out.Data = message
+	return c.socket.SendMsg(context.Background(), &c.out)
+}
+
+func (c *msgChannel) recv(buf []byte) ([]byte, error) {
+	c.in.Data = buf
+	err := c.socket.RecvMsg(context.Background(), &c.in)
+	return buf[:c.in.N], err
+}
+
+type packetChannel struct {
+	conn net.PacketConn
+	peer net.Addr
+}
+
+func (c *packetChannel) send(message []byte) error {
+	_, err := c.conn.WriteTo(message, c.peer)
+	return err
+}
+
+func (c *packetChannel) recv(buf []byte) ([]byte, error) {
+	n, _, err := c.conn.ReadFrom(buf)
+	return buf[:n], err
+}
+
+const batchSize = 128
+
+type batchChannel struct {
+	*msgChannel
+	outgoing, incoming []rds.Message
+	unread             []rds.Message
+}
+
+func newBatchChannel(c *msgChannel, size int) *batchChannel {
+	b := &batchChannel{msgChannel: c}
+	for range batchSize {
+		b.outgoing = append(b.outgoing, rds.Message{Addr: c.out.Addr, Data: make([]byte, size)})
+		b.incoming = append(b.incoming, rds.Message{Data: make([]byte, size)})
+	}
+	return b
+}
+
+func (b *batchChannel) stream(_ []byte, count int) error {
+	for ; count > 0; count -= batchSize {
+		if _, err := b.socket.SendBatch(context.Background(), b.outgoing[:min(count, batchSize)]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (b *batchChannel) recv([]byte) ([]byte, error) {
+	if len(b.unread) == 0 {
+		n, err := b.socket.RecvBatch(context.Background(), b.incoming)
+		if err != nil {
+			return nil, err
+		}
+		b.unread = b.incoming[:n]
+	}
+	m := &b.unread[0]
+	b.unread = b.unread[1:]
+	return m.Data[:m.N], nil
+}
+
+// rdmaDepth is how many writes are in flight.
+const rdmaDepth = 4
+
+// rdmaChannel streams by writing to the server's region, each write with a
+// one-byte datagram.
+type rdmaChannel struct {
+	*msgChannel
+	write    rds.Message
+	inFlight int
+}
+
+func openRDMA(j job, c *msgChannel) (channel, error) {
+	memory, err := rds.Alloc(j.Trial.Size)
+	if err != nil {
+		return nil, err
+	}
+	clear(memory) // untouched pages would all be one page of zeros
+	if j.Role == roleServer {
+		cookie, err := c.socket.Register(rds.Region{Data: memory, Access: rds.RemoteWrite})
+		if err != nil {
+			return nil, err
+		}
+		return c, c.send(binary.BigEndian.AppendUint64(nil, uint64(cookie)))
+	}
+	cookie, err := c.recv(make([]byte, 8))
+	if err != nil {
+		return nil, err
+	}
+	op := &rds.RDMA{Op: rds.RemoteWrite, Cookie: rds.Cookie(binary.BigEndian.Uint64(cookie)), Local: [][]byte{memory}}
+	return &rdmaChannel{msgChannel: c, write: rds.Message{Addr: c.out.Addr, Data: []byte{swallow}, RDMA: op, Flags: rds.Notify}}, nil
+}
+
+func (c *rdmaChannel) stream(_ []byte, count int) error {
+	for range count {
+		if c.inFlight == rdmaDepth {
+			done, err := c.socket.RecvNotification(context.Background(), 0)
+			if err != nil {
+				return err
+			}
+			if done.Err != nil {
+				return done.Err
+			}
+			c.inFlight--
+		}
+		if err := c.socket.SendMsg(context.Background(), &c.write); err != nil {
+			return err
+		}
+		c.inFlight++
+	}
+	return nil
+}

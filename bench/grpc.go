@@ -1,0 +1,81 @@
+package main
+
+import (
+	"context"
+	"net"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/mem"
+)
+
+const (
+	grpcWindow = 16 << 20
+	grpcBuffer = 256 << 10
+)
+
+// grpcChannel is one bidirectional stream with large windows, whose messages are
+// raw bytes and not protocol buffers.
+type grpcChannel struct {
+	stream interface {
+		SendMsg(m any) error
+		RecvMsg(m any) error
+	}
+}
+
+// rawCodec copies on sending, because gRPC keeps what it is given.
+type rawCodec struct{}
+
+func (rawCodec) Name() string { return "raw" }
+
+func (rawCodec) Marshal(v any) (mem.BufferSlice, error) {
+	return mem.BufferSlice{mem.Copy(v.([]byte), mem.DefaultBufferPool())}, nil
+}
+
+func (rawCodec) Unmarshal(data mem.BufferSlice, v any) error {
+	data.CopyTo(v.([]byte))
+	return nil
+}
+
+func openGRPC(j job) (channel, error) {
+	if j.Role == roleServer {
+		return acceptGRPC(j)
+	}
+	conn, err := grpc.NewClient(j.serverAddress(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+		grpc.WithStaticStreamWindowSize(grpcWindow), grpc.WithStaticConnWindowSize(grpcWindow),
+		grpc.WithWriteBufferSize(grpcBuffer), grpc.WithReadBufferSize(grpcBuffer))
+	if err != nil {
+		return nil, err
+	}
+	stream, err := conn.NewStream(context.Background(), &grpc.StreamDesc{ServerStreams: true, ClientStreams: true},
+		"/bench/Stream", grpc.ForceCodecV2(rawCodec{}))
+	return &grpcChannel{stream}, err
+}
+
+func acceptGRPC(j job) (channel, error) {
+	listener, err := net.Listen("tcp", j.serverAddress())
+	if err != nil {
+		return nil, err
+	}
+	streams, failed := make(chan grpc.ServerStream), make(chan error)
+	server := grpc.NewServer(grpc.ForceServerCodecV2(rawCodec{}),
+		grpc.StaticStreamWindowSize(grpcWindow), grpc.StaticConnWindowSize(grpcWindow),
+		grpc.WriteBufferSize(grpcBuffer), grpc.ReadBufferSize(grpcBuffer),
+		grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
+			streams <- stream
+			<-stream.Context().Done()
+			return nil
+		}))
+	go func() { failed <- server.Serve(listener) }()
+	ready()
+	select {
+	case stream := <-streams:
+		return &grpcChannel{stream}, nil
+	case err := <-failed:
+		return nil, err
+	}
+}
+
+func (c *grpcChannel) send(message []byte) error { return c.stream.SendMsg(message) }
+
+func (c *grpcChannel) recv(buf []byte) ([]byte, error) { return buf, c.stream.RecvMsg(buf) }
