@@ -70,11 +70,14 @@ func (m *Message) outgoing(out *endpoint.Outgoing) {
 }
 
 func (m *Message) received(r *endpoint.Receipt) {
-	m.Addr, m.N, m.Size, m.Cookie = addrFrom(r.From), r.N, r.Size, r.Cookie
-	m.Time = time.Time{}
-	if r.Arrived != 0 {
+	m.receivedPlain(addrFrom(r.From), r.N, r.Size)
+	if m.Cookie = r.Cookie; r.Arrived != 0 {
 		m.Time = time.Unix(0, r.Arrived)
 	}
+}
+
+func (m *Message) receivedPlain(from Addr, n, size int) {
+	m.Addr, m.N, m.Size, m.Cookie, m.Time = from, n, size, 0, time.Time{}
 }
 
 // SendMsg queues one datagram. It waits while the destination port is
@@ -83,6 +86,9 @@ func (m *Message) received(r *endpoint.Receipt) {
 // queued. A datagram to port 0 is a ping: the peer's node answers it with an
 // empty datagram from port 0.
 func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
+	if s.embedded != nil && m.sendsPlain() && ctx.Err() == nil && s.embedded.SendPlain(m.Addr.AddrPort(), m.Data) {
+		return nil
+	}
 	if m.Map != nil {
 		return s.sendMapped(ctx, m)
 	}
@@ -98,6 +104,12 @@ func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
 // deadline ends. A datagram larger than the buffers is no error: see
 // [Message.Size].
 func (s *Socket) RecvMsg(ctx context.Context, m *Message) error {
+	if s.embedded != nil && m.receivesPlain() && ctx.Err() == nil {
+		if from, size := s.embedded.RecvPlain(m.Data); size >= 0 {
+			m.receivedPlain(addrFrom(from), min(size, len(m.Data)), size)
+			return nil
+		}
+	}
 	receipt, err := s.port.Recv(ctx, m.payload(), endpoint.Flags(m.Flags))
 	if err != nil {
 		return s.fail("read", Addr{}, err)
@@ -117,29 +129,40 @@ var (
 // SendBatch queues the messages in order, each as [Socket.SendMsg] would but at
 // a lower cost. It returns how many it queued; if that is not all, the error is
 // that of the next one.
-func (s *Socket) SendBatch(ctx context.Context, batch []Message) (int, error) {
+func (s *Socket) SendBatch(ctx context.Context, batch []Message) (sent int, err error) {
+	// The fast path may write at once, which would split a batch that goes to and fro between ports.
+	for len(batch) > sent && batch[sent].Addr == batch[len(batch)-1].Addr {
+		n := s.sendPlain(ctx, batch[sent:])
+		if sent += n; n == 0 {
+			break
+		}
+	}
+	for sent < len(batch) && err == nil {
+		var n int
+		n, err = s.sendStep(ctx, batch[sent:])
+		sent += n
+	}
+	return sent, err
+}
+
+// sendStep queues some messages from the front of batch, or fails.
+func (s *Socket) sendStep(ctx context.Context, batch []Message) (int, error) {
+	if batch[0].Map != nil {
+		if err := s.sendMapped(ctx, &batch[0]); err != nil {
+			return 0, err
+		}
+		return 1, nil
+	}
 	step := outgoingSteps.Get().(*[batchStep]endpoint.Outgoing)
 	defer outgoingSteps.Put(step)
-	defer clear(step[:min(len(batch), batchStep)])
-
-	sent := 0
-	for sent < len(batch) {
-		if batch[sent].Map != nil {
-			if err := s.sendMapped(ctx, &batch[sent]); err != nil {
-				return sent, err
-			}
-			sent++
-			continue
-		}
-		n := 0
-		for ; n < batchStep && sent+n < len(batch) && batch[sent+n].Map == nil; n++ {
-			batch[sent+n].outgoing(&step[n])
-		}
-		n, err := s.port.SendBatch(ctx, step[:n])
-		sent += n
-		if err != nil {
-			return sent, s.fail("write", batch[sent].Addr, err)
-		}
+	n := 0
+	for ; n < min(len(batch), batchStep) && batch[n].Map == nil; n++ {
+		batch[n].outgoing(&step[n])
+	}
+	defer clear(step[:n])
+	sent, err := s.port.SendBatch(ctx, step[:n])
+	if err != nil {
+		return sent, s.fail("write", batch[sent].Addr, err)
 	}
 	return sent, nil
 }
@@ -151,18 +174,37 @@ func (s *Socket) RecvBatch(ctx context.Context, batch []Message) (int, error) {
 	if len(batch) == 0 {
 		return 0, nil
 	}
+	if s.embedded == nil {
+		return s.recvSteps(ctx, batch, batch[0].Flags)
+	}
+	if err := s.RecvMsg(ctx, &batch[0]); err != nil {
+		return 0, err
+	}
+	if batch[0].Flags&Peek != 0 {
+		return 1, nil
+	}
+	filled, more := s.recvPlain(batch, 1)
+	if more && filled < len(batch) {
+		n, _ := s.recvSteps(ctx, batch[filled:], DontWait) // the next call meets the error again
+		filled += n
+	}
+	return filled, nil
+}
+
+// recvSteps is RecvBatch for any port.
+func (s *Socket) recvSteps(ctx context.Context, batch []Message, flags Flags) (int, error) {
 	scratch := incomingSteps.Get().(*[batchStep]endpoint.Incoming)
 	defer incomingSteps.Put(scratch)
 	defer clear(scratch[:min(len(batch), batchStep)])
 
-	flags, filled := endpoint.Flags(batch[0].Flags), 0
+	filled := 0
 	for filled < len(batch) {
 		rest := batch[filled:]
 		step := scratch[:min(len(rest), batchStep)]
 		for i := range step {
 			step[i].Data, step[i].More = rest[i].Data, rest[i].More
 		}
-		n, err := s.port.RecvBatch(ctx, step, flags)
+		n, err := s.port.RecvBatch(ctx, step, endpoint.Flags(flags))
 		if err != nil && filled == 0 {
 			return 0, s.fail("read", Addr{}, err)
 		}
@@ -173,7 +215,7 @@ func (s *Socket) RecvBatch(ctx context.Context, batch []Message) (int, error) {
 		if n < len(step) {
 			break
 		}
-		flags |= endpoint.DontWait
+		flags |= DontWait
 	}
 	return filled, nil
 }

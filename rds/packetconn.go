@@ -3,6 +3,7 @@ package rds
 import (
 	"context"
 	"net"
+	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/rds/internal/endpoint"
@@ -25,16 +26,22 @@ func (s *Socket) Read(p []byte) (int, error) {
 }
 
 func (s *Socket) read(p []byte) (int, Addr, error) {
-	r, err := s.port.Recv(context.Background(), endpoint.Payload{Data: p}, 0)
-	if err != nil {
-		return 0, Addr{}, s.fail("read", Addr{}, err)
+	source, size := netip.AddrPort{}, -1
+	if s.embedded != nil {
+		source, size = s.embedded.RecvPlain(p)
 	}
-	from := addrFrom(r.From)
-	if r.Size > r.N {
-		err = s.fail("read", from, endpoint.Errorf(syscall.EMSGSIZE,
-			"a datagram of %d bytes was cut to %d; read into a larger buffer, or measure first with Peek", r.Size, r.N))
+	if size < 0 {
+		r, err := s.port.Recv(context.Background(), endpoint.Payload{Data: p}, 0)
+		if err != nil {
+			return 0, Addr{}, s.fail("read", Addr{}, err)
+		}
+		source, size = r.From, r.Size
 	}
-	return r.N, from, err
+	if size > len(p) {
+		return len(p), addrFrom(source), s.fail("read", addrFrom(source), endpoint.Errorf(syscall.EMSGSIZE,
+			"a datagram of %d bytes was cut to %d; read into a larger buffer, or measure first with Peek", size, len(p)))
+	}
+	return size, addrFrom(source), nil
 }
 
 // WriteTo sends p as one datagram, as [Socket.SendMsg] does. The address is an
@@ -51,6 +58,9 @@ func (s *Socket) WriteTo(p []byte, addr net.Addr) (int, error) {
 func (s *Socket) Write(p []byte) (int, error) { return s.write(p, Addr{}) }
 
 func (s *Socket) write(p []byte, to Addr) (int, error) {
+	if s.embedded != nil && s.embedded.SendPlain(to.AddrPort(), p) {
+		return len(p), nil
+	}
 	out := endpoint.Outgoing{Payload: endpoint.Payload{Data: p}, To: to.AddrPort()}
 	if err := s.port.Send(context.Background(), out); err != nil {
 		return 0, s.fail("write", to, err)

@@ -8,13 +8,16 @@ import (
 	"time"
 
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/engine"
 )
 
 // Socket is a bound RDS port. It is a [net.PacketConn], and a [net.Conn] once
 // connected. It is safe for concurrent use.
 type Socket struct {
-	port  endpoint.Port
-	local Addr
+	port endpoint.Port
+	// embedded is port, if its node is in this process.
+	embedded *engine.Port
+	local    Addr
 	// remote is nil unless the socket is connected.
 	remote atomic.Pointer[Addr]
 	// sources spares ReadFrom an allocation for each datagram.
@@ -34,6 +37,7 @@ var (
 
 func newSocket(port endpoint.Port, release func()) *Socket {
 	s := &Socket{port: port, local: addrFrom(port.Addr()), release: sync.OnceFunc(release)}
+	s.embedded, _ = port.(*engine.Port)
 	s.errEmpty = opError("read", s.local, Addr{}, endpoint.ErrEmpty)
 	return s
 }

@@ -68,6 +68,12 @@ func (p *packer) alloc(size int) span {
 	if size > maxPacked {
 		return newSpan(size)
 	}
+	p.room(size)
+	return p.take(size)
+}
+
+// room returns the free end of a shared block, which is at least size bytes long.
+func (p *packer) room(size int) []byte {
 	if p.block != nil && p.block.refs == 1 {
 		p.used = 0
 	}
@@ -75,6 +81,11 @@ func (p *packer) alloc(size int) span {
 		p.release()
 		p.block, p.used = newBlock(packedBlock), 0
 	}
+	return p.block.data[p.used:]
+}
+
+// take claims the start of that room.
+func (p *packer) take(size int) span {
 	p.block.refs++
 	p.used += size
 	return span{p.block, uint32(p.used - size), uint32(p.used)}

@@ -16,7 +16,7 @@ const (
 
 // ledger is a port's account of the fates of its datagrams.
 type ledger struct {
-	// epochs counts unsettled datagrams by when they were sent, oldest first.
+	// epochs counts unsettled tickets by when they were issued, oldest first.
 	// Flush starts a new epoch and waits for the earlier ones, so later sends
 	// cannot hold it up. There is always at least one.
 	epochs     sequence.Ring[int]
@@ -34,11 +34,17 @@ type ticket struct {
 }
 
 func (p *Port) issue(f *flow, charge int) ticket {
-	last := p.epochs.Len() - 1
-	*p.epochs.At(last)++
+	p.addToEpoch(p.epoch(), 1)
 	f.queued += charge
 	p.unacknowledged += charge
-	return ticket{f, p.firstEpoch + uint32(last), uint32(charge)}
+	return ticket{f, p.epoch(), uint32(charge)}
+}
+
+// epoch returns the present one.
+func (l *ledger) epoch() uint32 { return l.firstEpoch + uint32(l.epochs.Len()-1) }
+
+func (l *ledger) addToEpoch(epoch uint32, tickets int) {
+	*l.epochs.At(int(epoch - l.firstEpoch)) += tickets
 }
 
 // redeem gives back the ticket's share of the send buffer.
@@ -47,7 +53,7 @@ func (t *ticket) redeem() {
 	t.flow = nil
 	f.queued -= int(t.charge)
 	p.unacknowledged -= int(t.charge)
-	*p.epochs.At(int(t.epoch - p.firstEpoch))--
+	p.addToEpoch(t.epoch, -1)
 	for p.epochs.Len() > 1 && *p.epochs.At(0) == 0 {
 		p.epochs.Pop()
 		p.firstEpoch++
@@ -116,7 +122,7 @@ func (p *Port) Flush(ctx context.Context) (failures []endpoint.Failure, err erro
 	if *p.epochs.At(p.epochs.Len() - 1) > 0 {
 		p.epochs.Push()
 	}
-	epoch := p.firstEpoch + uint32(p.epochs.Len()-1)
+	epoch := p.epoch()
 	p.askAcks()
 	for int32(epoch-p.firstEpoch) > 0 && err == nil {
 		if err = p.interrupted(ctx, &p.writeDeadline); err == nil {

@@ -21,6 +21,10 @@ type outbound struct {
 	own    int // entries that are not datagrams of a port
 	piled  int // bytes queued since the last write
 	packer packer
+	// extra counts the datagrams that runs hold beyond one each, and sentExtra
+	// those in the sent entries. No runs form before the tick singlyUntil.
+	extra, sentExtra int
+	singlyUntil      ticks
 
 	lastSeq     uint64
 	seqAtTick   uint64
@@ -53,6 +57,8 @@ type entry struct {
 	// verdict takes effect with the acknowledgement that covers the entry.
 	verdict sequence.Reason
 	started bool // it was handed to a link
+	// A run has extra frames before the last, which has the number seq and is lastLen long.
+	extra, lastLen uint16
 }
 
 // owner returns the flow of a datagram whose fate is open, or nil.
@@ -132,6 +138,8 @@ func (c *conn) discard(e *entry) {
 
 // markVerdict notes the peer's verdict on the entries from first to last.
 func (c *conn) markVerdict(first, last uint64, reason sequence.Reason) {
+	c.split()
+	c.singlyUntil = c.node.clock + 2 // verdicts come in flocks, and splitting for each is slow
 	i := sort.Search(c.queue.Len(), func(i int) bool { return c.queue.At(i).seq >= first })
 	for ; i < c.queue.Len() && c.queue.At(i).seq <= last && c.queue.At(i).started; i++ {
 		c.queue.At(i).verdict = reason
@@ -152,6 +160,13 @@ func (e *entry) fate() endpoint.Status {
 // acknowledge releases the entries up to ack.
 func (c *conn) acknowledge(ack uint64) {
 	c.acked = max(c.acked, ack)
+	c.release(ack)
+	if c.unpark() {
+		c.stalled.Wake(&c.congestion, (*flow).resume)
+	}
+}
+
+func (c *conn) release(ack uint64) {
 	for c.queue.Len() > 0 {
 		e := c.queue.At(0)
 		if e.seq > ack || !e.started {
@@ -169,14 +184,15 @@ func (c *conn) acknowledge(ack uint64) {
 		}
 		c.pop()
 	}
-	if c.unpark() {
-		c.stalled.Wake(&c.congestion, (*flow).resume)
-	}
 }
 
 func (c *conn) pop() {
+	extra := int(c.queue.At(0).extra)
 	c.queue.Pop()
-	c.sent = max(0, c.sent-1)
+	if c.extra -= extra; c.sent > 0 {
+		c.sent--
+		c.sentExtra -= extra
+	}
 }
 
 // trim removes void entries from the head, which no acknowledgement may ever cover.
@@ -223,6 +239,7 @@ func (c *conn) unpark() (some bool) {
 
 // withdraw fails the datagrams and operations of the flows that match.
 func (c *conn) withdraw(match func(*flow) bool, status endpoint.Status) {
+	c.split()
 	withdrawn := func(e *entry) bool {
 		if f := e.owner(); f != nil && match(f) {
 			c.settle(e, status)
@@ -271,6 +288,7 @@ func (c *conn) sweep(gone func(*entry) bool) {
 // rewind readies the queue for the next link. RDMA operations are not repeated,
 // because their keys may be spent.
 func (c *conn) rewind() {
+	c.split()
 	c.sent, c.askFor = 0, c.lastSeq
 	c.sweep(func(e *entry) bool {
 		if e.started && e.note != nil && e.note.size > 0 {
@@ -296,6 +314,7 @@ func (c *conn) hasDatagrams() bool { return c.queue.Len() > c.own || len(c.parke
 // handOver moves the datagrams that no peer can have queued to heir, which may be
 // c itself. The others fail as if the peer had restarted.
 func (c *conn) handOver(heir *conn) {
+	c.split()
 	queue, parked := c.queue, c.parked
 	c.queue, c.parked, c.sent = sequence.Ring[entry]{}, nil, 0
 	move := func(e *entry) {

@@ -51,10 +51,12 @@ type Port struct {
 	arrived, arrivedAtTick uint    // a count of arrivals, to notice idleness
 	paused                 []*link // kernel links that wait for this port to drain
 	loan                   *loan   // a blocked receiver's buffer
+	taking                 Arrived
 
 	writeBuffer, unacknowledged int
 	flows                       map[netip.AddrPort]*flow
 	lastFlow                    *flow
+	run                         Run
 	ledger
 
 	readers, writers, notified  waitQueue
@@ -248,8 +250,8 @@ func (p *Port) beginClose() {
 	p.closing, p.lingerEnd = true, time.Now().Add(p.linger)
 	p.readDeadline.set(p, time.Time{})
 	p.writeDeadline.set(p, time.Time{})
-	p.node.counters.add(recvDropUnread, p.arrivals.Len())
 	for p.arrivals.Len() > 0 {
+		p.node.count(recvDropUnread)
 		p.dequeue().block.release()
 	}
 	p.updateCongestion()

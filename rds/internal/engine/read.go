@@ -135,7 +135,12 @@ func (l *link) parse(data []byte) {
 		if h.Flags != wire.FlagMap && int(h.Len) <= len(data) {
 			in.large = h.Len > largeFrame
 			l.receive(h, data[:h.Len])
-			data = data[h.Len:]
+			for data = data[h.Len:]; !l.closed; {
+				size := l.receiveRun(h, data)
+				if data = data[size:]; size == 0 {
+					break
+				}
+			}
 		} else {
 			l.beginFrame()
 		}

@@ -18,6 +18,7 @@ type arrival struct {
 	seq     uint64
 	cookie  mr.Cookie
 	arrived int64
+	runEnd  uint32 // where the frames behind it in its block end, if it heads a run
 	port    uint16
 }
 
@@ -126,11 +127,8 @@ func (p *Port) take(into *endpoint.Payload, flags endpoint.Flags, r *endpoint.Re
 	} else {
 		p.dequeue()
 		n.count(recvDelivered)
-		if len(p.paused) > 0 || n.congestion.Len() > 0 {
-			p.updateCongestion()
-		}
 	}
-	p.passOn()
+	p.afterTaking()
 	if data.len() > maxPacked {
 		n.unlock()
 		r.N = into.Scatter(data.bytes())
@@ -140,6 +138,13 @@ func (p *Port) take(into *endpoint.Payload, flags endpoint.Flags, r *endpoint.Re
 	}
 	data.block.release()
 	n.counters.add(copyToUser, r.N)
+}
+
+func (p *Port) afterTaking() {
+	if p.node.congestion.Len() > 0 {
+		p.updateCongestion()
+	}
+	p.passOn()
 }
 
 func (p *Port) describe(a *arrival, r *endpoint.Receipt) {
@@ -205,8 +210,13 @@ func (p *Port) completeLoan(a arrival) {
 }
 
 func (p *Port) dequeue() span {
-	data := p.arrivals.At(0).span
-	p.arrivals.Pop()
+	a := p.arrivals.At(0)
+	data := a.span
+	if a.advance() {
+		data.block.refs++
+	} else {
+		p.arrivals.Pop()
+	}
 	p.unread -= overhead + data.len()
 	p.node.counters.add(recvBytesFreed, data.len())
 	return data

@@ -156,6 +156,9 @@ func (p *Port) check(m *endpoint.Outgoing, size int, c *conn) error {
 	return p.checkRDMA(m, size, c)
 }
 
+// askEvery is how many bytes a flow sends between requests for an acknowledgement.
+func (p *Port) askEvery() int { return p.writeBuffer / 8 }
+
 // enqueue writes the header in front of the payload in frame, and queues it.
 func (p *Port) enqueue(f *flow, c *conn, m *endpoint.Outgoing, frame span) {
 	e := c.append(frame, f.to.Port())
@@ -165,7 +168,7 @@ func (p *Port) enqueue(f *flow, c *conn, m *endpoint.Outgoing, frame span) {
 	if urgent || m.Cookie != 0 {
 		e.note, e.ticket, h.Ext = p.node.newNote(e.ticket, m), ticket{}, rdmaExtension(m)
 	}
-	if f.unasked += frame.len(); urgent || f.unasked >= p.writeBuffer/8 {
+	if f.unasked += frame.len(); urgent || f.unasked >= p.askEvery() {
 		f.unasked, h.Flags, c.askFor = 0, wire.FlagAckRequired, e.seq
 		p.node.count(sendAckRequired)
 	}

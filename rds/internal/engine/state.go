@@ -125,18 +125,21 @@ func (p *Port) state() SocketState {
 
 func (p *Port) listDatagrams(list func(DatagramState) bool) {
 	for i := range p.arrivals.Len() {
-		a := p.arrivals.At(i)
-		d := DatagramState{Queue: "receive", Port: p.number, Remote: netip.AddrPortFrom(p.node.source(a), a.port), Seq: a.seq, Size: a.len()}
+		a := *p.arrivals.At(i)
+		d := DatagramState{Queue: "receive", Port: p.number, Remote: netip.AddrPortFrom(p.node.source(&a), a.port)}
 		if a.conn != nil {
 			d.TOS = a.conn.tos
 		}
-		if !list(d) {
-			return
+		for more := true; more; more = a.advance() {
+			if d.Seq, d.Size = a.seq, a.len(); !list(d) {
+				return
+			}
 		}
 	}
 }
 
 func (c *conn) listDatagrams(list func(DatagramState) bool) {
+	c.split()
 	add := func(e *entry, queue string) bool {
 		f := e.owner()
 		return f == nil || list(DatagramState{queue, f.port.number, f.to, c.tos, e.seq, e.len() - overhead})
@@ -173,7 +176,7 @@ func (c *conn) state() ConnectionState {
 
 // waiting returns how many datagrams wait, and for how long the oldest has.
 func (c *conn) waiting() (int, time.Duration) {
-	count, oldest := c.queue.Len()-c.own, c.node.clock
+	count, oldest := c.queue.Len()+c.extra-c.own, c.node.clock
 	for i := range c.queue.Len() {
 		if e := c.queue.At(i); e.owner() != nil {
 			oldest = e.at

@@ -200,7 +200,7 @@ func (l *link) composeQueue(ack uint64) (last []byte) {
 	c, b := l.conn, &l.out
 	defer c.trim()
 	for l.windowFull = false; c.sent < c.queue.Len(); c.sent++ {
-		if l.windowFull = c.sent >= maxInFlight; l.windowFull {
+		if l.windowFull = c.sent+c.sentExtra >= maxInFlight; l.windowFull {
 			break
 		}
 		if l.backlog = b.size >= maxBatch; l.backlog {
@@ -222,13 +222,14 @@ func (l *link) composeQueue(ack uint64) (last []byte) {
 			continue
 		}
 
-		last = e.bytes()
+		c.sentExtra += int(e.extra)
+		last = e.lastFrame()
 		if repeat {
 			l.node.count(sendRetransmitted)
 			wire.SetAck(last, 0)
 		}
 		if ack != l.ackSent {
-			wire.SetAck(last, ack)
+			wire.SetAck(e.bytes(), ack)
 			l.noteAcked(ack)
 		}
 		if e.kind == resume {
@@ -247,7 +248,7 @@ func (l *link) mustAsk() bool {
 	if l.windowFull {
 		return l.asked < c.queue.At(c.sent-1).seq
 	}
-	return c.askFor > l.asked && c.sent > 0 && (c.sent == c.queue.Len() || c.queue.At(c.sent).seq > c.askFor)
+	return c.askFor > l.asked && c.sent > 0 && (c.sent == c.queue.Len() || c.queue.At(c.sent).firstSeq() > c.askFor)
 }
 
 // askOn puts that request on a frame, if there is one.
@@ -265,6 +266,6 @@ func (l *link) noteAsked() {
 	if c.sent == c.queue.Len() {
 		l.asked = c.lastSeq
 	} else {
-		l.asked = c.queue.At(c.sent).seq - 1
+		l.asked = c.queue.At(c.sent).firstSeq() - 1
 	}
 }
