@@ -35,7 +35,8 @@ func (w *network) Admit(peer netip.Addr, tos uint8) error {
 		return err
 	}
 	if d := &c.dialers[w.via]; d.cancel != nil {
-		if c.isLower() {
+		// An old dial of ours went out while the peer had no device, and is no rival.
+		if c.isLower() && n.now()-d.began < rdmaHeadStart {
 			return errDialRace
 		}
 		d.cancel()

@@ -42,6 +42,7 @@ type dialer struct {
 	backoff sequence.Backoff
 	timer   *time.Timer        // until the next attempt
 	cancel  context.CancelFunc // of the attempt in progress
+	began   time.Duration      // that attempt
 	err     error              // of the last attempt, if it failed
 	knocked bool               // the last attempt was a knock
 }
@@ -190,7 +191,7 @@ func (c *conn) attempt(v via) {
 		c.endAttempt(v, err)
 	})
 	if started {
-		d.cancel = cancel
+		d.cancel, d.began = cancel, n.now()
 	} else {
 		cancel()
 	}
