@@ -17,9 +17,11 @@ const (
 	// burstGap is how soon after a write a send counts as part of a burst.
 	burstGap = 5 * time.Microsecond
 	// burstBytes is enough for the cost of a write not to matter.
-	burstBytes = 128 << 10
-	// flusherNap is how long frames may pile up while a burst goes on.
-	flusherNap = 100 * time.Microsecond
+	burstBytes = 480 << 10
+	// While a burst goes on, the flusher looks in after naps that grow from
+	// minNap to maxNap, and lets no frame wait much longer than maxPileTime.
+	minNap, maxNap = 100 * time.Microsecond, 400 * time.Microsecond
+	maxPileTime    = 1500 * time.Microsecond
 )
 
 type flushing struct {
@@ -96,15 +98,28 @@ func (n *Node) runFlusher() {
 		for n.dirty.Len() > 0 && !n.closed {
 			n.flushDirty()
 			if n.dirty.Len() > 0 && !(*n.dirty.At(0)).backlogged() {
-				n.mu.Unlock()
-				n.poller.Nap(flusherNap)
-				n.mu.Lock()
+				n.napThroughBurst()
 			}
 		}
 		n.flusherAwake = false
 		closed := n.closed
 		n.mu.Unlock()
 		if closed {
+			return
+		}
+	}
+}
+
+// napThroughBurst lets frames pile up. As long as a lone connection fills writes
+// fast enough for its sender to make them, the flusher stays out of the way. It unlocks.
+func (n *Node) napThroughBurst() {
+	for nap := minNap; ; nap = min(2*nap, maxNap) {
+		before := n.counters[copyFromUser] + overhead*n.counters[sendQueued]
+		n.mu.Unlock()
+		n.poller.Nap(nap)
+		n.mu.Lock()
+		grown := n.counters[copyFromUser] + overhead*n.counters[sendQueued] - before
+		if n.dirty.Len() != 1 || (*n.dirty.At(0)).backlogged() || grown < uint64(burstBytes*nap/maxPileTime) {
 			return
 		}
 	}

@@ -13,9 +13,9 @@
 // # Who does the work
 //
 // No goroutine belongs to a link. A sender writes its own frame, and a blocked
-// call reads the node's links until it has what it came for. Two goroutines for
-// each node do what is left: the flusher (flush.go) writes bursts and leftovers,
-// and the reader (reader.go) reads while no call does.
+// call reads the node's links until it has what it came for. The node's own
+// goroutines do what is left: the flusher (flush.go) writes bursts and leftovers,
+// and the reader (reader.go) reads when a timer finds that no call does.
 package engine
 
 import (
@@ -117,6 +117,7 @@ func New(config Config) (*Node, error) {
 	n.flusherKick = make(chan struct{}, 1)
 	n.tasks.Go(n.runReader)
 	n.tasks.Go(n.runFlusher)
+	n.tasks.Go(n.runStandby)
 	return n, nil
 }
 

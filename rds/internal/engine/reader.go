@@ -50,9 +50,9 @@ type reading struct {
 	reader     waiter // stands for the reader goroutine in seat
 	readerKick chan struct{}
 
-	standbyTimer *time.Timer
-	standingBy   bool
-	parked       int
+	standingBy  bool
+	standbyFrom time.Duration
+	parked      int
 	// These only count, so that a change shows activity.
 	waits, wakeups, receives, steps, stepsSeen uint
 }
@@ -142,7 +142,8 @@ func (n *Node) spin(ctx context.Context, w *waiter) {
 	}
 	n.spinning = true
 	n.arm(false)
-	end, waited := n.now()+n.config.Spin, false
+	start, waited := n.now(), false
+	n.putOffStandby(start)
 	for round := 1; !w.woken && !n.closed && ctx.Err() == nil; round++ {
 		wakeups, blocked := n.wakeups, n.polling
 		if blocked || !n.step() {
@@ -158,7 +159,7 @@ func (n *Node) spin(ctx context.Context, w *waiter) {
 			runtime.Gosched()
 			n.mu.Lock()
 		}
-		if !busy && n.now() > end {
+		if !busy && n.now()-start > n.config.Spin {
 			n.spinPenalty = min(2*n.spinPenalty+1, maxSpinRest)
 			n.spinRest = n.spinPenalty / 4
 			break
@@ -256,11 +257,30 @@ func (n *Node) standBy() {
 	if n.standingBy || n.closed {
 		return
 	}
-	n.standingBy, n.stepsSeen = true, n.steps
-	if n.standbyTimer == nil {
-		n.standbyTimer = n.after(standby, n.endStandby)
-	} else {
-		n.standbyTimer.Reset(standby)
+	n.standingBy, n.stepsSeen, n.standbyFrom = true, n.steps, n.now()
+	n.poller.SetAlarm(standby)
+}
+
+// runStandby is the goroutine that the standby timer wakes.
+func (n *Node) runStandby() {
+	for closed := false; !closed; {
+		n.poller.AwaitAlarm()
+		n.mu.Lock()
+		if n.standingBy && !n.closed {
+			n.endStandby()
+		}
+		closed = n.closed
+		n.unlock()
+	}
+}
+
+// putOffStandby does the timer's work early, for a call that has time to spare.
+// A timer that fires wakes threads, which take a core from a spinning program.
+func (n *Node) putOffStandby(now time.Duration) {
+	if n.standingBy && now-n.standbyFrom > standby*3/4 {
+		n.standingBy = false
+		n.standBy()
+		n.payAcks()
 	}
 }
 

@@ -133,7 +133,7 @@ func (c *conn) forget() {
 
 func (n *Node) stopTimers() {
 	stopTimer(n.tickTimer)
-	stopTimer(n.standbyTimer)
+	n.poller.SetAlarm(0) // ends runStandby
 	for _, conns := range n.conns {
 		for _, c := range conns {
 			c.dialers[viaTCP].stop()

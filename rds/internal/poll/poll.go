@@ -25,16 +25,16 @@ const maxEvents = 64
 
 // Epoll is a [transport.Poller] for links with real descriptors.
 type Epoll struct {
-	links, gateFD, timerFD int
-	gate, timer            *os.File
-	gateConn               syscall.RawConn
+	links, gateFD int
+	gate          *os.File
+	nap, alarm    *alarm
+	gateConn      syscall.RawConn
 
 	polled, waited [maxEvents]unix.EpollEvent
 	// harvest is Wait's callback, and harvested its result. They are fields so
 	// that Wait allocates nothing.
 	harvest   func(uintptr) bool
 	harvested int
-	expiries  [8]byte
 	waiting   atomic.Bool
 }
 
@@ -56,10 +56,12 @@ func (p *Epoll) open() (err error) {
 	if p.links, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	if p.timerFD, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC); err != nil {
+	if p.nap, err = newAlarm(); err != nil {
 		return err
 	}
-	p.timer = os.NewFile(uintptr(p.timerFD), "rds timer")
+	if p.alarm, err = newAlarm(); err != nil {
+		return err
+	}
 	if p.gateFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
@@ -143,17 +145,23 @@ func (p *Epoll) Arm(on bool) {
 	}
 }
 
-// Nap implements [transport.Poller]. Go's timers round up to a millisecond when
-// a thread sleeps on them; a timer descriptor does not.
+// Nap implements [transport.Poller].
 func (p *Epoll) Nap(d time.Duration) {
-	if unix.TimerfdSettime(p.timerFD, 0, &unix.ItimerSpec{Value: unix.NsecToTimespec(int64(d))}, nil) == nil {
-		_, _ = p.timer.Read(p.expiries[:])
-	}
+	p.nap.set(d)
+	p.nap.wait()
 }
+
+// SetAlarm implements [transport.Poller].
+func (p *Epoll) SetAlarm(d time.Duration) { p.alarm.set(d) }
+
+// AwaitAlarm implements [transport.Poller].
+func (p *Epoll) AwaitAlarm() { p.alarm.wait() }
 
 // Close frees the descriptors. No other call may be in progress or follow.
 func (p *Epoll) Close() {
-	_, _ = p.gate.Close(), p.timer.Close() // a nil file is fine
+	_ = p.gate.Close() // a nil file is fine
+	p.nap.close()
+	p.alarm.close()
 	if p.links >= 0 {
 		_ = unix.Close(p.links)
 	}

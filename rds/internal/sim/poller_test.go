@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"math"
 	"slices"
 	"time"
 
@@ -12,11 +13,14 @@ import (
 type poller struct {
 	network            *network
 	changed            chan struct{}
+	alarm              *time.Timer
 	watched            []*end
 	armed, interrupted bool
 }
 
-func (n *network) newPoller() *poller { return &poller{network: n, changed: make(chan struct{}, 1)} }
+func (n *network) newPoller() *poller {
+	return &poller{network: n, changed: make(chan struct{}, 1), alarm: time.NewTimer(math.MaxInt64)}
+}
 
 func (p *poller) Watch(link transport.Link, id int32, before, now transport.Interest) error {
 	p.network.mu.Lock()
@@ -83,5 +87,9 @@ func (p *poller) Arm(on bool) {
 }
 
 func (p *poller) Nap(d time.Duration) { time.Sleep(d) }
+
+func (p *poller) SetAlarm(d time.Duration) { p.alarm.Reset(d) }
+
+func (p *poller) AwaitAlarm() { <-p.alarm.C }
 
 func (p *poller) Close() {}

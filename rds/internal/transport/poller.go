@@ -4,7 +4,7 @@ import "time"
 
 // Poller tells which of a node's links have work. It is level-triggered, and
 // safe for concurrent use, except that one goroutine at a time calls each of
-// Poll, Wait and Nap.
+// Poll, Wait, Nap and AwaitAlarm.
 type Poller interface {
 	// Watch sets what a link is watched for, given what it was before.
 	Watch(link Link, id int32, before, now Interest) error
@@ -20,6 +20,10 @@ type Poller interface {
 	Arm(on bool)
 	// Nap parks the goroutine, with a finer resolution than time.Sleep.
 	Nap(d time.Duration)
+	// SetAlarm has AwaitAlarm return after d, and not at any time set before.
+	// Unlike resetting a time.Timer, putting it off wakes no thread.
+	SetAlarm(d time.Duration)
+	AwaitAlarm()
 	Close()
 }
 
