@@ -83,6 +83,18 @@ type Config struct {
 	// as Linux does. Frees get cheaper, but a late operation can touch the
 	// memory until the next flush: see [Socket.FlushRegions].
 	LazyInvalidation bool
+
+	// Shared makes [Listen] in other processes attach to this node, as it does
+	// to rdsd.
+	Shared bool
+	// SharedGroup is the name or number of a group whose members may attach
+	// and read the node's state, as its own user and root always may.
+	SharedGroup string
+	// MaxAttached limits the sockets of other processes. The default is 1,024.
+	MaxAttached int
+	// AttachEmbedded lets [Config.Listen] attach to another program's node even
+	// if that is not Shared. It is for tools: the socket ends with that program.
+	AttachEmbedded bool
 }
 
 func (c *Config) validate(ip netip.Addr) error {
@@ -91,7 +103,7 @@ func (c *Config) validate(ip netip.Addr) error {
 	default:
 		return endpoint.Errorf(syscall.EINVAL, "transport %q is unknown; choose auto, tcp or rdma", c.Transport)
 	}
-	if c.PeerTimeout < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 {
+	if c.PeerTimeout < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 || c.MaxAttached < 0 {
 		return endpoint.Errorf(syscall.EINVAL, "a limit or timeout in Config is negative; leave it 0 for the default")
 	}
 	return c.validateAccess(ip)

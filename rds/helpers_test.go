@@ -29,15 +29,27 @@ type hosts func(n int) []*host
 // socketSuite runs a test of the socket API in each way that a socket can exist.
 func socketSuite(t *testing.T, test func(t *testing.T, start hosts)) {
 	t.Parallel()
-	t.Run("embedded", func(t *testing.T) {
-		test(t, func(n int) []*host {
-			var all []*host
-			for _, ip := range testnet.Addrs(t, n) {
-				all = append(all, embeddedHost(t, ip, nil))
-			}
-			return all
+	for name, newHost := range map[string]func(*testing.T, netip.Addr, *rds.Config) *host{
+		"embedded": embeddedHost, "attached": daemonHost,
+	} {
+		t.Run(name, func(t *testing.T) {
+			test(t, func(n int) []*host {
+				var all []*host
+				for _, ip := range testnet.Addrs(t, n) {
+					all = append(all, newHost(t, ip, &rds.Config{}))
+				}
+				return all
+			})
 		})
-	})
+	}
+}
+
+// daemonHost is a node as rdsd runs it, whose sockets attach as another process's would.
+func daemonHost(t *testing.T, ip netip.Addr, config *rds.Config) *host {
+	config.Shared = true
+	h := embeddedHost(t, ip, config)
+	h.open = func(port uint16) (*rds.Socket, error) { return config.Attach(rds.Addr{IP: ip, Port: port}) }
+	return h
 }
 
 func embeddedHost(t *testing.T, ip netip.Addr, config *rds.Config) *host {

@@ -23,6 +23,7 @@ type Node struct {
 	explicit bool
 	stop     func()
 	stopped  chan struct{}
+	sharing
 
 	// These are guarded by running.mu.
 	sockets  int
@@ -39,8 +40,8 @@ var running = struct {
 // "host:4000". The IP address must be one of this host's, and each 127.x.y.z
 // counts as one. Port 0 picks a free port.
 //
-// It shares the node that this process has for the IP address, or starts one
-// that stops again with its last socket.
+// It shares the node that this process has for the IP address, or attaches to an
+// rdsd that serves it, or starts a node that stops again with its last socket.
 func Listen(address string) (*Socket, error) { return (*Config)(nil).Listen(address) }
 
 // Listen is like the function [Listen], and applies c if it has to start a node.
@@ -55,6 +56,18 @@ func (c *Config) Listen(address string) (*Socket, error) {
 }
 
 func (c *Config) listen(addr Addr) (*Socket, error) {
+	if c == nil {
+		c = &Config{}
+	}
+	running.mu.Lock()
+	own := liveNode(addr.IP) != nil
+	running.mu.Unlock()
+	if !own { // a frozen rdsd must not hold up the other addresses
+		if s, err := c.attach(addr); s != nil || err != nil {
+			return s, err
+		}
+	}
+
 	running.mu.Lock()
 	defer running.mu.Unlock()
 	if n := liveNode(addr.IP); n != nil {
@@ -130,26 +143,36 @@ func newNode(ip netip.Addr, config *Config) (*Node, error) {
 	if err := config.validate(ip); err != nil {
 		return nil, err
 	}
+	groups, err := config.sharedGroups()
+	if err != nil {
+		return nil, err
+	}
 	e, err := engine.New(config.engine(ip))
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(), stopped: make(chan struct{})}
+	n.prepareSharing(config, groups)
 	n.stop = sync.OnceFunc(n.shutDown)
 	return n, nil
 }
 
 // start opens the node to peers, or closes it. It is called with running.mu.
 func (n *Node) start() error {
-	if err := n.engine.Start(); err != nil {
+	err := n.engine.Start()
+	if err == nil {
+		err = n.openControl()
+	}
+	if err != nil {
 		n.engine.Close()
-		return err
+		return nameOwner(n.service.Addr, err)
 	}
 	running.nodes[n.ip] = n
 	return nil
 }
 
 func (n *Node) shutDown() {
+	n.stopSharing()
 	n.engine.Close()
 	running.mu.Lock()
 	delete(running.nodes, n.ip)
@@ -207,7 +230,7 @@ func (n *Node) Close() error {
 	running.mu.Lock()
 	n.stopping = true
 	running.mu.Unlock()
-	failures := n.engine.ClosePorts()
+	failures := append(n.attached.Close(), n.engine.ClosePorts()...)
 	n.stop()
 	return opError("close", Addr{IP: n.ip}, Addr{}, joinFailures(failures, nil))
 }

@@ -153,6 +153,7 @@ func (n *Node) State(query StateQuery) NodeState {
 		Addr: n.ip, Port: n.port, RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
 		Sockets: make([]SocketState, len(s.Sockets)), Connections: make([]ConnectionState, len(s.Connections)),
 	}
+	n.addSharingCounters(state.Counters)
 	for i, socket := range s.Sockets {
 		state.Sockets[i] = SocketState(socket)
 	}

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
@@ -156,7 +157,7 @@ func TestWhoIsAdmittedAndTrusted(t *testing.T) {
 
 func TestStrangerIsRefusedAndCounted(t *testing.T) {
 	service, seen := testService(t), make(chan credentials, 1)
-	server, err := listen(service, func(caller credentials) bool { seen <- caller; return false })
+	server, err := listen(service, conversationTimeout, func(caller credentials) bool { seen <- caller; return false })
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -231,6 +232,36 @@ func TestSilentCallersAreBoundedAndDoNotDelayClose(t *testing.T) {
 	}
 	if err := say(t, node, ""); !errors.Is(err, syscall.EAGAIN) || counter(server, "control_busy") != 1 {
 		t.Errorf("one more caller got %v", err)
+	}
+}
+
+func TestSilentCallerTimesOutButAttachedOneDoesNot(t *testing.T) {
+	service, served := testService(t), make(chan *net.UnixConn, 1)
+	service.Attach = func(uint16, int, int) (uint16, func(*net.UnixConn), error) {
+		return 7, func(conn *net.UnixConn) { served <- conn }, nil
+	}
+	server, err := listen(service, time.Second, func(credentials) bool { return true })
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer server.Close()
+	client, node, _, err := Attach(service.Addr, 7, 1, true)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer client.Close()
+	silent, _, err := connect(node)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer silent.Close()
+	if _, err := io.ReadAll(silent); err != nil || counter(server, "control_malformed") != 1 {
+		t.Errorf("the silent caller got %v, or was not counted", err)
+	}
+	conn := <-served
+	defer conn.Close()
+	if _, err := conn.Write([]byte{0}); err != nil {
+		t.Error(err)
 	}
 }
 

@@ -43,6 +43,7 @@ type Service[Q, S any] struct {
 type Server struct {
 	listener *net.UnixListener
 	admits   func(credentials) bool
+	timeout  time.Duration // of a conversation
 	// answer reports whether it gave the connection away.
 	answer func(conn *net.UnixConn, r request, pid int) (kept bool)
 
@@ -57,17 +58,17 @@ type Server struct {
 // Listen serves a node's control socket until the server is closed.
 func Listen[Q, S any](service Service[Q, S]) (*Server, error) {
 	self := ownCredentials()
-	return listen(service, func(caller credentials) bool { return self.admits(caller, service.Groups) })
+	return listen(service, conversationTimeout, func(caller credentials) bool { return self.admits(caller, service.Groups) })
 }
 
-func listen[Q, S any](service Service[Q, S], admits func(credentials) bool) (*Server, error) {
+func listen[Q, S any](service Service[Q, S], timeout time.Duration, admits func(credentials) bool) (*Server, error) {
 	name := Node{Addr: service.Addr, Daemon: service.Daemon}.socketName()
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: name})
 	if err != nil {
 		return nil, fmt.Errorf("open the control socket: %w", err)
 	}
 	s := &Server{
-		listener: listener, admits: admits,
+		listener: listener, admits: admits, timeout: timeout,
 		conversations: make(chan struct{}, maxConversations), snapshots: make(chan struct{}, maxSnapshots),
 	}
 	s.answer = func(conn *net.UnixConn, r request, pid int) bool { return service.answer(s, conn, r, pid) }
@@ -107,7 +108,7 @@ func (s *Server) accept() {
 
 // admit costs a stranger no goroutine. Its writes fit an empty socket buffer.
 func (s *Server) admit(conn *net.UnixConn) {
-	_ = conn.SetDeadline(time.Now().Add(conversationTimeout)) // the connection is open
+	_ = conn.SetDeadline(time.Now().Add(s.timeout)) // the connection is open
 	caller, err := peerCredentials(conn)
 	if err != nil || !s.admits(caller) {
 		s.denied.Add(1)
@@ -168,6 +169,7 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, p
 		port, serve, err := service.Attach(r.Port, r.Layout, pid)
 		send(conn, attached{port}, asError(err))
 		if err == nil {
+			_ = conn.SetDeadline(time.Time{}) // if it is closed, serve finds out
 			serve(conn)
 			return true
 		}

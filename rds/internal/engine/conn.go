@@ -177,6 +177,7 @@ func (c *conn) holdsBack(port uint16) bool {
 func (c *conn) receiveMap(bitmap []byte) {
 	c.node.count(congUpdateReceived)
 	_ = c.congestion.Replace(bitmap) // its length is what made it a map
+	c.node.revokeCredit()
 	c.unpark()
 	c.stalled.Wake(&c.congestion, (*flow).resume)
 }

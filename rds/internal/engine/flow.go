@@ -17,6 +17,8 @@ type flow struct {
 	// it was queued since an acknowledgement was last asked for.
 	queued, unasked int
 	usedAt          ticks
+	// credit is what an owner in another process may still send without asking.
+	credit int
 	// stalledIn is where the flow waits for its destination to clear, if it does.
 	stalledIn *cong.Waiters[*flow]
 	// monitored means that the port gets a notification then, and noticed that
@@ -100,6 +102,9 @@ func (f *flow) route() *conn {
 
 func (f *flow) forget() {
 	f.unstall()
+	if x := f.port.proxy; x != nil {
+		x.mailbox.Revoke()
+	}
 	if f.conn != nil {
 		f.conn.flows--
 	}

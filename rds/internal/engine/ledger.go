@@ -119,12 +119,7 @@ func (p *Port) askAcks() {
 func (p *Port) Flush(ctx context.Context) (failures []endpoint.Failure, err error) {
 	p.node.mu.Lock()
 	defer p.node.unlock()
-	if *p.epochs.At(p.epochs.Len() - 1) > 0 {
-		p.epochs.Push()
-	}
-	epoch := p.epoch()
-	p.askAcks()
-	for int32(epoch-p.firstEpoch) > 0 && err == nil {
+	for epoch := p.startFlush(); !p.flushed(epoch) && err == nil; {
 		if err = p.interrupted(ctx, &p.writeDeadline); err == nil {
 			p.node.wait(ctx, &p.writers, nil)
 		}
@@ -134,6 +129,17 @@ func (p *Port) Flush(ctx context.Context) (failures []endpoint.Failure, err erro
 	}
 	return p.takeFailures(), err
 }
+
+// startFlush returns an epoch that comes after all that was sent so far.
+func (p *Port) startFlush() (epoch uint32) {
+	if *p.epochs.At(p.epochs.Len() - 1) > 0 {
+		p.epochs.Push()
+	}
+	p.askAcks()
+	return p.epoch()
+}
+
+func (p *Port) flushed(epoch uint32) bool { return int32(epoch-p.firstEpoch) <= 0 }
 
 // Cancel implements [endpoint.Port].
 func (p *Port) Cancel(to netip.AddrPort) error {

@@ -61,6 +61,7 @@ type Node struct {
 
 	ports    map[uint16]*Port
 	lastPort *Port // the last one looked up
+	proxies  []*Proxy
 	// congestion is this node's map, and mapVersion counts its changes.
 	congestion cong.Map
 	mapVersion uint64
@@ -205,7 +206,7 @@ func (n *Node) ClosePorts() []endpoint.Failure {
 	}
 	var failures []endpoint.Failure
 	for _, p := range closing {
-		failures = append(failures, p.finishClose()...)
+		failures = append(failures, p.finishClose(context.Background())...)
 	}
 	return failures
 }

@@ -32,6 +32,7 @@ type Port struct {
 	node   *Node
 	number uint16
 	pid    int
+	proxy  *Proxy // nil if the owner is in this process
 
 	// closing means that calls fail and nothing more is received. The number
 	// stays bound until the port has lingered.
@@ -240,7 +241,7 @@ func (p *Port) wakeCalls() {
 func (p *Port) Close() (failures []endpoint.Failure, err error) {
 	err = p.locked(func() error {
 		p.beginClose()
-		failures = p.finishClose()
+		failures = p.finishClose(context.Background())
 		return nil
 	})
 	return failures, err
@@ -259,9 +260,9 @@ func (p *Port) beginClose() {
 	p.askAcks()
 }
 
-// finishClose lingers and releases the port. It unlocks.
-func (p *Port) finishClose() []endpoint.Failure {
-	ctx, cancel := context.WithDeadline(context.Background(), p.lingerEnd)
+// finishClose lingers, at most until ctx ends, and releases the port. It unlocks.
+func (p *Port) finishClose(ctx context.Context) []endpoint.Failure {
+	ctx, cancel := context.WithDeadline(ctx, p.lingerEnd)
 	defer cancel()
 	for p.unacknowledged > 0 && ctx.Err() == nil {
 		p.node.wait(ctx, &p.writers, nil)

@@ -188,6 +188,9 @@ func (p *Port) queue(a arrival) {
 	if p.unread > p.readBuffer {
 		p.updateCongestion()
 	}
+	if p.proxy != nil {
+		p.proxy.refill()
+	}
 	if len(p.readers.waiting) > 0 {
 		n.wakeOne(&p.readers)
 	}
@@ -226,6 +229,9 @@ func (p *Port) dequeue() span {
 // line with its queue.
 func (p *Port) updateCongestion() {
 	n := p.node
+	if p.proxy != nil {
+		p.proxy.settle()
+	}
 	if len(p.paused) > 0 && p.unread <= p.readBuffer {
 		for _, l := range p.paused {
 			l.setPaused(false)
@@ -237,6 +243,7 @@ func (p *Port) updateCongestion() {
 	}
 	p.congestedAt = n.now()
 	n.mapVersion++
+	n.revokeCredit()
 	n.stalled.Wake(&n.congestion, (*flow).resume)
 	for _, l := range n.links {
 		l.conn.schedule()

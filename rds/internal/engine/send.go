@@ -105,7 +105,7 @@ func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int) (*flow
 			}
 		}
 		congested := f.congested(c)
-		if !congested && f.hasRoom() {
+		if !congested && f.hasRoom() || p.proxy != nil && p.proxy.covered {
 			return f, c, nil
 		}
 
@@ -117,6 +117,10 @@ func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int) (*flow
 		switch {
 		case m.Flags&endpoint.DontWait == 0:
 			n.count(pick(congested, congSendBlocked, sendQueueFull))
+			if p.proxy != nil {
+				enlist(&p.writers, &p.proxy.writer)
+				return nil, nil, endpoint.ErrFull
+			}
 			n.wait(ctx, &p.writers, nil)
 		case !polled:
 			polled = true

@@ -80,6 +80,9 @@ func (n *Node) State(datagrams bool) State {
 func (n *Node) snapshot(datagrams bool) State {
 	n.mu.Lock()
 	defer n.unlock()
+	for _, x := range n.proxies {
+		x.settle()
+	}
 	s := State{RDMAError: errorText(n.networks[viaRDMA].err), Counters: n.counterSnapshot(), Refusals: slices.Clone(n.refusals)}
 	room := map[string]int{}
 	list := func(d DatagramState) bool {

@@ -12,6 +12,8 @@ type waiter struct {
 	// parked if it sleeps, on wake or in the poller, and has not been woken.
 	woken, parked bool
 	loan          loan
+	// mailbox is set if the call is in another process.
+	mailbox Mailbox
 }
 
 // waitQueue holds the calls that wait for one kind of event.
@@ -88,6 +90,9 @@ func (n *Node) unpark(w *waiter) {
 
 func (n *Node) wake(w *waiter) {
 	w.woken = true
+	if w.mailbox != nil {
+		w.mailbox.Retry()
+	}
 	if !w.parked {
 		return
 	}

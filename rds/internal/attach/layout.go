@@ -1,0 +1,214 @@
+package attach
+
+import (
+	"net/netip"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/wire"
+)
+
+// layoutVersion names all that this file and ring.go define. Any change to them
+// needs a new one.
+const layoutVersion = 1
+
+// gap keeps words with different writers in different cache lines.
+type gap [128]byte
+
+// shared is the memory of one attached socket.
+type shared struct {
+	sendHead atomic.Uint64
+	_        gap
+	sendTail atomic.Uint64
+	_        gap
+	recvHead atomic.Uint64
+	_        gap
+	recvTail atomic.Uint64
+	// taken is the [tally] of what the client has received.
+	taken atomic.Uint64
+	_     gap
+
+	// awaited holds what sleeping calls of the client wait for. The node clears
+	// it as it rings.
+	awaited atomic.Uint32
+	_       gap
+	// asleep is 1 while the node wants to be rung. The client clears it as it rings.
+	asleep atomic.Uint32
+	_      gap
+
+	// These change rarely, and the client reads them often.
+	revocations atomic.Uint32
+	// backlog is 1 while the node has datagrams that did not fit the ring.
+	backlog atomic.Uint32
+	// mark is 0, markReached, or markSet with the bytes of taken at which the
+	// node wants to hear from the client.
+	mark atomic.Uint64
+	// expelled is 1 if the node ended the session because of the client.
+	expelled atomic.Uint32
+	_        gap
+
+	// events counts the times that a call which found the node not ready was
+	// told to try again.
+	events atomic.Uint32
+	// call is a call's number, shifted, and its stage.
+	call  atomic.Uint64
+	reply reply
+	_     gap
+
+	sendRing, recvRing [ringSize]byte
+}
+
+const sharedSize = int(unsafe.Sizeof(shared{}))
+
+// What a client may wait for.
+const (
+	awaitDatagram = 1 << iota
+	awaitRoom
+	awaitReply
+	awaitEvent
+)
+
+const (
+	markSet     = 1 << 32
+	markReached = 2 << 32
+)
+
+// passed reports whether a tally has come to a mark that is set.
+func passed(mark, tally uint64) bool { return mark&markSet != 0 && int32(tally-mark) >= 0 }
+
+// cost is what a datagram takes of a socket's buffers.
+func cost(size int) int { return wire.HeaderLen + size }
+
+// tally counts a datagram in the high half and its cost in the low one, so that
+// the difference of two sums gives both.
+func tally(size int) uint64 { return 1<<32 + uint64(cost(size)) }
+
+// The stages of a call. The client may take it back only while it is posted.
+const (
+	posted = iota + 1
+	accepted
+	answered
+	stageBits = 2
+)
+
+type op uint8
+
+const (
+	opAdmit op = iota + 1
+	opSend
+	opNotification
+	opStartFlush
+	opResumeFlush
+	opCancel
+	opConnect
+	opSet
+	opShareArena
+	opRegister
+	opUnregister
+	opFlushRegions
+	opClose
+)
+
+// call starts a record of kindCall. Its places follow, and then the payload.
+type call struct {
+	number uint64
+	// value is a size, a flush's epoch, an option's value, an arena or a token.
+	value          uint64
+	cookie, remote mr.Cookie
+	offset         uint64
+	to             address
+	places         uint16
+	op             op
+	flags          endpoint.Flags
+	option         endpoint.Option
+	access         mr.Access
+	traits         uint8
+}
+
+// The traits of a call.
+const (
+	useOnce = 1 << iota
+	hasTransfer
+	noFence
+	silent
+)
+
+// place is a buffer in one of the client's arenas.
+type place struct{ arena, offset, size uint64 }
+
+// maxPlaces is one more than an operation may have, so that the node does the refusing.
+const maxPlaces = 1025
+
+// departure starts a datagram from the client, and arrival one to it.
+type (
+	departure struct{ to address }
+	arrival   struct {
+		cookie  mr.Cookie
+		arrived int64
+		from    address
+	}
+)
+
+const (
+	callSize      = int(unsafe.Sizeof(call{}))
+	placeSize     = int(unsafe.Sizeof(place{}))
+	departureSize = int(unsafe.Sizeof(departure{}))
+	arrivalSize   = int(unsafe.Sizeof(arrival{}))
+)
+
+type reply struct {
+	// value is credit, a flush's epoch, a cookie or a token.
+	value       uint64
+	peer        address
+	status      endpoint.Status
+	uncongested uint8
+
+	// An errno that is not zero means an error.
+	errno    uint16
+	sentinel uint8
+	textSize uint16
+	failed   uint16
+	text     [1024]byte
+	failures [128]failure
+}
+
+type failure struct {
+	count  uint64
+	to     address
+	status endpoint.Status
+}
+
+// address is an IP address, with IPv4 mapped and no zone, and a port.
+type address struct {
+	ip    [16]byte
+	port  uint16
+	valid uint16
+}
+
+func packAddress(a netip.AddrPort) address {
+	if !a.IsValid() {
+		return address{port: a.Port()}
+	}
+	return address{a.Addr().As16(), a.Port(), 1}
+}
+
+// unpack gives a link-local address the zone of the node's own.
+func (a address) unpack(zone string) netip.AddrPort {
+	if a.valid == 0 {
+		return netip.AddrPortFrom(netip.Addr{}, a.port)
+	}
+	ip := netip.AddrFrom16(a.ip).Unmap()
+	if zone != "" && ip.IsLinkLocalUnicast() {
+		ip = ip.WithZone(zone)
+	}
+	return netip.AddrPortFrom(ip, a.port)
+}
+
+// overlay views the start of aligned memory as a T, which must hold no pointer
+// and be valid with any bits.
+func overlay[T shared | call | place | departure | arrival](memory []byte) *T {
+	_ = memory[unsafe.Sizeof(*new(T))-1]
+	return (*T)(unsafe.Pointer(unsafe.SliceData(memory)))
+}

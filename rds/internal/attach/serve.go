@@ -1,0 +1,126 @@
+package attach
+
+import (
+	"context"
+	"math"
+
+	"github.com/gords/gords/rds/internal/endpoint"
+)
+
+// serveCall answers the call at the front of the ring, unless it was taken back.
+// An error ends the session.
+func (s *session) serveCall(body []byte) error {
+	if len(body) < callSize {
+		return errCorrupt
+	}
+	c, rest := *overlay[call](body), body[callSize:]
+	if c.places > maxPlaces || len(rest) < int(c.places)*placeSize || c.op == 0 || c.op > opClose {
+		return errCorrupt
+	}
+	stages := c.number << stageBits
+	wanted := s.shared.call.CompareAndSwap(stages|posted, stages|accepted)
+	if wanted {
+		answer := &s.shared.reply
+		answer.value, answer.failed = 0, 0
+		answer.setError(s.carryOut(&c, rest, answer))
+	}
+	s.in.skip(body)
+	s.in.publish()
+	if wanted {
+		s.shared.call.Store(stages | answered)
+	}
+	s.announce(awaitReply | awaitRoom)
+	if wanted && c.op == opClose {
+		return errClosed
+	}
+	return nil
+}
+
+func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
+	s.buffers = s.buffers[:0]
+	for range c.places {
+		buf, err := s.arenas.resolve(*overlay[place](rest))
+		if err != nil {
+			return err
+		}
+		s.buffers, rest = append(s.buffers, buf), rest[placeSize:]
+	}
+	port, to := s.proxy.Port, c.to.unpack(s.zone)
+
+	switch c.op {
+	case opAdmit:
+		// Read first, so that a revocation which overtakes the grant voids it.
+		revocations := s.shared.revocations.Load()
+		credit, err := s.proxy.Admit(to, int(min(c.value, math.MaxInt64)), c.flags&endpoint.DontWait)
+		answer.value = uint64(revocations)<<32 | uint64(credit)
+		return err
+	case opSend:
+		return port.Send(context.Background(), endpoint.Outgoing{
+			Payload: endpoint.Payload{Data: rest}, To: to, Flags: c.flags,
+			Token: c.value, Cookie: c.cookie, Transfer: s.transferOf(c),
+		})
+	case opNotification:
+		return s.nextNotification(answer)
+	case opStartFlush, opResumeFlush:
+		return s.flush(c, answer)
+	case opCancel:
+		return port.Cancel(to)
+	case opConnect:
+		return port.Connect(to)
+	case opSet:
+		return s.proxy.Set(c.option, int64(c.value))
+	case opShareArena:
+		fd, err := s.nextDescriptor()
+		if err != nil {
+			return err
+		}
+		return s.arenas.add(c.value, fd)
+	case opRegister:
+		if len(s.buffers) != 1 {
+			return errCorrupt
+		}
+		cookie, err := port.Register(s.buffers[0], c.access, c.traits&useOnce != 0)
+		answer.value = uint64(cookie)
+		return err
+	case opUnregister:
+		return port.Unregister(c.cookie)
+	case opFlushRegions:
+		return port.FlushRegions()
+	default:
+		failures, err := s.proxy.Close(s.alive)
+		answer.setFailures(failures)
+		s.vacate()
+		return err
+	}
+}
+
+func (s *session) transferOf(c *call) *endpoint.Transfer {
+	if c.traits&hasTransfer == 0 {
+		return nil
+	}
+	s.transfer = endpoint.Transfer{
+		Op: c.access, Cookie: c.remote, Offset: c.offset, Local: s.buffers,
+		NoFence: c.traits&noFence != 0, Silent: c.traits&silent != 0,
+	}
+	return &s.transfer
+}
+
+func (s *session) nextNotification(answer *reply) error {
+	n, err := s.proxy.NextNotification()
+	answer.value, answer.peer, answer.status, answer.uncongested = n.Token, packAddress(n.Peer), n.Status, 0
+	if n.Uncongested {
+		answer.uncongested = 1
+	}
+	return err
+}
+
+func (s *session) flush(c *call, answer *reply) error {
+	epoch := uint32(c.value)
+	if c.op == opStartFlush {
+		epoch = s.proxy.StartFlush()
+	}
+	failures, err := s.proxy.Flushed(epoch)
+	answer.value = uint64(epoch)
+	answer.setFailures(failures)
+	return err
+}

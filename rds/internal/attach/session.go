@@ -1,0 +1,250 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/arena"
+	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/wire"
+)
+
+const (
+	// descriptorTimeout is how long a client may take to send memory that is due.
+	descriptorTimeout = 10 * time.Second
+	// A batch is what is queued under one hold of the engine's lock.
+	batchDatagrams = 256
+	batchBytes     = 256 << 10
+)
+
+var (
+	errClientGone   = errors.New("its process has gone")
+	errNodeStopping = errors.New("the node is stopping")
+	errClosed       = errors.New("closed by its process")
+)
+
+// session is the node's end of an attached socket. One goroutine runs it, and
+// another listens to the client's bell.
+type session struct {
+	server *Server
+	conn   *net.UnixConn
+	zone   string
+	proxy  *engine.Proxy
+	vacate func()
+	// alive ends with the client, and when the node allows no more lingering.
+	alive context.Context
+	// descriptors holds what the client has sent and no call has claimed yet.
+	descriptors chan int
+
+	mailbox
+	in     consumer
+	batch  []endpoint.Outgoing
+	arenas arenas
+	// These are reused from call to call.
+	transfer endpoint.Transfer
+	buffers  [][]byte
+}
+
+// runSession serves a port until it is closed, and returns why unless the client
+// did that. The failures are those of a socket that the node's stopping closed.
+func runSession(server *Server, conn *net.UnixConn, port *engine.Port) (failures []endpoint.Failure, err error) {
+	alive, hangUp := context.WithCancel(server.stopped)
+	s := &session{
+		server: server, conn: conn, zone: port.Addr().Addr().Zone(), alive: alive,
+		vacate: sync.OnceFunc(server.vacate), descriptors: make(chan int, 1),
+	}
+	s.rung = make(chan struct{}, 1)
+	go func() { defer close(s.descriptors); defer hangUp(); s.listen() }()
+	defer s.cleanUp()
+	defer context.AfterFunc(server.stopping, func() { kick(s.rung) })()
+
+	memory, err := s.mapMemory()
+	if err != nil {
+		server.died.Add(1)
+		_, _ = port.Close() // it has sent nothing
+		return nil, err
+	}
+	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
+	s.proxy = port.Proxy(&s.mailbox)
+	err = s.pump()
+
+	switch {
+	case errors.Is(err, errClosed):
+		return nil, nil
+	case errors.Is(err, errNodeStopping):
+		_ = conn.CloseWrite() // the client learns it before the lingering
+		s.drain()
+		failures, _ = s.proxy.Close(server.stopped)
+		return failures, nil
+	case errors.Is(err, errClientGone):
+		server.died.Add(1)
+		s.drain()
+	default:
+		server.corrupt.Add(1)
+		s.shared.expelled.Store(1)
+	}
+	hangUp()
+	_, _ = s.proxy.Close(alive)
+	return nil, err
+}
+
+// cleanUp comes after the port has closed, when nothing uses the client's memory.
+func (s *session) cleanUp() {
+	s.vacate()
+	s.conn.Close()
+	for fd := range s.descriptors {
+		_ = unix.Close(fd)
+	}
+	s.arenas.unmap()
+}
+
+// listen returns when the client hangs up, or sends descriptors that nobody asked for.
+func (s *session) listen() {
+	strokes, rights := make([]byte, 256), make([]byte, unix.CmsgSpace(4))
+	for expected := true; expected; kick(s.rung) {
+		n, size, _, _, err := s.conn.ReadMsgUnix(strokes, rights)
+		if err != nil || n == 0 {
+			return
+		}
+		messages, _ := unix.ParseSocketControlMessage(rights[:size]) // the kernel wrote them
+		for i := range messages {
+			fds, _ := unix.ParseUnixRights(&messages[i])
+			for _, fd := range fds {
+				select {
+				case s.descriptors <- fd:
+				default:
+					_, expected = unix.Close(fd), false
+				}
+			}
+		}
+	}
+}
+
+// nextDescriptor returns one for the caller to close.
+func (s *session) nextDescriptor() (int, error) {
+	select {
+	case fd, ok := <-s.descriptors:
+		if !ok {
+			return -1, errClientGone
+		}
+		return fd, nil
+	case <-s.server.stopping.Done():
+		return -1, errNodeStopping
+	case <-time.After(descriptorTimeout):
+		return -1, errors.New("its memory did not arrive; if the node is out of descriptors, raise ulimit -n")
+	}
+}
+
+func (s *session) mapMemory() (memory []byte, err error) {
+	if s.bell, err = newBell(s.conn); err != nil {
+		return nil, err
+	}
+	fd, err := s.nextDescriptor()
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	if memory, err = arena.Map(fd); err != nil {
+		return nil, err
+	}
+	if len(memory) != sharedSize {
+		return nil, errors.Join(errCorrupt, unix.Munmap(memory))
+	}
+	shared := overlay[shared](memory)
+	s.shared = shared
+	s.in.cursor = cursor{data: shared.sendRing[:], own: &shared.sendTail, peer: &shared.sendHead}
+	s.out.cursor = cursor{data: shared.recvRing[:], own: &shared.recvHead, peer: &shared.recvTail}
+	return memory, nil
+}
+
+// pump does what the client asks, until the session has to end.
+func (s *session) pump() error {
+	hasWork, sleep := s.hasWork, s.sleep
+	for {
+		if err := s.ending(); err != nil {
+			return err
+		}
+		if s.shared.mark.Load() == markReached && s.shared.mark.Swap(0) == markReached {
+			s.proxy.Refill()
+		}
+		k, body, err := s.in.peek()
+		switch {
+		case err != nil:
+		case k == 0:
+			s.proxy.Idle(hasWork, sleep)
+		case k == kindCall:
+			err = s.serveCall(body)
+		default:
+			err = s.forward()
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (s *session) ending() error {
+	switch {
+	case s.server.stopping.Err() != nil:
+		return errNodeStopping
+	case s.alive.Err() != nil:
+		return errClientGone
+	}
+	return nil
+}
+
+func (s *session) hasWork() bool {
+	return !s.in.empty() || s.shared.mark.Load() == markReached || s.ending() != nil
+}
+
+func (s *session) sleep() {
+	s.shared.asleep.Store(1)
+	if !s.hasWork() {
+		select {
+		case <-s.rung:
+		case <-s.alive.Done():
+		}
+	}
+	s.shared.asleep.Store(0)
+}
+
+// forward queues the datagrams at the front of the ring, of which there is one at least.
+func (s *session) forward() (err error) {
+	s.batch = s.batch[:0]
+	for bytes := 0; len(s.batch) < batchDatagrams && bytes < batchBytes; {
+		k, body, ringErr := s.in.peek()
+		if k != kindDatagram || len(body) < departureSize || len(body) > departureSize+wire.MaxPayload {
+			if len(s.batch) == 0 {
+				err = errors.Join(errCorrupt, ringErr)
+			}
+			break
+		}
+		d := *overlay[departure](body)
+		s.batch = append(s.batch, endpoint.Outgoing{
+			Payload: endpoint.Payload{Data: body[departureSize:]}, To: d.to.unpack(s.zone),
+		})
+		bytes += len(body)
+		s.in.skip(body)
+	}
+	s.proxy.SendOnCredit(s.batch)
+	s.in.publish()
+	s.announce(awaitRoom)
+	return err
+}
+
+// drain queues what the client has sent so far, and leaves its calls unanswered.
+func (s *session) drain() {
+	for end := s.in.position + ringSize; s.in.position < end; {
+		if k, body, _ := s.in.peek(); k == kindCall {
+			s.in.skip(body)
+		} else if s.forward() != nil {
+			return
+		}
+	}
+}
