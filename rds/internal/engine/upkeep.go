@@ -115,8 +115,8 @@ func (l *link) tick() {
 }
 
 func (c *conn) worthKeeping() bool {
-	// Nothing is shared with a peer that was never heard.
-	patience := pick[ticks](c.stack == unheard, ticksPerTimeout, forgetTicks)
+	// Until a link comes up, the peer cannot know our incarnation.
+	patience := pick[ticks](c.connectedAt.IsZero(), ticksPerTimeout, forgetTicks)
 	return c.link != nil || c.flows > 0 || c.hasDatagrams() || c.node.clock-c.downSince <= patience
 }
 
