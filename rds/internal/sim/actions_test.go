@@ -59,9 +59,17 @@ func chooseActions(r *rand.Rand) (menu []action) {
 func onSocket(do func(*world, *rand.Rand, *socket)) action {
 	return func(w *world, r *rand.Rand) {
 		if open := w.openSockets(); len(open) > 0 {
-			do(w, r, oneOf(r, open...))
+			do(w, r, w.prefer(r, open))
 		}
 	}
+}
+
+// prefer picks a socket, and often one that is in focus.
+func (w *world) prefer(r *rand.Rand, open []*socket) *socket {
+	if i := r.IntN(5); i < len(w.focus) && !w.focus[i].closing {
+		return w.focus[i]
+	}
+	return oneOf(r, open...)
 }
 
 func onHost(do func(*world, *rand.Rand, *host)) action {
@@ -92,18 +100,20 @@ func sendDatagrams(w *world, r *rand.Rand, s *socket) {
 // flood sends a socket that is not reading more than its hard limit, before its
 // congestion map can come back.
 func flood(w *world, r *rand.Rand, s *socket) {
-	open := w.openSockets()
-	target := oneOf(r, open...)
-	if w.floods == 0 || s.writeBuffer < 8<<20 || target.receiving || target.process == s.process {
+	idle := slices.DeleteFunc(w.openSockets(), func(t *socket) bool { return t.receiving || t.process == s.process })
+	if w.floods == 0 || s.writeBuffer < 8<<20 || len(idle) == 0 {
 		return
 	}
 	w.floods--
+	target := oneOf(r, idle...)
 	w.expect(target.port.Set(endpoint.ReadBuffer, 1<<10))
 	s.process.host.destinations[0] = target.addr
+	// What follows should meet the flood.
+	w.focus = []*socket{s, target}
 	total := 0
 	w.sendSome(r, s, 64, 0, func() *message {
 		if total > 2*wire.MaxPayload+(400<<10) {
-			return w.newMessage(r, s, w.someDestination(r, s), spread(r, 256), nil)
+			return w.newMessage(r, s, oneOf(r, target.addr, w.someDestination(r, s)), spread(r, 256), nil)
 		}
 		size := oneOf(r, spread(r, 256), r.IntN(256<<10), r.IntN(256<<10), wire.MaxPayload>>r.IntN(8))
 		total += size
@@ -197,5 +207,21 @@ func removeDevice(w *world, r *rand.Rand, h *host) {
 
 // wait lets enough time pass for backoffs, heartbeats and timeouts.
 func wait(w *world, r *rand.Rand) {
+	if r.IntN(32) == 0 {
+		outlast(w, oneOf(r, w.hosts...))
+		return
+	}
 	w.pass(oneOf(r, 50*time.Millisecond, 1200*time.Millisecond, 1200*time.Millisecond, 4*time.Second, peerTimeout+3*time.Second))
+}
+
+// outlast cuts a host off for so long that idle connections are forgotten, which
+// to the other end is a restart.
+func outlast(w *world, h *host) {
+	const outage = 63 * peerTimeout
+	w.logf("%v is cut off for %v", h.addr, outage)
+	w.network.isolate(h.addr, outage)
+	for _, h := range w.hosts {
+		h.forgetful = true
+	}
+	w.pass(outage)
 }

@@ -148,7 +148,7 @@ func (w *world) checkWhole(m *message, in endpoint.Incoming) {
 func (w *world) arrived(m *message, s *socket, call stamp) {
 	f := m.flow
 	// Linux's protocol cannot keep a restarted peer from getting a repeat.
-	if m.receiver == s.process || m.receiver != nil && !f.plain() {
+	if m.receiver != nil && (!f.plain() || m.receiver == s.process && !f.peer.forgetful) {
 		w.failf("once: %v arrived twice", m)
 	}
 	if m.receiver != nil {
@@ -174,13 +174,13 @@ func (m *message) mayFail(status endpoint.Status) bool {
 		return slot >= portCount || slot >= 0 && peer.unboundUntil[slot] > m.begun
 	case endpoint.PeerRestarted:
 		met := s.process.met[connection{peer.process, s.tos}]
-		return peer.restartedAt > s.process.bootedAt && (f.plain() || met < peer.restartedAt || met > m.begun)
+		return peer.forgetful || peer.restartedAt > s.process.bootedAt && (f.plain() || met < peer.restartedAt || met > m.begun)
 	case endpoint.Canceled:
 		return f.cancels > 0 || f.canceledAt > m.begun
 	case endpoint.Undelivered:
 		return s.closing
 	case endpoint.RemoteError:
-		return m.op != nil && m.op.mayBeRefused()
+		return m.op != nil && m.op.mayBeRefused(s.process)
 	}
 	return m.op != nil
 }

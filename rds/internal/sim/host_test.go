@@ -43,6 +43,8 @@ type host struct {
 
 	process  *process // nil while none runs
 	stopping bool
+	// forgetful means that enough time has passed for it to forget a peer.
+	forgetful bool
 	// restartedAt is when its peers last had reason to think it new, and
 	// unboundUntil when each port last had no socket.
 	restartedAt  stamp
@@ -54,6 +56,8 @@ type process struct {
 	host     *host
 	node     *engine.Node
 	bootedAt stamp
+	// emulates says that it does RDMA operations which no device can.
+	emulates bool
 	sockets  [portCount]*socket
 	// calls counts the calls that have not returned, and closes those of Close.
 	calls, closes sync.WaitGroup
@@ -92,6 +96,7 @@ func (w *world) boot(r *rand.Rand, h *host) {
 		panic(err)
 	}
 	h.process = &process{host: h, node: node, bootedAt: w.now(), met: map[connection]stamp{}}
+	h.process.emulates = config.Offer == nil || config.Offer.Features&ext.FeatureRDMA != 0
 	if h.restartedAt != 0 {
 		h.restartedAt = w.now()
 	}

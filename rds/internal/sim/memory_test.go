@@ -69,13 +69,15 @@ func (op *operation) String() string {
 		kind, len(op.local.buf), op.Offset, op.region.id, op.Silent, op.NoFence, op.illegal)
 }
 
-func (op *operation) mayBeRefused() bool {
+func (op *operation) mayBeRefused(by *process) bool {
 	r := op.region
 	others := r.spenders
 	if !op.Silent {
 		others--
 	}
-	return op.illegal || r.freeing || r.owner.closing || r.useOnce && others > 0
+	// The key may be one that no device holds.
+	deviceOnly := by.host.hasDevice && (!by.emulates || !r.owner.process.emulates)
+	return op.illegal || deviceOnly || r.freeing || r.owner.closing || r.useOnce && others > 0
 }
 
 // remote returns the operation's part of memory that is laid out like its region.

@@ -67,7 +67,7 @@ func useOneThread(t *testing.T) {
 // exercised lists the counters that a few hundred seeds must move, or the
 // simulation no longer reaches what it is there to test.
 var exercised = []string{
-	"conn_peer_restarted", "conn_timed_out", "tcp_sndbuf_full", "send_retransmitted", "recv_drop_old_seq",
+	"conn_peer_restarted", "conn_timed_out", "conn_forgotten", "tcp_sndbuf_full", "send_retransmitted", "recv_drop_old_seq",
 	"cong_send_blocked", "cong_send_error", "send_deferred", "recv_drop_unread", "recv_rdma_bytes",
 	"send_fail_refused", "send_fail_peer_restarted", "send_fail_canceled", "send_fail_undelivered",
 	"send_fail_remote_error", "send_fail_dropped", "send_fail_unsupported",

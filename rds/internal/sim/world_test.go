@@ -34,6 +34,7 @@ type world struct {
 	hosts    []*host
 	services []uint8
 	floods   int // how many more there may be
+	focus    []*socket
 	flows    []*flow
 	messages []*message
 	labels   map[label]*message
