@@ -1,0 +1,116 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/rds"
+)
+
+// These tests attach eBPF programs, load modules and make the network lose
+// packets, so they run only in the kernel suite's guests. The second guest has
+// the kernel's rds_tcp.
+
+var guestAddr, peerAddr = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
+
+func needGuest(t *testing.T) {
+	t.Helper()
+	if os.Getenv("GORDS_GUEST") != "1" {
+		t.Skip("runs only in a guest: go run ./test/kernel info")
+	}
+}
+
+func shell(t *testing.T, script string) {
+	t.Helper()
+	if out, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
+		t.Fatalf("%s: %v\n%s", script, err, out)
+	}
+}
+
+func TestGuestTraceShowsOurLinks(t *testing.T) {
+	needGuest(t)
+	addrs, config := testnet.Addrs(t, 2), &rds.Config{Port: 17000}
+	node, from := listen(t, addrs[0], config)
+	_, to := listen(t, addrs[1], config)
+	trace := background(t, "--trace")
+	trace.await(t, `tracing TCP links on ports \[16385 17000 18634\]`)
+	link := fmt.Sprintf(`gords +tcp +%v:\d+ +%v:17000 +`, addrs[0], addrs[1])
+
+	deliver(t, from, to.Addr())
+	trace.await(t, "connect +"+link+"dialled by this end")
+
+	shell(t, "tc qdisc add dev lo root netem loss 100%")
+	t.Cleanup(func() { shell(t, "tc qdisc delete dev lo root || true") })
+	must(t, from.SendMsg(t.Context(), &rds.Message{Addr: to.Addr(), Data: make([]byte, 1000)}))
+	trace.await(t, "retransmit +"+link+`\d+ bytes`)
+	shell(t, "tc qdisc delete dev lo root")
+	deliver(t, from, to.Addr())
+
+	must(t, node.Reset(addrs[1], 0))
+	trace.await(t, "reset +"+link+"sent by this end", fmt.Sprintf(`reset +gords +tcp +%v:17000 .* received from the peer`, addrs[1]))
+
+	expect(t, "", 0, "running")
+	rdsInfo(t, "--check")
+	if afrds.Loaded() {
+		t.Error("rds-info has loaded the kernel's RDS")
+	}
+}
+
+func TestGuestKernelIsListedAndTraced(t *testing.T) {
+	needGuest(t)
+	trace := background(t, "--trace")
+	trace.await(t, "tracing TCP links")
+	shell(t, "modprobe rds_tcp")
+	t.Cleanup(func() { shell(t, "rmmod rds_tcp rds") })
+	trace.await(t, "tracing drops of the kernel's RDS")
+
+	s, err := afrds.Listen(netip.AddrPortFrom(guestAddr, 4000), afrds.Config{Transport: afrds.TransportTCP})
+	must(t, err)
+	defer s.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
+	defer cancel()
+	must(t, s.Send(ctx, &afrds.Message{Addr: netip.AddrPortFrom(peerAddr, 0)}))
+	trace.await(t, `connect +kernel tcp +192.0.2.1:\d+ +192.0.2.2:16385 `)
+	eventually(t, "", "no node runs", `^kernel +kernel +running`, `192.0.2.1 +192.0.2.2 +0 +\d+ +\d+ --C-`,
+		`192.0.2.1 +\d+ +192.0.2.2 16385 +48 `, ` send_queued +[1-9]`,
+		fmt.Sprintf(`192.0.2.1 +4000 +0.0.0.0 +0 +\d+ +\d+ +[1-9]\d* +0 +%d +rds-info.test`, os.Getpid()),
+		`192.0.2.1 +4000 +192.0.2.2 +0 +0 +\d+ +0$`) // the pong, which we have not read
+	expect(t, "--check", 0, "rds_tcp holds TCP port 16385")
+
+	shell(t, "ss -K dst 192.0.2.2")
+	trace.await(t, `reset +kernel tcp +192.0.2.1:\d+ +192.0.2.2:16385 +sent`,
+		`drop +kernel tcp +192.0.2.1 +192.0.2.2 +in rds_tcp_state_change, called by tcp_`)
+}
+
+func TestGuestCheckFindsSoftRoCE(t *testing.T) {
+	needGuest(t)
+	expect(t, "--check", 0, `^ok +library +libibverbs.so.1 is /`, `^ok +gid +rxe0/1 192.0.2.1 RoCE v2 eth0`, "can do RDMA")
+}
+
+func TestGuestUserIsToldWhatPrivilegeIsMissing(t *testing.T) {
+	needGuest(t)
+	listen(t, testnet.Addr(t), nil)
+	for _, c := range []struct {
+		flag string
+		held []uintptr
+		want string
+	}{
+		{"--trace", []uintptr{unix.CAP_BPF}, "tracing needs CAP_PERFMON, which"},
+		{"--why", nil, fmt.Sprintf(`embedded +denied +%d (?s:.*)admits only uid 0`, os.Getpid())},
+	} {
+		cmd := role("rds-info", c.flag)
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}, AmbientCaps: c.held}
+		if out, err := cmd.CombinedOutput(); !matches(string(out), []string{c.want}) {
+			t.Errorf("%s: want %q, got %v:\n%s", c.flag, c.want, err, out)
+		}
+	}
+}

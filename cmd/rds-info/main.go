@@ -1,0 +1,141 @@
+// Command rds-info shows the state of RDS in this network namespace: that of
+// every gords node, and of the kernel's RDS if it is loaded. See docs/rds-info.md.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/signal"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/internal/cli"
+	"github.com/gords/gords/internal/info"
+	"github.com/gords/gords/internal/rdmacheck"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	context.AfterFunc(ctx, stop) // a second signal ends us even in a blocked write
+	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
+}
+
+// errReported makes the exit status 1 after the output has said why.
+var errReported = errors.New("reported")
+
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	c := &command{Command: cli.New("rds-info", synopsis, stdout, stderr)}
+	if status, ok := c.parse(args); !ok {
+		return status
+	}
+	var err error
+	switch {
+	case c.check:
+		err = c.runCheck()
+	case c.trace:
+		err = c.runTrace(ctx)
+	case c.Changed("metrics"):
+		err = c.runMetrics(ctx)
+	case c.watch && c.json:
+		err = c.streamJSON(ctx)
+	case c.watch:
+		err = info.Watch(ctx, stdout, c.query, c.options, c.interval)
+	default:
+		err = c.runOnce(ctx)
+	}
+	switch {
+	case err == nil:
+		return 0
+	case errors.Is(err, errReported), errors.Is(err, context.Canceled):
+		return 1
+	default:
+		return c.Fail(err)
+	}
+}
+
+func (c *command) warn(text string) { fmt.Fprintf(c.Stderr, "%s: %s\n", c.Name(), text) }
+
+func (c *command) runOnce(ctx context.Context) error {
+	report, err := info.Collect(ctx, c.query)
+	if err != nil {
+		return err
+	}
+	var warnings []string
+	if c.json {
+		err = report.WriteJSON(c.Stdout, c.options)
+	} else if len(report.Nodes) > 0 {
+		warnings, err = report.WriteTables(c.Stdout, c.options)
+	}
+	for _, warning := range warnings {
+		c.warn(warning)
+	}
+
+	absent := "no node runs in this network namespace"
+	if c.query.Only != nil {
+		absent = fmt.Sprintf("no node runs on %v", c.query.Only)
+	}
+	switch {
+	case err != nil:
+		return err
+	case len(report.Nodes) == 0 && c.query.OnlyKernel:
+		return errors.New("the kernel's RDS is not loaded")
+	case len(report.Nodes) == 0:
+		return errors.New(absent + ", and the kernel's RDS is not loaded")
+	case c.Changed("key") && len(report.Regions) == 0:
+		return fmt.Errorf("no region has the key %v; it was spent or freed, or is on another host", &c.keys)
+	case !c.query.OnlyKernel && !slices.ContainsFunc(report.Nodes, func(n info.Node) bool { return n.Kind != info.Kernel }):
+		c.warn(absent + "; this is the kernel's RDS")
+	}
+	return nil
+}
+
+func (c *command) streamJSON(ctx context.Context) error {
+	for tick := time.Tick(c.interval); ; {
+		report, err := info.Collect(ctx, c.query)
+		if err == nil {
+			err = report.WriteJSON(c.Stdout, c.options)
+		}
+		if err != nil && ctx.Err() == nil {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick:
+		}
+	}
+}
+
+func (c *command) runMetrics(ctx context.Context) error {
+	const advice = "--metrics needs a free local address, such as 127.0.0.1:9385"
+	if c.metrics == "" { // Listen would take that for all addresses
+		return errors.New(advice)
+	}
+	listener, err := net.Listen("tcp", c.metrics)
+	if err != nil {
+		return fmt.Errorf("%s: %w", advice, err)
+	}
+	c.warn(fmt.Sprintf("serving http://%v/metrics", listener.Addr()))
+	return info.ServeMetrics(ctx, listener, info.Query{Only: c.query.Only, OnlyKernel: c.query.OnlyKernel})
+}
+
+func (c *command) runCheck() error {
+	result, err := rdmacheck.Run(c.nodePort)
+	switch {
+	case err != nil:
+		return err
+	case c.json:
+		err = info.WriteJSONLine(c.Stdout, result)
+	default:
+		err = result.WriteText(c.Stdout)
+	}
+	if err == nil && !result.RDMA {
+		return errReported
+	}
+	return err
+}

@@ -1,0 +1,197 @@
+package info
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/gords/gords/internal/control"
+)
+
+// panel is a part of the live screen: a title, and lines of which the first
+// matter most.
+type panel struct {
+	title string
+	lines []string
+}
+
+// dashboard shares height lines among its panels, with trouble and traffic at
+// the top of each. A height of 0 has no limit. The lines are safe for a terminal.
+func (v *view) dashboard(height int) []string {
+	panels := []panel{
+		{"Findings:", briefFindings(v.Findings, 3)}, {"Nodes:", v.nodeRates()}, {"Peers:", v.peerRates()},
+		{"Sockets:", v.fullestSockets()}, {"Counters:", v.movingCounters()},
+	}
+	const overhead = 2 // an empty line and the title
+	shares, room := make([]int, len(panels)), height-overhead*len(panels)
+	for grown := true; grown; {
+		grown = false
+		for i, p := range panels {
+			if shares[i] < len(p.lines) && (room > 0 || height == 0) {
+				shares[i], room, grown = shares[i]+1, room-1, true
+			}
+		}
+	}
+	var lines []string
+	for i, p := range panels {
+		if cut := len(p.lines) - shares[i]; cut > 0 {
+			p.title += fmt.Sprintf(" (%d more do not fit)", cut)
+		}
+		lines = append(lines, "", p.title)
+		for _, line := range p.lines[:shares[i]] {
+			lines = append(lines, control.Printable(line))
+		}
+	}
+	return lines
+}
+
+// rate is 0 for a value that went back, as it does when a node restarts.
+func (v *view) rate(now, before uint64) float64 {
+	elapsed := v.Time.Sub(v.earlier.Time).Seconds()
+	if now <= before || elapsed <= 0 {
+		return 0
+	}
+	return float64(now-before) / elapsed
+}
+
+// counterRates returns the rates of the nodes that answered both times.
+func (v *view) counterRates() map[string]map[string]float64 {
+	before := map[string]Node{}
+	for _, n := range v.earlier.Nodes {
+		before[n.Name] = n
+	}
+	rates := map[string]map[string]float64{}
+	for _, n := range v.Nodes {
+		if old := before[n.Name]; old.Counters != nil && old.PID == n.PID {
+			rates[n.Name] = map[string]float64{}
+			for name, value := range n.Counters {
+				rates[n.Name][name] = v.rate(value, old.Counters[name])
+			}
+		}
+	}
+	return rates
+}
+
+func (v *view) nodeRates() []string {
+	shown := []struct{ heading, counter string }{
+		{"Tx/s", "send_queued"}, {"Rx/s", "recv_queued"}, {"TxB/s", "copy_from_user"}, {"RxB/s", "copy_to_user"},
+		{"RdmaB/s", "send_rdma_bytes"}, {"Resets/s", "conn_reset"},
+	}
+	g := grid{columns: []column{{"Node", left}, {"Status", left}, {"Pid", right}, {"Regions", right}}}
+	for _, s := range shown {
+		g.columns = append(g.columns, column{s.heading, max(len(s.heading), rateWidth)})
+	}
+	g.columns = append(g.columns, column{"Comm", 0})
+	regions := map[string]int{}
+	for _, p := range v.Pools {
+		regions[p.Node] += p.InUse
+	}
+	rates := v.counterRates()
+	for _, n := range v.Nodes {
+		row := []string{n.Name, string(n.Status), number(n.PID), number(regions[n.Name])}
+		for _, s := range shown {
+			row = append(row, scaled(rates[n.Name][s.counter]))
+		}
+		g.add(append(row, word(n.Comm))...)
+	}
+	return g.lines()
+}
+
+func (v *view) peerRates() []string {
+	type identity struct {
+		Origin
+		peer      netip.Addr
+		tos       uint8
+		transport string // the kernel has a connection on each
+	}
+	identify := func(c *Connection) identity { return identity{c.Origin, c.Peer, c.TOS, c.Transport} }
+	before := map[identity]*Connection{}
+	for i := range v.earlier.Connections {
+		before[identify(&v.earlier.Connections[i])] = &v.earlier.Connections[i]
+	}
+	type row struct {
+		*Connection
+		troubled bool
+		tx, rx   float64
+	}
+	rows := make([]row, len(v.Connections))
+	for i := range v.Connections {
+		c := &v.Connections[i]
+		old := cmp.Or(before[identify(c)], c)
+		troubled := len(c.CongestedPorts) > 0 || c.OldestAge >= stalledAfter || c.State != "up" && c.Unacknowledged > 0
+		rows[i] = row{c, troubled, v.rate(c.NextSend, old.NextSend), v.rate(c.NextRecv, old.NextRecv)}
+	}
+	slices.SortStableFunc(rows, func(a, b row) int {
+		return cmp.Or(trueFirst(a.troubled, b.troubled), cmp.Compare(b.tx+b.rx, a.tx+a.rx))
+	})
+	g := grid{columns: []column{
+		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", left}, {"Trans", left},
+		{"Tx/s", rateWidth}, {"Rx/s", rateWidth}, {"RTT", rateWidth}, {"Unacked", right}, {"Oldest", right}, {"CongPorts", 0},
+	}}
+	for _, c := range rows {
+		g.add(c.Local.String(), c.Peer.String(), number(c.TOS), word(c.State), c.transport(), scaled(c.tx), scaled(c.rx),
+			measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
+	}
+	return g.lines()
+}
+
+func (v *view) fullestSockets() []string {
+	sockets := slices.DeleteFunc(slices.Clone(v.Sockets), func(s Socket) bool { return s.Port == 0 })
+	slices.SortStableFunc(sockets, func(a, b Socket) int {
+		return cmp.Or(trueFirst(a.Congested, b.Congested), cmp.Compare(b.Unread, a.Unread))
+	})
+	g := grid{columns: []column{
+		{"Socket", left}, {"Unread", 8}, {"RcvBuf", 8}, {"Unacked", 8}, {"SndBuf", 8}, {"Cong", right}, {"Pid", right}, {"Comm", 0},
+	}}
+	for _, s := range sockets {
+		g.add(netip.AddrPortFrom(s.Local, s.Port).String(), number(s.Unread), number(s.ReadBuffer),
+			number(s.Unacknowledged), number(s.WriteBuffer), s.congestion(), number(s.PID), word(s.Comm))
+	}
+	return g.lines()
+}
+
+// movingCounters leaves out the counters that stand still.
+func (v *view) movingCounters() []string {
+	sums := map[string]float64{}
+	for _, rates := range v.counterRates() {
+		for name, rate := range rates {
+			sums[name] += rate
+		}
+	}
+	totals := v.totals()
+	g := grid{columns: []column{{"CounterName", -32}, {"Value", 16}, {"Rate/s", 8}}}
+	for _, name := range slices.Sorted(maps.Keys(sums)) {
+		if sums[name] > 0 {
+			g.add(name, number(totals[name]), scaled(sums[name]))
+		}
+	}
+	return g.lines()
+}
+
+func trueFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
+		return -1
+	default:
+		return 1
+	}
+}
+
+// rateWidth fits any result of scaled, so that columns do not jump about.
+const rateWidth = 6
+
+func scaled(rate float64) string {
+	if rate < 999.5 {
+		return fmt.Sprintf("%.0f", rate)
+	}
+	const units = "kMGTPE"
+	unit := 0
+	for rate /= 1000; rate >= 999.95 && unit < len(units)-1; rate /= 1000 {
+		unit++
+	}
+	return fmt.Sprintf("%.1f%c", rate, units[unit])
+}

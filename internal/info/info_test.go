@@ -1,0 +1,335 @@
+package info
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+	"unicode/utf8"
+
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+	"go.uber.org/goleak"
+
+	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+var (
+	noon        = time.Date(2026, 3, 4, 12, 0, 0, 0, time.Local)
+	local, peer = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
+)
+
+const sampleNode, samplePID = "192.0.2.1:16385", 77
+
+// sampleState has a row for each section, and nothing wrong.
+func sampleState() *rds.NodeState {
+	return &rds.NodeState{
+		Counters: map[string]uint64{"send_queued": 1000, "conn_reset": 0},
+		Sockets:  []rds.SocketState{{Port: 4000, PID: samplePID, ReadBuffer: 2000, WriteBuffer: 3000}},
+		Connections: []rds.ConnectionState{
+			{
+				Peer: peer, State: "up", Transport: "tcp", TransportReason: "no device", Stack: "gords", Version: "1.0",
+				Features: []string{"acks", "heartbeats"}, NextSend: 11, NextRecv: 22, Sending: true, RoundTrip: 42 * time.Microsecond,
+				Link: rds.LinkState{LocalPort: 40000, RemotePort: 16385, HeaderRemain: 48, Written: 500, Unconfirmed: 100},
+			},
+			{Peer: peer.Next(), TOS: 4, State: "up", Transport: "rdma", Link: rds.LinkState{
+				LocalGID: local, RemoteGID: peer.Next(), LocalQP: 17, RemoteQP: 18, SendSlots: 64, RecvSlots: 32, SendSGEs: 1,
+			}},
+		},
+		Pools: []mr.Pool{{Class: "8K", Limit: 2048, InUse: 1, Peak: 3, Bytes: 4096, Flushes: 5, Exhausted: 6}},
+		Regions: []mr.Region{
+			{Key: 0xabc, Port: 4000, Size: 4096, Access: mr.RemoteWrite, UseOnce: true, State: "software", Age: 1500 * time.Millisecond},
+		},
+		Refusals:  []rds.Refusal{{Peer: peer, Reason: "not allowed", Count: 2, At: noon.Add(-time.Hour)}},
+		Datagrams: []rds.DatagramState{{Queue: sendQueue, Port: 4000, Remote: netip.AddrPortFrom(peer, 9), Seq: 10, Size: 64}},
+	}
+}
+
+func reportOf(state *rds.NodeState, p Process) *Report {
+	r := &Report{Time: noon, Nodes: []Node{{
+		Name: sampleNode, Kind: "embedded", Status: Running, PID: samplePID, Process: p,
+		RDMAError: state.RDMAError, Counters: state.Counters,
+	}}}
+	r.add(Origin{sampleNode, local}, state, &Query{Regions: &AllKeys}, processes{samplePID: p})
+	r.Findings = r.diagnose()
+	return r
+}
+
+func tables(tb testing.TB, r *Report, o Options) (text string, warnings []string) {
+	tb.Helper()
+	var out strings.Builder
+	warnings, err := r.WriteTables(&out, o)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return out.String(), warnings
+}
+
+func wantAll(tb testing.TB, text string, wanted ...string) {
+	tb.Helper()
+	for _, want := range wanted {
+		if !strings.Contains(text, want) {
+			tb.Errorf("no %q in\n%s", want, text)
+		}
+	}
+}
+
+func TestSectionsHaveTheLayoutOfTheCTool(t *testing.T) {
+	const (
+		ib     = "%15v %15v %4v %3v %32v %32v %10v %10v"
+		tcp    = "%15v %5v %15v %5v %10v %10v %10v %10v %10v\n"
+		socket = "%15v %5v %15v %5v %10v %10v %8v %8v %10v %16v\n"
+		conn   = "%15v %15v %4v %16v %16v %4v\n"
+		queue  = "%15v %5v %15v %5v %4v %16v %10v\n"
+	)
+	f := fmt.Sprintf
+	queueHeading := f(queue, "LocalAddr", "LPort", "RemoteAddr", "RPort", "Tos", "Seq", "Bytes")
+	want := "\nRDS IB Connections:\n" +
+		f(ib+"\n", "LocalAddr", "RemoteAddr", "Tos", "SL", "LocalDev", "RemoteDev", "SrcQPNo", "DstQPNo") +
+		f(ib, local, "192.0.2.3", 4, 0, "::ffff:192.0.2.1", "::ffff:192.0.2.3", 17, 18) +
+		"  send_wr=64, recv_wr=32, send_sge=1, rdma_mr_max=2048, rdma_mr_size=256, cache_allocs=0\n" +
+		"\nTCP Connections:\n" +
+		f(tcp, "LocalAddr", "LPort", "RemoteAddr", "RPort", "HdrRemain", "DataRemain", "SentNxt", "ExpectUna", "SeenUna") +
+		f(tcp, local, 40000, peer, 16385, 48, 0, 500, 500, 400) +
+		"\nCounters:\n" + f("%32v %16v\n%32v %16v\n%32v %16v\n", "CounterName", "Value", "conn_reset", 0, "send_queued", 1000) +
+		"\nRDS Sockets:\n" +
+		f(socket, "BoundAddr", "BPort", "ConnAddr", "CPort", "SndBuf", "RcvBuf", "Inode", "Cong", "Pid", "Comm") +
+		f(socket, local, 4000, "0.0.0.0", 0, 3000, 2000, 0, 0, samplePID, "server") +
+		"\nRDS Connections:\n" + f(conn, "LocalAddr", "RemoteAddr", "Tos", "NextTX", "NextRX", "Flgs") +
+		f(conn, local, peer, 0, 11, 22, "s-C-") + f(conn, local, "192.0.2.3", 4, 0, 0, "--C-") +
+		"\nReceive Message Queue:\n" + queueHeading +
+		"\nSend Message Queue:\n" + queueHeading + f(queue, local, 4000, peer, 9, 0, 10, 64) +
+		"\nRetransmit Message Queue:\n" + queueHeading
+	r := reportOf(sampleState(), Process{Comm: "server"})
+	r.IBConnections[0].RegionPages = 256 // whatever this host's page size
+	got, _ := tables(t, r, Options{Verbose: true, Flags: []string{
+		"retransmit-queue", "send-queue", "recv-queue", "connections", "sockets", "counters", "tcp", "ib",
+	}})
+	if got != want {
+		t.Errorf("got\n%s\nwant\n%s", got, want)
+	}
+}
+
+func TestPathsPeersAndRegionsShowTheirFacts(t *testing.T) {
+	state := sampleState()
+	c := &state.Connections[0]
+	c.DroppedAt, c.ConnectedAt, c.DropReason = noon.Add(-20*time.Second), noon.Add(-15*time.Second), "reset by peer"
+	c.Unacknowledged, c.OldestAge, c.CongestedPorts = 2, time.Second, []uint16{1, 2, 3, 4, 5, 6}
+	text, _ := tables(t, reportOf(state, Process{}), Options{Flags: []string{"paths", "peers", "memory"}})
+	zone := noon.Format("MST")
+	wantAll(t, text, "\n\t      LocalAddr      RemoteAddr  Tos   Trans\n", "\nP    Connected@               Attempt@ ")
+	wantAll(t, strings.Join(strings.Fields(text), " "),
+		"0 03/04/26 11:59:45 "+zone+" --- 03/04/26 11:59:40 "+zone+" 0 s-C- 5 reset by peer",
+		"192.0.2.1 0x00000abc 4000 77 4096 -w yes software 1.5s",
+		"192.0.2.1 192.0.2.2 2 1h0m0s not allowed",
+		"192.0.2.1 8K 2048 1 0 3 4096 5 6",
+		"192.0.2.1 192.0.2.2 0 up tcp gords 1.0 42us 2 1s 1,2,3,4,+2 transport: no device "+
+			"features: acks, heartbeats last drop: 20s ago: reset by peer")
+}
+
+func TestIPv6RowsNeedTheFlagAndAreNotHiddenInSilence(t *testing.T) {
+	r := reportOf(sampleState(), Process{})
+	r.Sockets[0].Local = netip.MustParseAddr("2001:db8::1")
+	text, warnings := tables(t, r, Options{Flags: []string{"sockets"}})
+	if strings.Contains(text, "2001:db8::1") || len(warnings) != 1 || !strings.Contains(warnings[0], "-a") {
+		t.Errorf("got %s\nand %q", text, warnings)
+	}
+	text, _ = tables(t, r, Options{Flags: []string{"sockets"}, IPv6: true})
+	wantAll(t, text, fmt.Sprintf("\n%37s  4000 %37s ", "2001:db8::1", "::"))
+}
+
+func TestFindingsNameCausesFirst(t *testing.T) {
+	if found := reportOf(sampleState(), Process{}).Findings; len(found) != 0 {
+		t.Errorf("a healthy node has %v", found)
+	}
+	state := sampleState()
+	state.Sockets[0].Congested, state.Sockets[0].Unread = true, 2500
+	state.Refusals[0].At = noon.Add(-time.Second)
+	state.Pools = append(state.Pools, mr.Pool{Class: "1M", Limit: 2048, InUse: 2047})
+	state.Connections = []rds.ConnectionState{
+		{Peer: peer, State: "up", Transport: "tcp", DroppedAt: noon.Add(-time.Minute), DropReason: "device removed"},
+		{Peer: peer, State: "up", DroppedAt: noon.Add(-time.Hour), DropReason: "long ago"},
+		{Peer: peer, State: "up", Unacknowledged: 3, OldestAge: 5 * time.Second},
+		{Peer: peer, State: "up", TOS: 2, CongestedPorts: []uint16{9}},
+		{
+			Peer: peer, State: "down", Unacknowledged: 1, DroppedAt: noon.Add(-time.Hour), DropReason: "silent for 10s",
+			Attempts: 7, ConnectError: "connection refused",
+		},
+	}
+	want := []string{
+		"not-reading pid 77 (db) is not reading 192.0.2.1:4000, or too slowly: 2500 bytes are unread",
+		"pool-full 192.0.2.1 uses all 2048 regions",
+		"refused 192.0.2.1 refused a link of 192.0.2.2 1s ago (2 in all): not allowed",
+		"down 192.0.2.1 -> 192.0.2.2 is down with 1 datagram waiting; it dropped 1h0m0s ago: silent for 10s; after 7 attempts: connection refused",
+		"held-back 192.0.2.1 -> 192.0.2.2 (TOS 2): the peer is not reading port 9",
+		"stalled 192.0.2.1 -> 192.0.2.2 is up, but has acknowledged nothing for 5s (3 datagrams waiting)",
+		"dropped 192.0.2.1 -> 192.0.2.2 dropped 1m0s ago: device removed; it is up again on tcp",
+	}
+	found := reportOf(state, Process{Comm: "db"}).Findings
+	if !slices.EqualFunc(found, want, func(f Finding, want string) bool { return strings.HasPrefix(f.Kind+" "+f.Text, want) }) {
+		t.Errorf("got %q", briefFindings(found, 10))
+	}
+	if f := reportOf(state, Process{Comm: "db", Stopped: true}).Findings[0]; f.Kind != "stopped" || f.PID != samplePID {
+		t.Errorf("a stopped reader gave %+v", f)
+	}
+	if lines := briefFindings(slices.Repeat(found[:1], 1000), 3); len(lines) != 4 || !strings.Contains(lines[3], "997 more") {
+		t.Errorf("a thousand findings gave %q", lines)
+	}
+}
+
+func TestKernelTablesJoinTheSameSections(t *testing.T) {
+	bound, remote := netip.AddrPortFrom(local, 5), netip.AddrPortFrom(peer, 6)
+	nowhere := netip.AddrPortFrom(netip.IPv6Unspecified(), 0)
+	r := &Report{}
+	r.addKernelTables(&kernelTables{
+		sockets: []afrds.SocketInfo{
+			{Bound: bound, Connected: nowhere, ReceiveBuffer: 100, SendBuffer: 200, Inode: 9},
+			{Bound: nowhere, Connected: nowhere, ReceiveBuffer: 100, SendBuffer: 200, Inode: 10},
+		},
+		connections: []afrds.Connection{{Local: local, Remote: peer, Transport: "infiniband", Connecting: true}},
+		queues: map[string][]afrds.QueuedMessage{
+			receiveQueue: {{Local: bound, Remote: remote, Bytes: 101}},
+			sendQueue:    {{Local: bound, Remote: remote, Bytes: 1}},
+		},
+	}, &Query{}, map[uint64]int{9: samplePID}, processes{samplePID: {Comm: "oracle"}})
+	r.Findings = r.diagnose()
+	text, _ := tables(t, r, Options{})
+	wantAll(t, strings.Join(strings.Fields(text), " "),
+		"192.0.2.1 5 0.0.0.0 0 200 100 9 1 77 oracle 0.0.0.0 0 0.0.0.0 0 200 100 10 0 0 -", "0 0 -c--", "connecting rdma",
+		"pid 77 (oracle) is not reading 192.0.2.1:5", "is down with 1 datagram waiting")
+}
+
+func TestJSONHasTheChosenKeys(t *testing.T) {
+	var out bytes.Buffer
+	if err := reportOf(sampleState(), Process{}).WriteJSON(&out, Options{Flags: []string{"memory", "recv-queue"}}); err != nil {
+		t.Fatal(err)
+	}
+	wantAll(t, out.String(), `"findings":[]`, `"datagrams":[]`, `"node":"192.0.2.1:16385","local":"192.0.2.1","key":2748,`)
+	if text := out.String(); strings.Contains(text, `"sockets"`) || strings.Contains(text, `"counters"`) {
+		t.Errorf("got more than was asked for: %s", text)
+	}
+}
+
+func TestDashboardShowsRatesAndFitsTheScreen(t *testing.T) {
+	state := sampleState()
+	for i := range 100 {
+		state.Connections = append(state.Connections, rds.ConnectionState{Peer: netip.AddrFrom4([4]byte{10, 0, 0, byte(i)}), State: "up"})
+	}
+	earlier := reportOf(state, Process{})
+	state.Counters = map[string]uint64{"send_queued": 4000}
+	state.Connections[50].NextSend += 6e6
+	state.Connections[0].NextSend = 1 // the peer has restarted
+	v := view{Report: reportOf(state, Process{}), earlier: earlier}
+	v.Time = noon.Add(2 * time.Second)
+	lines := v.frame("heading", 24)
+	if len(lines) != 24 {
+		t.Errorf("%d lines for a screen of 24", len(lines))
+	}
+	wantAll(t, strings.Join(strings.Fields(strings.Join(lines, " ")), " "),
+		"running 77 1 1.5k 0", "CongPorts 192.0.2.1 10.0.0.48 0 up - 3.0M 0", "192.0.2.2 0 up tcp 0 0", "send_queued 4000 1.5k")
+}
+
+func scrape(tb testing.TB, r *Report) string {
+	tb.Helper()
+	response := httptest.NewRecorder()
+	r.metricsHandler().ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	text := response.Body.String()
+	parser := expfmt.NewTextParser(model.LegacyValidation)
+	if _, err := parser.TextToMetricFamilies(strings.NewReader(text)); err != nil || response.Code != http.StatusOK {
+		tb.Fatalf("status %d, %v:\n%s", response.Code, err, text)
+	}
+	return text
+}
+
+func TestMetricsSurviveRepeatedRowsAndClashingNames(t *testing.T) {
+	state := sampleState()
+	state.Sockets = append(state.Sockets, state.Sockets...)
+	state.Counters["pool_flushes"] = 99
+	wantAll(t, scrape(t, reportOf(state, Process{Comm: "db"})),
+		"# TYPE rds_send_queued_total counter\n"+`rds_send_queued_total{node="192.0.2.1:16385"} 1000`,
+		`rds_socket_read_buffer_bytes{comm="db",local="192.0.2.1",node="192.0.2.1:16385",pid="77",port="4000"} 2000`,
+		`rds_connection_round_trip_seconds{local="192.0.2.1",node="192.0.2.1:16385",peer="192.0.2.2",tos="0"} 4.2e-05`,
+		`rds_pool_flushes_total{class="8K",node="192.0.2.1:16385"} 5`, `rds_findings{kind="frozen"} 0`)
+}
+
+// taint appends text to every string and address within v, also to those that
+// the snapshot gains later.
+func taint(v reflect.Value, text string) {
+	if addr, ok := v.Addr().Interface().(*netip.Addr); ok {
+		*addr = netip.IPv6Loopback().WithZone(text)
+		return
+	}
+	switch v.Kind() {
+	case reflect.String:
+		v.SetString(v.String() + text)
+	case reflect.Slice:
+		for i := range v.Len() {
+			taint(v.Index(i), text)
+		}
+	case reflect.Struct:
+		for field, value := range v.Fields() {
+			if field.IsExported() {
+				taint(value, text)
+			}
+		}
+	}
+}
+
+func FuzzForeignTextIsHarmless(f *testing.F) {
+	for _, seed := range []string{"\x1b[2J\x1b]0;x\a", "a\nforged 1\r\t", `"}\`, "\xff\x9b\u009b\x7f\u202e\U000e0001", "%s%n é"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		outputs := func(text string) (lines int, all string) {
+			state := sampleState()
+			state.Sockets[0].Congested, state.Connections[0].DroppedAt = true, noon
+			taint(reflect.ValueOf(state).Elem(), "?"+text)
+			state.Counters["\t"+text] = 1
+			r := reportOf(state, Process{Comm: "?" + text})
+			plain, _ := tables(t, r, Options{IPv6: true})
+			memory, _ := tables(t, r, Options{Flags: []string{"memory"}})
+			var out bytes.Buffer
+			var decoded Report
+			if err := r.WriteJSON(&out, Options{}); err != nil || json.Unmarshal(out.Bytes(), &decoded) != nil ||
+				utf8.ValidString(text) && decoded.Nodes[0].Comm != "?"+text {
+				t.Fatalf("%v: %s", err, &out)
+			}
+			if err := (&screen{w: &out}).draw(&view{Report: r, earlier: r}, time.Second); err != nil {
+				t.Fatal(err)
+			}
+			all = strings.ReplaceAll(plain, "\n\t ", "\n") + memory + out.String() + scrape(t, r)
+			return strings.Count(all, "\n"), all
+		}
+		lines, all := outputs(text)
+		if want, _ := outputs(""); lines != want {
+			t.Errorf("%d lines became %d", want, lines)
+		}
+		if i := strings.IndexFunc(all, func(r rune) bool { return r != '\n' && !strconv.IsPrint(r) }); i >= 0 || !utf8.ValidString(all) {
+			t.Errorf("a terminal would get %.40q", all[max(i, 0):])
+		}
+	})
+}
+
+func TestCommandNameCannotFakeTheState(t *testing.T) {
+	for stat, want := range map[string]Process{
+		"7 (a) T 1 (b) S 1 2": {Comm: "a) T 1 (b"},
+		"7 (db) T 1 2":        {Comm: "db", Stopped: true},
+		"":                    {},
+	} {
+		if got := parseStat(stat); got != want {
+			t.Errorf("%q: got %+v", stat, got)
+		}
+	}
+}

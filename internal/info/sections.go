@@ -1,0 +1,130 @@
+package info
+
+import (
+	"bufio"
+	"io"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/gords/gords/internal/control"
+)
+
+// Section is one part of the output.
+type Section struct {
+	Flag, Shorthand, Usage string
+
+	title string
+	lines func(*view) []string
+}
+
+// The queues of [rds.DatagramState].
+const receiveQueue, sendQueue, retransmitQueue = "receive", "send", "retransmit"
+
+// Sections lists the sections in the order of output. Those of the C tool come
+// first, and the findings last, where they stay on the screen. A flag may
+// select several.
+var Sections = []Section{
+	{"ib", "I", "RDMA links", "RDS IB Connections:", (*view).ibConnections},
+	{"tcp", "T", "TCP links", "TCP Connections:", (*view).tcpConnections},
+	{"counters", "c", "counters, summed over the nodes", "Counters:", (*view).counters},
+	{"sockets", "k", "sockets and their processes", "RDS Sockets:", (*view).sockets},
+	{"connections", "n", "connections", "RDS Connections:", (*view).connections},
+	{"paths", "p", "when each link came and went, and why", "RDS Paths:", (*view).paths},
+	{"recv-queue", "r", "datagrams that wait to be read", "Receive Message Queue:", queue(receiveQueue)},
+	{"send-queue", "s", "datagrams that wait to leave", "Send Message Queue:", queue(sendQueue)},
+	{"retransmit-queue", "t", "datagrams that wait to be acknowledged", "Retransmit Message Queue:", queue(retransmitQueue)},
+	{"memory", "m", "memory regions and their pools", regionsTitle, (*view).regions},
+	{"memory", "", "", "Region Pools:", (*view).pools},
+	{"peers", "P", "each peer's transport, version, delays and last drop", "Peers:", (*view).peers},
+	{"peers", "", "", "Refused Peers:", (*view).refusals},
+	{"why", "", "the nodes, who stopped reading, and why links dropped", "Nodes:", (*view).nodes},
+	{"why", "", "", "Findings:", (*view).findings},
+}
+
+const regionsTitle = "Memory Regions:"
+
+// Options says what to show of a report.
+type Options struct {
+	// Flags holds the flags of the wanted sections. Empty means all sections
+	// but the list of regions, which may be long.
+	Flags []string
+	// IPv6 includes such rows in the C tool's sections, in wider columns.
+	IPv6    bool
+	Verbose bool
+}
+
+func (o *Options) shows(flags ...string) bool {
+	return len(o.Flags) == 0 || slices.ContainsFunc(flags, func(f string) bool { return slices.Contains(o.Flags, f) })
+}
+
+// NeedsDatagrams reports whether one of the queues is to be shown.
+func (o *Options) NeedsDatagrams() bool {
+	return o.shows("recv-queue", "send-queue", "retransmit-queue")
+}
+
+// NeedsRegions reports whether the regions are to be listed.
+func (o *Options) NeedsRegions() bool { return slices.Contains(o.Flags, "memory") }
+
+// view is a report on its way to the screen.
+type view struct {
+	*Report
+	Options
+	// earlier is the report to compute rates against, if any.
+	earlier *Report
+	hidden  int // rows left out for lack of Options.IPv6
+}
+
+// lines returns the chosen sections, safe for a terminal.
+func (v *view) lines() []string {
+	var lines []string
+	for _, s := range Sections {
+		if v.shows(s.Flag) && (s.title != regionsTitle || v.NeedsRegions()) {
+			lines = append(lines, "", s.title)
+			for _, line := range s.lines(v) {
+				// A line of the paths starts with our own text, perhaps a tab.
+				if rest, indented := strings.CutPrefix(line, "\t"); indented && s.Flag == "paths" {
+					lines = append(lines, "\t"+control.Printable(rest))
+				} else {
+					lines = append(lines, control.Printable(line))
+				}
+			}
+		}
+	}
+	return lines
+}
+
+// fits reports whether a row with this address belongs in a section of the C tool.
+func (v *view) fits(addr netip.Addr) bool {
+	if addr.Is6() && !v.IPv6 {
+		v.hidden++
+		return false
+	}
+	return true
+}
+
+func (v *view) addressWidth() int {
+	if v.IPv6 {
+		return 37
+	}
+	return 15
+}
+
+// WriteTables prints the chosen sections. It returns warnings about what they
+// lack, which belong on standard error.
+func (r *Report) WriteTables(w io.Writer, o Options) (warnings []string, err error) {
+	v := view{Report: r, Options: o}
+	out := bufio.NewWriterSize(w, 64<<10)
+	for _, line := range v.lines() {
+		_, _ = out.WriteString(line + "\n") // Flush reports the first error
+	}
+	if v.hidden > 0 {
+		warnings = append(warnings, count(v.hidden, "row")+" with IPv6 addresses left out; -a shows them")
+	}
+	for _, n := range r.Nodes {
+		if _, text := n.diagnose(); text != "" && !o.shows("why") {
+			warnings = append(warnings, control.Printable(text))
+		}
+	}
+	return warnings, out.Flush()
+}

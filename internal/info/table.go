@@ -1,0 +1,129 @@
+package info
+
+import (
+	"cmp"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+)
+
+// column is a heading and a width. As in printf, a negative width aligns left,
+// and a longer cell pushes the rest of its row aside.
+type column struct {
+	heading string
+	width   int
+}
+
+// Columns with these widths are as wide as their longest cell.
+const right, left = 1, -1
+
+// grid is a table of text.
+type grid struct {
+	columns []column
+	rows    [][]string
+}
+
+func (g *grid) add(cells ...string) { g.rows = append(g.rows, cells) }
+
+// lines returns the heading and the rows.
+func (g *grid) lines() []string {
+	headings, widths := make([]string, len(g.columns)), make([]int, len(g.columns))
+	for i, c := range g.columns {
+		headings[i], widths[i] = c.heading, c.width
+		if c.width == right || c.width == left {
+			longest := len(c.heading)
+			for _, row := range g.rows {
+				longest = max(longest, utf8.RuneCountInString(row[i]))
+			}
+			widths[i] *= longest
+		}
+	}
+	lines := append(make([]string, 0, 1+len(g.rows)), join(headings, widths))
+	for _, row := range g.rows {
+		lines = append(lines, join(row, widths))
+	}
+	return lines
+}
+
+func join(cells []string, widths []int) string {
+	line := make([]byte, 0, 160)
+	pad := func(n int) {
+		for range n {
+			line = append(line, ' ')
+		}
+	}
+	for i, cell := range cells {
+		length := utf8.RuneCountInString(cell)
+		pad(min(i, 1))
+		pad(widths[i] - length)
+		line = append(line, cell...)
+		pad(-widths[i] - length)
+	}
+	return strings.TrimRight(string(line), " ")
+}
+
+type integer interface {
+	~int | ~int64 | ~uint8 | ~uint16 | ~uint32 | ~uint64
+}
+
+func number[N integer](n N) string {
+	if n < 0 {
+		return strconv.FormatInt(int64(n), 10)
+	}
+	return strconv.FormatUint(uint64(n), 10)
+}
+
+// word keeps an empty cell visible to scripts that split on spaces.
+func word(text string) string { return cmp.Or(text, "-") }
+
+func yesNo(b bool) string {
+	if b {
+		return "yes"
+	}
+	return "no"
+}
+
+func count(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprintf("%d %s", n, noun)
+}
+
+// duration keeps two or three digits, in ASCII.
+func duration(d time.Duration) string {
+	switch d = max(d, 0); {
+	case d < time.Millisecond:
+		return number(d.Microseconds()) + "us"
+	case d < 10*time.Millisecond:
+		return d.Round(100 * time.Microsecond).String()
+	case d < time.Second:
+		return d.Round(time.Millisecond).String()
+	case d < 10*time.Second:
+		return d.Round(100 * time.Millisecond).String()
+	default:
+		return d.Round(time.Second).String()
+	}
+}
+
+// measured is for durations whose zero means that there is none.
+func measured(d time.Duration) string {
+	if d == 0 {
+		return "-"
+	}
+	return duration(d)
+}
+
+func portList(ports []uint16) string {
+	const most = 4
+	var list []string
+	for _, port := range ports[:min(len(ports), most)] {
+		list = append(list, number(port))
+	}
+	if len(ports) > most {
+		list = append(list, "+"+number(len(ports)-most))
+	}
+	return word(strings.Join(list, ","))
+}

@@ -1,0 +1,120 @@
+package info
+
+import (
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/gords/gords/mr"
+)
+
+// This file has the sections that the C rds-info lacks. Their columns fit their
+// contents, and free text comes last.
+
+func (v *view) regions() []string {
+	g := grid{columns: []column{
+		{"LocalAddr", right}, {"R_Key", right}, {"Port", right}, {"Pid", right}, {"Size", right},
+		{"Rights", right}, {"UseOnce", right}, {"State", right}, {"Age", right},
+	}}
+	rights := [...]string{0: "--", mr.RemoteRead: "r-", mr.RemoteWrite: "-w", mr.RemoteRead | mr.RemoteWrite: "rw"}
+	for i := range v.Regions {
+		r := &v.Regions[i]
+		g.add(r.Local.String(), fmt.Sprintf("0x%08x", r.Key), number(r.Port), number(r.PID), number(r.Size),
+			rights[r.Access&(mr.RemoteRead|mr.RemoteWrite)], yesNo(r.UseOnce), word(r.State), duration(r.Age))
+	}
+	return g.lines()
+}
+
+func (v *view) pools() []string {
+	g := grid{columns: []column{
+		{"LocalAddr", right}, {"Class", right}, {"Limit", right}, {"InUse", right}, {"Dirty", right},
+		{"Peak", right}, {"Bytes", right}, {"Flushes", right}, {"Exhausted", right},
+	}}
+	for _, p := range v.Pools {
+		g.add(p.Local.String(), word(p.Class), number(p.Limit), number(p.InUse), number(p.Dirty),
+			number(p.Peak), number(p.Bytes), number(p.Flushes), number(p.Exhausted))
+	}
+	return g.lines()
+}
+
+// peers gives each connection a row, and below it the lines that have something to say.
+func (v *view) peers() []string {
+	g := grid{columns: []column{
+		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", left}, {"Trans", left}, {"Stack", left},
+		{"Version", left}, {"RTT", right}, {"Unacked", right}, {"Oldest", right}, {"CongPorts", left},
+	}}
+	for i := range v.Connections {
+		c := &v.Connections[i]
+		g.add(c.Local.String(), c.Peer.String(), number(c.TOS), word(c.State), c.transport(), word(c.Stack),
+			word(c.Version), measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
+	}
+	rows := g.lines()
+	lines := []string{rows[0]}
+	detail := func(label, text string) {
+		if text != "" {
+			lines = append(lines, fmt.Sprintf("    %-13s %s", label+":", text))
+		}
+	}
+	for i, row := range rows[1:] {
+		c := &v.Connections[i]
+		lines = append(lines, row)
+		detail("transport", c.TransportReason)
+		detail("features", strings.Join(c.Features, ", "))
+		if !c.DroppedAt.IsZero() {
+			detail("last drop", duration(v.Time.Sub(c.DroppedAt))+" ago: "+c.DropReason)
+		}
+		detail("last attempt", c.ConnectError)
+	}
+	return lines
+}
+
+func (c *Connection) transport() string {
+	if c.Link.TLS {
+		return c.Transport + "+tls"
+	}
+	return word(c.Transport)
+}
+
+func (v *view) refusals() []string {
+	g := grid{columns: []column{{"LocalAddr", left}, {"RemoteAddr", left}, {"Links", right}, {"Ago", right}, {"Reason", 0}}}
+	for _, r := range v.Refusals {
+		g.add(r.Local.String(), r.Peer.String(), number(r.Count), duration(v.Time.Sub(r.At)), r.Reason)
+	}
+	return g.lines()
+}
+
+func (v *view) nodes() []string {
+	g := grid{columns: []column{
+		{"Node", left}, {"Kind", left}, {"Status", left}, {"Pid", right}, {"Comm", left},
+		{"Sockets", right}, {"Peers", right}, {"RDMA", 0},
+	}}
+	sockets, peers := map[string]int{}, map[string]int{}
+	for i := range v.Sockets {
+		sockets[v.Sockets[i].Node]++
+	}
+	for i := range v.Connections {
+		peers[v.Connections[i].Node]++
+	}
+	for _, n := range v.Nodes {
+		pid, counts, rdma := number(n.PID), []string{number(sockets[n.Name]), number(peers[n.Name])}, "-"
+		switch {
+		case n.Kind == Kernel:
+			pid = "-"
+		case n.Status != Running:
+			counts = []string{"-", "-"}
+		case n.RDMAError == "":
+			rdma = "yes"
+		default:
+			rdma = "no: " + n.RDMAError
+		}
+		g.add(n.Name, n.Kind, string(n.Status), pid, word(n.Comm), counts[0], counts[1], rdma)
+	}
+	return g.lines()
+}
+
+func (v *view) findings() []string {
+	if v.Verbose {
+		return briefFindings(v.Findings, math.MaxInt)
+	}
+	return briefFindings(v.Findings, 10)
+}
