@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -54,7 +55,13 @@ func (c *conn) initDialing() {
 
 // wanted reports whether we have a reason of our own to want a link.
 func (c *conn) wanted() bool {
-	return c.hasDatagrams() || c.primary.flows > 0 && c.congestion.Len() > 0 || c.twin != nil && c.twin.wanted()
+	return c.hasDatagrams() || c.congestion.Len() > 0 && c.primary.hasFlows() || c.twin != nil && c.twin.wanted()
+}
+
+// hasFlows counts in those of other types of service whose traffic c carries.
+func (c *conn) hasFlows() bool {
+	return c.flows > 0 ||
+		slices.ContainsFunc(c.node.conns[c.peer], func(other *conn) bool { return other.redirect == c && other.flows > 0 })
 }
 
 // needs reports whether the primary connection c should dial a transport.
