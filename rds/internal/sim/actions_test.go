@@ -112,13 +112,27 @@ func flood(w *world, r *rand.Rand, s *socket) {
 	w.focus = []*socket{s, target}
 	total := 0
 	w.sendSome(r, s, 64, 0, func() *message {
-		if total > 2*wire.MaxPayload+(400<<10) {
+		if total > 2*wire.MaxPayload+(700<<10) {
 			return w.newMessage(r, s, oneOf(r, target.addr, w.someDestination(r, s)), spread(r, 256), nil)
 		}
 		size := oneOf(r, spread(r, 256), r.IntN(256<<10), r.IntN(256<<10), wire.MaxPayload>>r.IntN(8))
 		total += size
 		return w.newMessage(r, s, target.addr, size, nil)
 	})
+	if r.IntN(3) == 0 {
+		return
+	}
+	// Go on from the moment of overflow, with the rest of the flood on its way.
+	for round := 0; round < 200 && target.unread() < 2*wire.MaxPayload+2<<10; round++ {
+		w.settle()
+		w.network.pump(r)
+		w.unlocked(func() { time.Sleep(time.Millisecond) })
+	}
+	if r.IntN(2) == 0 {
+		w.network.pump(r)
+		w.settle()
+		w.keepReceiving(r, target)
+	}
 }
 
 func useMemory(w *world, r *rand.Rand, s *socket) {

@@ -3,6 +3,7 @@ package sim
 import (
 	"bytes"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -66,10 +67,10 @@ type message struct {
 	settled, notified bool
 	status            endpoint.Status
 
-	// It reached the queue of a socket of receiver, and left that between
+	// It first reached the queue of a socket of receiver, and left that between
 	// takenFrom and takenBy.
-	receiver           *process
-	takenFrom, takenBy stamp
+	receiver, lastReceiver *process
+	takenFrom, takenBy     stamp
 }
 
 func (m *message) String() string {
@@ -129,10 +130,10 @@ func (w *world) newMessage(r *rand.Rand, s *socket, to netip.AddrPort, size int,
 	return m
 }
 
-// identify returns the message that s got, or nil for a pong.
+// identify returns the message that s got, or nil for a pong and for what a rogue sent.
 func (w *world) identify(s *socket, from netip.AddrPort, size int) *message {
 	m := w.labels[label{from, s.addr, size}]
-	if m == nil && (from.Port() != wire.PingPort || size != 0) {
+	if m == nil && from.Addr() != w.rogue && (from.Port() != wire.PingPort || size != 0) {
 		w.failf("whole: %v got %d bytes that %v never sent", s.addr, size, from)
 	}
 	return m
@@ -148,11 +149,10 @@ func (w *world) checkWhole(m *message, in endpoint.Incoming) {
 func (w *world) arrived(m *message, s *socket, call stamp) {
 	f := m.flow
 	// Linux's protocol cannot keep a restarted peer from getting a repeat.
-	if m.receiver != nil && (!f.plain() || m.receiver == s.process && !f.peer.forgetful) {
+	if m.receiver != nil && (!f.plain() || m.lastReceiver == s.process && !f.peer.forgetful) {
 		w.failf("once: %v arrived twice", m)
 	}
-	if m.receiver != nil {
-		m.receiver = s.process
+	if m.lastReceiver = s.process; m.receiver != nil {
 		return
 	}
 	m.receiver, m.takenFrom, m.takenBy = s.process, call, w.now()
@@ -350,6 +350,12 @@ func (w *world) checkDrained(p *process) {
 
 // checkRemains looks at a process that has ended.
 func (w *world) checkRemains(p *process, state engine.State, graceful bool) {
+	if regions := p.node.Regions().Regions(0, math.MaxUint32); len(regions) > 0 || len(state.Sockets) > 0 {
+		w.failf("leak: %v left regions %v and sockets %v", p.host.addr, regions, state.Sockets)
+	}
+	if w.rogue.IsValid() {
+		return // there was traffic that the checker did not see
+	}
 	counters := state.Counters
 	counted := tally{accepted: counters["send_queued"], read: counters["recv_delivered"], discarded: counters["recv_drop_unread"]}
 	for name, n := range counters {
@@ -366,8 +372,5 @@ func (w *world) checkRemains(p *process, state engine.State, graceful bool) {
 	}
 	if n := counters["conn_drop_protocol"]; n > 0 {
 		w.failf("protocol: %v accused its peers %d times", p.host.addr, n)
-	}
-	if regions := p.node.Regions().Regions(0, 1<<32-1); len(regions) > 0 || len(state.Sockets) > 0 {
-		w.failf("leak: %v left regions %v and sockets %v", p.host.addr, regions, state.Sockets)
 	}
 }

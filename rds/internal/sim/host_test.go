@@ -75,12 +75,22 @@ type connection struct {
 type tally struct{ accepted, failed, read, discarded uint64 }
 
 func (w *world) boot(r *rand.Rand, h *host) {
+	offer := oneOf(r, reliableOffers...)
+	if h.plain && r.IntN(4) > 0 {
+		offer = oneOf(r, plainOffers...)
+	}
+	w.launch(r, h, offer)
+	for slot := range portCount {
+		if r.IntN(8) > 0 {
+			w.bind(r, h.process, slot)
+		}
+	}
+}
+
+func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 	config := engine.Config{
 		Addr: h.addr, TCP: w.network.tcp(h.addr), Poller: w.network.newPoller(), Logger: w.history.logger,
-		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: oneOf(r, reliableOffers...),
-	}
-	if h.plain && r.IntN(4) > 0 {
-		config.Offer = oneOf(r, plainOffers...)
+		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: offer,
 	}
 	if h.hasDevice {
 		config.RDMA = func(handler transport.Handler) (transport.Transport, error) {
@@ -99,11 +109,6 @@ func (w *world) boot(r *rand.Rand, h *host) {
 	h.process.emulates = config.Offer == nil || config.Offer.Features&ext.FeatureRDMA != 0
 	if h.restartedAt != 0 {
 		h.restartedAt = w.now()
-	}
-	for slot := range portCount {
-		if r.IntN(8) > 0 {
-			w.bind(r, h.process, slot)
-		}
 	}
 	w.expect(node.Start())
 }
@@ -169,26 +174,30 @@ func (w *world) bury(p *process, graceful bool) {
 	}()
 }
 
-func (w *world) bind(r *rand.Rand, p *process, slot int) {
+// open binds a socket with the default settings.
+func (w *world) open(p *process, slot int, tos uint8) *socket {
 	port, err := p.node.Bind(uint16(firstPort + slot))
 	if err != nil {
-		w.failf("call: %v cannot bind a free port: %v", p.host.addr, err)
-		return
+		panic(err)
 	}
-	s := &socket{
-		process: p, port: port, addr: port.Addr(), tos: oneOf(r, w.services...), monitors: r.IntN(2) == 0,
-		writeBuffer: oneOf(r, 2<<10, 64<<10, 8<<20, 8<<20),
-	}
+	w.expect(port.Set(endpoint.TOS, int64(tos)))
+	s := &socket{process: p, port: port, addr: port.Addr(), tos: tos, writeBuffer: 8 << 20}
+	p.sockets[slot], p.host.unboundUntil[slot] = s, w.now()
+	return s
+}
+
+// bind is open with random settings and habits.
+func (w *world) bind(r *rand.Rand, p *process, slot int) {
+	s := w.open(p, slot, oneOf(r, w.services...))
+	s.monitors, s.writeBuffer = r.IntN(2) == 0, oneOf(r, 2<<10, 64<<10, 8<<20, 8<<20)
 	readBuffer, linger := oneOf(r, 1, 1<<10, 64<<10, 4<<20), oneOf(r, 0, time.Millisecond, 3*time.Second)
 	w.logf("%v binds with TOS %d, buffers of %d to read and %d to write", s.addr, s.tos, readBuffer, s.writeBuffer)
-	w.expect(port.Set(endpoint.TOS, int64(s.tos)))
-	w.expect(port.Set(endpoint.ReadBuffer, int64(readBuffer)))
-	w.expect(port.Set(endpoint.WriteBuffer, int64(s.writeBuffer)))
-	w.expect(port.Set(endpoint.Linger, int64(linger)))
+	w.expect(s.port.Set(endpoint.ReadBuffer, int64(readBuffer)))
+	w.expect(s.port.Set(endpoint.WriteBuffer, int64(s.writeBuffer)))
+	w.expect(s.port.Set(endpoint.Linger, int64(linger)))
 	if s.monitors {
-		w.expect(port.Set(endpoint.CongestionMonitor, 1))
+		w.expect(s.port.Set(endpoint.CongestionMonitor, 1))
 	}
-	p.sockets[slot], p.host.unboundUntil[slot] = s, w.now()
 	if r.IntN(2) == 0 {
 		w.keepReceiving(r, s)
 	}

@@ -48,7 +48,7 @@ func inBubble(t *testing.T, name string, f func(*history)) *history {
 func simulate(t *testing.T, seed uint64, counters map[string]uint64) *history {
 	t.Helper()
 	return inBubble(t, fmt.Sprint("seed ", seed), func(h *history) {
-		(&world{history: h, seed: seed, counters: counters, labels: map[label]*message{}}).run()
+		newWorld(h, seed, counters).run()
 	})
 }
 

@@ -32,6 +32,15 @@ type socket struct {
 	calls                sync.WaitGroup // all but Close
 }
 
+func (s *socket) unread() int {
+	for _, state := range s.process.node.State(false).Sockets {
+		if state.Port == s.addr.Port() {
+			return state.Unread
+		}
+	}
+	return 0
+}
+
 // unlocked runs f, which may block, without the world's lock.
 func (w *world) unlocked(f func()) {
 	w.mu.Unlock()

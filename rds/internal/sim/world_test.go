@@ -39,11 +39,24 @@ type world struct {
 	messages []*message
 	labels   map[label]*message
 	regions  []*region
+	rogue    netip.Addr // of a peer that keeps to no rules, if there is one
+}
+
+func newWorld(h *history, seed uint64, counters map[string]uint64) *world {
+	return &world{history: h, seed: seed, counters: counters, labels: map[label]*message{}}
 }
 
 func (w *world) now() stamp {
 	w.clock++
 	return w.clock
+}
+
+func hostAddr(i int) netip.Addr { return netip.AddrFrom4([4]byte{192, 0, 2, byte(1 + i)}) }
+
+func (w *world) addHost() *host {
+	h := &host{addr: hostAddr(len(w.hosts)), unboundUntil: [...]stamp{forever, forever, forever}}
+	w.hosts = append(w.hosts, h)
+	return h
 }
 
 func (w *world) hostAt(addr netip.Addr) *host { return w.hosts[addr.As4()[3]-1] }
@@ -87,11 +100,9 @@ func (w *world) populate(r *rand.Rand) {
 	w.network.fragility = oneOf(r, 0, 0, 10, 50)
 	w.services = oneOf(r, []uint8{0}, []uint8{0, 0, 1, 2})
 	plain, devices := r.IntN(4) == 0, r.IntN(3) == 0
-	for i := range oneOf(r, 3, 3, 3, 4, 5, 3+r.IntN(8)) {
-		w.hosts = append(w.hosts, &host{
-			addr: netip.AddrFrom4([4]byte{192, 0, 2, byte(1 + i)}), unboundUntil: [...]stamp{forever, forever, forever},
-			plain: plain && r.IntN(3) == 0, hasDevice: devices && r.IntN(4) > 0,
-		})
+	for range oneOf(r, 3, 3, 3, 4, 5, 3+r.IntN(8)) {
+		h := w.addHost()
+		h.plain, h.hasDevice = plain && r.IntN(3) == 0, devices && r.IntN(4) > 0
 	}
 	for _, h := range w.hosts {
 		for range 3 {
