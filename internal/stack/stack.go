@@ -49,14 +49,21 @@ type Link struct {
 	Problem string
 }
 
-// Link returns what is known of one link, or the zero value.
-func (s *State) Link(peer netip.Addr, tos uint8) Link {
+// Link returns what is known of one link, or the zero value. Towards a kernel
+// over TCP, the link of type 0 carries every type of service.
+func (s *State) Link(peer netip.Addr, tos uint8) (found Link) {
 	for _, link := range s.Links {
-		if link.Peer.WithZone("") == peer.WithZone("") && link.TOS == tos {
+		if link.Peer.WithZone("") != peer.WithZone("") {
+			continue
+		}
+		if link.TOS == tos {
 			return link
 		}
+		if link.TOS == 0 {
+			found = link
+		}
 	}
-	return Link{}
+	return found
 }
 
 // Socket is the part of [rds.Socket] that the commands use. One goroutine may

@@ -23,8 +23,13 @@ var steps = []step{
 	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
 	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
 	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad")},
+	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
+	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
 	{name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &"},
 }
+
+// kernelStress serves one run of rds-stress on the kernel's RDS.
+const kernelStress = "rds-stress --transport kernel &"
 
 // twoRDMAAddresses adds a second address for the length of a step, so that both
 // ends of a link can be in one guest.
