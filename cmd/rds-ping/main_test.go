@@ -40,6 +40,19 @@ func TestLastReplyEndsTheWait(t *testing.T) {
 	}
 }
 
+func TestRunningNodeKeepsItsAddressAndItsSettings(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	startNode(t, addrs[0])
+	startNode(t, addrs[1])
+	if status, _, stderr := rdsPing(t, "-c1 -i 60 -I %v %v", addrs[0], addrs[1]); status != 0 {
+		t.Errorf("status %d, errors %q", status, stderr)
+	}
+	status, _, stderr := rdsPing(t, "-c1 --transport rdma -I %v %v", addrs[0], addrs[1])
+	if status != 1 || !strings.Contains(stderr, "has a node already") {
+		t.Errorf("status %d, errors %q", status, stderr)
+	}
+}
+
 // interrupter is output that ends a context after some lines.
 type interrupter struct {
 	lines     []string

@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"context"
+	"net/netip"
 	"os"
 	"os/exec"
 	"regexp"
@@ -12,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/rds"
 )
 
 // asCommand makes the test binary act as rds-stress.
@@ -117,6 +119,55 @@ func TestDeathOfThePeerIsAFailure(t *testing.T) {
 	}
 	p.expect(t, `^rds-stress: the peer at 127\.\S+ died`)
 	p.expectExit(t, 1)
+}
+
+func startNodes(t *testing.T) (addrs []netip.Addr, nodes []*rds.Node) {
+	t.Helper()
+	addrs = testnet.Addrs(t, 2)
+	for _, addr := range addrs {
+		node, err := rds.NewNode(addr.String(), nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { node.Close() })
+		nodes = append(nodes, node)
+	}
+	return addrs, nodes
+}
+
+func TestSidesAttachToTheNodesOfAnotherProgram(t *testing.T) {
+	t.Parallel()
+	addrs, nodes := startNodes(t)
+	passive := start(t, "-r "+addrs[1].String())
+	passive.expect(t, `^waiting for incoming connection on 127\.\S+:4000$`)
+	active := start(t, "-T 2 -v -t 2 -d 3 -D 8k --rdma-use-once 1 -r "+addrs[0].String()+" -s "+addrs[1].String())
+	passive.expect(t, `^accepted connection from 127\.\S+$`)
+	for i, p := range []*process{active, passive} {
+		p.expect(t, `^negotiated options, tasks will start in 2 seconds$`)
+		p.expect(t, average)
+		p.expect(t, `^memory regions alive: 0$`)
+		p.expectExit(t, 0)
+		if nodes[i].State(rds.StateQuery{}).Pools[0].Peak == 0 {
+			t.Errorf("the node on %v held no region", addrs[i])
+		}
+	}
+}
+
+func TestResetBreaksTheLinkOfARunningNode(t *testing.T) {
+	t.Parallel()
+	addrs, nodes := startNodes(t)
+	s, err := nodes[0].Listen(0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := s.WriteTo(nil, rds.Addr{IP: addrs[1]}); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := s.Read(nil); err != nil {
+		t.Fatal(err)
+	}
+	start(t, "--reset -r "+addrs[0].String()+" -s "+addrs[1].String()).expectExit(t, 0)
+	testnet.WaitFor(t, "the link to drop", func() bool { return nodes[0].State(rds.StateQuery{}).Connections[0].DropReason != "" })
 }
 
 func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/rds"
@@ -16,22 +18,55 @@ const (
 	defaultWriteBuffer = 8 << 20
 )
 
-type gordsStack struct{ *rds.Node }
+// stateTimeout bounds the wait for another process's node to describe itself.
+const stateTimeout = 10 * time.Second
+
+var stateQuery = rds.StateQuery{Regions: true}
+
+// gordsStack is a node of our own, or one that another process runs.
+type gordsStack struct {
+	listen func(port uint16) (*rds.Socket, error)
+	state  func() (rds.NodeState, error)
+	close  func() error
+}
 
 func findNode(ip netip.Addr, config rds.Config) (control.Node, error) {
 	return control.Find(netip.AddrPortFrom(ip, cmp.Or(config.Port, rds.DefaultPort)))
 }
 
 func openGords(ip netip.Addr, config rds.Config) (Stack, error) {
+	if running, err := findNode(ip, config); err == nil {
+		return attach(running, ip, config)
+	}
 	node, err := rds.NewNode(ip.String(), &config)
 	if err != nil {
 		return nil, err
 	}
-	return gordsStack{node}, nil
+	state := func() (rds.NodeState, error) { return node.State(stateQuery), nil }
+	return gordsStack{node.Listen, state, node.Close}, nil
 }
 
+func attach(node control.Node, ip netip.Addr, config rds.Config) (Stack, error) {
+	if cmp.Or(config.Transport, rds.TransportAuto) != rds.TransportAuto || config.LazyInvalidation {
+		return nil, fmt.Errorf("%v has a node already (pid %d), whose settings hold; leave out --transport and --lazy-invalidation",
+			ip, node.PID)
+	}
+	config.AttachEmbedded = true
+	return gordsStack{
+		listen: func(port uint16) (*rds.Socket, error) { return config.Listen(netip.AddrPortFrom(ip, port).String()) },
+		state: func() (rds.NodeState, error) {
+			ctx, cancel := context.WithTimeout(context.Background(), stateTimeout)
+			defer cancel()
+			return control.State[rds.NodeState](ctx, node, stateQuery)
+		},
+		close: func() error { return nil },
+	}, nil
+}
+
+func (g gordsStack) Close() error { return g.close() }
+
 func (g gordsStack) Listen(port uint16, settings Settings) (Socket, error) {
-	s, err := g.Node.Listen(port)
+	s, err := g.listen(port)
 	if err != nil {
 		return nil, err
 	}
@@ -51,10 +86,13 @@ func (g gordsStack) Listen(port uint16, settings Settings) (Socket, error) {
 }
 
 func (g gordsStack) State() (State, error) {
-	node := g.Node.State(rds.StateQuery{Regions: true})
+	node, err := g.state()
+	if err != nil {
+		return State{}, err
+	}
 	state := State{Counters: node.Counters, Regions: map[uint16]int{}}
 	for _, c := range node.Connections {
-		state.Links = append(state.Links, Link{c.Peer, c.TOS, c.Transport, c.ConnectError})
+		state.Links = append(state.Links, Link{c.Peer, c.TOS, control.Printable(c.Transport), control.Printable(c.ConnectError)})
 	}
 	for _, region := range node.Regions {
 		if region.State != "dirty" {

@@ -84,7 +84,8 @@ type Socket interface {
 	Close() error
 }
 
-// Open starts to use RDS on a local address.
+// Open starts to use RDS on a local address. If a gords node runs there, in
+// rdsd or in another program, sockets attach to it.
 func Open(ip netip.Addr, config rds.Config) (Stack, error) {
 	if config.Transport == TransportKernel {
 		if config.TLS != nil || len(config.Allow) > 0 {

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/gords/gords/internal/control"
 )
 
 // result is one interval or a whole run. It is also a line of --json.
@@ -112,7 +114,7 @@ func (r *reporter) heading(counters map[string]uint64) {
 			if strings.Contains(name, "_bytes") {
 				unit = "bytes"
 			}
-			fmt.Fprintf(&line, ",%s:%s", name, unit)
+			fmt.Fprintf(&line, ",%s:%s", control.Printable(name), unit)
 		}
 		fmt.Fprintln(r.Stdout, line.String()+",user:percent,system:percent,idle:percent,irq:percent,intr:count")
 	default:
