@@ -86,7 +86,7 @@ func (m *Message) receivedPlain(from Addr, n, size int) {
 // queued. A datagram to port 0 is a ping: the peer's node answers it with an
 // empty datagram from port 0.
 func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
-	if s.embedded != nil && m.sendsPlain() && ctx.Err() == nil && s.embedded.SendPlain(m.Addr.AddrPort(), m.Data) {
+	if m.sendsPlain() && ctx.Err() == nil && s.port.SendPlain(m.Addr.AddrPort(), m.Data) {
 		return nil
 	}
 	if m.Map != nil {
@@ -104,8 +104,8 @@ func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
 // deadline ends. A datagram larger than the buffers is no error: see
 // [Message.Size].
 func (s *Socket) RecvMsg(ctx context.Context, m *Message) error {
-	if s.embedded != nil && m.receivesPlain() && ctx.Err() == nil {
-		if from, size := s.embedded.RecvPlain(m.Data); size >= 0 {
+	if m.receivesPlain() && ctx.Err() == nil {
+		if from, size := s.port.RecvPlain(m.Data); size >= 0 {
 			m.receivedPlain(addrFrom(from), min(size, len(m.Data)), size)
 			return nil
 		}

@@ -3,7 +3,6 @@ package rds
 import (
 	"context"
 	"net"
-	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/rds/internal/endpoint"
@@ -26,10 +25,7 @@ func (s *Socket) Read(p []byte) (int, error) {
 }
 
 func (s *Socket) read(p []byte) (int, Addr, error) {
-	source, size := netip.AddrPort{}, -1
-	if s.embedded != nil {
-		source, size = s.embedded.RecvPlain(p)
-	}
+	source, size := s.port.RecvPlain(p)
 	if size < 0 {
 		r, err := s.port.Recv(context.Background(), endpoint.Payload{Data: p}, 0)
 		if err != nil {
@@ -58,7 +54,7 @@ func (s *Socket) WriteTo(p []byte, addr net.Addr) (int, error) {
 func (s *Socket) Write(p []byte) (int, error) { return s.write(p, Addr{}) }
 
 func (s *Socket) write(p []byte, to Addr) (int, error) {
-	if s.embedded != nil && s.embedded.SendPlain(to.AddrPort(), p) {
+	if s.port.SendPlain(to.AddrPort(), p) {
 		return len(p), nil
 	}
 	out := endpoint.Outgoing{Payload: endpoint.Payload{Data: p}, To: to.AddrPort()}

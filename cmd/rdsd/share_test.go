@@ -80,9 +80,12 @@ func (s *stream) verify(ctx context.Context, t *testing.T) {
 
 func awaitProgress(t *testing.T, streams []*stream) {
 	t.Helper()
+	var goals []uint64
 	for _, s := range streams {
-		goal := s.echoed.Load() + 2000
-		testnet.WaitFor(t, fmt.Sprint("echoes from ", s.to), func() bool { return s.echoed.Load() >= goal || t.Failed() })
+		goals = append(goals, s.echoed.Load()+2000)
+	}
+	for i, s := range streams {
+		testnet.WaitFor(t, fmt.Sprint("echoes from ", s.to), func() bool { return s.echoed.Load() >= goals[i] || t.Failed() })
 	}
 }
 

@@ -40,8 +40,6 @@ func (m *mailbox) Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data
 	*overlay[arrival](body) = arrival{cookie, arrived, packAddress(from)}
 	copy(body[arrivalSize:], data)
 	m.put += tally(len(data))
-	m.out.publish()
-	m.announce(awaitDatagram)
 	return true
 }
 
@@ -55,7 +53,11 @@ func (m *mailbox) Collect() (datagrams, bytes int) {
 	return int(fresh >> 32), int(uint32(fresh))
 }
 
-func (m *mailbox) Expect(bytes int, backlog bool) {
+func (m *mailbox) Deliver(bytes int, backlog bool) {
+	if m.out.position != m.out.published {
+		m.out.publish()
+		m.announce(awaitDatagram)
+	}
 	if backlog != m.backlog {
 		if m.backlog = backlog; backlog {
 			m.shared.backlog.Store(1)

@@ -69,12 +69,20 @@ type Port struct {
 	sendMu sync.Mutex
 	out    producer
 	peer   address
+	target bothForms // of the last send
 	credit credit
 
 	_      gap
 	recvMu sync.Mutex
 	in     consumer
 	taken  uint64
+	source bothForms // of the last receive
+}
+
+// bothForms spares a run of datagrams the conversion of their address.
+type bothForms struct {
+	addr   netip.AddrPort
+	packed address
 }
 
 var _ endpoint.Port = (*Port)(nil)
@@ -201,7 +209,7 @@ func (p *Port) Connect(peer netip.AddrPort) error {
 		if err == nil {
 			p.sendMu.Lock()
 			defer p.sendMu.Unlock()
-			p.peer = to
+			p.peer, p.target = to, bothForms{packed: to}
 		}
 	})
 }
@@ -255,6 +263,11 @@ func (p *Port) Close() (failures []endpoint.Failure, err error) {
 		return nil, net.ErrClosed
 	}
 	defer p.leave()
+	// The plain calls do not enter. They look at closed under these locks.
+	for _, mu := range []*sync.Mutex{&p.sendMu, &p.recvMu} {
+		mu.Lock()
+		mu.Unlock() //nolint:staticcheck,gocritic // it waits for whoever is inside
+	}
 	p.readDeadline.set(time.Time{}, &p.sleepers)
 	p.writeDeadline.set(time.Time{}, &p.sleepers)
 	p.sleepers.wake()

@@ -2,10 +2,14 @@ package attach
 
 import (
 	"context"
+	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/rds/internal/endpoint"
 )
+
+// returnBytes is how much of the ring a busy receiver holds back at most.
+const returnBytes = 16 << 10
 
 // Recv implements [endpoint.Port].
 func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (endpoint.Receipt, error) {
@@ -70,13 +74,46 @@ func (p *Port) take(batch []endpoint.Incoming, peek bool) (n int, err error) {
 		p.taken += tally(len(data))
 	}
 	if p.in.position != before {
-		p.in.publish()
-		p.shared.taken.Store(p.taken)
-		if mark := p.shared.mark.Load(); passed(mark, p.taken) && p.shared.mark.CompareAndSwap(mark, markReached) {
-			p.rouse()
-		}
+		p.account()
 	}
 	return n, err
+}
+
+// account tells the node what has been read. Room in the ring goes back in larger
+// pieces, and whenever the ring may be empty. It is called with recvMu.
+func (p *Port) account() {
+	p.shared.taken.Store(p.taken)
+	mark := p.shared.mark.Load()
+	due := passed(mark, p.taken)
+	if due || p.in.position == p.in.seen || p.in.position-p.in.published >= returnBytes {
+		p.in.publish()
+	}
+	if due && p.shared.mark.CompareAndSwap(mark, markReached) {
+		p.rouse()
+	}
+}
+
+// RecvPlain takes a datagram that is waiting and has no cookie or timestamp. If
+// there is none, the size is negative, and Recv knows what to do.
+func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
+	size = -1
+	p.recvMu.Lock()
+	if !p.closed.Load() && !p.readDeadline.passed.Load() {
+		if k, body, _ := p.in.peek(); k == kindDatagram && len(body) >= arrivalSize {
+			if a := overlay[arrival](body); a.cookie == 0 && a.arrived == 0 {
+				if a.from != p.source.packed {
+					p.source.packed, p.source.addr = a.from, a.from.unpack(p.zone())
+				}
+				from, size = p.source.addr, len(body)-arrivalSize
+				copy(buf, body[arrivalSize:])
+				p.in.skip(body)
+				p.taken += tally(size)
+				p.account()
+			}
+		}
+	}
+	p.recvMu.Unlock()
+	return from, size
 }
 
 // RecvNotification implements [endpoint.Port].

@@ -34,10 +34,10 @@ func recordSize(body int) int { return (frameSize + body + 7) &^ 7 }
 
 // cursor is one end's place in a ring.
 type cursor struct {
-	data      []byte
-	own, peer *atomic.Uint64
-	position  uint64
-	offset    int
+	data                []byte
+	own, peer           *atomic.Uint64
+	position, published uint64
+	offset              int
 	// seen is the other end's position when last read. Reading it takes its
 	// cache line away from that end, so it is done only when needed.
 	seen uint64
@@ -51,7 +51,10 @@ func (c *cursor) advance(size int) {
 }
 
 // publish shows the other end what has been written, or gives it back what has been read.
-func (c *cursor) publish() { c.own.Store(c.position) }
+func (c *cursor) publish() {
+	c.published = c.position
+	c.own.Store(c.position)
+}
 
 type producer struct{ cursor }
 

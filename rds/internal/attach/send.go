@@ -2,6 +2,7 @@ package attach
 
 import (
 	"context"
+	"net/netip"
 
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/wire"
@@ -47,6 +48,28 @@ func (c *credit) grant(to address, bytes int, revocations uint32) {
 // plain reports whether nothing but its destination and size could make the node refuse m.
 func plain(m *endpoint.Outgoing) bool {
 	return m.Flags&^endpoint.DontWait == 0 && m.Cookie == 0 && m.Transfer == nil
+}
+
+// SendPlain queues a datagram for the same destination as the last one, if there
+// is credit and room, and reports whether it did. If not, Send does, or says why not.
+func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
+	p.sendMu.Lock()
+	c, price := &p.credit, cost(len(payload))
+	var body []byte
+	if !p.closed.Load() && !p.hungUp.Load() && !p.writeDeadline.passed.Load() && len(payload) <= wire.MaxPayload &&
+		to == p.target.addr && c.revocations == p.shared.revocations.Load() {
+		if left := c.of(p.target.packed); left != nil && min(*left, c.total) >= price {
+			if body = p.out.add(kindDatagram, departureSize+len(payload)); body != nil {
+				overlay[departure](body).to = p.target.packed
+				copy(body[departureSize:], payload)
+				*left, c.total = *left-price, c.total-price
+				p.out.publish()
+				p.rouse()
+			}
+		}
+	}
+	p.sendMu.Unlock()
+	return body != nil
 }
 
 // Send implements [endpoint.Port].
@@ -119,6 +142,9 @@ func (p *Port) destination(m *endpoint.Outgoing) (address, error) {
 	to, err := p.pack(m.To)
 	if to == (address{}) {
 		to = p.peer
+	}
+	if err == nil {
+		p.target = bothForms{m.To, to}
 	}
 	return to, err
 }

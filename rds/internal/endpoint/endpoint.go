@@ -22,6 +22,11 @@ type Port interface {
 	// The zero value undoes that.
 	Connect(peer netip.AddrPort) error
 
+	// SendPlain and RecvPlain do the common case at less cost, and never wait.
+	// False, or a negative size, means that nothing was done: Send and Recv decide.
+	SendPlain(to netip.AddrPort, payload []byte) bool
+	RecvPlain(buf []byte) (from netip.AddrPort, size int)
+
 	Send(ctx context.Context, m Outgoing) error
 	// SendBatch returns how many messages it queued, and why not the next.
 	SendBatch(ctx context.Context, batch []Outgoing) (int, error)

@@ -14,15 +14,15 @@ import (
 // Mailbox is the way to a port's owner in another process. Its methods are called
 // with the node's lock, and never block.
 type Mailbox interface {
-	// Put hands over a datagram, and reports whether there was room.
+	// Put adds a datagram, and reports whether there was room.
 	Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data []byte) bool
 	// Collect returns what the owner has read since it was last asked, in bytes
 	// as the read buffer counts them.
 	Collect() (datagrams, bytes int)
-	// Expect asks for [Proxy.Refill] at the latest when the owner has read that
-	// many bytes beyond those collected, if that is not zero. With backlog,
-	// there are datagrams that Put had no room for.
-	Expect(bytes int, backlog bool)
+	// Deliver shows the owner what was put. Unless bytes is zero, it asks for
+	// [Proxy.Refill] at the latest when the owner has read that many beyond those
+	// collected. With backlog, there are datagrams that Put had no room for.
+	Deliver(bytes int, backlog bool)
 	// Revoke tells the owner to stop using the credit that it has.
 	Revoke()
 	// Retry tells the owner that a call which had to wait may succeed now.
@@ -140,6 +140,11 @@ func (x *Proxy) sendOne(m *endpoint.Outgoing) *conn {
 		p.node.count(sendFailUndelivered)
 		p.recordFailure(m.To, endpoint.Undelivered)
 	}
+	// The peer will defer this one too. Were the parked ones sent again before
+	// it has joined them, it could overtake them later.
+	if c != nil && len(c.parked) > 0 && c.parked[f.to.Port()] != nil {
+		c.parked[f.to.Port()].barrier = c.lastSeq
+	}
 	return c
 }
 
@@ -220,7 +225,7 @@ func (x *Proxy) refill() {
 	} else if backlog {
 		enough = x.heldBytes
 	}
-	x.mailbox.Expect(enough, backlog)
+	x.mailbox.Deliver(enough, backlog)
 }
 
 // settle takes what the owner has read off the port's account. It is put off
@@ -247,14 +252,17 @@ func (x *Proxy) Idle(hasWork func() bool, sleep func()) {
 	defer n.unlock()
 	n.waits++
 	n.flushDirty()
-	if !x.spin(hasWork) {
-		n.parked++
-		n.cover()
-		n.unlock()
-		sleep()
-		n.mu.Lock()
-		n.parked--
+	if x.spin(hasWork) {
+		// We will be back in microseconds, so even sleepers can do with the timer.
+		n.standBy()
+		return
 	}
+	n.parked++
+	n.cover()
+	n.unlock()
+	sleep()
+	n.mu.Lock()
+	n.parked--
 	n.cover()
 }
 
@@ -268,12 +276,13 @@ func (x *Proxy) spin(hasWork func() bool) bool {
 	n.spinning = true
 	defer func() { n.spinning = false }()
 	n.arm(false)
-	for round := 1; !hasWork(); round++ {
+	for round := 1; ; round++ {
 		wakeups, deliveries := n.wakeups, x.deliveries
+		n.putOffStandby(n.now())
 		if !n.polling && len(n.links) > 0 {
 			n.step()
-			n.flushDirty()
 		}
+		n.flushDirty()
 		if x.deliveries != deliveries {
 			x.pace.Succeed()
 			x.pace.Begin()
@@ -283,14 +292,16 @@ func (x *Proxy) spin(hasWork func() bool) bool {
 		if woke || round%pace.GoschedEvery == 0 {
 			runtime.Gosched()
 		}
-		again := x.pace.Yield()
+		again := hasWork() || x.pace.Yield()
 		n.mu.Lock()
+		if hasWork() {
+			x.pace.Succeed()
+			return true
+		}
 		if !again {
 			return false
 		}
 	}
-	x.pace.Succeed()
-	return true
 }
 
 // Close is [Port.Close], and stops lingering when ctx ends. The mailbox is not
