@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -77,7 +78,7 @@ func (c *command) runOnce(ctx context.Context) error {
 
 	absent := "no node runs in this network namespace"
 	if c.query.Only != nil {
-		absent = fmt.Sprintf("no node runs on %v", c.query.Only)
+		absent = "no node runs on " + strings.Trim(fmt.Sprint(c.query.Only), "[]")
 	}
 	switch {
 	case err != nil:

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/gords/gords/internal/control"
 )
@@ -18,10 +19,10 @@ type panel struct {
 }
 
 // dashboard shares height lines among its panels, with trouble and traffic at
-// the top of each. A height of 0 has no limit. The lines are safe for a terminal.
-func (v *view) dashboard(height int) []string {
+// the top of each. A size of 0 has no limit. The lines are safe for a terminal.
+func (v *view) dashboard(width, height int) []string {
 	panels := []panel{
-		{"Findings:", briefFindings(v.Findings, 3)}, {"Nodes:", v.nodeRates()}, {"Peers:", v.peerRates()},
+		{"Findings:", wrap(briefFindings(v.Findings, 3), width)}, {"Nodes:", v.nodeRates()}, {"Peers:", v.peerRates()},
 		{"Sockets:", v.fullestSockets()}, {"Counters:", v.movingCounters()},
 	}
 	const overhead = 2 // an empty line and the title
@@ -29,8 +30,12 @@ func (v *view) dashboard(height int) []string {
 	for grown := true; grown; {
 		grown = false
 		for i, p := range panels {
-			if shares[i] < len(p.lines) && (room > 0 || height == 0) {
-				shares[i], room, grown = shares[i]+1, room-1, true
+			step := min(len(p.lines)-shares[i], 1)
+			if i == 0 { // the findings matter most
+				step = min(len(p.lines)-shares[i], 2)
+			}
+			if step > 0 && (room >= step || height == 0) {
+				shares[i], room, grown = shares[i]+step, room-step, true
 			}
 		}
 	}
@@ -43,6 +48,23 @@ func (v *view) dashboard(height int) []string {
 		for _, line := range p.lines[:shares[i]] {
 			lines = append(lines, control.Printable(line))
 		}
+	}
+	return lines
+}
+
+// wrap breaks findings at spaces, since their reasons come last.
+func wrap(findings []string, width int) []string {
+	const indent = "            "
+	var lines []string
+	for _, rest := range findings {
+		for width > 2*len(indent) && len(rest) > width {
+			cut := strings.LastIndexByte(rest[:width+1], ' ')
+			if cut <= len(indent) {
+				break
+			}
+			lines, rest = append(lines, rest[:cut]), indent+rest[cut+1:]
+		}
+		lines = append(lines, rest)
 	}
 	return lines
 }
@@ -119,7 +141,10 @@ func (v *view) peerRates() []string {
 	rows := make([]row, len(v.Connections))
 	for i := range v.Connections {
 		c := &v.Connections[i]
-		old := cmp.Or(before[identify(c)], c)
+		old := before[identify(c)]
+		if old == nil || old.State != "up" || !old.ConnectedAt.Equal(c.ConnectedAt) {
+			old = c // sequence numbers may jump with a new link
+		}
 		troubled := len(c.CongestedPorts) > 0 || c.OldestAge >= stalledAfter || c.State != "up" && c.Unacknowledged > 0
 		rows[i] = row{c, troubled, v.rate(c.NextSend, old.NextSend), v.rate(c.NextRecv, old.NextRecv)}
 	}

@@ -230,15 +230,23 @@ func TestDashboardShowsRatesAndFitsTheScreen(t *testing.T) {
 	earlier := reportOf(state, Process{})
 	state.Counters = map[string]uint64{"send_queued": 4000}
 	state.Connections[50].NextSend += 6e6
-	state.Connections[0].NextSend = 1 // the peer has restarted
+	state.Connections[0].NextRecv, state.Connections[0].ConnectedAt = 1<<50, noon // the peer has restarted
 	v := view{Report: reportOf(state, Process{}), earlier: earlier}
 	v.Time = noon.Add(2 * time.Second)
-	lines := v.frame("heading", 24)
+	lines := v.frame("heading", 80, 24)
 	if len(lines) != 24 {
 		t.Errorf("%d lines for a screen of 24", len(lines))
 	}
 	wantAll(t, strings.Join(strings.Fields(strings.Join(lines, " ")), " "),
 		"running 77 1 1.5k 0", "CongPorts 192.0.2.1 10.0.0.48 0 up - 3.0M 0", "192.0.2.2 0 up tcp 0 0", "send_queued 4000 1.5k")
+}
+
+func TestLongFindingsAreWrapped(t *testing.T) {
+	got := wrap([]string{"down        one two three four five", "down        " + strings.Repeat("x", 30)}, 25)
+	want := []string{"down        one two three", "            four five", "down        " + strings.Repeat("x", 30)}
+	if !slices.Equal(got, want) {
+		t.Errorf("got %q", got)
+	}
 }
 
 func scrape(tb testing.TB, r *Report) string {

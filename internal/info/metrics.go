@@ -160,8 +160,8 @@ func (c *Connection) export(out chan<- prometheus.Metric) {
 	s := labelled(out, "node", c.Node, "local", c.Local.String(), "peer", c.Peer.String(), "tos", number(c.TOS))
 	s.flag("connection_up", "Whether a link carries the connection.", c.State == "up")
 	s.flag("connection_rdma", "Whether its link, or its last one, is on RDMA.", c.Transport == "rdma")
-	s.counter("connection_next_send", "The next sequence number to send.", c.NextSend)
-	s.counter("connection_next_receive", "The next sequence number expected.", c.NextRecv)
+	s.gauge("connection_next_send", "The next sequence number to send; it jumps at a restart.", float64(c.NextSend))
+	s.gauge("connection_next_receive", "The next sequence number expected; it jumps at a restart.", float64(c.NextRecv))
 	s.gauge("connection_unacknowledged_datagrams", "Datagrams that wait to leave or to be acknowledged.", float64(c.Unacknowledged))
 	if c.Node == Kernel {
 		return // it tells no more

@@ -104,8 +104,11 @@ func (v *view) nodes() []string {
 			counts = []string{"-", "-"}
 		case n.RDMAError == "":
 			rdma = "yes"
-		default:
+		case v.Verbose:
 			rdma = "no: " + n.RDMAError
+		default:
+			cause, _, _ := strings.Cut(n.RDMAError, "; ") // the remedy that follows is long
+			rdma = "no: " + cause
 		}
 		g.add(n.Name, n.Kind, string(n.Status), pid, word(n.Comm), counts[0], counts[1], rdma)
 	}

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"time"
+	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
@@ -117,20 +118,23 @@ func (s *screen) draw(v *view, interval time.Duration) error {
 	heading := fmt.Sprintf("rds-info at %s, every %v: %s, %s, %s", v.Time.Format(time.TimeOnly), interval,
 		count(len(v.Nodes), "node"), count(len(v.Sockets), "socket"), count(len(v.Connections), "connection"))
 	if s.terminal == nil {
-		_, err := fmt.Fprintf(s.w, "%s\n\n", strings.Join(v.frame(heading, 0), "\n"))
+		_, err := fmt.Fprintf(s.w, "%s\n\n", strings.Join(v.frame(heading, 0, 0), "\n"))
 		return err
 	}
 	width, height, err := term.GetSize(int(s.terminal.Fd()))
 	if err != nil || width == 0 || height == 0 {
 		width, height = 80, 24
 	}
-	lines := v.frame(heading+"; q quits", height)
+	lines := v.frame(heading+"; q quits", width, height)
 	var text strings.Builder
 	for i, line := range lines[:min(len(lines), height)] {
 		if i > 0 {
 			text.WriteString("\r\n")
 		}
-		fmt.Fprintf(&text, "%s%.*s", clearLine, width, line)
+		if utf8.RuneCountInString(line) > width { // half a number must not pass for a whole one
+			line = fmt.Sprintf("%.*s>", width-1, line)
+		}
+		text.WriteString(clearLine + line)
 	}
 	if len(lines) < height {
 		text.WriteString("\r\n" + clearBelow)
@@ -139,13 +143,13 @@ func (s *screen) draw(v *view, interval time.Duration) error {
 	return err
 }
 
-func (v *view) frame(heading string, height int) []string {
+func (v *view) frame(heading string, width, height int) []string {
 	switch {
 	case len(v.Nodes) == 0:
 		return []string{heading, "", "no node runs"}
 	case len(v.Flags) > 0:
 		return append([]string{heading}, v.lines()...)
 	default:
-		return append([]string{heading}, v.dashboard(max(height-1, 0))...)
+		return append([]string{heading}, v.dashboard(width, max(height-1, 0))...)
 	}
 }
