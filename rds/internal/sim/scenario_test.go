@@ -22,7 +22,7 @@ func play(t *testing.T, offers []*ext.Offer, script func(*world, *rand.Rand)) {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		r := w.generator(0)
-		w.network = newNetwork(h, w.seed, []int{256 << 10})
+		w.network, w.services = newNetwork(h, w.seed, []int{256 << 10}), []uint8{0}
 		for _, offer := range offers {
 			host := w.addHost()
 			host.plain = offer != nil && offer.Features&ext.FeatureReliable == 0
