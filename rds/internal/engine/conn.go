@@ -2,13 +2,11 @@ package engine
 
 import (
 	"net/netip"
-	"syscall"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/cong"
-	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/sequence"
 )
 
@@ -49,9 +47,9 @@ type conn struct {
 	wroteAfter   uint          // and Node.waits then
 
 	rx         sequence.Receiver
-	deferred   map[uint16]bool // ports that take nothing from this peer until it resumes
-	generation uint32          // a kernel's, if it sends one
-	congestion cong.Map        // the peer's
+	deferred   cong.Map // ports that take nothing from this peer until it resumes
+	generation uint32   // a kernel's, if it sends one
+	congestion cong.Map // the peer's
 	stalled    cong.Waiters[*flow]
 
 	dialing
@@ -81,9 +79,8 @@ func (n *Node) connTo(peer netip.Addr, tos uint8) (*conn, error) {
 	if c := n.findConn(peer, tos); c != nil {
 		return c, nil
 	}
-	if n.connCount >= n.config.MaxPeers {
-		n.count(connDropPeerLimit)
-		return nil, endpoint.Errorf(syscall.EMFILE, "the node has its limit of %d connections; raise Config.MaxPeers", n.connCount)
+	if err := n.checkConnLimits(peer, tos); err != nil {
+		return nil, err
 	}
 	return n.newConn(peer, tos), nil
 }
@@ -128,7 +125,7 @@ func (c *conn) meet(g *greeting) {
 // restart forgets what was shared with the peer's last process. Datagrams that
 // left for it fail, and the others are numbered anew for the next.
 func (c *conn) restart() {
-	c.rx, c.deferred, c.generation, c.stack = sequence.Receiver{}, nil, 0, unheard
+	c.rx, c.deferred, c.generation, c.stack = sequence.Receiver{}, cong.Map{}, 0, unheard
 	c.handOver(c)
 	if twin := c.twin; twin != nil {
 		c.twin = nil

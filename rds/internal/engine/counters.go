@@ -48,6 +48,8 @@ const (
 	connRefusedByPeer
 	connDropPeerLimit
 	connDropHandshakeLimit
+	connDropServiceLimit
+	connDropSlowFrame
 	connForgotten
 	sendRetransmitted
 	sendDeferred
@@ -62,6 +64,7 @@ const (
 	sendFailUnsupported
 	recvDeferred
 	recvLinkPaused
+	recvLinkStarved
 	recvDropUnread
 	recvRDMARefused
 	recvUnknownControl
@@ -87,6 +90,7 @@ var counterNames = [counterKinds]string{
 	connDropVersion: "conn_drop_version", connDropNotAllowed: "conn_drop_not_allowed",
 	connDropUntrusted: "conn_drop_untrusted", connRefusedByPeer: "conn_refused_by_peer",
 	connDropPeerLimit: "conn_drop_peer_limit", connDropHandshakeLimit: "conn_drop_handshake_limit",
+	connDropServiceLimit: "conn_drop_service_limit", connDropSlowFrame: "conn_drop_slow_frame", recvLinkStarved: "recv_link_starved",
 	connForgotten:     "conn_forgotten",
 	sendRetransmitted: "send_retransmitted", sendDeferred: "send_deferred", sendDropPong: "send_drop_pong",
 	sendRejected:    "send_rejected",

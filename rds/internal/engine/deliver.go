@@ -34,7 +34,7 @@ func (l *link) receive(h *wire.Header, payload []byte) {
 	switch {
 	case l.gords && h.Seq == l.failedOp:
 		c.rx.Reject(sequence.RemoteError)
-	case l.gords && (len(c.deferred) > 0 && c.deferred[h.DstPort] || p != nil && p.overflowing()):
+	case l.gords && (c.deferred.Congested(h.DstPort) || p != nil && p.overflowing()):
 		n.count(recvDeferred)
 		c.deferPort(h.DstPort)
 	case !n.takes(p, c.peer, h.SrcPort):
@@ -61,10 +61,7 @@ func (l *link) accept(seq uint64, mayRepeat bool) bool {
 }
 
 func (c *conn) deferPort(port uint16) {
-	if c.deferred == nil {
-		c.deferred = map[uint16]bool{}
-	}
-	c.deferred[port] = true
+	c.deferred.Set(port, true)
 	c.rx.Reject(sequence.Deferred)
 	c.link.ackNow = true // the sender should stop soon
 }
@@ -91,12 +88,6 @@ func (l *link) deliver(p *Port, h *wire.Header, payload []byte) {
 		copy(a.bytes(), payload)
 	}
 	p.queue(a)
-	// A kernel cannot be told to keep a datagram, so it must be stopped instead.
-	if !l.gords && !l.paused && !l.ending && p.overflowing() {
-		n.count(recvLinkPaused)
-		p.paused = append(p.paused, l)
-		l.setPaused(true)
-	}
 }
 
 // receiveForStack handles pings and probes and their answers, and reports
@@ -204,7 +195,7 @@ func (l *link) endControl(f *wire.Control) {
 		c.markVerdict(f.Seq, f.Value, sequence.Reason(f.Code))
 	case wire.OpResume:
 		if l.accept(f.Seq, true) {
-			delete(c.deferred, f.Port)
+			c.deferred.Set(f.Port, false)
 		}
 	case wire.OpWrite:
 		l.endWrite(f)

@@ -132,9 +132,6 @@ func (l *link) awaitConfirmation() {
 // tickKernel notices a kernel that does not answer pings (net.rds.ping_enable=0),
 // and reports whether its silence is a bad sign.
 func (l *link) tickKernel() bool {
-	if l.paused {
-		return false
-	}
 	if l.verbs == nil && l.conn.sent > 0 && l.needsConfirmation() {
 		if l.pingAge++; l.pingAge >= pongPatience {
 			l.conn.owe()

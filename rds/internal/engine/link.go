@@ -43,7 +43,7 @@ type link struct {
 
 	interest          transport.Interest
 	listed, signalled bool
-	paused            bool // not read, because a port has overflowed
+	paused            bool // not read, because there is no room for its next frame
 	draining          bool // dropped as soon as it has nothing to read
 	silent, quiet     int  // ticks since it last read, and wrote
 
@@ -52,6 +52,7 @@ type link struct {
 	readMu, writeMu sync.Mutex
 	in              inbound
 	out             batch
+	claim           claim
 	writeState
 	transfers
 	confirmation
@@ -184,6 +185,7 @@ func (l *link) drop(reason error) {
 	l.writeMu.Unlock()
 	l.readMu.Unlock()
 
+	l.dropClaim()
 	l.abandonFrame()
 	l.out.release()
 	l.endTransfers()

@@ -78,6 +78,8 @@ type Node struct {
 	handshakes []*handshake
 	refusals   []Refusal // oldest first
 
+	budget budget
+
 	reading
 	flushing
 	upkeep

@@ -67,12 +67,19 @@ func (in *inbound) fill(data []byte) []byte {
 // read reads once and handles what came. It reports whether anything did. It unlocks.
 func (l *link) read() bool {
 	n, in := l.node, &l.in
+	if l.claim.aside != nil {
+		n.markReady(l)
+		l.parse(l.takeAside())
+		return true
+	}
 	if n.buffer == nil {
 		n.buffer = make([]byte, readSize)
 	}
 	spare := n.buffer
 	if in.large && in.remaining == in.sinkLen {
 		spare = spare[:peekSize]
+	} else if n.budget.aside > maxAside {
+		spare = spare[:tightRead]
 	}
 	l.takeLoan()
 	in.readVector = append(append(in.readVector[:0], in.sink...), spare)
@@ -129,7 +136,7 @@ func (l *link) parse(data []byte) {
 			h.Parse(in.raw[:])
 			in.rawLen = 0
 		}
-		if !l.checkHeader(h) {
+		if !l.checkHeader(h) || (h.Len > maxPacked || !l.gords) && l.stopsAt(h, data) {
 			break
 		}
 		if h.Flags != wire.FlagMap && int(h.Len) <= len(data) {
@@ -209,6 +216,7 @@ func (l *link) abandonFrame() {
 	}
 	in.assembly, in.borrower, in.reading, in.region, in.refused = span{}, nil, nil, regionID{}, false
 	in.setSink()
+	l.unreserve()
 }
 
 // takeLoan has the rest of a large datagram read into the buffer of a receiver

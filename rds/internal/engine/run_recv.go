@@ -21,7 +21,7 @@ func (l *link) receiveRun(h *wire.Header, data []byte) int {
 		return 0
 	}
 	p, firstLen := n.port(h.DstPort), overhead+wire.PayloadLen(data)
-	if p == nil || firstLen > maxPacked || h.SrcPort == wire.PingPort || l.failedOp >= first || len(c.deferred) > 0 ||
+	if p == nil || firstLen > maxPacked || h.SrcPort == wire.PingPort || l.failedOp >= first || c.deferred.Len() > 0 ||
 		p.timestamps || p.unread > 2*p.readBuffer || !p.accepts(c.peer, h.SrcPort) {
 		return 0
 	}

@@ -18,8 +18,10 @@ const (
 	heartbeatTicks = 3
 	// idleTicks end a flow that has nothing queued.
 	idleTicks = 30
-	// forgetTicks without a link end a connection that nobody needs.
-	forgetTicks = 600
+	// forgetTicks without a link end a connection that nobody needs, and
+	// crowdedTicks do while room for new ones is running out.
+	forgetTicks  = 600
+	crowdedTicks = 60
 )
 
 type upkeep struct {
@@ -101,10 +103,13 @@ func (l *link) tick() {
 	l.useful = l.useful || l.quiet > 0
 	l.silent++
 	l.quiet++
-	if !l.gords && !l.tickKernel() {
+	if l.paused || !l.gords && !l.tickKernel() {
 		l.silent = 0
 	}
 	switch {
+	case l.hoards():
+		n.count(connDropSlowFrame)
+		l.drop(errSlowFrame)
 	case l.silent > ticksPerTimeout:
 		n.count(connTimedOut)
 		l.drop(fmt.Errorf("nothing was heard from the peer for %v; check that it runs, and the network between", n.config.PeerTimeout))
@@ -116,7 +121,7 @@ func (l *link) tick() {
 
 func (c *conn) worthKeeping() bool {
 	// Until a link comes up, the peer cannot know our incarnation.
-	patience := pick[ticks](c.connectedAt.IsZero(), ticksPerTimeout, forgetTicks)
+	patience := pick[ticks](c.connectedAt.IsZero(), ticksPerTimeout, pick[ticks](c.node.crowded(), crowdedTicks, forgetTicks))
 	return c.link != nil || c.flows > 0 || c.hasDatagrams() || c.node.clock-c.downSince <= patience
 }
 

@@ -39,7 +39,7 @@ func (r Rejection) Error() string {
 	case wire.RejectNotAllowed:
 		why = ", because this address is not in its allow-list"
 	case wire.RejectTooManyPeers:
-		why = ", because it has its limit of connections; raise its Config.MaxPeers"
+		why = ", because it has its limit of connections; raise its Config.MaxPeers, or use fewer types of service"
 	case wire.RejectNeedsTLS:
 		why = ", because it demands TLS; set Config.TLS here, or list this address in its Config.Plaintext"
 	case wire.RejectHasNoTLS:
