@@ -25,11 +25,17 @@ var steps = []step{
 	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad")},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
+	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback},
 	{name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &"},
 }
 
 // kernelStress serves one run of rds-stress on the kernel's RDS.
 const kernelStress = "rds-stress --transport kernel &"
+
+// damageLoopback loses, repeats and corrupts packets for the length of a step.
+const damageLoopback = `trap 'tc qdisc delete dev lo root; ip link set lo mtu 65536' EXIT
+ip link set lo mtu 9000
+tc qdisc add dev lo root netem loss 5% duplicate 5% corrupt 5%`
 
 // twoRDMAAddresses adds a second address for the length of a step, so that both
 // ends of a link can be in one guest.

@@ -1,0 +1,48 @@
+package soak
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+)
+
+const (
+	stampLen = 16
+	maxSize  = 256 << 10
+)
+
+// filler is what datagrams are cut from.
+var filler = func() []byte {
+	data := make([]byte, 2*maxSize)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data) // it cannot fail
+	return data
+}()
+
+// stamp is a datagram's place: the life of its sender, and its number among
+// those from that life to the destination. It decides the whole content.
+type stamp struct{ Life, Number uint64 }
+
+func (s stamp) body() []byte {
+	hash := (s.Life<<32 + s.Number + 1) * 0x9e3779b97f4a7c15 >> 24
+	size := hash % 200
+	if hash%1000 == 0 {
+		size = hash >> 10 % (maxSize - stampLen)
+	}
+	return filler[hash%maxSize:][:size]
+}
+
+func (s stamp) append(buf []byte) []byte {
+	return append(binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(buf, s.Life), s.Number), s.body()...)
+}
+
+func parse(datagram []byte) (stamp, error) {
+	if len(datagram) < stampLen {
+		return stamp{}, fmt.Errorf("a datagram has only %d bytes", len(datagram))
+	}
+	s := stamp{binary.BigEndian.Uint64(datagram), binary.BigEndian.Uint64(datagram[8:])}
+	if !bytes.Equal(datagram[stampLen:], s.body()) {
+		return s, fmt.Errorf("datagram %+v is damaged", s)
+	}
+	return s, nil
+}
