@@ -5,6 +5,7 @@ import (
 	"flag"
 	"io"
 	"maps"
+	"math/rand/v2"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -27,7 +28,7 @@ const (
 	// Half of the workers get killed. The others show what builds up.
 	workers = 10
 	samples = 12
-	// killPeriod is for long runs. Short ones kill once for each sample.
+	// killPeriod is for long runs. Short ones kill three times.
 	killPeriod = 5 * time.Second
 )
 
@@ -125,26 +126,31 @@ func TestAllToAllThroughResetsAndKills(t *testing.T) {
 
 	if *duration > 0 {
 		command(startLoad, group...)
-		var history []usage
-		start, life := time.Now(), uint64(0)
-		for len(history) < samples {
+		history := killAndMeasure(t, random, mortal, lasting)
+		command(endLoad, group...)
+		command(reachAll, group...)
+		checkFlat(t, history)
+	}
+	checkAllArrived(t, group)
+}
+
+func killAndMeasure(t *testing.T, random *rand.Rand, mortal, lasting []*worker) (history []usage) {
+	start, life, period := time.Now(), uint64(0), min(killPeriod, *duration/3)
+	for len(history) < samples {
+		killAt, sampleAt := period*time.Duration(life), *duration*time.Duration(len(history)+1)/samples
+		if time.Sleep(min(killAt, sampleAt) - time.Since(start)); killAt < sampleAt {
 			victim := mortal[random.IntN(len(mortal))]
 			victim.kill()
 			life++
 			victim.plan.Life = life
 			victim.start()
 			command(startLoad, victim)
-			due := start.Add(*duration * time.Duration(len(history)+1) / samples)
-			if time.Sleep(min(killPeriod, time.Until(due))); time.Until(due) <= 0 {
-				history = append(history, sum(command(measure, lasting...)))
-				t.Logf("after %v and %d kills: %+v", time.Since(start).Round(time.Second), life, history[len(history)-1])
-			}
+		} else {
+			history = append(history, sum(command(measure, lasting...)))
+			t.Logf("after %v and %d kills: %+v", time.Since(start).Round(time.Second), life, history[len(history)-1])
 		}
-		command(endLoad, group...)
-		command(reachAll, group...)
-		checkFlat(t, history)
 	}
-	checkAllArrived(t, group)
+	return history
 }
 
 func sum(reports []report) (total usage) {

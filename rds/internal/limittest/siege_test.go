@@ -159,7 +159,7 @@ func TestNodeServesAGoodPeerInBoundedMemoryUnderSiege(t *testing.T) {
 			}
 			return nil
 		}},
-		{"datagrams that never end", "conn_drop_slow_frame", stalled - reservations, func() *rawPeer {
+		{"datagrams that never end", "conn_drop_slow_frame conn_timed_out", stalled - reservations, func() *rawPeer {
 			almost := frame(wire.Header{Seq: 1, Len: rds.MaxDatagram, SrcPort: 9, DstPort: echoPort})[:rds.MaxDatagram]
 			for _, ip := range stallers {
 				peer := gordsPeer(t, ip, target, 0)
