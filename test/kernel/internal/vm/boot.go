@@ -140,7 +140,7 @@ func qemuArgs(opts Options, number int, initrd string, shares []share) []string 
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none",
 		"-accel", accel, "-cpu", "max", "-smp", fmt.Sprint(opts.CPUs), "-m", "2G",
 		"-kernel", opts.Kernel.image(), "-initrd", initrd,
-		"-append", fmt.Sprint("console=ttyS0 loglevel=3 panic=-1 mitigations=off cryptomgr.notests GORDS_GUEST=", number),
+		"-append", fmt.Sprint("console=ttyS0 loglevel=3 panic=-1 mitigations=off no_timer_check cryptomgr.notests GORDS_GUEST=", number),
 	}
 	for i, s := range shares {
 		args = append(args, "-virtfs",
