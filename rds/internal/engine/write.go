@@ -116,11 +116,13 @@ func (l *link) transmit() bool {
 	case l.full:
 		l.backlog = true
 		n.counters.add(tcpSndbufFull, pick(l.verbs == nil, 1, 0))
-	case writeErr != nil && (l.gords || l.verbs != nil):
+	case writeErr != nil && l.verbs != nil:
 		l.drop(writeErr)
 		return false
 	case writeErr != nil:
-		l.mute, l.draining = true, true // a kernel does not send again what is unread here
+		// A kernel does not send again what is unread here. And without reading
+		// the acknowledgements, a run of short links would repeat the same frames.
+		l.mute, l.draining = true, true
 		n.markReady(l)
 		n.attend()
 	default:
