@@ -27,9 +27,9 @@ const MaxVerdicts = 1 << 16
 // verdict before it on the same link excluded. So verdicts are kept, and told
 // again on each link, until the sender confirms an acknowledgement past them.
 type Receiver struct {
-	last, previous uint64
-	verdicts       []Verdict
-	told           int // how many of verdicts went out on this link
+	last     uint64
+	verdicts []Verdict
+	told     int // how many of verdicts went out on this link
 }
 
 // Last returns the number of the newest accepted frame.
@@ -41,17 +41,18 @@ func (r *Receiver) Accept(seq uint64, mayRepeat bool) bool {
 	if seq <= r.last && mayRepeat {
 		return false
 	}
-	r.previous, r.last = r.last, seq
+	r.last = seq
 	return true
 }
 
 // Saturated reports whether there may be no room for another verdict.
 func (r *Receiver) Saturated() bool { return len(r.verdicts) >= MaxVerdicts }
 
-// Reject passes a verdict on the frame that was accepted last.
+// Reject passes a verdict on the frame that was accepted last. A run never spans
+// a gap, whose number may be that of a silent read that succeeded.
 func (r *Receiver) Reject(reason Reason) {
 	if n := len(r.verdicts); n > r.told {
-		if v := &r.verdicts[n-1]; v.Reason == reason && v.Last == r.previous {
+		if v := &r.verdicts[n-1]; v.Reason == reason && v.Last+1 == r.last {
 			v.Last = r.last
 			return
 		}

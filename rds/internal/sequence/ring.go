@@ -42,8 +42,10 @@ func (r *Ring[T]) Pop() {
 func (r *Ring[T]) Filter(keep func(*T) bool) {
 	kept := 0
 	for i := range r.size {
-		if keep(r.At(i)) {
-			*r.At(kept) = *r.At(i)
+		if element := r.At(i); keep(element) {
+			if kept < i {
+				*r.At(kept) = *element
+			}
 			kept++
 		}
 	}
