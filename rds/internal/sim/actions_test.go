@@ -83,6 +83,13 @@ func onHost(do func(*world, *rand.Rand, *host)) action {
 // pass lets time go by with the network at work.
 func (w *world) pass(d time.Duration) { w.unlocked(func() { w.network.run(d, never) }) }
 
+// trickle carries some bytes, and gives the nodes time to read them.
+func (w *world) trickle(r *rand.Rand) {
+	w.settle()
+	w.network.pump(r)
+	w.unlocked(func() { time.Sleep(time.Millisecond) })
+}
+
 func sendDatagrams(w *world, r *rand.Rand, s *socket) {
 	to := w.someDestination(r, s)
 	w.sendSome(r, s, 1+spread(r, 12), somePatience(r), func() *message {
@@ -124,9 +131,7 @@ func flood(w *world, r *rand.Rand, s *socket) {
 	}
 	// Go on from the moment of overflow, with the rest of the flood on its way.
 	for round := 0; round < 200 && target.unread() < 2*wire.MaxPayload+2<<10; round++ {
-		w.settle()
-		w.network.pump(r)
-		w.unlocked(func() { time.Sleep(time.Millisecond) })
+		w.trickle(r)
 	}
 	if r.IntN(2) == 0 {
 		w.network.pump(r)
@@ -136,12 +141,16 @@ func flood(w *world, r *rand.Rand, s *socket) {
 }
 
 func useMemory(w *world, r *rand.Rand, s *socket) {
-	if len(w.regions) == 0 || r.IntN(4) == 0 {
+	if len(w.regions) == 0 || r.IntN(3) == 0 {
 		w.register(r, s)
 		return
 	}
 	g := w.regions[len(w.regions)-1-spread(r, min(len(w.regions), 6))]
-	if r.IntN(5) == 0 {
+	if g.used == len(g.buf) && r.IntN(4) > 0 {
+		w.register(r, s)
+		return
+	}
+	if r.IntN(8) == 0 {
 		if !g.owner.closing {
 			w.free(g)
 		}
@@ -150,6 +159,18 @@ func useMemory(w *world, r *rand.Rand, s *socket) {
 	w.sendSome(r, s, 1+spread(r, 4), somePatience(r), func() *message {
 		return w.newMessage(r, s, g.owner.addr, spread(r, 256), newOperation(r, g))
 	})
+	if r.IntN(3) > 0 {
+		return
+	}
+	// One side takes its memory back while the data is likely to be moving.
+	for range r.IntN(12) {
+		w.trickle(r)
+	}
+	if r.IntN(2) == 0 {
+		w.cancel(s.findFlow(g.owner.addr))
+	} else if !g.owner.closing {
+		w.free(g)
+	}
 }
 
 func cancelSome(w *world, r *rand.Rand, _ *socket) {

@@ -54,11 +54,11 @@ func (f *flow) plain() bool {
 }
 
 type message struct {
-	id      int
-	flow    *flow
-	payload []byte
-	notify  bool
-	op      *operation
+	id               int
+	flow             *flow
+	payload          []byte
+	notify, gathered bool
+	op               *operation
 
 	// begun is the start of the call that sent it, or of the run of calls.
 	begun, acceptedAt stamp
@@ -83,7 +83,7 @@ func (m *message) String() string {
 
 func (m *message) outgoing(flags endpoint.Flags) endpoint.Outgoing {
 	out := endpoint.Outgoing{To: m.flow.to, Flags: flags, Token: uint64(m.id)}
-	if out.Data = m.payload; m.id%4 == 0 {
+	if out.Data = m.payload; m.gathered {
 		out.Data, out.More = m.payload[:len(m.payload)/3], [][]byte{m.payload[len(m.payload)/3:]}
 	}
 	if m.notify {
@@ -116,7 +116,7 @@ func (w *world) newMessage(r *rand.Rand, s *socket, to netip.AddrPort, size int,
 		f = &flow{from: s, to: to, peer: w.hostAt(to.Addr())}
 		s.flows, w.flows = append(s.flows, f), append(w.flows, f)
 	}
-	m := &message{id: len(w.messages), flow: f, notify: r.IntN(2) == 0, op: op}
+	m := &message{id: len(w.messages), flow: f, notify: r.IntN(4) > 0, gathered: r.IntN(4) == 0, op: op}
 	if m.queues() {
 		for w.labels[label{s.addr, to, size}] != nil {
 			size++

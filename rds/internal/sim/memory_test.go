@@ -132,7 +132,7 @@ func (w *world) released(s *socket) {
 
 func newOperation(r *rand.Rand, g *region) *operation {
 	// A length of 8,192 needs padding on the wire.
-	size := oneOf(r, 1+spread(r, len(g.buf)), 1+r.IntN(len(g.buf)/2), min(8192, len(g.buf)), len(g.buf))
+	size := oneOf(r, 1+spread(r, len(g.buf)), 1+r.IntN(len(g.buf)/2), 1+r.IntN(len(g.buf)/2), min(8192, len(g.buf)), len(g.buf))
 	if left := len(g.buf) - g.used; left > 0 && r.IntN(8) > 0 {
 		size = min(size, left)
 	}

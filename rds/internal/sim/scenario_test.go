@@ -43,7 +43,7 @@ func (w *world) plainSocket(host int, tos uint8) *socket {
 }
 
 func (w *world) sendOne(r *rand.Rand, from, to *socket, size int) {
-	w.send(from, []*message{w.newMessage(r, from, to.addr, size, nil)}, 0, false)
+	w.send(from, []*message{w.newMessage(r, from, to.addr, size, nil)}, 0, sendSingly)
 	w.settle()
 }
 

@@ -112,7 +112,7 @@ func (p patience) excuses(s *socket) (allowed []error) {
 }
 
 // send sends messages of one socket in order, until one is not accepted.
-func (w *world) send(s *socket, messages []*message, wait patience, batch bool) {
+func (w *world) send(s *socket, messages []*message, wait patience, way sender) {
 	w.start(s, func() {
 		ctx, cancel, flags := wait.apply()
 		defer cancel()
@@ -124,13 +124,7 @@ func (w *world) send(s *socket, messages []*message, wait patience, batch bool) 
 		for len(out) > 0 {
 			var sent int
 			var err error
-			w.unlocked(func() {
-				if batch {
-					sent, err = s.port.SendBatch(ctx, out)
-				} else if err = s.port.Send(ctx, out[0]); err == nil {
-					sent = 1
-				}
-			})
+			w.unlocked(func() { sent, err = way(ctx, s.port, out) })
 			for _, m := range messages[:sent] {
 				w.logf("sent %v", m)
 				m.acceptedAt = w.now()
@@ -185,7 +179,7 @@ func returnBuffer(buf []byte) {
 }
 
 // receive makes one call, for as many datagrams as there are sizes of buffers.
-func (w *world) receive(s *socket, wait patience, extra endpoint.Flags, sizes ...int) error {
+func (w *world) receive(s *socket, way receiver, wait patience, extra endpoint.Flags, sizes ...int) error {
 	ctx, cancel, flags := wait.apply()
 	defer cancel()
 	batch := make([]endpoint.Incoming, len(sizes))
@@ -198,13 +192,7 @@ func (w *world) receive(s *socket, wait patience, extra endpoint.Flags, sizes ..
 	call, got := w.now(), 0
 	var err error
 	s.receivers++
-	w.unlocked(func() {
-		if len(batch) > 1 {
-			got, err = s.port.RecvBatch(ctx, batch, flags|extra)
-		} else if batch[0].Receipt, err = s.port.Recv(ctx, batch[0].Payload, flags|extra); err == nil {
-			got = 1
-		}
-	})
+	w.unlocked(func() { got, err = way(ctx, s.port, batch, flags|extra) })
 	s.receivers--
 	w.expect(err, wait.excuses(s)...)
 	for _, in := range batch[:got] {
@@ -228,11 +216,11 @@ func (w *world) keepReceiving(r *rand.Rand, s *socket) {
 		return
 	}
 	s.receiving = true
-	sizes := slices.Repeat([]int{wire.MaxPayload}, oneOf(r, 1, 1, 1, 4))
+	way, sizes := oneOf(r, receivers...), slices.Repeat([]int{wire.MaxPayload}, oneOf(r, 1, 1, 1, 4))
 	w.logf("%v reads from now on", s.addr)
 	w.spawn(s, func() {
 		for err := error(nil); err == nil; {
-			err = w.receive(s, 0, 0, sizes...)
+			err = w.receive(s, way, 0, 0, sizes...)
 		}
 	})
 }

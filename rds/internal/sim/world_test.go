@@ -99,7 +99,7 @@ func (w *world) populate(r *rand.Rand) {
 	w.network = newNetwork(w.history, w.seed, buffers)
 	w.network.fragility = oneOf(r, 0, 0, 10, 50)
 	w.services = oneOf(r, []uint8{0}, []uint8{0, 0, 1, 2})
-	plain, devices := r.IntN(4) == 0, r.IntN(3) == 0
+	plain, devices := r.IntN(3) == 0, r.IntN(3) == 0
 	for range oneOf(r, 3, 3, 3, 4, 5, 3+r.IntN(8)) {
 		h := w.addHost()
 		h.plain, h.hasDevice = plain && r.IntN(3) == 0, devices && r.IntN(4) > 0
@@ -188,7 +188,7 @@ func (w *world) drain(r *rand.Rand) {
 	for _, s := range open {
 		for _, f := range s.flows {
 			if m := w.newMessage(r, s, f.to, 0, nil); m != nil {
-				w.send(s, []*message{m}, 0, false)
+				w.send(s, []*message{m}, 0, sendSingly)
 			}
 		}
 	}
@@ -236,12 +236,16 @@ func (w *world) someDestination(r *rand.Rand, s *socket) netip.AddrPort {
 // sendSome sends count datagrams.
 func (w *world) sendSome(r *rand.Rand, s *socket, count int, wait patience, next func() *message) {
 	var messages []*message
+	simple := r.IntN(2) == 0 // fit for the fast paths
 	for range count {
 		if m := next(); m != nil {
+			if simple && m.op == nil {
+				m.notify, m.gathered = false, false
+			}
 			messages = append(messages, m)
 		}
 	}
-	w.send(s, messages, wait, r.IntN(3) == 0)
+	w.send(s, messages, wait, oneOf(r, senders...))
 }
 
 func (w *world) receiveSome(r *rand.Rand, s *socket) {
@@ -250,5 +254,6 @@ func (w *world) receiveSome(r *rand.Rand, s *socket) {
 	for i := range sizes {
 		sizes[i] = oneOf(r, wire.MaxPayload, wire.MaxPayload, spread(r, 1<<16))
 	}
-	w.start(s, func() { _ = w.receive(s, wait, flags, sizes...) }) // it has checked the error
+	way := oneOf(r, receivers...)
+	w.start(s, func() { _ = w.receive(s, way, wait, flags, sizes...) }) // it has checked the error
 }
