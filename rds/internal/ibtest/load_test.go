@@ -45,6 +45,7 @@ func TestStuckPeerTakesNothingFromTheOthers(t *testing.T) {
 	bulk, pinger := startFlow(hub, stuck, 500_000), healthy.bind()
 	advance(bulk)
 	must(t, ping(hub.ctx, pinger, hub))
+	before := healthy.Stats().Connections
 	hub.OnWork(func(peer netip.Addr, _ verbs.Work) softdev.Verdict {
 		if peer == stuck.config.Addr {
 			return softdev.Hold
@@ -54,8 +55,8 @@ func TestStuckPeerTakesNothingFromTheOthers(t *testing.T) {
 	for end := time.Now().Add(3 * hub.config.PeerTimeout); time.Now().Before(end); time.Sleep(10 * time.Millisecond) {
 		must(t, ping(hub.ctx, pinger, hub))
 	}
-	if links := healthy.Stats().Connections; links != 1 {
-		t.Errorf("the healthy peer went through %d links", links)
+	if more := healthy.Stats().Connections - before; more != 0 {
+		t.Errorf("the healthy peer needed %d more links", more)
 	}
 	hub.OnWork(nil)
 	advance(bulk)
