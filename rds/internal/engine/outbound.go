@@ -161,9 +161,7 @@ func (e *entry) fate() endpoint.Status {
 func (c *conn) acknowledge(ack uint64) {
 	c.acked = max(c.acked, ack)
 	c.release(ack)
-	if c.unpark() {
-		c.stalled.Wake(&c.congestion, (*flow).resume)
-	}
+	c.unpark()
 }
 
 func (c *conn) release(ack uint64) {
@@ -197,9 +195,13 @@ func (c *conn) pop() {
 
 // trim removes void entries from the head, which no acknowledgement may ever cover.
 func (c *conn) trim() {
+	before := c.sent
 	for c.sent > 0 && c.queue.At(0).void() {
 		c.discard(c.queue.At(0))
 		c.pop()
+	}
+	if c.sent < before {
+		c.unpark()
 	}
 }
 
@@ -217,10 +219,11 @@ func (c *conn) park(e *entry) {
 	p.entries = append(p.entries, *e)
 }
 
-// unpark queues again what can be, and reports whether there was any.
-func (c *conn) unpark() (some bool) {
+// unpark queues again what can be, and wakes the senders that waited behind it.
+// It is due whenever the map changes or the head of the queue moves.
+func (c *conn) unpark() {
 	if len(c.parked) == 0 {
-		return false
+		return
 	}
 	for port, p := range c.parked {
 		if c.congestion.Congested(port) || c.queue.Len() > 0 && c.queue.At(0).seq <= p.barrier {
@@ -232,9 +235,8 @@ func (c *conn) unpark() (some bool) {
 			c.requeue(&p.entries[i])
 		}
 		c.askAck()
-		some = true
+		c.stalled.Wake(&c.congestion, (*flow).resume)
 	}
-	return some
 }
 
 // withdraw fails the datagrams and operations of the flows that match.
