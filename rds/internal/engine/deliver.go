@@ -34,7 +34,7 @@ func (l *link) receive(h *wire.Header, payload []byte) {
 	switch {
 	case l.gords && h.Seq == l.failedOp:
 		c.rx.Reject(sequence.RemoteError)
-	case l.gords && (c.deferred.Congested(h.DstPort) || p != nil && p.overflowing()):
+	case l.gords && (c.defers(h) || p != nil && p.overflowing()):
 		n.count(recvDeferred)
 		c.deferPort(h.DstPort)
 	case !n.takes(p, c.peer, h.SrcPort):
@@ -58,6 +58,12 @@ func (l *link) accept(seq uint64, mayRepeat bool) bool {
 		l.node.count(recvDropOldSeq)
 	}
 	return fresh
+}
+
+// defers reports whether h must not overtake what its port deferred. A pong may:
+// it is not sent again, so no resume would ever come for it.
+func (c *conn) defers(h *wire.Header) bool {
+	return c.deferred.Congested(h.DstPort) && h.SrcPort != wire.PingPort
 }
 
 func (c *conn) deferPort(port uint16) {
