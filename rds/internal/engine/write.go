@@ -15,6 +15,7 @@ const (
 	// do not wait long behind data.
 	maxBatch = 512 << 10
 	// maxInFlight keeps the verdicts that a peer must remember within its limit.
+	// A kernel has none, and its confirmation ping would wait behind the window.
 	maxInFlight = sequence.MaxVerdicts / 2
 )
 
@@ -202,7 +203,7 @@ func (l *link) composeQueue(ack uint64) (last []byte) {
 	c, b := l.conn, &l.out
 	defer c.trim()
 	for l.windowFull = false; c.sent < c.queue.Len(); c.sent++ {
-		if l.windowFull = c.sent+c.sentExtra >= maxInFlight; l.windowFull {
+		if l.windowFull = l.gords && c.sent+c.sentExtra >= maxInFlight; l.windowFull {
 			break
 		}
 		if l.backlog = b.size >= maxBatch; l.backlog {
