@@ -251,6 +251,9 @@ func (p *Port) beginClose() {
 	p.closing, p.lingerEnd = true, time.Now().Add(p.linger)
 	p.readDeadline.set(p, time.Time{})
 	p.writeDeadline.set(p, time.Time{})
+	if p.loan != nil && p.loan.link != nil { // or its datagram could go to the next owner of the number
+		p.loan.link.returnLoan()
+	}
 	for p.arrivals.Len() > 0 {
 		p.node.count(recvDropUnread)
 		p.dequeue().block.release()
