@@ -28,7 +28,7 @@ var sabotages = []struct {
 	{"Refusals", "../sequence", "Receiver.Reject", "if reason == Refused { return }", "silent loss"},
 	{"RefusalsOnNewLink", "../sequence", "Receiver.Relink", "return", "silent loss"},
 	{"RestartDetection", "../engine", "conn.restart", "for i := range c.queue.Len() { c.queue.At(i).started = false }", "once"},
-	{"OrderAfterDeferral", "../engine", "conn.deferPort", "defer delete(c.deferred, port)", "order"},
+	{"OrderAfterDeferral", "../engine", "conn.deferPort", "defer c.deferred.Set(port, false)", "order"},
 	{"Revocation", "../engine", "Node.revoke", "return", "memory"},
 	{"ReturnOfLocalMemory", "../engine", "link.detach", "return", "memory"},
 }
