@@ -100,7 +100,9 @@ func (p *Port) closeRun(f *flow) {
 		e = c.queue.At(last)
 	}
 	extra := r.frames
-	if e != nil && e.flow == f && !e.started && e.epoch == p.epoch() && e.block == c.packer.block && int(e.end) == c.packer.used {
+	// A cancel may have left a gap in the numbers, which a run must not span.
+	if e != nil && e.flow == f && e.seq == r.seq && !e.started &&
+		e.epoch == p.epoch() && e.block == c.packer.block && int(e.end) == c.packer.used {
 		e.end += uint32(r.used)
 		e.charge += uint32(r.used)
 		c.packer.used += r.used
