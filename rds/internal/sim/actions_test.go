@@ -3,6 +3,7 @@ package sim
 import (
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"slices"
 	"syscall"
 	"time"
@@ -37,6 +38,7 @@ var actions = []struct {
 	{2, true, onSocket(cancelSome)},
 	{2, true, onSocket(func(w *world, _ *rand.Rand, s *socket) { w.close(s) })},
 	{1, true, onSocket(resizeReadBuffer)},
+	{1, true, onSocket(connect)},
 	{8, true, cut},
 	{2, true, stall},
 	{1, true, isolate},
@@ -117,8 +119,12 @@ func flood(w *world, r *rand.Rand, s *socket) {
 	s.process.host.destinations[0] = target.addr
 	// What follows should meet the flood.
 	w.focus = []*socket{s, target}
-	total := 0
+	w.register(r, target)
+	g, total := w.regions[len(w.regions)-1], 0
 	w.sendSome(r, s, 64, 0, func() *message {
+		if total > 2*wire.MaxPayload && g.used < len(g.buf) && r.IntN(4) == 0 {
+			return w.newMessage(r, s, target.addr, spread(r, 256), newOperation(r, g))
+		}
 		if total > 2*wire.MaxPayload+(700<<10) {
 			return w.newMessage(r, s, oneOf(r, target.addr, w.someDestination(r, s)), spread(r, 256), nil)
 		}
@@ -133,10 +139,17 @@ func flood(w *world, r *rand.Rand, s *socket) {
 	for round := 0; round < 200 && target.unread() < 2*wire.MaxPayload+2<<10; round++ {
 		w.trickle(r)
 	}
-	if r.IntN(2) == 0 {
+	for range r.IntN(4) {
 		w.network.pump(r)
 		w.settle()
-		w.keepReceiving(r, target)
+		switch r.IntN(5) {
+		case 0:
+			w.cancel(s.findFlow(target.addr))
+		case 1:
+			cut(w, r)
+		default:
+			w.keepReceiving(r, target)
+		}
 	}
 }
 
@@ -186,6 +199,24 @@ func resizeReadBuffer(w *world, r *rand.Rand, s *socket) {
 	size := 1 + spread(r, 4<<20)
 	w.logf("%v sets its read buffer to %d", s.addr, size)
 	w.expect(s.port.Set(endpoint.ReadBuffer, int64(size)))
+}
+
+// connect has a socket refuse all sources but one, or undoes that.
+func connect(w *world, r *rand.Rand, s *socket) {
+	if s.connected {
+		w.disconnect(s)
+		return
+	}
+	peer := w.someDestination(r, s)
+	w.logf("%v connects to %v", s.addr, peer)
+	s.connected, *s.unboundUntil() = true, forever
+	w.expect(s.port.Connect(peer))
+}
+
+func (w *world) disconnect(s *socket) {
+	w.logf("%v disconnects", s.addr)
+	w.expect(s.port.Connect(netip.AddrPort{}))
+	s.connected, *s.unboundUntil() = false, w.now()
 }
 
 // repair brings back something that is missing from a host.

@@ -133,7 +133,9 @@ func (w *world) newMessage(r *rand.Rand, s *socket, to netip.AddrPort, size int,
 // identify returns the message that s got, or nil for a pong and for what a rogue sent.
 func (w *world) identify(s *socket, from netip.AddrPort, size int) *message {
 	m := w.labels[label{from, s.addr, size}]
-	if m == nil && from.Addr() != w.rogue && (from.Port() != wire.PingPort || size != 0) {
+	if from.Port() == wire.PingPort && size == 0 {
+		s.pongs++
+	} else if m == nil && from.Addr() != w.rogue {
 		w.failf("whole: %v got %d bytes that %v never sent", s.addr, size, from)
 	}
 	return m

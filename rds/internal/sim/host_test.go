@@ -46,7 +46,7 @@ type host struct {
 	// forgetful means that enough time has passed for it to forget a peer.
 	forgetful bool
 	// restartedAt is when its peers last had reason to think it new, and
-	// unboundUntil when each port last had no socket.
+	// unboundUntil when each port last had no socket that took all sources.
 	restartedAt  stamp
 	unboundUntil [portCount]stamp
 }
@@ -89,7 +89,7 @@ func (w *world) boot(r *rand.Rand, h *host) {
 
 func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 	config := engine.Config{
-		Addr: h.addr, TCP: w.network.tcp(h.addr), Poller: w.network.newPoller(), Logger: w.history.logger,
+		Addr: h.addr, TCP: w.network.tcp(h.addr), Poller: w.network.newPoller(), Logger: w.logger,
 		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: offer,
 	}
 	if h.hasDevice {
@@ -209,7 +209,7 @@ func (w *world) bind(r *rand.Rand, p *process, slot int) {
 // abandon accounts for the datagrams that a socket is about to discard. Nothing
 // may run between it and the close.
 func (w *world) abandon(s *socket) {
-	s.closing, s.process.host.unboundUntil[s.addr.Port()-firstPort] = true, forever
+	s.closing, *s.unboundUntil() = true, forever
 	call := w.now()
 	for _, d := range s.process.node.State(true).Datagrams {
 		if d.Queue != "receive" || d.Port != s.addr.Port() {

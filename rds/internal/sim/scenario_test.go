@@ -2,6 +2,7 @@ package sim
 
 import (
 	"math/rand/v2"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -73,5 +74,24 @@ func TestCongestedKernelIsRedialledForAnyTOS(t *testing.T) {
 		w.pass(time.Second)
 		w.sendOne(r, s, kernel, 2)
 		w.kill(w.hosts[0], true)
+	})
+}
+
+func TestRunDoesNotSpanTheNumberOfACanceledDatagram(t *testing.T) {
+	play(t, []*ext.Offer{nil, nil}, func(w *world, r *rand.Rand) {
+		s := w.plainSocket(0, 0)
+		send := func(port uint16) *flow {
+			m := w.newMessage(r, s, netip.AddrPortFrom(hostAddr(1), port), 1, nil)
+			m.notify, m.gathered = false, false
+			w.send(s, []*message{m}, 0, sendPlain)
+			w.settle()
+			return m.flow
+		}
+		canceled := send(firstPort + 1)
+		send(firstPort)
+		send(firstPort + 1)
+		w.cancel(canceled)
+		w.settle()
+		send(firstPort)
 	})
 }

@@ -17,20 +17,23 @@ import (
 
 // socket is a port, and what its program knows.
 type socket struct {
-	process     *process
-	port        *engine.Port
-	addr        netip.AddrPort
-	tos         uint8
-	writeBuffer int
-	monitors    bool
-	flows       []*flow
-	regions     []*region
+	process             *process
+	port                *engine.Port
+	addr                netip.AddrPort
+	tos                 uint8
+	writeBuffer         int
+	monitors, connected bool
+	pongs               int
+	flows               []*flow
+	regions             []*region
 
 	closing, killed      bool
 	receiving, listening bool // a goroutine does so until the close
 	receivers            int
 	calls                sync.WaitGroup // all but Close
 }
+
+func (s *socket) unboundUntil() *stamp { return &s.process.host.unboundUntil[s.addr.Port()-firstPort] }
 
 func (s *socket) unread() int {
 	for _, state := range s.process.node.State(false).Sockets {

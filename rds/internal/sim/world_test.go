@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -170,7 +171,7 @@ func (w *world) drain(r *rand.Rand) {
 	}
 	for _, h := range w.hosts {
 		for h.stopping {
-			w.unlocked(func() { w.network.run(100*time.Millisecond, never) })
+			w.pass(100 * time.Millisecond)
 		}
 		if h.process == nil {
 			w.boot(r, h)
@@ -179,7 +180,9 @@ func (w *world) drain(r *rand.Rand) {
 	open := w.openSockets()
 	for _, s := range open {
 		w.keepReceiving(r, s)
-		w.keepListening(s)
+		if w.keepListening(s); s.connected {
+			w.disconnect(s)
+		}
 	}
 	if !w.await("sends", limit) {
 		return
@@ -201,7 +204,10 @@ func (w *world) drain(r *rand.Rand) {
 	if !w.await("acknowledgements", limit) {
 		return
 	}
-	w.unlocked(func() { w.network.run(50*time.Millisecond, never) })
+	w.pass(50 * time.Millisecond)
+	if !w.pingBack(r, limit) {
+		return
+	}
 	for _, f := range w.flows {
 		w.checkFlow(f)
 	}
@@ -211,6 +217,37 @@ func (w *world) drain(r *rand.Rand) {
 	if w.failed() {
 		w.logStates()
 	}
+}
+
+// pingBack has each socket ping the hosts that have sent to it. Nothing is
+// congested any more, so each ping must be answered.
+func (w *world) pingBack(r *rand.Rand, limit time.Duration) bool {
+	pongs, pings := map[*socket]int{}, map[*socket][]*message{}
+	for _, s := range w.openSockets() {
+		pongs[s] = s.pongs
+		w.expect(s.port.Set(endpoint.ReadBuffer, 4<<20)) // or one answer would hold back the next
+		for _, h := range w.hosts {
+			if slices.ContainsFunc(w.flows, func(f *flow) bool { return f.to == s.addr && f.from.process.host == h }) {
+				m := w.newMessage(r, s, netip.AddrPortFrom(h.addr, wire.PingPort), 0, nil)
+				m.notify = true
+				w.send(s, []*message{m}, 0, sendSingly)
+				pings[s] = append(pings[s], m)
+			}
+		}
+		w.settle()
+		w.flush(s, 0)
+	}
+	if !w.await("pings", limit) {
+		return false
+	}
+	w.pass(50 * time.Millisecond)
+	for s, before := range pongs {
+		answerable := count(pings[s], func(m *message) bool { return m.status == endpoint.Delivered && !m.flow.plain() })
+		if s.pongs-before < answerable {
+			w.failf("drain: %v got %d answers to %d pings", s.addr, s.pongs-before, answerable)
+		}
+	}
+	return true
 }
 
 func (w *world) shutDown() {
