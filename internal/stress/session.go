@@ -212,6 +212,9 @@ func (s *session) wait(ctx context.Context, until time.Time) (over bool, err err
 		return true, err
 	case <-s.peerStopped:
 	}
+	if s.orderly && s.active {
+		s.load.log.Print("the passive side was interrupted")
+	}
 	// An active C tool ends a run without a goodbye. Its clock started a little
 	// before or after ours, so the last second is not held against it.
 	due := s.pace.delay + s.pace.warmUp + (time.Duration(s.Seconds)-1)*s.pace.second

@@ -242,6 +242,9 @@ func (t *task) checkHeader(p *peer, h *header, m *rds.Message) error {
 		return fmt.Errorf("it has %d bytes, not %d", m.Size, size)
 	case !p.inward.matches(m.Data) || m.Addr.IP.WithZone("") != p.addr.IP.WithZone(""):
 		return fmt.Errorf("its source or its header's addresses are not those of a message from %v to port %d", p.addr, t.port)
+	case int32(h.seq-p.recvSeq) > 0 && t.RDMASize > 0:
+		return fmt.Errorf("it is number %d where %d is due: an ack is lost if its RDMA operation fails, as it may when a link "+
+			"breaks; see the peer's output", h.seq, p.recvSeq)
 	case h.seq != p.recvSeq:
 		return fmt.Errorf("it is number %d where %d is due: datagrams were lost, repeated or reordered", h.seq, p.recvSeq)
 	case h.index != index:

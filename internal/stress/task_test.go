@@ -89,7 +89,8 @@ func TestEveryKindOfDamageEndsTheRun(t *testing.T) {
 		damage     func(*rds.Message)
 	}{
 		{"payload", "corrupt payload: byte 36 of", ModeRead, flip(99)},
-		{"number", "lost, repeated or reordered", ModeRead, flip(atSeq + 3)},
+		{"old number", "lost, repeated or reordered", ModeRead, func(m *rds.Message) { m.Data[atSeq+3]-- }},
+		{"later number", "its RDMA operation fails", ModeRead, flip(atSeq + 1)},
 		{"address", "header's addresses", ModeRead, flip(atRoute + 1)},
 		{"slot", "corrupt header: slot", ModeRead, flip(atIndex)},
 		{"op", "neither request nor ack", ModeRead, flip(atOp)},
