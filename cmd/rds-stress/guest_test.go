@@ -24,7 +24,9 @@ func loadKernelPeer(t *testing.T, flags, row string, lines ...string) {
 	p.expectExit(t, 0)
 }
 
-func TestKernelPeerOverTCP(t *testing.T) { loadKernelPeer(t, "-q 9k", busyRow, average, `^transport: tcp$`) }
+func TestKernelPeerOverTCP(t *testing.T) {
+	loadKernelPeer(t, "-q 9k", busyRow, average, `^transport: tcp$`)
+}
 
 func TestKernelPeerOverRDMA(t *testing.T) {
 	const rowWithRDMA = `^ +2( +[1-9][\d.]*){7} -1\.00$`
