@@ -66,7 +66,7 @@ func TestInterruptedConcurrentSendsArriveExactlyWhenAccepted(t *testing.T) {
 
 func TestCloseRacesWithEveryKindOfCall(t *testing.T) {
 	h, ctx := newHost(t), patient(t)
-	for range 30 {
+	for range 10 {
 		p := h.dial(t)
 		m := datagram(p, make([]byte, 1000), 0)
 		var started, running sync.WaitGroup

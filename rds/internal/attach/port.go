@@ -266,7 +266,7 @@ func (p *Port) Close() (failures []endpoint.Failure, err error) {
 	// The plain calls do not enter. They look at closed under these locks.
 	for _, mu := range []*sync.Mutex{&p.sendMu, &p.recvMu} {
 		mu.Lock()
-		mu.Unlock() //nolint:staticcheck,gocritic // it waits for whoever is inside
+		mu.Unlock() //nolint:staticcheck // it waits for whoever is inside
 	}
 	p.readDeadline.set(time.Time{}, &p.sleepers)
 	p.writeDeadline.set(time.Time{}, &p.sleepers)

@@ -9,9 +9,9 @@ func TestRetreatGrowsUnderLoadAndIsForgotten(t *testing.T) {
 	const lost = 3 * time.Millisecond
 	var r retreat
 	now := time.Hour
-	for _, shyness := range []time.Duration{1, 5, 21, maxShyness, maxShyness} {
+	for _, shyness := range []int{1, 5, 21, maxShyness, maxShyness} {
 		r.begin(now, lost)
-		if now += shyness * lost; !r.active(now-1) || r.active(now) {
+		if now += time.Duration(shyness) * lost; !r.active(now-1) || r.active(now) {
 			t.Fatalf("the retreat did not last %d times the loss", shyness)
 		}
 	}
