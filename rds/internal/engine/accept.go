@@ -41,6 +41,8 @@ func (w *network) Admit(peer netip.Addr, tos uint8) error {
 		}
 		d.cancel()
 	}
+	// A kernel that gets our request now drops the link that we are accepting.
+	c.attemptAfter(w.via, acceptPause)
 	return nil
 }
 

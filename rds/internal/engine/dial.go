@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"syscall"
 	"time"
 
 	"go.uber.org/zap"
@@ -30,6 +31,8 @@ const (
 	rdmaHeadStart     = time.Second
 	// knockPause gives the peer time to answer a knock before the next one.
 	knockPause = 20 * time.Millisecond
+	// acceptPause gives a queue pair that we accepted time to come up.
+	acceptPause = 2 * time.Second
 )
 
 type dialing struct {
@@ -109,15 +112,22 @@ func (c *conn) redial() {
 		if v == viaTCP && !c.summoned && c.dialers[viaRDMA].err == nil && c.needs(viaRDMA) {
 			delay += rdmaHeadStart
 		}
-		var timer *time.Timer
-		timer = c.node.after(delay, func() {
-			if d.timer == timer {
-				d.timer = nil
-				c.attempt(v)
-			}
-		})
-		d.timer = timer
+		c.attemptAfter(v, delay)
 	}
+}
+
+// attemptAfter replaces the plan for the next attempt on a transport.
+func (c *conn) attemptAfter(v via, delay time.Duration) {
+	d := &c.dialers[v]
+	d.stop()
+	var timer *time.Timer
+	timer = c.node.after(delay, func() {
+		if d.timer == timer {
+			d.timer = nil
+			c.attempt(v)
+		}
+	})
+	d.timer = timer
 }
 
 func (d *dialer) stop() {
@@ -145,6 +155,7 @@ func (c *conn) summon() {
 
 func (c *conn) linkCameUp(v via) {
 	c.dialers[v].err = nil
+	c.dialers[v].stop()
 	if v == viaTCP {
 		c.summoned = false
 	} else if tcp := &c.dialers[viaTCP]; tcp.cancel != nil && c.stack != kernel {
@@ -173,7 +184,7 @@ func (c *conn) linkWentDown(v via, useful bool) {
 func (c *conn) attempt(v via) {
 	n, d := c.node, &c.dialers[v]
 	w := &n.networks[v]
-	if !c.needs(v) || n.findConn(c.peer, c.tos) != c {
+	if d.cancel != nil || !c.needs(v) || n.findConn(c.peer, c.tos) != c {
 		return
 	}
 	if v == viaTCP && c.awaitsBase() {
@@ -208,7 +219,9 @@ func (c *conn) attempt(v via) {
 // greeting nor an error. It is called without mu.
 func (n *Node) dial(ctx context.Context, t transport.Transport, c *conn, hello []byte, knock bool) (*greeting, error) {
 	io, err := t.Dial(ctx, c.peer, c.tos)
-	if err != nil {
+	if knock && (errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)) {
+		return nil, nil // a kernel aborts a knock, at times before connect has returned
+	} else if err != nil {
 		return nil, err
 	}
 	g, err := n.exchangeGreetings(ctx, io, hello, knock)
