@@ -99,11 +99,19 @@ func (g guest) plugIn(t *testing.T) {
 
 // layout is how two addresses relate.
 type layout struct {
-	name               string
-	ipv6, nearIsHigher bool
+	name         string
+	first        string // the lower address, with a verb for the subnet's number
+	nearIsHigher bool
 }
 
-var layouts = []layout{{"IPv4/lower", false, false}, {"IPv4/higher", false, true}, {"IPv6/lower", true, false}, {"IPv6/higher", true, true}}
+var (
+	ipv4Lower       = layout{"IPv4/lower", "198.18.%d.1", false}
+	ipv4Higher      = layout{"IPv4/higher", "198.18.%d.1", true}
+	ipv6Lower       = layout{"IPv6/lower", "2001:db8:%x::1", false}
+	ipv6Higher      = layout{"IPv6/higher", "2001:db8:%x::1", true}
+	linkLocalLower  = layout{"LinkLocal/lower", "fe80::%x:1%%eth0", false}
+	linkLocalHigher = layout{"LinkLocal/higher", "fe80::%x:1%%eth0", true}
+)
 
 // subnets counts the subnets used. Each test gets a new one, because a kernel
 // never forgets a connection.
@@ -111,7 +119,7 @@ var subnets int
 
 func addressCommand(verb string, addr netip.Addr) string {
 	if addr.Is6() {
-		return fmt.Sprintf("ip address %s %v/64 dev eth0", verb, addr)
+		return fmt.Sprintf("ip address %s %v/64 dev eth0", verb, addr.WithZone(""))
 	}
 	return fmt.Sprintf("ip address %s %v/24 dev eth0", verb, addr)
 }
@@ -125,11 +133,8 @@ type site struct {
 
 func newSites(t *testing.T, near, far guest, l layout) (site, site) {
 	t.Helper()
-	subnets++
-	first := netip.AddrFrom4([4]byte{198, byte(18 + subnets>>8&1), byte(subnets), 1})
-	if l.ipv6 {
-		first = netip.MustParseAddr(fmt.Sprintf("2001:db8:%x::1", subnets))
-	}
+	subnets = subnets%255 + 1
+	first := netip.MustParseAddr(fmt.Sprintf(l.first, subnets))
 	seed := testnet.Seed(t)
 	a, b := site{near, first, seed}, site{far, first.Next(), seed}
 	if l.nearIsHigher {
@@ -144,9 +149,10 @@ func newSites(t *testing.T, near, far guest, l layout) (site, site) {
 type party struct {
 	remote
 	site
-	stack   Stack
-	control string
-	gone    bool
+	stack      Stack
+	control    string
+	gone       bool
+	mayTimeOut bool
 }
 
 func (s site) start(t *testing.T, stack Stack) *party {
@@ -172,6 +178,10 @@ func (s site) tryStart(t *testing.T, stack Stack) (*party, error) {
 		return nil, err
 	}
 	t.Cleanup(func() {
+		// Recovery by timeout would hide a stall from every other check.
+		if !p.gone && !p.mayTimeOut && p.state(t).Counters["conn_timed_out"] > 0 {
+			t.Errorf("a link of %s fell silent", p.name)
+		}
 		if t.Failed() && !p.gone {
 			p.describe(t)
 		}

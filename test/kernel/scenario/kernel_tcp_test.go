@@ -15,12 +15,12 @@ func kernelOverTCP(t *testing.T) pairing {
 	t.Helper()
 	near, far := guests(t)
 	far.load(t, "rds_tcp")
-	return pairing{near, far, Stack{}, Stack{Kernel: true}, layouts[0]}
+	return pairing{near, far, Stack{}, Stack{Kernel: true}, ipv4Lower}
 }
 
 func TestKernelOverTCP(t *testing.T) {
 	p := kernelOverTCP(t)
-	for _, p.layout = range layouts {
+	for _, p.layout = range []layout{ipv4Lower, ipv4Higher, ipv6Lower, ipv6Higher} {
 		// Who speaks first decides between dialling and knocking.
 		p.run(t, "WePingFirst", func(t *testing.T, us, kernel *party) {
 			bothWays(ping)(t, us, kernel)
@@ -34,6 +34,9 @@ func TestKernelOverTCP(t *testing.T) {
 		p.run(t, "LinkResets", tcpResets)
 		p.run(t, "WeRestart", weRestart)
 		p.run(t, "KernelRestarts", kernelRestarts)
+	}
+	for _, p.layout = range []layout{linkLocalLower, linkLocalHigher} {
+		p.run(t, "Datagrams", datagramsBothWays)
 	}
 }
 
@@ -101,7 +104,7 @@ func TestRestartEndsCongestion(t *testing.T) {
 		f.requireOrdered(t, f.await(t, next+tail-1), next+tail)
 	}
 	p := kernelOverTCP(t)
-	for _, p.layout = range layouts[:2] {
+	for _, p.layout = range []layout{ipv4Lower, ipv4Higher} {
 		p.run(t, "Ours", func(t *testing.T, us, kernel *party) { scenario(t, kernel, us, "true") })
 		p.run(t, "Kernels", func(t *testing.T, us, kernel *party) {
 			scenario(t, us, kernel, "rmmod rds_tcp rds; modprobe rds_tcp")
@@ -114,7 +117,7 @@ func TestRestartEndsCongestion(t *testing.T) {
 func TestKernelThatAnswersNoPings(t *testing.T) {
 	p := kernelOverTCP(t)
 	p.far.shell(t, "echo 0 >/proc/sys/net/rds/ping_enable")
-	for _, p.layout = range layouts[:2] {
+	for _, p.layout = range []layout{ipv4Lower, ipv4Higher} {
 		p.run(t, "Datagrams", datagramsBothWays)
 	}
 }

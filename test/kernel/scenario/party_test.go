@@ -137,7 +137,7 @@ func (p *Party) Ping(peer netip.Addr, _ *None) error {
 		return err
 	}
 	pong, err := p.sockets[pingPort].receive(ctx)
-	if err == nil && (pong.from != to || len(pong.data) != 0) {
+	if err == nil && (!sameAddr(pong.from, to) || len(pong.data) != 0) {
 		return fmt.Errorf("answer of %d bytes from %v, want none from %v", len(pong.data), pong.from, to)
 	}
 	return err

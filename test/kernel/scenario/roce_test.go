@@ -14,12 +14,12 @@ func onRoCE(t *testing.T, transport rds.Transport) pairing {
 	near, far := guests(t)
 	near.plugIn(t)
 	far.plugIn(t)
-	return pairing{near, far, Stack{Transport: transport}, Stack{Transport: transport}, layouts[0]}
+	return pairing{near, far, Stack{Transport: transport}, Stack{Transport: transport}, ipv4Lower}
 }
 
 // runOnRoCE runs what must hold with either stack as the peer.
 func runOnRoCE(t *testing.T, p pairing) {
-	for _, p.layout = range []layout{layouts[0], layouts[3]} {
+	for _, p.layout = range []layout{ipv4Lower, ipv6Higher} {
 		run := func(name string, scenario func(t *testing.T, a, b *party)) {
 			p.run(t, name, func(t *testing.T, a, b *party) {
 				scenario(t, a, b)
@@ -34,7 +34,7 @@ func runOnRoCE(t *testing.T, p pairing) {
 		run("Congestion", bothWays(congestion))
 		run("UseOnceReadsAndWrites", bothWays(readsAndWrites))
 	}
-	p.layout = layouts[1]
+	p.layout = ipv4Higher
 	p.run(t, "LinkResets", func(t *testing.T, a, b *party) {
 		forth, back := underResets(t, a, b, 5, func() { order(t, a, "Reset", b.addr) })
 		forth.finishExact(t)
@@ -59,6 +59,30 @@ func TestKernelOverRoCE(t *testing.T) {
 	p.far.load(t, "rds_rdma")
 	p.farStack = Stack{Kernel: true, Transport: rds.TransportRDMA}
 	runOnRoCE(t, p)
+}
+
+// A kernel sends on the transport that its socket was bound to, whichever we
+// choose, and keeps a connection for each.
+func TestKernelChoosesItsTransport(t *testing.T) {
+	p := onRoCE(t, rds.TransportAuto)
+	p.far.load(t, "rds_tcp")
+	p.farStack = Stack{Kernel: true, Transport: rds.TransportTCP}
+	p.run(t, "OnlyTCP", datagramsBothWays)
+
+	p.far.shell(t, "modprobe rds_rdma")
+	t.Cleanup(func() { p.far.shell(t, "rmmod rds_rdma") })
+	for _, p.layout = range []layout{ipv4Lower, ipv4Higher} {
+		p.run(t, "SocketOnTCP", func(t *testing.T, us, kernel *party) {
+			bothWays(ping)(t, kernel, us)
+			bothWays(congestion)(t, us, kernel)
+		})
+	}
+	p.farStack.Transport = rds.TransportRDMA
+	p.run(t, "SocketOnRDMA", func(t *testing.T, us, kernel *party) {
+		transfer(t, us, kernel, Transfers{Rounds: 10})
+		transfer(t, kernel, us, Transfers{Rounds: 10})
+		datagramsBothWays(t, us, kernel)
+	})
 }
 
 func readsAndWrites(t *testing.T, owner, server *party) {
@@ -127,7 +151,7 @@ func TestNodeWithDeviceTalksToNodeWithout(t *testing.T) {
 	near, far := guests(t)
 	near.plugIn(t)
 	p := pairing{near: near, far: far}
-	for _, p.layout = range layouts[:2] {
+	for _, p.layout = range []layout{ipv4Lower, ipv4Higher} {
 		p.run(t, "Transfers", func(t *testing.T, with, without *party) {
 			transfer(t, with, without, Transfers{Rounds: 10})
 			transfer(t, without, with, Transfers{Rounds: 10})
@@ -146,9 +170,10 @@ func TestAddressThatReturnsGetsItsNewGID(t *testing.T) {
 	a, b := onRoCE(t, rds.TransportRDMA).start(t)
 	forth, back := startFlows(t, a, b, Small, 0)
 	awaitTraffic(t, forth, back)
+	a.mayTimeOut, b.mayTimeOut = true, true
 	a.guest.shell(t, addressCommand("delete", a.addr))
 	waitFor(t, "the link to fail", func() bool { return a.connection(t).State != "up" })
-	newSites(t, a.guest, b.guest, layouts[0])
+	newSites(t, a.guest, b.guest, ipv4Lower)
 	a.guest.shell(t, addressCommand("add", a.addr))
 	awaitTraffic(t, forth, back)
 	if gid := a.awaitLink(t, rds.TransportRDMA).Link.LocalGID; gid.Unmap() != a.addr {

@@ -29,6 +29,11 @@ type datagram struct {
 	cookie uint64
 }
 
+// sameAddr ignores zones, which one stack gives by name and the other by number.
+func sameAddr(a, b netip.AddrPort) bool {
+	return a.Port() == b.Port() && a.Addr().WithZone("") == b.Addr().WithZone("")
+}
+
 type gordsSocket struct {
 	*rds.Socket
 	buffer []byte

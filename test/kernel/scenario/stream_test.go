@@ -166,7 +166,7 @@ func (p *Party) Collect(s Stream, _ *None) error {
 			if len(d.data) >= numberLen {
 				number = int(binary.BigEndian.Uint32(d.data[4:]))
 			}
-			if want := p.content.datagram(buffer, s.Sizes, number); d.from != s.From || !bytes.Equal(d.data, want) {
+			if want := p.content.datagram(buffer, s.Sizes, number); !sameAddr(d.from, s.From) || !bytes.Equal(d.data, want) {
 				return fmt.Errorf("datagram %d is wrong: %d bytes from %v, want %d from %v", number, len(d.data), d.from, len(want), s.From)
 			}
 			p.update(func(progress *Progress) { progress.Arrived[port] = append(progress.Arrived[port], number) })
