@@ -9,6 +9,7 @@ import (
 	"errors"
 	"net/netip"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -87,6 +88,25 @@ func TestClosingAnUnansweredRequestRejectsIt(t *testing.T) {
 		must(t, b.Close())
 		b.Endpoint = nil
 		wantRejection(t, (<-replies).err, verbs.RejectConsumer, nil)
+	})
+}
+
+func TestAbandonedAcceptClosesWithoutWaitingForRetries(t *testing.T) {
+	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+		_, b, _, replies := request(t, rig, []byte{1})
+		ended, cancel := context.WithCancel(t.Context())
+		cancel()
+		if b.Accept(ended, []byte{1}) != nil {
+			_ = b.Reject([]byte{1}) // too late, if the reply has left
+		}
+		// Linux repeats an unanswered reply for 69 s.
+		deadline := time.Now().Add(time.Minute)
+		must(t, b.Close())
+		b.Endpoint = nil
+		if time.Now().After(deadline) {
+			t.Error("Close waited for the reply's retries")
+		}
+		<-replies
 	})
 }
 

@@ -35,6 +35,7 @@ type endpoint struct {
 	// Guarded by the manager's lock.
 	qp       *queuePair
 	remoteQP uint32
+	accepted bool // our reply has left
 	err      error
 }
 
@@ -212,6 +213,7 @@ func (e *endpoint) Accept(ctx context.Context, data []byte) error {
 	defer C.free(param.private_data)
 	_, err := e.step(ctx, "rdma_accept", C.G_RDMA_CM_EVENT_ESTABLISHED, func() (C.int, error) {
 		result, errno := C.g_rdma_accept(e.id, param)
+		e.accepted = result == 0
 		return result, errno
 	})
 	return err
@@ -219,6 +221,11 @@ func (e *endpoint) Accept(ctx context.Context, data []byte) error {
 
 func (e *endpoint) Reject(data []byte) error {
 	return e.locked(func() error {
+		// Linux would go on repeating our reply for over a minute, and block
+		// Close until then. Close alone stops the reply, and refuses too.
+		if e.accepted {
+			return nil
+		}
 		result, errno := C.g_rdma_reject(e.id, unsafe.Pointer(unsafe.SliceData(data)), C.uint8_t(len(data)))
 		return check("rdma_reject", result, errno)
 	})
