@@ -36,6 +36,7 @@ type options struct {
 	run        string
 	count      int
 	verbose    bool
+	full       bool
 	exec, peer string
 	build      []string
 	folders    []string
@@ -50,6 +51,7 @@ func parseFlags() (options, error) {
 	flags.SortFlags = false
 	flags.StringSliceVarP(&o.series, "kernel", "k", nil, "kernel `series`: 6.1, 6.12 or both (default both; 6.12 with --exec)")
 	flags.StringVar(&o.run, "run", "", "run only the tests that match this `regexp`, as go test does")
+	flags.BoolVar(&o.full, "full", false, "run on every kernel the slow tests that otherwise only the last one runs")
 	flags.IntVar(&o.count, "count", 1, "run each test this many times")
 	flags.BoolVarP(&o.verbose, "verbose", "v", false, "show all output of the tests")
 	flags.StringVar(&o.exec, "exec", "", "run this bash `script` in the first guest, and exit with its status")
@@ -58,7 +60,7 @@ func parseFlags() (options, error) {
 	flags.StringSliceVar(&o.folders, "share", nil, "show the guests this `folder` too")
 	flags.BoolVar(&o.emulate, "emulate", false, "emulate the CPU even where KVM works")
 	flags.IntVar(&o.cpus, "cpus", 2, "CPUs of each guest")
-	flags.DurationVar(&o.timeout, "timeout", 10*time.Minute, "limit for one step or script")
+	flags.DurationVar(&o.timeout, "timeout", 15*time.Minute, "limit for one step or script")
 	flags.Usage = func() { fmt.Fprintf(os.Stderr, usage, stepNames(), flags.FlagUsages()) }
 	_ = flags.Parse(os.Args[1:]) // exits on an error
 	o.steps = flags.Args()

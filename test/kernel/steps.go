@@ -13,6 +13,9 @@ type step struct {
 	run   string // which tests, if not all
 	setup string // a script to run before the tests
 	peer  string // a script for the second guest; what it leaves running ends with the step
+	// once matches slow tests in which the kernel's version matters little.
+	// Without --full or --run, only the last kernel runs them.
+	once string
 }
 
 // steps is the suite. All steps share one pair of guests for each kernel, and
@@ -27,7 +30,10 @@ var steps = []step{
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
 	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback},
-	{name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &"},
+	{
+		name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &",
+		once: "GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice",
+	},
 }
 
 // kernelStress serves one run of rds-stress on the kernel's RDS.

@@ -56,8 +56,8 @@ func runSuite(ctx context.Context, o options, w workspace, kernels []vm.Kernel) 
 	}
 	results := &tally{out: os.Stdout, verbose: o.verbose}
 	var running sync.WaitGroup
-	for _, k := range kernels {
-		r := runner{options: o, workspace: w, kernel: k, results: results}
+	for i, k := range kernels {
+		r := runner{options: o, workspace: w, kernel: k, results: results, thorough: o.full || o.run != "" || i == len(kernels)-1}
 		running.Go(func() { r.runSteps(ctx, chosen) })
 	}
 	running.Wait()
@@ -70,6 +70,7 @@ type runner struct {
 	workspace workspace
 	kernel    vm.Kernel
 	results   *tally
+	thorough  bool // run the tests that a step wants only once
 	cluster   *vm.Cluster
 }
 
@@ -81,9 +82,11 @@ func (r *runner) runSteps(ctx context.Context, chosen []step) {
 		}
 		report := r.results.begin(r.kernel.Series + " " + s.name)
 		err := r.prepare(ctx, slices.ContainsFunc(chosen, func(s step) bool { return s.peer != "" }))
-		if err == nil {
-			err = r.runStep(ctx, s, report)
+		if err != nil {
+			report.end(err, "")
+			return
 		}
+		err = r.runStep(ctx, s, report)
 		if err == nil && report.empty() && r.options.run == "" {
 			err = errors.New("the step ran no test")
 		}
@@ -144,6 +147,9 @@ func (r *runner) runStep(ctx context.Context, s step, report *stepReport) error 
 	}
 	tests := fmt.Sprintf("%s.test -test.v -test.run %s -test.count %d -test.timeout %v",
 		path.Base(s.pkg), vm.Quote(pattern), r.options.count, r.options.timeout)
+	if !r.thorough {
+		tests += " -test.skip " + vm.Quote(s.once)
+	}
 	return succeed(r.cluster.Guests[0].Run(ctx, prelude+s.setup+"\n"+tests, report.line))
 }
 

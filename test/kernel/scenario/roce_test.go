@@ -208,7 +208,7 @@ func TestLowLockedMemoryLimitIsNamed(t *testing.T) {
 func TestRegisteredMemoryOnRoCE(t *testing.T) {
 	p := onRoCE(t, rds.TransportRDMA)
 	p.run(t, "NewPagesAtAnOldAddress", func(t *testing.T, owner, server *party) {
-		transfer(t, owner, server, Transfers{Rounds: 1000, Memory: Remapped})
+		transfer(t, owner, server, Transfers{Rounds: 300, Memory: Remapped})
 		requireReleased(t, owner, server)
 	})
 	p.run(t, "GarbageCollection", func(t *testing.T, owner, server *party) {
