@@ -253,6 +253,7 @@ func TestASpentKeyStaysDeadWhileItsMemoryIsReused(t *testing.T) {
 			write(first, endpoint.RemoteError)
 		}
 		wantUntouched(t, buf)
+		b.expectNothing() // also orders that look before the write, for the race detector
 		write(cookie, endpoint.Delivered)
 		b.expect(a.Addr(), nil)
 		clear(buf)

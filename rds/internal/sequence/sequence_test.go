@@ -56,8 +56,8 @@ func TestBackoffDoublesWithJitterUpToItsCap(t *testing.T) {
 		b := Backoff{Min: 100 * time.Millisecond, Max: time.Second}
 		for range 2 {
 			waits := map[time.Duration]bool{}
-			for _, ceiling := range []time.Duration{0, 100, 200, 400, 800, 1000, 1000, 1000, 1000} {
-				wait, most := b.Next(random), ceiling*time.Millisecond
+			for _, ceiling := range []int{0, 100, 200, 400, 800, 1000, 1000, 1000, 1000} {
+				wait, most := b.Next(random), time.Duration(ceiling)*time.Millisecond
 				if waits[wait] = true; wait < most/2 || wait > most {
 					t.Fatalf("waited %v under a ceiling of %v", wait, most)
 				}
