@@ -19,7 +19,7 @@ const sabotageEnv = "GORDS_SABOTAGE"
 // of a method, in a copy of its package that exists only for this test.
 var sabotages = []struct {
 	name, folder, method, statement string
-	rule                            string // a regular expression for what must be violated
+	rule                            string // that must be broken
 }{
 	{"DuplicateFilter", "../sequence", "Receiver.Accept", "mayRepeat = false", "once"},
 	{"EarlyAcknowledgement", "../engine", "link.receiveAck", "ack = l.conn.lastStarted", "silent loss"},
@@ -99,15 +99,22 @@ func TestCheckerCatchesSabotage(t *testing.T) {
 	binary := sabotagedBinary(t)
 	for _, s := range sabotages {
 		t.Run(s.name, func(t *testing.T) {
-			run := exec.CommandContext(t.Context(), binary, "-test.run=^TestPromiseHoldsUnderFaults$", "-seeds=3000")
-			run.Env = append(os.Environ(), sabotageEnv+"="+s.name, testnet.SeedEnv+"=1")
-			output, _ := run.CombinedOutput() // it should fail
-			caught := regexp.MustCompile(`violation: (` + s.rule + `): .*`).Find(output)
-			seed := regexp.MustCompile(`seed \d+`).Find(output)
-			if caught == nil || seed == nil {
-				t.Fatalf("no seed broke the rule %q; the output ends:\n%s", s.rule, output[max(0, len(output)-4000):])
+			// A bug may break another rule first, so the search goes on behind such a seed.
+			const maxSearches = 50
+			var output []byte
+			for search, seed := 0, 0; search < maxSearches; search++ {
+				run := exec.CommandContext(t.Context(), binary, "-test.run=^TestPromiseHoldsUnderFaults$", "-seeds=3000")
+				run.Env = append(os.Environ(), sabotageEnv+"="+s.name, fmt.Sprint(testnet.SeedEnv, "=", seed+1))
+				output, _ = run.CombinedOutput() // it should fail
+				if _, err := fmt.Sscanf(string(regexp.MustCompile(`seed \d+`).Find(output)), "seed %d", &seed); err != nil {
+					break
+				}
+				if caught := regexp.MustCompile(`violation: ` + s.rule + `: .*`).Find(output); caught != nil {
+					t.Logf("seed %d: %s", seed, caught)
+					return
+				}
 			}
-			t.Logf("%s: %s", seed, caught)
+			t.Fatalf("no seed broke the rule %q; the output ends:\n%s", s.rule, output[max(0, len(output)-4000):])
 		})
 	}
 }
