@@ -27,8 +27,9 @@ var (
 	// [Socket.Close] stopped lingering. It matches ETIMEDOUT.
 	ErrUndelivered = reason(syscall.ETIMEDOUT,
 		"not acknowledged when the socket closed; check that the peer runs and reads, or Flush before Close")
-	// ErrRemoteAccess means that the owner refused an RDMA operation. No memory
-	// was touched and the datagram was not delivered. It matches EREMOTEIO.
+	// ErrRemoteAccess means that the owner refused an RDMA operation. The
+	// datagram was not delivered, and no memory was touched unless the region was
+	// freed during a write. It matches EREMOTEIO.
 	ErrRemoteAccess = reason(syscall.EREMOTEIO,
 		"the peer refused the RDMA operation; check that the key is live and its own, and the range and rights")
 	// ErrDropped means that a link broke during an RDMA operation. It may have

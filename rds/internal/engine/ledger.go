@@ -16,11 +16,8 @@ const (
 
 // ledger is a port's account of the fates of its datagrams.
 type ledger struct {
-	// epochs counts unsettled tickets by when they were issued, oldest first.
-	// Flush starts a new epoch and waits for the earlier ones, so later sends
-	// cannot hold it up. There is always at least one.
-	epochs     sequence.Ring[int]
-	firstEpoch uint32
+	// epochs counts the unsettled tickets, for Flush.
+	epochs sequence.Epochs
 
 	failures      []endpoint.Failure
 	notifications sequence.Ring[endpoint.Notification]
@@ -34,17 +31,10 @@ type ticket struct {
 }
 
 func (p *Port) issue(f *flow, charge int) ticket {
-	p.addToEpoch(p.epoch(), 1)
+	p.epochs.Add(p.epochs.Present(), 1)
 	f.queued += charge
 	p.unacknowledged += charge
-	return ticket{f, p.epoch(), uint32(charge)}
-}
-
-// epoch returns the present one.
-func (l *ledger) epoch() uint32 { return l.firstEpoch + uint32(l.epochs.Len()-1) }
-
-func (l *ledger) addToEpoch(epoch uint32, tickets int) {
-	*l.epochs.At(int(epoch - l.firstEpoch)) += tickets
+	return ticket{f, p.epochs.Present(), uint32(charge)}
 }
 
 // redeem gives back the ticket's share of the send buffer.
@@ -53,11 +43,7 @@ func (t *ticket) redeem() {
 	t.flow = nil
 	f.queued -= int(t.charge)
 	p.unacknowledged -= int(t.charge)
-	p.addToEpoch(t.epoch, -1)
-	for p.epochs.Len() > 1 && *p.epochs.At(0) == 0 {
-		p.epochs.Pop()
-		p.firstEpoch++
-	}
+	p.epochs.Add(t.epoch, -1)
 	if len(p.writers.waiting) > 0 {
 		p.node.wakeAll(&p.writers)
 	}
@@ -119,7 +105,7 @@ func (p *Port) askAcks() {
 func (p *Port) Flush(ctx context.Context) (failures []endpoint.Failure, err error) {
 	p.node.mu.Lock()
 	defer p.node.unlock()
-	for epoch := p.startFlush(); !p.flushed(epoch) && err == nil; {
+	for epoch := p.startFlush(); !p.epochs.FinishedBefore(epoch) && err == nil; {
 		if err = p.interrupted(ctx, &p.writeDeadline); err == nil {
 			p.node.wait(ctx, &p.writers, nil)
 		}
@@ -132,14 +118,9 @@ func (p *Port) Flush(ctx context.Context) (failures []endpoint.Failure, err erro
 
 // startFlush returns an epoch that comes after all that was sent so far.
 func (p *Port) startFlush() (epoch uint32) {
-	if *p.epochs.At(p.epochs.Len() - 1) > 0 {
-		p.epochs.Push()
-	}
 	p.askAcks()
-	return p.epoch()
+	return p.epochs.Cut()
 }
-
-func (p *Port) flushed(epoch uint32) bool { return int32(epoch-p.firstEpoch) <= 0 }
 
 // Cancel implements [endpoint.Port].
 func (p *Port) Cancel(to netip.AddrPort) error {

@@ -87,7 +87,6 @@ func (n *Node) Bind(number uint16) (*Port, error) {
 		node: n, number: number, pid: os.Getpid(), linger: defaultLinger,
 		readBuffer: defaultReadBuffer, writeBuffer: defaultWriteBuffer, flows: map[netip.AddrPort]*flow{},
 	}
-	p.epochs.Push()
 	n.ports[number] = p
 	return p, nil
 }

@@ -177,7 +177,7 @@ func (x *Proxy) Flushed(epoch uint32) ([]endpoint.Failure, error) {
 	p := x.Port
 	p.node.mu.Lock()
 	defer p.node.unlock()
-	if !p.flushed(epoch) {
+	if !p.epochs.FinishedBefore(epoch) {
 		enlist(&p.writers, &x.writer)
 		return nil, endpoint.ErrFull
 	}

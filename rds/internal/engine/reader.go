@@ -288,7 +288,7 @@ func (n *Node) endStandby() {
 	n.standingBy = false
 	switch {
 	case n.spinning || n.polling:
-	case n.steps != n.stepsSeen && !(n.seatAsleep && n.armed && !n.hasReady()):
+	case n.steps != n.stepsSeen && (!n.seatAsleep || !n.armed || n.hasReady()):
 		n.standBy()
 	default:
 		n.attend()

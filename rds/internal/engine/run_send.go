@@ -102,7 +102,7 @@ func (p *Port) closeRun(f *flow) {
 	extra := r.frames
 	// A cancel may have left a gap in the numbers, which a run must not span.
 	if e != nil && e.flow == f && e.seq == r.seq && !e.started &&
-		e.epoch == p.epoch() && e.block == c.packer.block && int(e.end) == c.packer.used {
+		e.epoch == p.epochs.Present() && e.block == c.packer.block && int(e.end) == c.packer.used {
 		e.end += uint32(r.used)
 		e.charge += uint32(r.used)
 		c.packer.used += r.used
@@ -151,7 +151,7 @@ func (c *conn) split() {
 			first.end = e.start + first.charge
 			e.start, e.charge = first.end, e.charge-first.charge
 			e.block.refs++
-			e.flow.port.addToEpoch(e.epoch, 1)
+			e.flow.port.epochs.Add(e.epoch, 1)
 		}
 		*c.queue.Push() = e
 	}

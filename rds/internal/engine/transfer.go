@@ -80,8 +80,9 @@ func (n *Node) newNote(t ticket, m *endpoint.Outgoing) *note {
 		t.flow.port.promised++
 	}
 	if m.Transfer != nil {
-		local := append(x.op.Local, m.Transfer.Local...)
+		local := x.op.Local
 		x.op, x.size = *m.Transfer, transferSize(m.Transfer)
+		local = append(local, m.Transfer.Local...)
 		x.op.Local = local
 		n.count(sendRDMA)
 		n.counters.add(sendRDMABytes, x.size)
