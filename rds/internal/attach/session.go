@@ -72,6 +72,8 @@ func runSession(server *Server, conn *net.UnixConn, port *engine.Port) (failures
 	}
 	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
 	s.proxy = port.Proxy(&s.mailbox)
+	// However the session ends, the engine lets go of the memory before it is unmapped.
+	defer func() { hangUp(); _, _ = s.proxy.Close(alive) }()
 	err = s.pump()
 
 	switch {
@@ -89,8 +91,6 @@ func runSession(server *Server, conn *net.UnixConn, port *engine.Port) (failures
 		server.corrupt.Add(1)
 		s.shared.expelled.Store(1)
 	}
-	hangUp()
-	_, _ = s.proxy.Close(alive)
 	return nil, err
 }
 
