@@ -57,3 +57,34 @@ func testRegions(t *testing.T, transport, keyState string, a, b netip.Addr) {
 		return len(s.Regions) == 0 && s.Connections[0].Transport == transport
 	})
 }
+
+// rdsd unmaps a client's memory with its socket, so it would fault if a link still used it.
+func TestSocketsThatVanishDuringTransfersLeaveRdsdRunning(t *testing.T) {
+	ips, random, ctx := testnet.Addrs(t, 2), testnet.Rand(t), patient(t)
+	startDaemon(t, ips[0])
+	startDaemon(t, ips[1])
+	memory, err := rds.Alloc(rds.MaxDatagram)
+	check(t, err)
+	t.Cleanup(func() { check(t, rds.Free(memory)) })
+
+	for round := range 24 {
+		owner, initiator := listen(t, ips[0], 0), listen(t, ips[1], 0)
+		cookie, err := owner.Register(rds.Region{Data: memory, Access: rds.RemoteRead | rds.RemoteWrite})
+		check(t, err)
+		for range 6 {
+			op := rds.RDMA{Op: rds.Access(1 + random.IntN(2)), Cookie: cookie, Local: [][]byte{memory}, NoFence: true}
+			check(t, initiator.SendMsg(ctx, &rds.Message{Addr: owner.Addr(), RDMA: &op}))
+		}
+		leaver, stayer := owner, initiator
+		if round%2 == 1 {
+			leaver, stayer = initiator, owner
+		}
+		check(t, leaver.SetLinger(0))
+		_ = leaver.Close() // it reports what was cut off
+		check(t, stayer.SendMsg(ctx, &rds.Message{Addr: rds.Addr{IP: leaver.Addr().IP}}))
+		for pong := (rds.Message{Addr: leaver.Addr()}); pong.Addr.Port != 0; {
+			check(t, stayer.RecvMsg(ctx, &pong))
+		}
+		_ = stayer.Close() // so does this
+	}
+}
