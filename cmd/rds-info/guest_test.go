@@ -17,10 +17,7 @@ import (
 )
 
 // These tests attach eBPF programs, load modules and make the network lose
-// packets, so they run only in the kernel suite's guests. The second guest has
-// the kernel's rds_tcp.
-
-var guestAddr, peerAddr = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
+// packets, so they run only in the kernel suite's guests.
 
 func needGuest(t *testing.T) {
 	t.Helper()
@@ -38,7 +35,7 @@ func shell(t *testing.T, script string) {
 
 func TestGuestTraceShowsOurLinks(t *testing.T) {
 	needGuest(t)
-	addrs, config := testnet.Addrs(t, 2), &rds.Config{Port: 17000}
+	addrs, config := testnet.Addrs(t, 2), &rds.Config{Port: 17000, PeerTimeout: testnet.Patience}
 	node, from := listen(t, addrs[0], config)
 	_, to := listen(t, addrs[1], config)
 	trace := background(t, "--trace")
@@ -55,8 +52,12 @@ func TestGuestTraceShowsOurLinks(t *testing.T) {
 	shell(t, "tc qdisc delete dev lo root")
 	deliver(t, from, to.Addr())
 
-	must(t, node.Reset(addrs[1], 0))
+	shell(t, fmt.Sprintf("ss -K dst %v:17000", addrs[1]))
 	trace.await(t, "reset +"+link+"sent by this end", fmt.Sprintf(`reset +gords +tcp +%v:17000 .* received from the peer`, addrs[1]))
+	deliver(t, from, to.Addr())
+
+	must(t, node.Reset(addrs[1], 0))
+	trace.await(t, "close +"+link+"by this end")
 
 	expect(t, "", 0, "running")
 	rdsInfo(t, "--check")
@@ -69,26 +70,32 @@ func TestGuestKernelIsListedAndTraced(t *testing.T) {
 	needGuest(t)
 	trace := background(t, "--trace")
 	trace.await(t, "tracing TCP links")
-	shell(t, "modprobe rds_tcp")
-	t.Cleanup(func() { shell(t, "rmmod rds_tcp rds") })
+	// The kernel is its own peer, in a namespace whose events must not show.
+	shell(t, `modprobe -a rds_tcp veth; ip netns add far; ip link add near type veth peer name far netns far
+		ip address add 10.9.0.1/24 dev near; ip link set near up
+		ip -n far address add 10.9.0.2/24 dev far; ip -n far link set far up`)
+	t.Cleanup(func() { shell(t, "rmmod rds_tcp rds; ip netns delete far") })
 	trace.await(t, "tracing drops of the kernel's RDS")
 
-	s, err := afrds.Listen(netip.AddrPortFrom(guestAddr, 4000), afrds.Config{Transport: afrds.TransportTCP})
+	s, err := afrds.Listen(netip.MustParseAddrPort("10.9.0.1:4000"), afrds.Config{Transport: afrds.TransportTCP})
 	must(t, err)
 	defer s.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
 	defer cancel()
-	must(t, s.Send(ctx, &afrds.Message{Addr: netip.AddrPortFrom(peerAddr, 0)}))
-	trace.await(t, `connect +kernel tcp +192.0.2.1:\d+ +192.0.2.2:16385 `)
-	eventually(t, "", "no node runs", `^kernel +kernel +running`, `192.0.2.1 +192.0.2.2 +0 +\d+ +\d+ --C-`,
-		`192.0.2.1 +\d+ +192.0.2.2 16385 +48 `, ` send_queued +[1-9]`,
-		fmt.Sprintf(`192.0.2.1 +4000 +0.0.0.0 +0 +\d+ +\d+ +[1-9]\d* +0 +%d +rds-info.test`, os.Getpid()),
-		`192.0.2.1 +4000 +192.0.2.2 +0 +0 +\d+ +0$`) // the pong, which we have not read
+	must(t, s.Send(ctx, &afrds.Message{Addr: netip.MustParseAddrPort("10.9.0.2:0")}))
+	trace.await(t, `connect +kernel tcp +10.9.0.1:\d+ +10.9.0.2:16385 `)
+	eventually(t, "", "no node runs", `^kernel +kernel +running`, `10.9.0.1 +10.9.0.2 +0 +\d+ +\d+ --C-`,
+		`10.9.0.1 +\d+ +10.9.0.2 16385 +48 `, ` send_queued +[1-9]`,
+		fmt.Sprintf(`10.9.0.1 +4000 +0.0.0.0 +0 +\d+ +\d+ +[1-9]\d* +0 +%d +rds-info.test`, os.Getpid()),
+		`10.9.0.1 +4000 +10.9.0.2 +0 +0 +\d+ +0$`) // the pong, which we have not read
 	expect(t, "--check", 0, "rds_tcp holds TCP port 16385")
 
-	shell(t, "ss -K dst 192.0.2.2")
-	trace.await(t, `reset +kernel tcp +192.0.2.1:\d+ +192.0.2.2:16385 +sent`,
-		`drop +kernel tcp +192.0.2.1 +192.0.2.2 +in rds_tcp_state_change, called by tcp_`)
+	shell(t, "ss -K dst 10.9.0.2")
+	trace.await(t, `reset +kernel tcp +10.9.0.1:\d+ +10.9.0.2:16385 +sent`,
+		`drop +kernel tcp +10.9.0.1 +10.9.0.2 +in rds_tcp_state_change, called by tcp_`)
+	if matches(trace.String(), []string{`tcp +10.9.0.2`}) {
+		t.Errorf("another namespace's events are shown:\n%s", trace)
+	}
 }
 
 func TestGuestCheckFindsSoftRoCE(t *testing.T) {

@@ -22,7 +22,7 @@ type step struct {
 // each starts after [reset].
 var steps = []step{
 	{name: "afrds", pkg: "./internal/afrds", setup: "modprobe rds_tcp"},
-	{name: "info", pkg: "./cmd/rds-info", run: "^TestGuest", setup: "soft-roce", peer: "modprobe rds_tcp"},
+	{name: "info", pkg: "./cmd/rds-info", run: "^TestGuest", setup: "soft-roce"},
 	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
 	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
 	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad")},
