@@ -171,6 +171,6 @@ func TestRDMAToKernelOverTCPIsUnsupported(t *testing.T) {
 		}
 		requireMention(t, err.Error(), "kernel")
 	}
-	check(t, s.SendMsg(ctx, &rds.Message{Addr: to, Data: newContent(near.seed).datagram(nil, Small, 0)}))
+	check(t, s.SendMsg(ctx, &rds.Message{Addr: to, Data: newContent(near.seed).datagram(newBuffer(), Small, 0)}))
 	f.requireCount(t, 1)
 }

@@ -58,7 +58,7 @@ func (c *content) size(sizes Sizes, number int) int {
 func (c *content) pattern(number, size int) []byte { return c.noise[uint16(c.hash(number)):][:size] }
 
 func (c *content) datagram(buffer []byte, sizes Sizes, number int) []byte {
-	data := append(buffer[:0], c.pattern(number, c.size(sizes, number))...)
+	data := buffer[:copy(buffer, c.pattern(number, c.size(sizes, number)))]
 	if len(data) >= numberLen {
 		binary.BigEndian.PutUint64(data, uint64(number))
 	}
