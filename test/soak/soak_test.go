@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"syscall"
 	"testing"
 	"time"
 
@@ -61,6 +62,7 @@ func (w *worker) start() {
 	must(w.t, err)
 	w.cmd = exec.Command(program)
 	w.cmd.Env, w.cmd.Stderr = append(os.Environ(), workerEnv+"=1", "GORACE=halt_on_error=1"), os.Stderr
+	w.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // a worker that waits for peers reads no orders
 	w.orders, err = w.cmd.StdinPipe()
 	must(w.t, err)
 	reports, err := w.cmd.StdoutPipe()
