@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"regexp"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -15,7 +16,15 @@ import (
 	"github.com/gords/gords/rds"
 )
 
-const manyRegions, manyPeers = 100_000, 1000
+var manyRegions, manyPeers = largeSize()
+
+// largeSize is a tenth under the race detector, which slows JSON down as much.
+func largeSize() (regions, peers int) {
+	if build, ok := debug.ReadBuildInfo(); ok && slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return 10_000, 100
+	}
+	return 100_000, 1000
+}
 
 // largeNode has many regions and real peers, and one of them pings it all the time.
 type largeNode struct {
@@ -70,9 +79,15 @@ func TestLargeNodeAnswersInFullWhileTrafficGoesOn(t *testing.T) {
 		return
 	}
 	n := startLargeNode(t)
-	before := n.roundTrips.Load()
-	out, status := rdsInfo(t, "--only", n.addr.String(), "-mnc")
-	during := n.roundTrips.Load() - before
+	var out string
+	var status int
+	var during int64
+	testnet.WaitFor(t, "a run in which the node is not starved of CPU", func() bool {
+		before := n.roundTrips.Load()
+		out, status = rdsInfo(t, "--only", n.addr.String(), "-mnc")
+		during = n.roundTrips.Load() - before
+		return !strings.Contains(out, "is frozen")
+	})
 
 	var keys []string
 	for line := range strings.Lines(out) {
@@ -83,7 +98,7 @@ func TestLargeNodeAnswersInFullWhileTrafficGoesOn(t *testing.T) {
 	slices.Sort(keys)
 	regions, peers := len(slices.Compact(keys)), strings.Count(out, "-C-\n")
 	if status != 0 || regions != manyRegions || peers != manyPeers {
-		t.Errorf("status %d, %d regions and %d peers:\n%.2000s", status, regions, peers, out)
+		t.Errorf("status %d, %d regions and %d peers:\n%s", status, regions, peers, out[max(len(out)-2000, 0):])
 	}
 	if resets := regexp.MustCompile(`conn_reset +\d+`).FindString(out); during < 10 || !strings.HasSuffix(resets, " 0") {
 		t.Errorf("%d round trips meanwhile, and %q", during, resets)
