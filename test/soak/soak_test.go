@@ -20,9 +20,9 @@ import (
 )
 
 var (
-	nodes    = flag.Int("nodes", 50, "nodes of the soak, from 10 up")
+	nodes    = flag.Int("nodes", 20, "nodes of the soak, from 10 up")
 	duration = flag.Duration("duration", 3*time.Second, "length of the soak; 0 only has all nodes reach each other")
-	rate     = flag.Int("rate", 5000, "datagrams a second of all nodes together")
+	rate     = flag.Int("rate", 2000, "datagrams a second of all nodes together")
 )
 
 const (

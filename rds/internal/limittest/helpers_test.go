@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -129,18 +130,23 @@ func (p *rawPeer) send(data []byte) {
 	must(p.t, err)
 }
 
-// datagrams returns the next count frames. Those with room begin with their number.
+// datagrams returns the next count frames.
 func (p *rawPeer) datagrams(count, size int, ports ...uint16) []byte {
 	var stream []byte
 	for i := range count {
-		p.seq++
-		f := frame(wire.Header{Seq: p.seq, Len: uint32(size), SrcPort: 9, DstPort: ports[i%len(ports)]})
-		if size >= 8 {
-			binary.BigEndian.PutUint64(f[wire.HeaderLen:], p.seq)
-		}
+		f := frame(wire.Header{Len: uint32(size), SrcPort: 9, DstPort: ports[i%len(ports)]})
+		p.number(f)
 		stream = append(stream, f...)
 	}
 	return stream
+}
+
+// number makes a frame the next one. A payload with room begins with that number too.
+func (p *rawPeer) number(frame []byte) {
+	p.seq++
+	if wire.SetSeq(frame, p.seq); len(frame) >= wire.HeaderLen+8 {
+		binary.BigEndian.PutUint64(frame[wire.HeaderLen:], p.seq)
+	}
 }
 
 // flood sends datagrams, whatever the node's map says, until the peer is closed
@@ -150,8 +156,12 @@ func (p *rawPeer) flood(size int, ports ...uint16) *rawPeer {
 	p.t.Cleanup(func() { _ = p.Close(); <-done })
 	go func() {
 		defer close(done)
+		stream := p.datagrams(1+(64<<10)/(size+wire.HeaderLen), size, ports...)
 		for err := error(nil); err == nil; {
-			_, err = p.Write(p.datagrams(1+(64<<10)/(size+wire.HeaderLen), size, ports...))
+			_, err = p.Write(stream)
+			for f := range slices.Chunk(stream, wire.HeaderLen+size) {
+				p.number(f)
+			}
 		}
 	}()
 	return p

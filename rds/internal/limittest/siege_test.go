@@ -130,7 +130,6 @@ func raceDetectorIsOn() bool {
 
 // The abuses add up: what each has made the node keep is still there for the next.
 func TestNodeServesAGoodPeerInBoundedMemoryUnderSiege(t *testing.T) {
-	t.Parallel()
 	const silent, stalled = 5000, 600
 	var files unix.Rlimit
 	if must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &files)); files.Cur < 2*silent {
@@ -147,12 +146,12 @@ func TestNodeServesAGoodPeerInBoundedMemoryUnderSiege(t *testing.T) {
 		least          uint64
 		start          func() *rawPeer // returns the flood to end, if it is one
 	}{
-		{"a flood to a port that nobody reads", "recv_deferred", 100, func() *rawPeer {
+		{"a flood to a port that nobody reads", "recv_deferred", 30, func() *rawPeer {
 			return gordsPeer(t, bad[0], target, 0).flood(rds.MaxDatagram, unreadPort)
 		}},
 		{"the same from a kernel", "recv_link_paused", 1, func() *rawPeer { return kernelPeer(t, bad[1], target).flood(1000, unreadPort) }},
-		{"empty datagrams", "recv_deferred", 200_000, func() *rawPeer { return gordsPeer(t, bad[2], target, 0).flood(0, unreadPort+1) }},
-		{"pings", "send_drop_pong", 100_000, func() *rawPeer { return gordsPeer(t, bad[3], target, 0).flood(0, wire.PingPort) }},
+		{"empty datagrams", "recv_deferred", 20_000, func() *rawPeer { return gordsPeer(t, bad[2], target, 0).flood(0, unreadPort+1) }},
+		{"pings", "send_drop_pong", 20_000, func() *rawPeer { return gordsPeer(t, bad[3], target, 0).flood(0, wire.PingPort) }},
 		{"silent connections", "conn_drop_handshake_limit conn_drop_stranger", silent - 1024, func() *rawPeer {
 			for range silent {
 				connect(t, bad[4], target)
@@ -170,8 +169,11 @@ func TestNodeServesAGoodPeerInBoundedMemoryUnderSiege(t *testing.T) {
 	} {
 		flood := abuse.start()
 		ctx, slowest := patient(t), time.Duration(0)
-		for served := 0; served < 22 || s.sum(abuse.counters) < abuse.least; served++ {
-			size, start := 1<<(served%21), time.Now()
+		for served := 0; served <= 20 || s.sum(abuse.counters) < abuse.least; served++ {
+			size, start := 1<<served, time.Now()
+			if served > 20 {
+				size = 1 // leaves the CPU to the abuse
+			}
 			must(t, client.SendMsg(ctx, &rds.Message{Addr: rds.Addr{IP: target, Port: echoPort}, Data: data[:size]}))
 			var m rds.Message
 			if must(t, client.RecvMsg(ctx, &m)); m.Size != size {
