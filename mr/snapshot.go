@@ -13,8 +13,8 @@ const snapshotBatch = 512
 type Region struct {
 	Key     uint32 `json:"key"`
 	Port    uint16 `json:"port"` // of the socket that owns it
-	Size    int    `json:"size"`
-	Access  Access `json:"access"`
+	Size    int    `json:"size_bytes"`
+	Access  Access `json:"access"` // 1 for read, 2 for write, 3 for both
 	UseOnce bool   `json:"use_once"`
 	// State is "device" if a device holds the key, "software" if the owner
 	// carries out the operations, and "dirty" if the region awaits a flush.
@@ -32,8 +32,9 @@ type Pool struct {
 	Dirty int `json:"dirty"`
 	Peak  int `json:"peak"` // the highest InUse so far
 	// Bytes is the size of the regions that are in use or dirty.
-	Bytes     int64  `json:"bytes"`
-	Flushes   uint64 `json:"flushes"`
+	Bytes   int64  `json:"bytes"`
+	Flushes uint64 `json:"flushes"`
+	// Exhausted counts the registrations that found no room.
 	Exhausted uint64 `json:"exhausted"`
 }
 

@@ -64,6 +64,9 @@ func resolveHost(host string) (netip.Addr, error) {
 	}
 	ips, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip", host)
 	if err != nil {
+		if _, parseErr := netip.ParseAddrPort(host); parseErr == nil {
+			return netip.Addr{}, fmt.Errorf("%w; give the IP address without a port", err)
+		}
 		return netip.Addr{}, fmt.Errorf("%w; check the name, or give an IP address", err)
 	}
 	for _, ip := range ips {

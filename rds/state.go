@@ -9,9 +9,11 @@ import (
 	"github.com/gords/gords/rds/internal/engine"
 )
 
-// NodeState is a snapshot of a node, for operators and tests.
+// NodeState is a snapshot of a node, for operators and tests. In its JSON, sizes
+// end in _bytes, durations in _ns and times in _at. A peer is an IP address, and
+// a remote is one with a port.
 type NodeState struct {
-	Addr netip.Addr `json:"addr"`
+	Local netip.Addr `json:"local"`
 	// Port is the TCP port of the node and its peers.
 	Port uint16 `json:"port"`
 	// RDMAError says why the node has no RDMA device. It is empty if it has one.
@@ -31,25 +33,25 @@ type NodeState struct {
 // Refusal says why the node did not keep the links of one address.
 type Refusal struct {
 	Peer netip.Addr `json:"peer"`
-	// Reason and At are those of the latest of Count links.
-	Reason string    `json:"reason"`
-	Count  uint64    `json:"count"`
-	At     time.Time `json:"at"`
+	// Reason and RefusedAt are those of the latest of Count links.
+	Reason    string    `json:"reason"`
+	Count     uint64    `json:"count"`
+	RefusedAt time.Time `json:"refused_at"`
 }
 
 // SocketState describes one bound port.
 type SocketState struct {
 	Port uint16 `json:"port"`
-	// Peer is the connected peer, if any.
-	Peer netip.AddrPort `json:"peer,omitzero"`
-	TOS  uint8          `json:"tos"`
+	// Remote is the socket that it is connected to, if any.
+	Remote netip.AddrPort `json:"remote,omitzero"`
+	TOS    uint8          `json:"tos"`
 	// PID is the process that owns the socket.
 	PID         int `json:"pid"`
-	ReadBuffer  int `json:"read_buffer"`
-	WriteBuffer int `json:"write_buffer"`
+	ReadBuffer  int `json:"read_buffer_bytes"`
+	WriteBuffer int `json:"write_buffer_bytes"`
 	// Unread and Unacknowledged are the bytes that count against the two buffers.
-	Unread         int  `json:"unread"`
-	Unacknowledged int  `json:"unacknowledged"`
+	Unread         int  `json:"unread_bytes"`
+	Unacknowledged int  `json:"unacknowledged_bytes"`
 	Congested      bool `json:"congested"`
 	// CongestedFor is how long the port has been congested, if it is.
 	CongestedFor time.Duration `json:"congested_for_ns"`
@@ -66,20 +68,24 @@ type ConnectionState struct {
 	// TransportReason says why.
 	TransportReason string `json:"transport_reason,omitempty"`
 	// Stack is "gords" or "kernel", once the peer has been heard.
-	Stack    string   `json:"stack,omitempty"`
+	Stack string `json:"stack,omitempty"`
+	// Version, such as "3.1", and Features are those agreed on the present link.
 	Version  string   `json:"version,omitempty"`
 	Features []string `json:"features,omitempty"`
 
+	// NextSend and NextRecv are sequence numbers.
 	NextSend uint64 `json:"next_send"`
 	NextRecv uint64 `json:"next_recv"`
-	Sending  bool   `json:"sending"`
+	// Sending says that the link is being written to, or is full.
+	Sending bool `json:"sending"`
 	// Unacknowledged counts datagrams that wait to leave or to be acknowledged.
-	Unacknowledged int `json:"unacknowledged"`
+	Unacknowledged int `json:"unacknowledged_datagrams"`
 	// OldestAge is how long the oldest of them has waited, to within a second.
 	OldestAge time.Duration `json:"oldest_age_ns"`
 	// RoundTrip is that of the last handshake or requested acknowledgement.
-	RoundTrip      time.Duration `json:"round_trip_ns"`
-	CongestedPorts []uint16      `json:"congested_ports,omitempty"`
+	RoundTrip time.Duration `json:"round_trip_ns"`
+	// CongestedPorts are the peer's.
+	CongestedPorts []uint16 `json:"congested_ports,omitempty"`
 
 	// Attempts counts dials since a link was last up.
 	Attempts    int       `json:"attempts"`
@@ -101,7 +107,7 @@ type LinkState struct {
 	LocalPort  uint16 `json:"local_port,omitempty"`
 	RemotePort uint16 `json:"remote_port,omitempty"`
 	// Unconfirmed is how many written bytes TCP has yet to see acknowledged.
-	Unconfirmed int  `json:"unconfirmed,omitempty"`
+	Unconfirmed int  `json:"unconfirmed_bytes,omitempty"`
 	TLS         bool `json:"tls,omitempty"`
 
 	Device       string     `json:"device,omitempty"`
@@ -113,14 +119,12 @@ type LinkState struct {
 	SendSlots    int        `json:"send_slots,omitempty"`
 	RecvSlots    int        `json:"recv_slots,omitempty"`
 	SendSGEs     int        `json:"send_sges,omitempty"`
-	// Version is the one agreed in the RDMA private data, as major<<8|minor.
-	Version uint16 `json:"version,omitempty"`
 
 	// HeaderRemain and DataRemain are what is missing of the frame being read.
-	HeaderRemain int `json:"header_remain"`
-	DataRemain   int `json:"data_remain"`
+	HeaderRemain int `json:"header_remain_bytes"`
+	DataRemain   int `json:"data_remain_bytes"`
 	// Written is the number of bytes written to the link.
-	Written uint64 `json:"written"`
+	Written uint64 `json:"written_bytes"`
 }
 
 // DatagramState describes one queued datagram.
@@ -132,7 +136,7 @@ type DatagramState struct {
 	Remote netip.AddrPort `json:"remote"`
 	TOS    uint8          `json:"tos"`
 	Seq    uint64         `json:"seq"`
-	Size   int            `json:"size"`
+	Size   int            `json:"size_bytes"`
 }
 
 // StateQuery selects the parts of a snapshot that may be large.
@@ -150,7 +154,7 @@ type StateQuery struct {
 func (n *Node) State(query StateQuery) NodeState {
 	s := n.engine.State(query.Datagrams)
 	state := NodeState{
-		Addr: n.ip, Port: n.port, RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
+		Local: n.ip, Port: n.port, RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
 		Sockets: make([]SocketState, len(s.Sockets)), Connections: make([]ConnectionState, len(s.Connections)),
 	}
 	n.addSharingCounters(state.Counters)
@@ -188,7 +192,7 @@ func connectionState(c *engine.ConnectionState) ConnectionState {
 			LocalPort: l.LocalPort, RemotePort: l.RemotePort, Unconfirmed: l.Unconfirmed, TLS: l.TLS,
 			Device: l.Device, LocalGID: l.LocalGID, RemoteGID: l.RemoteGID, LocalQP: l.LocalQP, RemoteQP: l.RemoteQP,
 			ServiceLevel: l.ServiceLevel, SendSlots: l.SendSlots, RecvSlots: l.RecvSlots, SendSGEs: l.SendSGEs,
-			Version: l.Version, HeaderRemain: c.HeaderRemain, DataRemain: c.DataRemain, Written: c.Written,
+			HeaderRemain: c.HeaderRemain, DataRemain: c.DataRemain, Written: c.Written,
 		},
 	}
 }

@@ -84,7 +84,7 @@ func (v *view) sockets() []string {
 		if s.Local.Is6() {
 			unconnected = netip.IPv6Unspecified()
 		}
-		g.add(s.Local.String(), number(s.Port), cmp.Or(s.Peer.Addr(), unconnected).String(), number(s.Peer.Port()),
+		g.add(s.Local.String(), number(s.Port), cmp.Or(s.Remote.Addr(), unconnected).String(), number(s.Remote.Port()),
 			number(s.WriteBuffer), number(s.ReadBuffer), number(s.Inode), s.congestion(), number(s.PID), word(s.Comm))
 	}
 	return g.lines()

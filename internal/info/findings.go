@@ -55,7 +55,7 @@ func (r *Report) diagnose() []Finding {
 		}
 	}
 	for _, refusal := range r.Refusals {
-		if since := r.Time.Sub(refusal.At); since <= recentDrop {
+		if since := r.Time.Sub(refusal.RefusedAt); since <= recentDrop {
 			add(refusal.Node, 0, "refused", fmt.Sprintf("%v refused a link of %v %s ago (%d in all): %s",
 				refusal.Local, refusal.Peer, duration(since), refusal.Count, refusal.Reason))
 		}

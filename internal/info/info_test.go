@@ -52,7 +52,7 @@ func sampleState() *rds.NodeState {
 		Regions: []mr.Region{
 			{Key: 0xabc, Port: 4000, Size: 4096, Access: mr.RemoteWrite, UseOnce: true, State: "software", Age: 1500 * time.Millisecond},
 		},
-		Refusals:  []rds.Refusal{{Peer: peer, Reason: "not allowed", Count: 2, At: noon.Add(-time.Hour)}},
+		Refusals:  []rds.Refusal{{Peer: peer, Reason: "not allowed", Count: 2, RefusedAt: noon.Add(-time.Hour)}},
 		Datagrams: []rds.DatagramState{{Queue: sendQueue, Port: 4000, Remote: netip.AddrPortFrom(peer, 9), Seq: 10, Size: 64}},
 	}
 }
@@ -156,7 +156,7 @@ func TestFindingsNameCausesFirst(t *testing.T) {
 	}
 	state := sampleState()
 	state.Sockets[0].Congested, state.Sockets[0].Unread = true, 2500
-	state.Refusals[0].At = noon.Add(-time.Second)
+	state.Refusals[0].RefusedAt = noon.Add(-time.Second)
 	state.Pools = append(state.Pools, mr.Pool{Class: "1M", Limit: 2048, InUse: 2047})
 	state.Connections = []rds.ConnectionState{
 		{Peer: peer, State: "up", Transport: "tcp", DroppedAt: noon.Add(-time.Minute), DropReason: "device removed"},

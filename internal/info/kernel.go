@@ -106,7 +106,7 @@ func kernelSocket(s afrds.SocketInfo, unread, unacknowledged int) Socket {
 		socket.Local = netip.IPv4Unspecified() // an unbound socket has no family yet
 	}
 	if !s.Connected.Addr().IsUnspecified() {
-		socket.Peer = s.Connected
+		socket.Remote = s.Connected
 	}
 	return socket
 }

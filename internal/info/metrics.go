@@ -161,7 +161,7 @@ func (c *Connection) export(out chan<- prometheus.Metric) {
 	s.flag("connection_up", "Whether a link carries the connection.", c.State == "up")
 	s.flag("connection_rdma", "Whether its link, or its last one, is on RDMA.", c.Transport == "rdma")
 	s.gauge("connection_next_send", "The next sequence number to send; it jumps at a restart.", float64(c.NextSend))
-	s.gauge("connection_next_receive", "The next sequence number expected; it jumps at a restart.", float64(c.NextRecv))
+	s.gauge("connection_next_recv", "The next sequence number expected; it jumps at a restart.", float64(c.NextRecv))
 	s.gauge("connection_unacknowledged_datagrams", "Datagrams that wait to leave or to be acknowledged.", float64(c.Unacknowledged))
 	if c.Node == Kernel {
 		return // it tells no more

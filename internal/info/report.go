@@ -110,8 +110,8 @@ type TCPConnection struct {
 	Origin
 	LocalPort    uint16         `json:"local_port"`
 	Remote       netip.AddrPort `json:"remote"`
-	HeaderRemain uint64         `json:"header_remain"`
-	DataRemain   uint64         `json:"data_remain"`
+	HeaderRemain uint64         `json:"header_remain_bytes"`
+	DataRemain   uint64         `json:"data_remain_bytes"`
 	SentNext     uint32         `json:"sent_next"`
 	ExpectedUna  uint32         `json:"expected_una"`
 	SeenUna      uint32         `json:"seen_una"`

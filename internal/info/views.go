@@ -78,7 +78,7 @@ func (c *Connection) transport() string {
 func (v *view) refusals() []string {
 	g := grid{columns: []column{{"LocalAddr", left}, {"RemoteAddr", left}, {"Links", right}, {"Ago", right}, {"Reason", 0}}}
 	for _, r := range v.Refusals {
-		g.add(r.Local.String(), r.Peer.String(), number(r.Count), duration(v.Time.Sub(r.At)), r.Reason)
+		g.add(r.Local.String(), r.Peer.String(), number(r.Count), duration(v.Time.Sub(r.RefusedAt)), r.Reason)
 	}
 	return g.lines()
 }

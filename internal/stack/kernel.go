@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strings"
 	"syscall"
 
 	"github.com/gords/gords/internal/afrds"
@@ -49,7 +50,8 @@ func (k kernelStack) State() (State, error) {
 	}
 	for _, c := range connections {
 		if c.Local == k.ip.WithZone("") {
-			state.Links = append(state.Links, Link{Peer: c.Remote, TOS: c.TOS, Transport: "kernel-" + c.Transport})
+			transport := "kernel-" + strings.Replace(c.Transport, "infiniband", "rdma", 1)
+			state.Links = append(state.Links, Link{Peer: c.Remote, TOS: c.TOS, Transport: transport})
 		}
 	}
 	return state, nil

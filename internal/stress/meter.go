@@ -128,8 +128,9 @@ type keyOMeter struct {
 	Issued uint64 `json:"issued"`
 	Reused uint64 `json:"reused"`
 	// Soonest is the shortest time between two issues of a key.
-	Soonest  time.Duration `json:"soonest_reuse_ns"`
-	issuedAt map[uint32]time.Duration
+	Soonest       time.Duration `json:"-"`
+	SoonestMicros float64       `json:"soonest_reuse_us"`
+	issuedAt      map[uint32]time.Duration
 }
 
 func (k *keyOMeter) add(keys []issuedKey) {
@@ -141,7 +142,7 @@ func (k *keyOMeter) add(keys []issuedKey) {
 		k.Issued++
 		if before, reused := k.issuedAt[issued.key]; reused {
 			if gap := (issued.at - before).Abs(); k.Reused == 0 || gap < k.Soonest {
-				k.Soonest = gap
+				k.Soonest, k.SoonestMicros = gap, micros(gap)
 			}
 			k.Reused++
 		}

@@ -39,7 +39,7 @@ func TestKeyOMeterFindsTheSoonestReuse(t *testing.T) {
 	var k keyOMeter
 	k.add([]issuedKey{{1, 90}, {2, 20}, {1, 10}})
 	k.add([]issuedKey{{1, 120}, {3, 121}, {2, 130}})
-	if k.Issued != 6 || k.Reused != 3 || k.Soonest != 30 {
+	if k.Issued != 6 || k.Reused != 3 || k.Soonest != 30 || k.SoonestMicros != 0.03 {
 		t.Errorf("got %+v", k)
 	}
 }

@@ -33,8 +33,8 @@ type Event struct {
 	Stack     string `json:"stack,omitempty"`
 	Transport string `json:"transport,omitempty"`
 	// A Drop is about a connection and not a link, so its ports are zero.
-	Local  netip.AddrPort `json:"local,omitzero"`
-	Remote netip.AddrPort `json:"remote,omitzero"`
+	Local  netip.AddrPort `json:"local_end,omitzero"`
+	Remote netip.AddrPort `json:"remote_end,omitzero"`
 	// Netns is the inode number of the network namespace.
 	Netns  uint32 `json:"netns,omitempty"`
 	Detail string `json:"detail"`

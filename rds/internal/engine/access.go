@@ -25,10 +25,10 @@ var (
 
 // Refusal records the links from one address that the node did not keep.
 type Refusal struct {
-	Peer   netip.Addr
-	Reason string
-	Count  uint64
-	At     time.Time
+	Peer      netip.Addr
+	Reason    string
+	Count     uint64
+	RefusedAt time.Time
 }
 
 func (c *Config) allows(peer netip.Addr) bool {

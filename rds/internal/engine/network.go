@@ -59,7 +59,7 @@ func (n *Node) Start() error {
 		return nil
 	}
 	if err := rdma.start(); err != nil && tcp.open == nil {
-		return fmt.Errorf("RDMA was demanded, and is not available: %w", err)
+		return fmt.Errorf("RDMA was demanded: %w", err)
 	}
 	n.tasks.Go(rdma.supervise)
 	return nil

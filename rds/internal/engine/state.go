@@ -27,7 +27,7 @@ type State struct {
 // SocketState describes a port.
 type SocketState struct {
 	Port                    uint16
-	Peer                    netip.AddrPort
+	Remote                  netip.AddrPort
 	TOS                     uint8
 	PID                     int
 	ReadBuffer, WriteBuffer int
@@ -117,7 +117,7 @@ func errorText(err error) string {
 
 func (p *Port) state() SocketState {
 	s := SocketState{
-		Port: p.number, Peer: p.peer, TOS: p.tos, PID: p.pid, ReadBuffer: p.readBuffer, WriteBuffer: p.writeBuffer,
+		Port: p.number, Remote: p.peer, TOS: p.tos, PID: p.pid, ReadBuffer: p.readBuffer, WriteBuffer: p.writeBuffer,
 		Unread: p.unread, Unacknowledged: p.unacknowledged, Congested: p.node.congestion.Congested(p.number),
 	}
 	if s.Congested {
