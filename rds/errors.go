@@ -39,8 +39,8 @@ var (
 		"the link broke during the RDMA operation; ask the peer for a new key and repeat it")
 )
 
-// ErrPoolFull means that the node has as many regions as it may. Registering
-// works again once some are freed or spent.
+// ErrPoolFull means that the node has as many regions, or bytes in them, as it
+// may. Registering works again once some are freed or spent. It matches EAGAIN.
 var ErrPoolFull = mr.ErrPoolFull
 
 func reason(errno syscall.Errno, text string) error { return &endpoint.Error{Errno: errno, Text: text} }

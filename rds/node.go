@@ -45,7 +45,8 @@ var running = struct {
 func Listen(address string) (*Socket, error) { return (*Config)(nil).Listen(address) }
 
 // Listen is like the function [Listen], and applies c if it has to start a node.
-// It fails rather than share a node that lacks the Allow or TLS of c.
+// It fails rather than share a node that lacks the Allow or TLS of c, or with
+// either of them set, attach to another process's node.
 func (c *Config) Listen(address string) (*Socket, error) {
 	addr, err := resolveAddr(address)
 	if err != nil {

@@ -8,7 +8,8 @@ import (
 )
 
 // Cookie names a registered region to peers. It is a plain 64-bit number that
-// may be forwarded, with the owner's address, to any node.
+// may be forwarded, with the owner's address, to any node. Its Key method gives
+// the R_Key that rds-info shows.
 type Cookie = mr.Cookie
 
 // Access is what peers may do to a region.
@@ -41,7 +42,8 @@ type RDMA struct {
 	Offset uint64
 	// Local is the memory on this side: up to 1,024 segments, and from 1 byte
 	// to [MaxDatagram] in all. It is borrowed until the message's notification,
-	// or until a later Flush has completed or Close has returned.
+	// or until a later Flush has completed or Close has returned. A socket
+	// attached to rdsd takes only memory from [Alloc].
 	Local [][]byte
 	// NoFence lets the datagram leave before a read has finished. That saves a
 	// round trip, but the read fails if the datagram makes the owner free the
@@ -77,6 +79,9 @@ func (s *Socket) Register(r Region) (Cookie, error) {
 // operation can touch the memory any more, unless the node has
 // [Config.LazyInvalidation]. For a key that is unknown or already spent, the
 // error matches EINVAL.
+//
+// A device may issue the key again; docs/memory-regions.md says how far a stale
+// cookie can then get.
 func (s *Socket) Unregister(cookie Cookie) error {
 	return s.fail("unregister", Addr{}, s.port.Unregister(cookie))
 }
