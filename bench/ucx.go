@@ -14,10 +14,17 @@ import (
 
 const ucxTool = "ucx_perftest"
 
-// ucxSettings keep UCX on TCP over loopback, and let a datagram of 8 KiB go in
-// one piece with no rendezvous.
-var ucxSettings = []string{
-	"UCX_TLS=tcp", "UCX_NET_DEVICES=lo", "UCX_TCP_TX_SEG_SIZE=64k", "UCX_TCP_RX_SEG_SIZE=256k", "UCX_RNDV_THRESH=256k",
+// ucxSettings keep UCX on TCP over loopback, with what was found to suit the trial
+// best: large segments and no rendezvous, and Nagle's algorithm for streams of
+// smaller messages, which UCX does not coalesce by itself.
+func ucxSettings(t trial) []string {
+	settings := []string{
+		"UCX_TLS=tcp", "UCX_NET_DEVICES=lo", "UCX_TCP_TX_SEG_SIZE=256k", "UCX_TCP_RX_SEG_SIZE=256k", "UCX_RNDV_THRESH=inf",
+	}
+	if t.Work == oneWay && t.Size < large {
+		settings = append(settings, "UCX_TCP_NODELAY=n")
+	}
+	return settings
 }
 
 func findUCX() error {
@@ -37,7 +44,7 @@ func measureUCX(ctx context.Context, j job) (sample, error) {
 	controlPort := strconv.Itoa(20000 + rand.IntN(10000))
 	command := func(args ...string) *exec.Cmd {
 		cmd := exec.CommandContext(ctx, ucxTool, append(args, "-p", controlPort)...)
-		cmd.Env = append(ucxSettings, os.Environ()...) //nolint:gocritic // a copy, in which the user's settings win
+		cmd.Env = append(ucxSettings(j.Trial), os.Environ()...) // the user's settings win
 		return cmd
 	}
 	server := command()

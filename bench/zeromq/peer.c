@@ -88,14 +88,13 @@ int main(int argc, char **argv) {
 	buf = calloc(1, size);
 	pair = zmq_socket(zmq_ctx_new(), ZMQ_PAIR);
 
-	// Queues deep enough to batch, and shallow enough to stay in the cache.
-	int depth = getenv("ZMQ_DEPTH") ? atoi(getenv("ZMQ_DEPTH")) : (4 << 20) / size;
+	// Queues of at least 4 MiB, and no shorter than the default.
+	int depth = (4 << 20) / size > 1000 ? (4 << 20) / size : 1000;
 	set(ZMQ_SNDHWM, depth);
 	set(ZMQ_RCVHWM, depth);
 	// A library built without the draft API refuses these, and keeps 8 KiB.
-	int batch = getenv("ZMQ_BATCH") ? atoi(getenv("ZMQ_BATCH")) : 65536;
-	set(ZMQ_IN_BATCH_SIZE, batch);
-	set(ZMQ_OUT_BATCH_SIZE, batch);
+	set(ZMQ_IN_BATCH_SIZE, 256 << 10);
+	set(ZMQ_OUT_BATCH_SIZE, 256 << 10);
 
 	check(server ? zmq_bind(pair, argv[2]) : zmq_connect(pair, argv[2]));
 	setlinebuf(stdout);
