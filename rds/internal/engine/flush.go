@@ -49,12 +49,15 @@ func (c *conn) push() {
 	case c.link == nil:
 		c.redial()
 	case c.piled >= burstBytes:
-		c.flushAsSender()
+		c.flush()
+		c.node.readInPassing()
+		c.noteWrite()
 	case c.dirty:
 	case c.inBurst():
 		c.schedule()
 	default:
-		c.flushAsSender()
+		c.flush()
+		c.noteWrite()
 	}
 }
 
@@ -62,11 +65,8 @@ func (c *conn) inBurst() bool {
 	return c.wroteAfter == c.node.waits && c.node.now()-c.wroteAt < burstGap
 }
 
-// flushAsSender unlocks.
-func (c *conn) flushAsSender() {
-	c.flush()
-	c.wroteAt, c.wroteAfter = c.node.now(), c.node.waits
-}
+// noteWrite records that a sender has just written for itself.
+func (c *conn) noteWrite() { c.wroteAt, c.wroteAfter = c.node.now(), c.node.waits }
 
 // pushBatch is push for a batch that has scheduled its connections, of which c
 // was the last. It unlocks.
@@ -75,7 +75,7 @@ func (n *Node) pushBatch(c *conn) {
 		return
 	}
 	n.flushDirty()
-	c.wroteAt, c.wroteAfter = n.now(), n.waits
+	c.noteWrite()
 }
 
 // flushDirty makes one write on each connection that is dirty now. It unlocks.

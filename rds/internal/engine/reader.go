@@ -130,6 +130,20 @@ func (n *Node) pollOnce(done func() bool) {
 	n.cover()
 }
 
+// readInPassing has a sender that is in a long burst fetch its acknowledgements,
+// each of which would otherwise wake a thread. It unlocks.
+func (n *Node) readInPassing() {
+	const maxSteps = 4
+	if n.parked > 0 || n.spinning || n.polling || n.closed {
+		return
+	}
+	n.arm(false)
+	for i := 0; i < maxSteps && !n.closed && n.step(); i++ {
+	}
+	n.cover()
+	n.putOffStandby(n.now())
+}
+
 // spin polls until w is woken or that no longer seems worth it. It unlocks.
 func (n *Node) spin(ctx context.Context, w *waiter) {
 	busy := n.config.BusyPoll
