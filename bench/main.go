@@ -22,7 +22,7 @@ type options struct {
 	time   time.Duration
 	only   string
 	chart  string
-	guests bool
+	guests int
 }
 
 func main() {
@@ -34,7 +34,7 @@ func main() {
 	pflag.DurationVar(&o.time, "time", 400*time.Millisecond, "how long each trial is measured")
 	pflag.StringVar(&o.only, "run", "", "run only the trials whose names match this regular expression")
 	pflag.StringVar(&o.chart, "chart", "", "draw the results into this SVG file")
-	pflag.BoolVar(&o.guests, "guests", false, "also measure against the kernel's RDS between two QEMU guests (minutes)")
+	pflag.IntVar(&o.guests, "guest-rounds", 0, "rounds against the kernel's RDS between two QEMU guests, of about a minute each")
 	pflag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	err := run(ctx, o)
@@ -80,8 +80,8 @@ func run(ctx context.Context, o options) error {
 			results[t.name()] = append(results[t.name()], s)
 		}
 	}
-	if o.guests {
-		if err := measureGuests(ctx, o.rounds, results); err != nil {
+	if o.guests > 0 {
+		if err := measureGuests(ctx, o.guests, results); err != nil {
 			return err
 		}
 	}

@@ -43,7 +43,7 @@ func (t trial) headline() (metric, string) {
 	case t.Work == roundTrip || t.Work == register:
 		return meanTime, "µs"
 	case t.Work == stress:
-		return func(s sample) float64 { return s.Rate / 1e3 }, "k/s"
+		return func(s sample) float64 { return s.Rate / 1e3 }, "k requests/s"
 	case t.Size == small:
 		return func(s sample) float64 { return s.Rate / 1e6 }, "M/s"
 	}

@@ -64,7 +64,9 @@ func targets(r results) []target {
 	return append(all, []target{
 		{"round trip, ReadFrom and WriteTo / RecvMsg and SendMsg", ratio(smallTrip.with(gordsConn), meanTime, gords), 1.25, atMost},
 		{"64 B rate, ReadFrom and WriteTo / RecvMsg and SendMsg", ratio(smallStream.with(gordsConn), rate, gords), 0.75, atLeast},
-		{"rds-stress in guests / kernel RDS", ratio(guestStress, rate, kernelRDS), 1.5, atLeast},
+		{"rds-stress over TCP / kernel RDS", ratio(guestStress, rate, kernelRDS), 1.5, atLeast},
+		{"rds-stress requests on Soft-RoCE / kernel RDS", ratio(roceRequests, rate, kernelRDS), 0.8, atLeast},
+		{"rds-stress RDMA on Soft-RoCE / kernel RDS", ratio(roceTransfers, rate, kernelRDS), 0.8, atLeast},
 		{"rate from 200 peers / from one", r.median(fanInStream, rate) / r.median(smallStream, rate), 0.5, atLeast},
 		{"idle with 200 peers, % of a core", r.median(idleNode, func(s sample) float64 { return 100 * s.CoreShare }), 1, atMost},
 		{"idle with 200 peers, KiB for each", r.median(idleNode, func(s sample) float64 { return s.PeerMemory / 1024 }), 128, atMost},

@@ -33,12 +33,14 @@ const (
 	kernelRDS  peer = "kernel RDS"
 )
 
-// condition is a hardship under which a trial runs.
+// condition is a circumstance in which a trial runs.
 type condition string
 
 const (
 	oneThread condition = "GOMAXPROCS=1"
 	busyCores condition = "all cores busy"
+	overTCP   condition = "TCP"
+	overRoCE  condition = "Soft-RoCE"
 )
 
 const (
@@ -49,7 +51,7 @@ const (
 	manyPeers = 200
 )
 
-var sizeNames = map[int]string{small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", large: "1 MiB"}
+var sizeNames = map[int]string{small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", 256 << 10: "256 KiB", large: "1 MiB"}
 
 type trial struct {
 	Peer      peer
@@ -82,7 +84,9 @@ var (
 	fanInStream   = trial{gords, fanIn, small, ""}
 	idleNode      = trial{gords, idle, small, ""}
 	registration  = trial{gords, register, medium, ""}
-	guestStress   = trial{gords, stress, 1 << 10, ""}
+	guestStress   = trial{gords, stress, 1 << 10, overTCP}
+	roceRequests  = trial{gords, stress, 1 << 10, overRoCE}
+	roceTransfers = trial{gords, stress, 256 << 10, overRoCE}
 )
 
 func allTrials() []trial {
@@ -105,6 +109,8 @@ func allTrials() []trial {
 	add(longStream)
 	add(idleNode)
 	add(guestStress, kernelRDS)
+	add(roceRequests, kernelRDS)
+	add(roceTransfers, kernelRDS)
 	return all
 }
 

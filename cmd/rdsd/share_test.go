@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/gords/gords/internal/info"
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds"
@@ -135,6 +136,11 @@ func TestStoppedAndKilledClientsHarmOnlyThemselves(t *testing.T) {
 		return slices.Contains(ports, stopped.to.Port) && !slices.Contains(ports, killed.to.Port)
 	})
 	awaitProgress(t, healthy)
+	testnet.WaitFor(t, "rds-info to name the stopped client first", func() bool {
+		report, err := info.Collect(t.Context(), info.Query{Only: ips[:1]})
+		check(t, err)
+		return len(report.Findings) > 0 && report.Findings[0].Kind == "stopped" && report.Findings[0].PID == stopped.client.Process.Pid
+	})
 
 	stopSending()
 	senders.Wait()
