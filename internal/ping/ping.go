@@ -185,7 +185,7 @@ func (c *Config) patience(last bool) time.Duration {
 func (c *Config) send(ctx context.Context, p *prober, number uint64) {
 	p.number, p.sentAt = number, time.Now()
 	_, err := p.socket.SendBatch(ctx, []rds.Message{{Addr: rds.Addr{IP: c.Destination}, Flags: rds.DontWait}})
-	if p.waiting = err == nil; err != nil {
+	if p.waiting = err == nil; err != nil && ctx.Err() == nil { // an interrupt is no error
 		fmt.Fprintf(c.Stdout, " %3d: ERROR: %s\n", number, cli.Describe(err))
 	}
 }
