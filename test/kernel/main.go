@@ -51,7 +51,7 @@ func parseFlags() (options, error) {
 	flags.SortFlags = false
 	flags.StringSliceVarP(&o.series, "kernel", "k", nil, "kernel `series`: 6.1, 6.12 or both (default both; 6.12 with --exec)")
 	flags.StringVar(&o.run, "run", "", "run only the tests that match this `regexp`, as go test does")
-	flags.BoolVar(&o.full, "full", false, "run on every kernel the slow tests that otherwise only the last one runs")
+	flags.BoolVar(&o.full, "full", false, "run every test in every layout on every kernel")
 	flags.IntVar(&o.count, "count", 1, "run each test this many times")
 	flags.BoolVarP(&o.verbose, "verbose", "v", false, "show all output of the tests")
 	flags.StringVar(&o.exec, "exec", "", "run this bash `script` in the first guest, and exit with its status")

@@ -16,23 +16,30 @@ type step struct {
 	// once matches slow tests in which the kernel's version matters little.
 	// Without --full or --run, only the last kernel runs them.
 	once string
+	// extra matches tests that repeat others in another layout, or that the host
+	// runs too. Only --full and --run run them, which keeps the suite short.
+	extra string
 }
+
+// wholeStep is the value of once that leaves the step to the last kernel.
+const wholeStep = "."
 
 // steps is the suite. All steps share one pair of guests for each kernel, and
 // each starts after [reset].
 var steps = []step{
 	{name: "afrds", pkg: "./internal/afrds", setup: "modprobe rds_tcp"},
 	{name: "info", pkg: "./cmd/rds-info", run: "^TestGuest", setup: "soft-roce"},
-	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
-	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
+	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), extra: "Layouts"},
+	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad")},
 	{name: "rdsd", pkg: "./cmd/rdsd", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
-	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback},
+	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, once: wholeStep},
 	{
 		name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &",
-		once: "GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice",
+		once:  "GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
+		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|OverRoCE/IPv6/./(Peer|Congestion)|RestartEnds/./higher",
 	},
 }
 

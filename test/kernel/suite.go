@@ -57,7 +57,7 @@ func runSuite(ctx context.Context, o options, w workspace, kernels []vm.Kernel) 
 	results := &tally{out: os.Stdout, verbose: o.verbose}
 	var running sync.WaitGroup
 	for i, k := range kernels {
-		r := runner{options: o, workspace: w, kernel: k, results: results, thorough: o.full || o.run != "" || i == len(kernels)-1}
+		r := runner{options: o, workspace: w, kernel: k, results: results, last: i == len(kernels)-1}
 		running.Go(func() { r.runSteps(ctx, chosen) })
 	}
 	running.Wait()
@@ -70,7 +70,7 @@ type runner struct {
 	workspace workspace
 	kernel    vm.Kernel
 	results   *tally
-	thorough  bool // run the tests that a step wants only once
+	last      bool // of the kernels
 	cluster   *vm.Cluster
 }
 
@@ -79,6 +79,9 @@ func (r *runner) runSteps(ctx context.Context, chosen []step) {
 	for _, s := range chosen {
 		if ctx.Err() != nil {
 			return
+		}
+		if slices.Contains(r.leftOut(s), wholeStep) {
+			continue
 		}
 		report := r.results.begin(r.kernel.Series + " " + s.name)
 		err := r.prepare(ctx, slices.ContainsFunc(chosen, func(s step) bool { return s.peer != "" }))
@@ -147,10 +150,24 @@ func (r *runner) runStep(ctx context.Context, s step, report *stepReport) error 
 	}
 	tests := fmt.Sprintf("%s.test -test.v -test.run %s -test.count %d -test.timeout %v",
 		path.Base(s.pkg), vm.Quote(pattern), r.options.count, r.options.timeout)
-	if !r.thorough {
-		tests += " -test.skip " + vm.Quote(s.once)
+	if skipped := r.leftOut(s); len(skipped) > 0 {
+		tests += " -test.skip " + vm.Quote(strings.Join(skipped, "|"))
 	}
 	return succeed(r.cluster.Guests[0].Run(ctx, prelude+s.setup+"\n"+tests, report.line))
+}
+
+// leftOut returns the patterns of the step's tests that this runner does not run.
+func (r *runner) leftOut(s step) (patterns []string) {
+	if r.options.full || r.options.run != "" {
+		return nil
+	}
+	if s.extra != "" {
+		patterns = append(patterns, s.extra)
+	}
+	if s.once != "" && !r.last {
+		patterns = append(patterns, s.once)
+	}
+	return patterns
 }
 
 func succeed(status int, err error) error {

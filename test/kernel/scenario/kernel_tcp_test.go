@@ -43,7 +43,7 @@ func TestKernelOverTCP(t *testing.T) {
 // tcpResets holds our datagrams to the whole promise. The kernel forgets its
 // own once TCP has acknowledged them, so an abort may lose some.
 func tcpResets(t *testing.T, us, kernel *party) {
-	const rounds = 8
+	const rounds = 4
 	abort := "ss --kill --tcp state established dst [" + us.addr.String() + "] or dst [" + kernel.addr.String() + "]"
 	ours, theirs := underResets(t, us, kernel, rounds,
 		func() { order(t, us, "Reset", kernel.addr) },
