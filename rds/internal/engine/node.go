@@ -94,10 +94,11 @@ func New(config Config) (*Node, error) {
 		return nil, err
 	}
 	config.setDefaults()
+	maySpin := config.Spin > 0 && runtime.GOMAXPROCS(0) > 1
 	poller := config.Poller
 	if poller == nil {
 		var err error
-		if poller, err = poll.New(); err != nil {
+		if poller, err = poll.New(maySpin || config.BusyPoll); err != nil {
 			return nil, err
 		}
 	}
@@ -116,7 +117,7 @@ func New(config Config) (*Node, error) {
 	if config.TLS && len(config.Plaintext) == 0 {
 		n.networks[viaRDMA].open, n.networks[viaRDMA].err = nil, errOnlyTLS
 	}
-	n.initReading(config.Spin > 0 && runtime.GOMAXPROCS(0) > 1)
+	n.initReading(maySpin)
 	n.flusherKick = make(chan struct{}, 1)
 	n.tasks.Go(n.runReader)
 	n.tasks.Go(n.runFlusher)

@@ -278,7 +278,7 @@ func (x *Proxy) spin(hasWork func() bool) bool {
 	n.arm(false)
 	for round := 1; ; round++ {
 		wakeups, deliveries := n.wakeups, x.deliveries
-		n.putOffStandby(n.now())
+		n.putOffStandby()
 		if !n.polling && len(n.links) > 0 {
 			n.step()
 		}

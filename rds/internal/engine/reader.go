@@ -45,6 +45,7 @@ type reading struct {
 
 	seat       *waiter
 	seatAsleep bool
+	roused     bool    // the poller woke the seat without naming a link
 	awaited    []int32 // guarded by seat
 	armed      bool
 	reader     waiter // stands for the reader goroutine in seat
@@ -96,7 +97,7 @@ func (n *Node) step() bool {
 	if n.ready.Len() == 0 {
 		// Guessing the link saves a system call when the guess is right.
 		n.rounds++
-		if l = n.latest; l == nil || l.paused || l.full || n.again.Len() > 0 || len(n.links) > 1 && n.rounds%2 == 0 {
+		if l = n.latest; l == nil || l.paused || l.full || n.again.Len() > 0 || len(n.links) > 1 && (n.rounds%2 == 0 || !n.spinning) {
 			l = nil
 			n.unlock()
 			n.polled = n.poller.Poll(n.polled[:0])
@@ -120,7 +121,7 @@ func (n *Node) step() bool {
 func (n *Node) pollOnce(done func() bool) {
 	const maxSteps = 16
 	n.flushDirty()
-	// Two idle steps, because one may have been a wrong guess.
+	// Two idle steps, because one may have been a wrong guess beside a spinner.
 	for i, idle := 0, 0; i < maxSteps && idle < min(2, len(n.links)) && !n.polling && !done(); i++ {
 		if !n.step() {
 			idle++
@@ -141,7 +142,7 @@ func (n *Node) readInPassing() {
 	for i := 0; i < maxSteps && !n.closed && n.step(); i++ {
 	}
 	n.cover()
-	n.putOffStandby(n.now())
+	n.putOffStandby()
 }
 
 // spin polls until w is woken or that no longer seems worth it. It unlocks.
@@ -157,7 +158,6 @@ func (n *Node) spin(ctx context.Context, w *waiter) {
 	n.spinning = true
 	n.arm(false)
 	start, waited := n.now(), false
-	n.putOffStandby(start)
 	for round := 1; !w.woken && !n.closed && ctx.Err() == nil; round++ {
 		wakeups, blocked := n.wakeups, n.polling
 		if blocked || !n.step() {
@@ -205,12 +205,13 @@ func (n *Node) sit(ctx context.Context, q *waitQueue, w *waiter) {
 
 func (n *Node) keepSeat() bool { return !n.spinning && !n.polling && !n.closed }
 
-// watchLinks is one turn in the seat: a step or a sleep. It unlocks.
-func (n *Node) watchLinks() {
-	if n.hasReady() {
+// watchLinks is one turn in the seat: a step, which it reports, or a sleep. It unlocks.
+func (n *Node) watchLinks() (stepped bool) {
+	if n.hasReady() || n.roused {
+		n.roused = false
 		n.step()
 		n.flushDirty()
-		return
+		return true
 	}
 	n.arm(true)
 	n.seatAsleep = true
@@ -219,6 +220,8 @@ func (n *Node) watchLinks() {
 	n.mu.Lock()
 	n.seatAsleep = false
 	n.list(n.awaited)
+	n.roused = len(n.awaited) == 0
+	return false
 }
 
 // runReader is the reader goroutine. It gives up the seat as soon as the
@@ -228,9 +231,8 @@ func (n *Node) runReader() {
 		n.mu.Lock()
 		if n.seat == &n.reader {
 			for n.keepSeat() {
-				asleep, activity := !n.hasReady(), n.wakeups+n.receives
-				n.watchLinks()
-				if !asleep && n.parked == 0 && n.wakeups+n.receives != activity {
+				activity := n.wakeups + n.receives
+				if n.watchLinks() && n.parked == 0 && n.wakeups+n.receives != activity {
 					break
 				}
 			}
@@ -290,8 +292,8 @@ func (n *Node) runStandby() {
 
 // putOffStandby does the timer's work early, for a call that has time to spare.
 // A timer that fires wakes threads, which take a core from a spinning program.
-func (n *Node) putOffStandby(now time.Duration) {
-	if n.standingBy && now-n.standbyFrom > standby*3/4 {
+func (n *Node) putOffStandby() {
+	if n.standingBy && n.now()-n.standbyFrom > standby*3/4 {
 		n.standingBy = false
 		n.standBy()
 		n.payAcks()

@@ -47,6 +47,7 @@ func (n *Node) wait(ctx context.Context, q *waitQueue, w *waiter) {
 	w.woken = false
 	q.waiting = append(q.waiting, w)
 	n.waits++
+	n.putOffStandby()
 	n.flushDirty()
 	n.spin(ctx, w)
 	if !w.woken && ctx.Err() == nil {

@@ -11,7 +11,7 @@ import (
 )
 
 func newPoller(t *testing.T) *Epoll {
-	p, err := New()
+	p, err := New(true)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -8,7 +8,6 @@
 package poll
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"sync/atomic"
@@ -26,6 +25,7 @@ const maxEvents = 64
 // Epoll is a [transport.Poller] for links with real descriptors.
 type Epoll struct {
 	links, gateFD int
+	gated         bool // if not, gateFD is a duplicate of links
 	gate          *os.File
 	nap, alarm    *alarm
 	gateConn      syscall.RawConn
@@ -35,18 +35,23 @@ type Epoll struct {
 	// that Wait allocates nothing.
 	harvest   func(uintptr) bool
 	harvested int
+	slept     bool
 	waiting   atomic.Bool
 }
 
-// New returns a disarmed poller.
-func New() (*Epoll, error) {
-	p := &Epoll{links: -1}
+// New returns a disarmed poller. One that is not gated is always armed, and wakes
+// a sleeper a little sooner.
+func New(gated bool) (*Epoll, error) {
+	p := &Epoll{links: -1, gated: gated}
 	if err := p.open(); err != nil {
 		p.Close()
 		return nil, fmt.Errorf("create a poller: %w (if descriptors ran out, raise ulimit -n)", err)
 	}
 	p.harvest = func(uintptr) bool {
-		p.harvested = p.collect(&p.waited)
+		if p.slept {
+			return true // the caller may well know which link to read
+		}
+		p.harvested, p.slept = p.collect(&p.waited), true
 		return p.harvested > 0
 	}
 	return p, nil
@@ -62,11 +67,17 @@ func (p *Epoll) open() (err error) {
 	if p.alarm, err = newAlarm(); err != nil {
 		return err
 	}
-	if p.gateFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	if p.gated {
+		p.gateFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	} else {
+		p.gateFD, err = unix.FcntlInt(uintptr(p.links), unix.F_DUPFD_CLOEXEC, 0)
+	}
+	if err != nil {
 		return err
 	}
-	err = errors.Join(unix.SetNonblock(p.gateFD, true),
-		unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_ADD, p.links, &unix.EpollEvent{}))
+	if err = unix.SetNonblock(p.gateFD, true); err == nil && p.gated {
+		err = unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_ADD, p.links, &unix.EpollEvent{})
+	}
 	p.gate = os.NewFile(uintptr(p.gateFD), "rds gate")
 	if err != nil {
 		return err
@@ -101,6 +112,7 @@ func (p *Epoll) Poll(ids []int32) []int32 { return appendIDs(ids, p.polled[:p.co
 
 // Wait implements [transport.Poller].
 func (p *Epoll) Wait(ids []int32) []int32 {
+	p.slept = false
 	p.waiting.Store(true)
 	defer p.waiting.Store(false)
 	if err := p.gateConn.Read(p.harvest); err != nil {
@@ -130,6 +142,9 @@ func (p *Epoll) Interrupt() { _ = p.gate.SetReadDeadline(time.Unix(1, 0)) }
 
 // Arm implements [transport.Poller].
 func (p *Epoll) Arm(on bool) {
+	if !p.gated {
+		return
+	}
 	var event unix.EpollEvent
 	if on {
 		event.Events = unix.EPOLLIN

@@ -18,7 +18,7 @@ type pipeLink struct {
 func (l pipeLink) Descriptor() int { return l.fd }
 
 func TestSleeperSeesWhatCameWhileDisarmed(t *testing.T) {
-	p, err := New()
+	p, err := New(true)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -10,8 +10,9 @@ type Poller interface {
 	Watch(link Link, id int32, before, now Interest) error
 	// Poll appends the ids of some ready links to ids, without blocking.
 	Poll(ids []int32) []int32
-	// Wait is Poll, but parks the goroutine until there is an id or Interrupt
-	// is called. While the poller is not armed, links may fail to end it.
+	// Wait is Poll, but parks the goroutine until a link is ready or Interrupt
+	// is called. After parking it may leave it to Poll to say which link.
+	// While the poller is not armed, links may fail to end it.
 	Wait(ids []int32) []int32
 	// Interrupt ends the current call of Wait, or else the next.
 	Interrupt()
