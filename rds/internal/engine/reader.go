@@ -162,6 +162,8 @@ func (n *Node) spin(ctx context.Context, w *waiter) {
 		wakeups, blocked := n.wakeups, n.polling
 		if blocked || !n.step() {
 			waited = true
+		} else if !w.woken {
+			start = n.now() // time spent reading, as in a large frame, is not wasted
 		}
 		n.flushDirty()
 		if w.woken {
