@@ -53,7 +53,7 @@ func (l *link) Peer() netip.Addr { return l.remote.Addr() }
 func (l *link) Descriptor() int { return l.fd }
 
 func (l *link) Read(bufs [][]byte) (int, error) {
-	n, _, errno := l.reading.call(l.fd, unix.SYS_RECVFROM, unix.SYS_RECVMSG, bufs)
+	n, _, errno := l.reading.call(l.fd, unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0, bufs)
 	switch {
 	case errno == unix.EAGAIN:
 		return 0, nil
@@ -65,10 +65,12 @@ func (l *link) Read(bufs [][]byte) (int, error) {
 	return n, nil
 }
 
-func (l *link) Write(bufs [][]byte) (int, error) {
+func (l *link) Write(bufs [][]byte) (int, error) { return l.write(bufs, 0) }
+
+func (l *link) write(bufs [][]byte, flags uintptr) (int, error) {
 	written := 0
 	for len(bufs) > 0 {
-		n, asked, errno := l.writes.call(l.fd, unix.SYS_SENDTO, unix.SYS_SENDMSG, bufs)
+		n, asked, errno := l.writes.call(l.fd, unix.SYS_SENDTO, unix.SYS_SENDMSG, flags|unix.MSG_NOSIGNAL, bufs)
 		written += n
 		if errno != 0 && errno != unix.EAGAIN {
 			return written, os.NewSyscallError("write", errno)
@@ -108,12 +110,12 @@ type vectors struct {
 // call moves up to maxVectors buffers with the system call for one buffer or
 // that for many, and returns how many bytes moved out of how many. The socket
 // never blocks, so the scheduler need not hear of the call.
-func (v *vectors) call(fd int, one, many uintptr, bufs [][]byte) (moved, asked int, errno unix.Errno) {
+func (v *vectors) call(fd int, one, many, flags uintptr, bufs [][]byte) (moved, asked int, errno unix.Errno) {
 	var n uintptr
 	if len(bufs) == 1 {
 		asked = len(bufs[0])
 		n, _, errno = unix.RawSyscall6(one, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(bufs[0]))),
-			uintptr(asked), unix.MSG_NOSIGNAL, 0, 0)
+			uintptr(asked), flags, 0, 0)
 	} else {
 		v.iovecs = v.iovecs[:0]
 		for _, buf := range bufs[:min(len(bufs), maxVectors)] {
@@ -121,7 +123,7 @@ func (v *vectors) call(fd int, one, many uintptr, bufs [][]byte) (moved, asked i
 			asked += len(buf)
 		}
 		v.msg = unix.Msghdr{Iov: unsafe.SliceData(v.iovecs), Iovlen: uint64(len(v.iovecs))}
-		n, _, errno = unix.RawSyscall(many, uintptr(fd), uintptr(unsafe.Pointer(&v.msg)), unix.MSG_NOSIGNAL)
+		n, _, errno = unix.RawSyscall(many, uintptr(fd), uintptr(unsafe.Pointer(&v.msg)), flags)
 		clear(v.iovecs)
 	}
 	if errno != 0 {

@@ -43,6 +43,7 @@ type listener struct {
 	socket  *net.TCPListener
 	closing chan struct{}
 	done    chan struct{}
+	spare   sparePipe
 }
 
 // Listen starts accepting links for handler.
@@ -57,7 +58,10 @@ func Listen(config Config, handler transport.Handler) (transport.Transport, erro
 	if err != nil {
 		return nil, explainListen(address, err)
 	}
-	l := &listener{config, handler, socket.(*net.TCPListener), make(chan struct{}), make(chan struct{})}
+	l := &listener{
+		config: config, handler: handler, socket: socket.(*net.TCPListener),
+		closing: make(chan struct{}), done: make(chan struct{}),
+	}
 	go l.accept()
 	if config.TLS != nil {
 		return secureListener{l}, nil
@@ -102,7 +106,7 @@ func (l *listener) acceptOne() error {
 	if l.config.TLS != nil {
 		l.handler.Accept(pending{link, &l.config})
 	} else {
-		l.handler.Accept(link)
+		l.handler.Accept(l.plain(link))
 	}
 	return nil
 }
@@ -112,8 +116,10 @@ func (l *listener) Dial(ctx context.Context, peer netip.Addr, _ uint8) (transpor
 	if err != nil {
 		return nil, err
 	}
-	return link, nil
+	return l.plain(link), nil
 }
+
+func (l *listener) plain(link *link) *plainLink { return &plainLink{link: link, owner: l} }
 
 func (l *listener) connect(ctx context.Context, peer netip.Addr) (*link, error) {
 	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: deferPortChoice}
@@ -140,5 +146,6 @@ func (l *listener) Close() error {
 	close(l.closing)
 	err := l.socket.Close()
 	<-l.done
+	l.spare.close()
 	return err
 }

@@ -28,6 +28,8 @@ type inbox struct {
 
 func (b inbox) Accept(l transport.Link) { b.links <- l }
 
+func (inbox) Count(string, uint64) {}
+
 func must(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
@@ -80,6 +82,43 @@ func TestALinkCarriesLongVectorsThroughPartialWrites(t *testing.T) {
 	}
 	if !full || !bytes.Equal(got, want) {
 		t.Errorf("the link was full: %v; the bytes are the same: %v", full, bytes.Equal(got, want))
+	}
+}
+
+func TestSplicedAndCopiedBytesKeepTheirOrderThroughPartialWrites(t *testing.T) {
+	ctx, near, far := connect(t)
+	random := testnet.Rand(t)
+	want := make([]byte, 32<<20)
+	for i := 0; i < len(want); i += 997 {
+		want[i] = byte(i)
+	}
+	got, written, read, full := make([]byte, len(want)), 0, 0, false
+	for read < len(want) {
+		var n int
+		var err error
+		for more := true; more; more = err == nil && written < len(want) {
+			next := want[written:min(written+random.IntN(3<<20), len(want))]
+			head := min(len(next), 48)
+			write := []func([][]byte) (int, error){near.Write, near.(transport.Splicer).Splice}[random.IntN(2)]
+			n, err = write([][]byte{next[:head], next[head:]})
+			written += n
+		}
+		if errors.Is(err, transport.ErrFull) {
+			full = true
+		} else {
+			must(t, err)
+		}
+		must(t, far.Wait(ctx, false))
+		n, err = far.Read([][]byte{got[read:]})
+		must(t, err)
+		read += n
+	}
+	if !full || !bytes.Equal(got, want) {
+		t.Errorf("the link was full: %v; the bytes are the same: %v", full, bytes.Equal(got, want))
+	}
+	near.Shutdown()
+	if _, err := near.(transport.Splicer).Splice([][]byte{want}); !errors.Is(err, syscall.EPIPE) {
+		t.Errorf("a splice after the end gave %v", err)
 	}
 }
 

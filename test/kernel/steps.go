@@ -28,6 +28,7 @@ const wholeStep = "."
 // each starts after [reset].
 var steps = []step{
 	{name: "afrds", pkg: "./internal/afrds", setup: "modprobe rds_tcp"},
+	{name: "splice", pkg: "./rds/tcp", run: "Splice"},
 	{name: "info", pkg: "./cmd/rds-info", run: "^TestGuest", setup: "soft-roce"},
 	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), extra: "Layouts"},
 	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},

@@ -17,6 +17,7 @@ type batch struct {
 	scratch []byte   // of frames that are not in the queue
 	blocks  []*block // that bufs point into, with a reference each
 	tail    span     // the frame at the end of bufs, if that is one
+	spliced []int    // the places in vector of payloads from the link's shelf
 
 	// lenders and regions own memory in bufs that they may want back.
 	lenders []*note
@@ -57,10 +58,40 @@ func (b *batch) addFrame(frame span) {
 		b.size += frame.len()
 	} else {
 		b.add(frame.bytes())
-		frame.block.refs++
-		b.blocks = append(b.blocks, frame.block)
+		b.hold(frame.block)
 	}
 	b.tail = frame
+}
+
+// addSpliced adds a frame whose payload is to be spliced. Its header is not,
+// because a retransmission changes that.
+func (b *batch) addSpliced(frame span) {
+	b.add(frame.bytes()[:overhead])
+	b.spliced = append(b.spliced, len(b.vector))
+	b.add(frame.bytes()[overhead:])
+	b.hold(frame.block)
+}
+
+func (b *batch) hold(block *block) {
+	block.refs++
+	b.blocks = append(b.blocks, block)
+}
+
+// writeBatch gives the link as much of the buffers as it takes. It needs writeMu,
+// and not Node.mu.
+func (l *link) writeBatch() (written int, err error) {
+	b := &l.out
+	for _, place := range b.spliced {
+		if left := place - (len(b.vector) - len(b.bufs)); left >= 0 {
+			n, err := l.shelf.splicer.Splice(b.bufs[:left+1])
+			if b.bufs, written = advance(b.bufs, n), written+n; err != nil {
+				return written, err
+			}
+		}
+	}
+	n, err := l.io.Write(b.bufs)
+	b.bufs = advance(b.bufs, n)
+	return written + n, err
 }
 
 // release empties the batch.
@@ -71,7 +102,7 @@ func (b *batch) release() {
 	clear(b.vector)
 	clear(b.blocks)
 	b.bufs, b.post, b.size, b.tail = nil, nil, 0, span{}
-	b.vector, b.scratch, b.blocks = b.vector[:0], b.scratch[:0], b.blocks[:0]
+	b.vector, b.scratch, b.blocks, b.spliced = b.vector[:0], b.scratch[:0], b.blocks[:0], b.spliced[:0]
 	b.lenders, b.regions = b.lenders[:0], b.regions[:0]
 }
 
@@ -82,7 +113,7 @@ func (l *link) detach() {
 	l.writeMu.Lock()
 	defer l.writeMu.Unlock()
 	if len(b.bufs) > 0 {
-		b.bufs = [][]byte{slices.Concat(b.bufs...)}
+		b.bufs, b.spliced = [][]byte{slices.Concat(b.bufs...)}, nil
 	}
 	b.lenders, b.regions = b.lenders[:0], b.regions[:0]
 }

@@ -4,6 +4,8 @@ import (
 	"math/bits"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gords/gords/rds/internal/wire"
 )
 
@@ -18,11 +20,12 @@ const (
 	smallestShift = 9
 )
 
-// block is pooled memory for queued datagrams. Node.mu guards refs.
+// block is memory for queued datagrams. Node.mu guards refs.
 type block struct {
-	data  []byte
-	refs  int32
-	class uint8
+	data   []byte
+	refs   int32
+	class  uint8
+	mapped bool // it was made for a shelf, and must never enter a pool
 }
 
 var blockPools [12]sync.Pool // for 512 B to 1 MiB
@@ -40,6 +43,14 @@ func newBlock(size int) *block {
 
 func (b *block) release() {
 	if b.refs--; b.refs == 0 {
+		b.free()
+	}
+}
+
+func (b *block) free() {
+	if b.mapped {
+		_ = unix.Munmap(b.data) // it is a whole mapping
+	} else {
 		blockPools[b.class].Put(b)
 	}
 }

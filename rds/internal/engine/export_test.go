@@ -1,5 +1,7 @@
 package engine
 
+import "net/netip"
+
 // Lends reports whether a blocked receiver offers its buffer.
 func (p *Port) Lends() bool {
 	p.node.mu.Lock()
@@ -22,4 +24,31 @@ func (p *Port) CloseKeepsLoan() bool {
 	p.beginClose()
 	p.release()
 	return p.loan != nil && p.loan.link != nil
+}
+
+// Shelves returns how many links have one.
+func (n *Node) Shelves() int {
+	n.mu.Lock()
+	defer n.unlock()
+	return n.shelves
+}
+
+// Tick advances the slow clock.
+func (n *Node) Tick() {
+	n.mu.Lock()
+	defer n.unlock()
+	n.tick()
+}
+
+// Freeze stops the node, as a signal would its process.
+func (n *Node) Freeze() (thaw func()) {
+	n.mu.Lock()
+	return n.unlock
+}
+
+// Queued returns how many entries the queue for peer holds, canceled ones too.
+func (n *Node) Queued(peer netip.Addr) int {
+	n.mu.Lock()
+	defer n.unlock()
+	return n.findConn(peer, 0).queue.Len()
 }

@@ -52,6 +52,7 @@ type link struct {
 	readMu, writeMu sync.Mutex
 	in              inbound
 	out             batch
+	shelf           shelf
 	claim           claim
 	writeState
 	transfers
@@ -75,6 +76,9 @@ func (c *conn) adopt(g *greeting) {
 
 	l := &link{node: n, conn: c, id: n.newLinkID(), io: g.io, gords: g.stack == gords, agreement: g.agreement}
 	l.verbs, _ = g.io.(transport.Verbs)
+	if l.gords {
+		l.shelf.splicer, _ = g.io.(transport.Splicer)
+	}
 	l.greeted, l.mapVersion = g.dialed, g.mapVersion
 	if l.gords && !g.dialed && c.isNew(g) {
 		l.unproven = g
@@ -188,6 +192,7 @@ func (l *link) drop(reason error) {
 	l.dropClaim()
 	l.abandonFrame()
 	l.out.release()
+	l.clearShelf()
 	l.endTransfers()
 	c.link = nil
 	c.rewind()

@@ -72,6 +72,7 @@ type Node struct {
 	links     map[int32]*link
 	lastID    int32
 	lending   []*link // links that may be using regions
+	shelves   int     // links that have one
 	unlinked  waitQueue
 
 	networks   [networkKinds]network

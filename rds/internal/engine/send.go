@@ -62,8 +62,11 @@ func (p *Port) send(ctx context.Context, m *endpoint.Outgoing) (*conn, error) {
 			}
 			return nil, err
 		case frame.block == nil && overhead+size > maxPacked:
+			frame = c.shelvedFrame(size)
 			n.unlock()
-			frame = newSpan(overhead + size)
+			if frame.block == nil {
+				frame = newSpan(overhead + size)
+			}
 			m.Gather(frame.bytes()[overhead:])
 			n.mu.Lock()
 			continue
@@ -205,7 +208,7 @@ func (p *Port) sendLocally(f *flow, m *endpoint.Outgoing, frame span) {
 			n.spend(target.number, m.Transfer.Cookie.Key())
 		}
 		if frame.block != nil {
-			a.span, frame = span{frame.block, overhead, frame.end}, span{}
+			a.span, frame = span{frame.block, frame.start + overhead, frame.end}, span{}
 		} else {
 			a.span = target.packer.alloc(m.Len())
 			m.Gather(a.bytes())

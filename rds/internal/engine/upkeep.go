@@ -101,6 +101,7 @@ func (c *conn) tick() {
 func (l *link) tick() {
 	n := l.node
 	l.useful = l.useful || l.quiet > 0
+	l.tickShelf()
 	l.silent++
 	l.quiet++
 	if l.paused || !l.gords && !l.tickKernel() {

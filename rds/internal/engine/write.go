@@ -97,8 +97,7 @@ func (l *link) transmit() bool {
 	l.writeMu.Lock()
 	n.mu.Unlock()
 	if len(b.bufs) > 0 || b.unfinished {
-		written, writeErr = l.io.Write(b.bufs)
-		b.bufs = advance(b.bufs, written)
+		written, writeErr = l.writeBatch()
 	}
 	if writeErr == nil && post != nil {
 		postErr = l.verbs.Post(&post.transfer)
@@ -240,7 +239,11 @@ func (l *link) composeQueue(ack uint64) (last []byte) {
 		} else if repeat {
 			wire.AddFlags(last, wire.FlagRetransmitted)
 		}
-		b.addFrame(e.span)
+		if l.claimSplice(e) {
+			b.addSpliced(e.span)
+		} else {
+			b.addFrame(e.span)
+		}
 	}
 	return last
 }

@@ -94,6 +94,15 @@ type Link interface {
 	State() LinkState
 }
 
+// Splicer is a link that can send memory without copying it.
+type Splicer interface {
+	Link
+
+	// Splice is Write, except that it may keep the pages of the last buffer. The
+	// peer gets what those hold whenever it reads them, even after Close.
+	Splice(bufs [][]byte) (int, error)
+}
+
 // Verbs is a link over a queue pair.
 //
 // It fragments frames, checksums their headers, and puts the highest
