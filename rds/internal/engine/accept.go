@@ -15,6 +15,7 @@ import (
 var (
 	errDialRace   = errors.New("both ends dialled at once, and the lower address wins")
 	errDisplaced  = errors.New("too many links are in their handshake; raise Config.MaxHandshakes if they are all real peers")
+	errDisowned   = errors.New("the peer keeps asking for a new link, and is silent on this one")
 	errOwnAddress = errors.New("it comes from this node's own address")
 )
 
@@ -140,13 +141,27 @@ func (n *Node) answerKnock(io transport.Link, tos uint8) {
 	}
 	_ = io.Close()
 	c.summon()
-	// The knock may be older than our link. If the link is dead, a write shows it.
 	for _, lane := range [...]*conn{c, c.twin} {
 		if lane != nil && lane.link != nil {
-			lane.link.askNow = true
-			lane.schedule()
+			lane.link.doubt()
 		}
 	}
+}
+
+// doubt tests a link whose peer has knocked, which it may have done before the
+// link came up. A write shows that most dead links are. But a queue pair without
+// credits cannot write, and a path may swallow all, so silence counts too.
+func (l *link) doubt() {
+	n := l.node
+	if l.doubtedAt == 0 {
+		l.doubtedAt = n.now()
+	} else if l.gords && !l.paused && n.now()-l.doubtedAt > doubtPatience {
+		n.count(connTimedOut)
+		l.drop(errDisowned)
+		return
+	}
+	l.askNow = true
+	l.conn.schedule()
 }
 
 // admitLink gives a link that has greeted us to its connection, or closes it.

@@ -31,6 +31,8 @@ const (
 	rdmaHeadStart     = time.Second
 	// knockPause gives the peer time to answer a knock before the next one.
 	knockPause = 20 * time.Millisecond
+	// doubtPatience is how long a link may be silent while its peer knocks.
+	doubtPatience = time.Second
 	// acceptPause gives a queue pair that we accepted time to come up.
 	acceptPause = 2 * time.Second
 )

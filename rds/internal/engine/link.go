@@ -43,9 +43,10 @@ type link struct {
 
 	interest          transport.Interest
 	listed, signalled bool
-	paused            bool // not read, because there is no room for its next frame
-	draining          bool // dropped as soon as it has nothing to read
-	silent, quiet     int  // ticks since it last read, and wrote
+	paused            bool          // not read, because there is no room for its next frame
+	draining          bool          // dropped as soon as it has nothing to read
+	silent, quiet     int           // ticks since it last read, and wrote
+	doubtedAt         time.Duration // the first knock since it last read, or 0
 
 	// readMu and writeMu are held around the calls on io, without Node.mu. While
 	// they are, the caller alone may use in.sink and out.bufs.

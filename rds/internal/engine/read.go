@@ -98,7 +98,7 @@ func (l *link) read() bool {
 	}
 
 	if got > 0 {
-		l.silent, n.latest = 0, l
+		l.silent, l.doubtedAt, n.latest = 0, 0, l
 		l.unackedBytes += got
 		if got == room+len(spare) || l.draining {
 			n.markReady(l)

@@ -3,6 +3,7 @@ package engine_test
 import (
 	"context"
 	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -74,6 +75,19 @@ func TestARefusalOutlivesTheLinkThatCarriedIt(t *testing.T) {
 	a.flush(endpoint.Failure{To: unbound.Addr(), Status: endpoint.Refused, Count: 1})
 	a.flush()
 	late.expectNothing()
+}
+
+func TestKnocksEndALinkThatOnlyTheLowerAddressBelievesIn(t *testing.T) {
+	t.Parallel()
+	p, lower, higher := relayedPair(t, engine.Config{PeerTimeout: time.Hour})
+	p.lower.inject(fault{action: discard})
+	p.higher.inject(fault{action: discard})
+	must(t, higher.host.Reset(lower.host.addr, 0))
+	greet(higher, lower)
+	lower.host.wantCounter("conn_timed_out", 1)
+	if reason := lower.host.connection(higher.host.addr).DropReason; !strings.Contains(reason, "asking for a new link") {
+		t.Errorf("the link was dropped for %q", reason)
+	}
 }
 
 func TestDialsThatCrossSettleOnOneLink(t *testing.T) {
