@@ -119,10 +119,11 @@ func (p *Port) interrupted(w patience) error {
 
 // stopped is interrupted for those who need the node.
 func (p *Port) stopped(w patience) error {
+	hungUp := p.hungUp.Load() // first, or our own Close could pass for the node's end
 	if err := p.interrupted(w); err != nil {
 		return err
 	}
-	if p.hungUp.Load() {
+	if hungUp {
 		return p.lost()
 	}
 	return nil
