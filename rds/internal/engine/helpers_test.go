@@ -153,8 +153,14 @@ func (s *socket) flush(want ...endpoint.Failure) {
 func greet(a, b *socket) {
 	a.host.t.Helper()
 	for _, pair := range [][2]*socket{{a, b}, {b, a}} {
-		pair[0].send(pair[1].Addr(), []byte("hello"))
-		pair[1].expect(pair[0].Addr(), []byte("hello"))
+		// A Flush that had to ask might return with its request still on the way.
+		t, hello := a.host.t, datagram(pair[1].Addr(), []byte("hello"))
+		hello.Flags = endpoint.Notify
+		must(t, pair[0].Send(patient(t), hello))
+		pair[1].expect(pair[0].Addr(), hello.Data)
+		if n, err := pair[0].RecvNotification(patient(t), 0); err != nil || n.Status != endpoint.Delivered {
+			t.Fatalf("the greeting ended in %+v and error %v", n, err)
+		}
 		pair[0].flush()
 	}
 }
