@@ -54,6 +54,9 @@ const (
 	// budget is how much one input may send, and maxGrowth how much of that a node may keep.
 	budget    = 24 << 20
 	maxGrowth = 12 << 20
+	// victimBuffer keeps a full socket under maxGrowth, although rounding can make
+	// the heap of unread datagrams 2.5 times their size.
+	victimBuffer = 256 << 10
 )
 
 // rogue is a peer that sends what it is told to. Its address is the lowest, so
@@ -110,6 +113,7 @@ func scripts() [][]byte {
 		frame(wire.Header{Seq: 1, SrcPort: wire.ProbePort, Ext: ext.Area{byte(ext.TypeGeneration), 1}}, 0, 1),
 		frame(wire.Header{Seq: 1, SrcPort: 7}, 0, 14),
 		frame(wire.Header{Seq: 1, Len: wire.MaxPayload, SrcPort: 7, DstPort: idlePort}, 0, 5),
+		frame(wire.Header{Seq: 1, Len: 17000, SrcPort: 7, DstPort: firstPort + 1}, 0, 10), // the worst size for rounding
 	}
 }
 
@@ -157,6 +161,9 @@ func (w *world) newRogue(mode uint8) *rogue {
 	g := &rogue{
 		w: w, mode: mode, station: &station{stationName: stationName{addr: w.rogue}, network: w.network}, incarnation: 1,
 		victim: w.hosts[0].process, memory: make([]byte, regionSize+2*guardSize), base: uint64(time.Now().UnixMicro()),
+	}
+	for _, s := range g.victim.sockets {
+		w.expect(s.port.Set(endpoint.ReadBuffer, victimBuffer))
 	}
 	var err error
 	g.port, err = g.victim.node.Bind(idlePort)
