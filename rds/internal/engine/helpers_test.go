@@ -139,6 +139,14 @@ func (s *socket) expectNothing() {
 	}
 }
 
+func (s *socket) expectNotification(want endpoint.Status) {
+	t := s.host.t
+	t.Helper()
+	if n, err := s.RecvNotification(patient(t), 0); err != nil || n.Status != want {
+		t.Fatalf("got %+v and error %v, want status %d", n, err, want)
+	}
+}
+
 // flush wants exactly the given failures.
 func (s *socket) flush(want ...endpoint.Failure) {
 	t := s.host.t
@@ -158,9 +166,7 @@ func greet(a, b *socket) {
 		hello.Flags = endpoint.Notify
 		must(t, pair[0].Send(patient(t), hello))
 		pair[1].expect(pair[0].Addr(), hello.Data)
-		if n, err := pair[0].RecvNotification(patient(t), 0); err != nil || n.Status != endpoint.Delivered {
-			t.Fatalf("the greeting ended in %+v and error %v", n, err)
-		}
+		pair[0].expectNotification(endpoint.Delivered)
 		pair[0].flush()
 	}
 }

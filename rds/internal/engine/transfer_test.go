@@ -39,12 +39,8 @@ func (op *operation) start() {
 }
 
 func (op *operation) wantStatus(want endpoint.Status) {
-	t := op.owner.host.t
-	t.Helper()
-	n, err := op.initiator.RecvNotification(patient(t), 0)
-	if err != nil || n.Status != want {
-		t.Fatalf("got %+v and error %v, want status %d", n, err, want)
-	}
+	op.owner.host.t.Helper()
+	op.initiator.expectNotification(want)
 }
 
 // finish waits until the link has carried all that is left, and wants no
