@@ -54,16 +54,20 @@ const (
 	// budget is how much one input may send, and maxGrowth how much of that a node may keep.
 	budget    = 24 << 20
 	maxGrowth = 12 << 20
-	// victimBuffer keeps a full socket under maxGrowth, although rounding can make
-	// the heap of unread datagrams 2.5 times their size.
-	victimBuffer = 256 << 10
 )
+
+// bounds is the read buffer of the victim's sockets, and how much its heap may then grow.
+type bounds struct{ readBuffer, growth int }
+
+// fuzzBounds keeps a full socket under maxGrowth, whatever the size of its datagrams.
+var fuzzBounds = bounds{256 << 10, maxGrowth}
 
 // rogue is a peer that sends what it is told to. Its address is the lowest, so
 // that it is the one to open links.
 type rogue struct {
 	w           *world
 	mode        uint8
+	bounds      bounds
 	station     *station
 	link        transport.Link
 	incarnation uint64
@@ -83,11 +87,26 @@ func FuzzFramesFromPeer(f *testing.F) {
 		}
 	}
 	f.Fuzz(func(t *testing.T, mode uint8, input []byte) {
-		h := inBubble(t, t.Name(), func(h *history) { newWorld(h, 1, map[string]uint64{}).besiege(mode, input) })
-		if h.failed() {
-			t.Fatal(h.report())
-		}
+		checkSiege(t, mode, fuzzBounds, input)
 	})
+}
+
+func TestAFullSocketTakesAtMostTwoAndAHalfTimesItsLimitInHeap(t *testing.T) {
+	const defaultBuffer, limit = 4 << 20, 10 << 20
+	for _, size := range []uint32{17000, 60 << 10} { // the first is the worst for rounding
+		flood := (&wire.Header{Seq: 1, Len: size, SrcPort: 7, DstPort: firstPort + 1}).Append(nil)
+		flood[offRepeat] = 11
+		for _, mode := range []uint8{0, asKernel} {
+			checkSiege(t, mode, bounds{defaultBuffer, limit * 5 / 2}, flood)
+		}
+	}
+}
+
+func checkSiege(t *testing.T, mode uint8, b bounds, input []byte) {
+	h := inBubble(t, t.Name(), func(h *history) { newWorld(h, 1, map[string]uint64{}).besiege(mode, b, input) })
+	if h.failed() {
+		t.Fatal(h.report())
+	}
 }
 
 func scripts() [][]byte {
@@ -118,7 +137,7 @@ func scripts() [][]byte {
 }
 
 // besiege has two honest nodes talk while a rogue works on one of them.
-func (w *world) besiege(mode uint8, input []byte) {
+func (w *world) besiege(mode uint8, b bounds, input []byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	r := w.generator(0)
@@ -140,7 +159,7 @@ func (w *world) besiege(mode uint8, input []byte) {
 	converse()
 	w.pass(time.Millisecond)
 
-	g := w.newRogue(mode)
+	g := w.newRogue(mode, b)
 	converse()
 	g.attack(input)
 	converse()
@@ -156,14 +175,14 @@ func (w *world) besiege(mode uint8, input []byte) {
 	w.shutDown()
 }
 
-func (w *world) newRogue(mode uint8) *rogue {
+func (w *world) newRogue(mode uint8, b bounds) *rogue {
 	w.rogue = hostAddr(-1)
 	g := &rogue{
-		w: w, mode: mode, station: &station{stationName: stationName{addr: w.rogue}, network: w.network}, incarnation: 1,
+		w: w, mode: mode, bounds: b, station: &station{stationName: stationName{addr: w.rogue}, network: w.network}, incarnation: 1,
 		victim: w.hosts[0].process, memory: make([]byte, regionSize+2*guardSize), base: uint64(time.Now().UnixMicro()),
 	}
 	for _, s := range g.victim.sockets {
-		w.expect(s.port.Set(endpoint.ReadBuffer, victimBuffer))
+		w.expect(s.port.Set(endpoint.ReadBuffer, int64(b.readBuffer)))
 	}
 	var err error
 	g.port, err = g.victim.node.Bind(idlePort)
@@ -322,7 +341,7 @@ func liveHeap() int {
 }
 
 func (g *rogue) checkGrowth(before int) {
-	if growth := liveHeap() - before; growth > maxGrowth {
+	if growth := liveHeap() - before; growth > g.bounds.growth {
 		g.w.failf("bounds: the heap grew by %d bytes", growth)
 	}
 }
