@@ -110,7 +110,9 @@ func (r *runner) prepare(ctx context.Context, pair bool) (err error) {
 		r.shutDown()
 	}
 	began := time.Now()
-	if r.cluster, err = vm.Boot(ctx, r.options.guests(r.workspace, r.kernel, pair)); err != nil {
+	guests := r.options.guests(r.workspace, r.kernel, pair)
+	guests.OneThread = true
+	if r.cluster, err = vm.Boot(ctx, guests); err != nil {
 		return err
 	}
 	engine := "KVM"

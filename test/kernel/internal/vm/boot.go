@@ -27,7 +27,10 @@ type Options struct {
 	Programs string   // a host folder to put first on the guests' PATH
 	Folders  []string // host folders to show at the same absolute paths
 	Emulate  bool     // do not use KVM
-	CPUs     int
+	// OneThread has an emulated guest's CPUs take turns. In parallel, QEMU before 8.1
+	// can run code that the kernel has just patched away, which ends in "Oops: int3".
+	OneThread bool
+	CPUs      int
 }
 
 // Cluster is one guest, or a pair that is wired together.
@@ -133,7 +136,9 @@ func discard(cable *os.File) {
 
 func qemuArgs(opts Options, number int, initrd string, shares []share) []string {
 	accel := "kvm"
-	if opts.Emulate {
+	if opts.Emulate && opts.OneThread {
+		accel = "tcg,thread=single"
+	} else if opts.Emulate {
 		accel = "tcg,thread=multi"
 	}
 	args := []string{
