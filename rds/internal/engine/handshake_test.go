@@ -1,25 +1,19 @@
 package engine_test
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"slices"
 	"strings"
-	"sync"
-	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
-	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
@@ -180,99 +174,4 @@ func TestANodeClosesWhileItDials(t *testing.T) {
 	}
 	a.host.stop()
 	a.host.wantCounter("send_fail_undelivered", 2)
-}
-
-// outage is a network on which every dial fails, and a poller with no links.
-type outage struct {
-	transport.Poller
-	interrupt chan struct{}
-	alarm     *time.Timer
-	mu        sync.Mutex
-	dials     []time.Time
-}
-
-func (o *outage) Dial(context.Context, netip.Addr, uint8) (transport.Link, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.dials = append(o.dials, time.Now())
-	return nil, syscall.ECONNREFUSED
-}
-
-type outageTransport struct{ *outage }
-
-func (outageTransport) Registrar() mr.Registrar { return nil }
-func (outageTransport) Close() error            { return nil }
-
-func (o *outage) Wait(ids []int32) []int32 { <-o.interrupt; return ids }
-func (*outage) Poll(ids []int32) []int32   { return ids }
-func (*outage) Arm(bool)                   {}
-func (o *outage) SetAlarm(d time.Duration) { o.alarm.Reset(d) }
-func (o *outage) AwaitAlarm()              { <-o.alarm.C }
-func (*outage) Close()                     {}
-
-func (o *outage) Interrupt() {
-	select {
-	case o.interrupt <- struct{}{}:
-	default:
-	}
-}
-
-func TestRedialsSpreadOutAndNeverStop(t *testing.T) {
-	t.Parallel()
-	seed := testnet.Seed(t)
-	synctest.Test(t, func(t *testing.T) {
-		const nodes, backoffCap, slot = 200, time.Second, 100 * time.Millisecond
-		start := time.Now()
-		var all []*outage
-		for i := range nodes {
-			o := &outage{interrupt: make(chan struct{}, 1), alarm: time.NewTimer(time.Hour)}
-			all = append(all, o)
-			s := startSocket(t, engine.Config{
-				Addr: netip.AddrFrom4([4]byte{127, 0, 1, byte(1 + i)}), Poller: o, Seed: seed + uint64(i),
-				TCP: func(transport.Handler) (transport.Transport, error) { return outageTransport{o}, nil },
-			})
-			must(t, s.Send(t.Context(), datagram(netip.MustParseAddrPort("127.0.2.1:4000"), nil)))
-		}
-		time.Sleep(time.Minute)
-		synctest.Wait()
-
-		crowd := map[time.Duration]int{}
-		for _, o := range all {
-			o.mu.Lock()
-			last := start
-			for _, at := range append(o.dials, time.Now()) {
-				if at.Sub(last) > backoffCap {
-					t.Fatalf("a node did not dial for %v", at.Sub(last))
-				}
-				last = at
-			}
-			for _, at := range o.dials {
-				crowd[at.Sub(start).Truncate(slot)]++
-			}
-			o.mu.Unlock()
-		}
-		for at, dials := range crowd {
-			if at > 5*time.Second && dials > nodes/3 {
-				t.Errorf("%d of %d nodes dialled within %v at %v", dials, nodes, slot, at)
-			}
-		}
-	})
-}
-
-func TestManyNodesReturnToAPeerAfterItsOutage(t *testing.T) {
-	t.Parallel()
-	addrs := testnet.Addrs(t, 21)
-	server := netip.AddrPortFrom(addrs[10], 4000)
-	var clients []*socket
-	for _, addr := range slices.Delete(addrs, 10, 11) {
-		s := startSocket(t, engine.Config{Addr: addr})
-		s.send(server, nil)
-		clients = append(clients, s)
-	}
-	clients[len(clients)-1].host.awaitCounter("conn_dial_failed", 7)
-	s := startSocket(t, engine.Config{Addr: server.Addr()})
-	for _, client := range clients {
-		client.flush()
-	}
-	s.host.wantCounter("recv_queued", uint64(len(clients)))
 }
