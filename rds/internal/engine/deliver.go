@@ -195,6 +195,7 @@ func (l *link) endControl(f *wire.Control) {
 	case wire.OpAck:
 		c.rx.Confirm(f.Value)
 		l.ackNow = l.ackNow || f.Code == wire.AckPlease
+		l.peerStopping = l.peerStopping || f.Code == wire.Farewell
 		l.measureRoundTrip()
 	case wire.OpVerdict:
 		l.gotVerdict = true

@@ -130,7 +130,7 @@ func TestOnlyAKnockMayBeAbortedWithoutFailing(t *testing.T) {
 			s.send(netip.AddrPortFrom(c.to, 4000), nil)
 			dials := len(o.dialsWithin(time.Second))
 			if failed := s.host.counter("conn_dial_failed") > 0; dials < 2 || failed != c.fails {
-				t.Errorf("%+v: after %d dials, a failure is counted: %v", c, dials, failed)
+				t.Errorf("%v, with %v: after %d dials, a failure is counted: %v", c.from, c.err, dials, failed)
 			}
 		})
 	}

@@ -19,6 +19,7 @@ var (
 	errReset             = errors.New("reset on request")
 	errReplaced          = errors.New("replaced by a newer link")
 	errPeerClosed        = errors.New("closed by the peer")
+	errPeerStopped       = errors.New("the peer stopped its node")
 	errTransferWithdrawn = errors.New("reset to stop an RDMA operation that was canceled or whose socket closed")
 )
 
@@ -40,6 +41,8 @@ type link struct {
 	// useful says that the link has carried something, so that its end is no
 	// reason to back off.
 	useful bool
+	// peerStopping says that the end of the link will be no crash and no reset.
+	peerStopping bool
 
 	interest          transport.Interest
 	listed, signalled bool
@@ -199,7 +202,7 @@ func (l *link) drop(reason error) {
 	c.rewind()
 
 	if errors.Is(reason, io.EOF) {
-		reason = errPeerClosed
+		reason = pick(l.peerStopping, errPeerStopped, errPeerClosed)
 	}
 	c.dropReason, c.droppedAt, c.downSince = reason, time.Now(), n.clock
 	n.count(connReset)

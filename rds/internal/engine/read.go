@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"io"
+
 	"github.com/gords/gords/rds/internal/wire"
 )
 
@@ -108,7 +110,7 @@ func (l *link) read() bool {
 	if err != nil {
 		l.drop(err)
 	} else if got == 0 && l.draining {
-		l.drop(pick(l.conn.successor != nil, errReplaced, errPeerClosed))
+		l.drop(pick(l.conn.successor != nil, errReplaced, io.EOF))
 	}
 	return got > 0 || l.closed
 }

@@ -167,10 +167,13 @@ func (l *link) compose() {
 	}
 	l.composeReplies()
 	last := l.composeQueue(c.rx.Last())
-	if l.mustAsk() && !l.askOn(last) || l.askNow {
+	switch {
+	case l.ending:
+		l.addAck(wire.OpAck, wire.Farewell)
+	case l.mustAsk() && !l.askOn(last) || l.askNow:
 		l.noteAsked()
 		l.addAck(wire.OpAck, wire.AckPlease)
-	} else if l.ackNow {
+	case l.ackNow:
 		l.addAck(wire.OpAck, 0)
 	}
 }

@@ -137,3 +137,31 @@ func TestRemovedDeviceMovesTrafficToTCPAndBack(t *testing.T) {
 		})
 	}
 }
+
+func TestAStoppedPeerIsToldFromABrokenLink(t *testing.T) {
+	for _, transport := range []string{"rdma", "tcp"} {
+		t.Run(transport, func(t *testing.T) {
+			nodes := plan(t, 2)
+			a, b := nodes[0], nodes[1]
+			if transport == "tcp" {
+				a.config.RDMA, b.config.RDMA = nil, nil
+			}
+			start(a, b)
+			port := a.bind()
+			for _, stops := range []bool{false, true} {
+				must(t, ping(a.ctx, port, b))
+				a.awaitLink(b, transport)
+				resets := a.counter("conn_reset")
+				if stops {
+					b.stop()
+				} else {
+					must(t, b.Reset(a.config.Addr, 0))
+				}
+				testnet.WaitFor(t, "the link to end", func() bool { return a.counter("conn_reset") > resets })
+				if reason := a.connection(b).DropReason; (reason == "the peer stopped its node") != stops {
+					t.Errorf("the peer stops: %v; the reason is %q", stops, reason)
+				}
+			}
+		})
+	}
+}

@@ -51,6 +51,7 @@ type node struct {
 	ctx    context.Context
 	config engine.Config
 	ib     ib.Config
+	stop   func()
 }
 
 // plan returns nodes, in the order of their addresses, to adjust and then start.
@@ -78,6 +79,10 @@ func plan(t *testing.T, count int) []*node {
 func (n *node) tryStart() (err error) {
 	n.Node, err = engine.New(n.config)
 	must(n.t, err)
+	n.stop = sync.OnceFunc(func() {
+		n.ClosePorts()
+		n.Close()
+	})
 	n.t.Cleanup(func() {
 		if n.t.Failed() {
 			for _, c := range n.State(false).Connections {
@@ -85,8 +90,7 @@ func (n *node) tryStart() (err error) {
 					n.config.Addr, c.Peer, c.State, c.Transport, c.Unacknowledged, c.TransportReason, c.DropReason)
 			}
 		}
-		n.ClosePorts()
-		n.Close()
+		n.stop()
 	})
 	return n.Start()
 }

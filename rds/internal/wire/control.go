@@ -13,7 +13,8 @@ type Op uint8
 // sequence number of their own.
 const (
 	// OpAck carries an acknowledgement. Value is the highest one that its
-	// sender has seen, and Code is AckPlease to ask for one in return.
+	// sender has seen. Code is AckPlease to ask for one in return, or Farewell
+	// if the sender's node is stopping.
 	OpAck Op = 0xe0 + iota
 	// OpSync is the first OpAck on a link. Code is the sender's key domain.
 	OpSync
@@ -37,6 +38,7 @@ const (
 // The values of Code.
 const (
 	AckPlease   = 1 // OpAck
+	Farewell    = 2 // OpAck
 	Silent      = 1 // OpWrite
 	ReadRefused = 1 // OpReadReply
 
