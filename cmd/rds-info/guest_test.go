@@ -66,6 +66,28 @@ func TestGuestTraceShowsOurLinks(t *testing.T) {
 	}
 }
 
+func TestGuestTraceNamesBothEndsOnEachTransportAndFamily(t *testing.T) {
+	needGuest(t)
+	shell(t, "ip address add 192.0.2.101/24 dev eth0; ip address add 2001:db8::101/64 dev eth0")
+	t.Cleanup(func() { shell(t, "ip address delete 192.0.2.101/24 dev eth0; ip address delete 2001:db8::101/64 dev eth0") })
+	trace := background(t, "--trace")
+	trace.await(t, "tracing TCP links", "tracing RDMA links")
+	for name, transport := range map[string]rds.Transport{"tcp": rds.TransportTCP, "rdma": rds.TransportRDMA} {
+		for lower, higher := range map[string]string{"192.0.2.1": "192.0.2.101", "2001:db8::1": "2001:db8::101"} {
+			t.Run(name+"/"+lower, func(t *testing.T) {
+				config := &rds.Config{Transport: transport, PeerTimeout: testnet.Patience}
+				node, from := listen(t, netip.MustParseAddr(lower), config)
+				_, to := listen(t, netip.MustParseAddr(higher), config)
+				link := fmt.Sprintf(` +gords +%s +\[?%s\]?:\d+ +\[?%s\]?:\d+ .*by this end`, name, lower, higher)
+				deliver(t, from, to.Addr())
+				trace.await(t, "connect"+link)
+				must(t, node.Reset(to.Addr().IP, 0))
+				trace.await(t, "close"+link)
+			})
+		}
+	}
+}
+
 func TestGuestKernelIsListedAndTraced(t *testing.T) {
 	needGuest(t)
 	trace := background(t, "--trace")
