@@ -69,7 +69,9 @@ func TestGuestTraceShowsOurLinks(t *testing.T) {
 func TestGuestTraceNamesBothEndsOnEachTransportAndFamily(t *testing.T) {
 	needGuest(t)
 	shell(t, "ip address add 192.0.2.101/24 dev eth0; ip address add 2001:db8::101/64 dev eth0")
-	t.Cleanup(func() { shell(t, "ip address delete 192.0.2.101/24 dev eth0; ip address delete 2001:db8::101/64 dev eth0") })
+	t.Cleanup(func() {
+		shell(t, "ip address delete 192.0.2.101/24 dev eth0; ip address delete 2001:db8::101/64 dev eth0")
+	})
 	trace := background(t, "--trace")
 	trace.await(t, "tracing TCP links", "tracing RDMA links")
 	for name, transport := range map[string]rds.Transport{"tcp": rds.TransportTCP, "rdma": rds.TransportRDMA} {
@@ -134,7 +136,7 @@ func TestGuestUserIsToldWhatPrivilegeIsMissing(t *testing.T) {
 		want string
 	}{
 		{"--trace", []uintptr{unix.CAP_BPF}, "tracing needs CAP_PERFMON, which"},
-		{"--why", nil, fmt.Sprintf(`embedded +denied +%d (?s:.*)admits only uid 0`, os.Getpid())},
+		{"--why", nil, fmt.Sprintf(`embedded +denied +%d (?s:.*)as uid 0 or root`, os.Getpid())},
 	} {
 		cmd := role("rds-info", c.flag)
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}, AmbientCaps: c.held}

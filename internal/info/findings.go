@@ -84,8 +84,8 @@ func (n *Node) diagnose() (kind, text string) {
 		return "frozen", fmt.Sprintf("node %s is frozen: %s does not answer; it is in a debugger, in a frozen "+
 			"cgroup or starved of CPU", n.Name, n.describe(n.PID))
 	case n.Status == Denied:
-		return "unreadable", fmt.Sprintf("node %s of %s admits only uid %d and root; run rds-info as one of them",
-			n.Name, n.describe(n.PID), n.UID)
+		return "unreadable", fmt.Sprintf("node %s of %s does not admit this user; run rds-info as uid %d or root, "+
+			"or join the group that rdsd --group names", n.Name, n.describe(n.PID), n.UID)
 	default:
 		return "unreadable", fmt.Sprintf("node %s could not be read: %s", n.Name, n.Error)
 	}
