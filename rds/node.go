@@ -19,6 +19,9 @@ type Node struct {
 	ip     netip.Addr
 	port   uint16
 	access access
+	// transport and lazy are kept for snapshots.
+	transport Transport
+	lazy      bool
 	// explicit nodes run until Close, others until their last socket closes.
 	explicit bool
 	stop     func()
@@ -152,7 +155,10 @@ func newNode(ip netip.Addr, config *Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(), stopped: make(chan struct{})}
+	n := &Node{
+		engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(),
+		transport: cmp.Or(config.Transport, TransportAuto), lazy: config.LazyInvalidation, stopped: make(chan struct{}),
+	}
 	n.prepareSharing(config, groups)
 	n.stop = sync.OnceFunc(n.shutDown)
 	return n, nil

@@ -16,9 +16,9 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func startNode(t *testing.T, ip netip.Addr) {
+func startNode(t *testing.T, ip netip.Addr, config *rds.Config) {
 	t.Helper()
-	node, err := rds.NewNode(ip.String(), nil)
+	node, err := rds.NewNode(ip.String(), config)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -33,7 +33,7 @@ func rdsPing(t *testing.T, format string, args ...any) (status int, stdout, stde
 
 func TestLastReplyEndsTheWait(t *testing.T) {
 	addrs := testnet.Addrs(t, 2)
-	startNode(t, addrs[1])
+	startNode(t, addrs[1], nil)
 	status, stdout, stderr := rdsPing(t, "-c1 -i 3600 %v -Q 1 -I %v", addrs[1], addrs[0])
 	if status != 0 || !regexp.MustCompile(`^   1: \d+ usec\n$`).MatchString(stdout) {
 		t.Errorf("status %d, output %q, errors %q", status, stdout, stderr)
@@ -41,15 +41,26 @@ func TestLastReplyEndsTheWait(t *testing.T) {
 }
 
 func TestRunningNodeKeepsItsAddressAndItsSettings(t *testing.T) {
-	addrs := testnet.Addrs(t, 2)
-	startNode(t, addrs[0])
-	startNode(t, addrs[1])
-	if status, _, stderr := rdsPing(t, "-c1 -i 60 -I %v %v", addrs[0], addrs[1]); status != 0 {
-		t.Errorf("status %d, errors %q", status, stderr)
-	}
-	status, _, stderr := rdsPing(t, "-c1 --transport rdma -I %v %v", addrs[0], addrs[1])
-	if status != 1 || !strings.Contains(stderr, "has a node already") {
-		t.Errorf("status %d, errors %q", status, stderr)
+	addrs := testnet.Addrs(t, 3)
+	plain, tuned, target := addrs[0], addrs[1], addrs[2]
+	startNode(t, plain, nil)
+	startNode(t, tuned, &rds.Config{Transport: rds.TransportTCP, LazyInvalidation: true})
+	startNode(t, target, nil)
+	for _, c := range []struct {
+		from           netip.Addr
+		flags, refusal string
+	}{
+		{plain, "", ""},
+		{plain, "--transport tcp", ""}, // a loopback address is on no device
+		{plain, "--transport rdma", "whose transport is auto; leave out --transport"},
+		{plain, "--lazy-invalidation", "leave out --lazy-invalidation"},
+		{tuned, "--transport tcp --lazy-invalidation", ""},
+		{tuned, "--transport rdma", "whose transport is tcp"},
+	} {
+		status, _, stderr := rdsPing(t, "-c1 -i 60 %s -I %v %v", c.flags, c.from, target)
+		if (status == 0) != (c.refusal == "") || !strings.Contains(stderr, c.refusal) {
+			t.Errorf("%q on %v: status %d, errors %q, want %q", c.flags, c.from, status, stderr, c.refusal)
+		}
 	}
 }
 
@@ -69,7 +80,7 @@ func (w *interrupter) Write(p []byte) (int, error) {
 
 func TestProbesGoOnUntilInterrupted(t *testing.T) {
 	addrs := testnet.Addrs(t, 2)
-	startNode(t, addrs[1])
+	startNode(t, addrs[1], nil)
 	ctx, interrupt := context.WithTimeout(t.Context(), testnet.Patience)
 	defer interrupt()
 	out := &interrupter{after: 20, interrupt: interrupt}

@@ -47,20 +47,42 @@ func openGords(ip netip.Addr, config rds.Config) (Stack, error) {
 }
 
 func attach(node control.Node, ip netip.Addr, config rds.Config) (Stack, error) {
-	if cmp.Or(config.Transport, rds.TransportAuto) != rds.TransportAuto || config.LazyInvalidation {
-		return nil, fmt.Errorf("%v has a node already (pid %d), whose settings hold; leave out --transport and --lazy-invalidation",
-			ip, node.PID)
+	if err := checkSettings(node, ip, config); err != nil {
+		return nil, err
 	}
 	config.AttachEmbedded = true
 	return gordsStack{
 		listen: func(port uint16) (*rds.Socket, error) { return config.Listen(netip.AddrPortFrom(ip, port).String()) },
-		state: func() (rds.NodeState, error) {
-			ctx, cancel := context.WithTimeout(context.Background(), stateTimeout)
-			defer cancel()
-			return control.State[rds.NodeState](ctx, node, stateQuery)
-		},
-		close: func() error { return nil },
+		state:  func() (rds.NodeState, error) { return stateOf(node, stateQuery) },
+		close:  func() error { return nil },
 	}, nil
+}
+
+func stateOf(node control.Node, query rds.StateQuery) (rds.NodeState, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), stateTimeout)
+	defer cancel()
+	return control.State[rds.NodeState](ctx, node, query)
+}
+
+// checkSettings refuses flags that a running node would not honour, since the
+// results would then be put down to the wrong settings.
+func checkSettings(node control.Node, ip netip.Addr, config rds.Config) error {
+	wanted := cmp.Or(config.Transport, rds.TransportAuto)
+	if wanted == rds.TransportAuto && !config.LazyInvalidation {
+		return nil
+	}
+	state, err := stateOf(node, rds.StateQuery{})
+	onlyTCP := state.Transport == rds.TransportAuto && state.RDMAError != ""
+	switch {
+	case err != nil:
+		return err
+	case wanted != rds.TransportAuto && wanted != state.Transport && (wanted != rds.TransportTCP || !onlyTCP):
+		return fmt.Errorf("%v has a node already (pid %d), whose transport is %s; leave out --transport",
+			ip, node.PID, control.Printable(string(state.Transport)))
+	case config.LazyInvalidation && !state.LazyInvalidation:
+		return fmt.Errorf("%v has a node already (pid %d), which invalidates keys at once; leave out --lazy-invalidation", ip, node.PID)
+	}
+	return nil
 }
 
 func (g gordsStack) Close() error { return g.close() }
