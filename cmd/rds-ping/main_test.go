@@ -106,6 +106,13 @@ func TestMoreProbesThanSocketsToADeadHostStillEnd(t *testing.T) {
 	}
 }
 
+func TestProbeThatCannotBeSentIsTheCause(t *testing.T) {
+	status, _, stderr := rdsPing(t, "-c 1 -i 1ms -I %v 0.0.0.0", testnet.Addr(t))
+	if status != 1 || !strings.Contains(stderr, "could not be sent") || !strings.Contains(stderr, "is a wildcard") {
+		t.Errorf("status %d, errors %q", status, stderr)
+	}
+}
+
 func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
 	for args, want := range map[string]string{
 		"":                 "give one destination",

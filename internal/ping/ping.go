@@ -55,6 +55,7 @@ type prober struct {
 	number  uint64
 	sentAt  time.Time
 	waiting bool
+	sendErr error // of the last probe
 }
 
 // reply is a datagram or an error that a prober's socket received.
@@ -101,6 +102,9 @@ func Run(ctx context.Context, c Config) (err error) {
 	answered, err := c.probe(ctx, probers, replies)
 	if err != nil || answered > 0 {
 		return err
+	}
+	if err := probers[0].sendErr; err != nil {
+		return fmt.Errorf("no reply from %v, because a probe could not be sent: %w", c.Destination, err)
 	}
 	state, _ := s.State() // it only adds the cause
 	return fmt.Errorf("no reply from %v (%s); check that a node or the kernel's RDS runs there, or wait longer with -i",
@@ -185,7 +189,9 @@ func (c *Config) patience(last bool) time.Duration {
 func (c *Config) send(ctx context.Context, p *prober, number uint64) {
 	p.number, p.sentAt = number, time.Now()
 	_, err := p.socket.SendBatch(ctx, []rds.Message{{Addr: rds.Addr{IP: c.Destination}, Flags: rds.DontWait}})
-	if p.waiting = err == nil; err != nil && ctx.Err() == nil { // an interrupt is no error
+	p.waiting, p.sendErr = err == nil, nil
+	if err != nil && ctx.Err() == nil { // an interrupt is no error
+		p.sendErr = err
 		fmt.Fprintf(c.Stdout, " %3d: ERROR: %s\n", number, cli.Describe(err))
 	}
 }
