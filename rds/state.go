@@ -99,6 +99,9 @@ type ConnectionState struct {
 	// attempt since then failed.
 	DropReason   string `json:"drop_reason,omitempty"`
 	ConnectError string `json:"connect_error,omitempty"`
+	// PeerStopped means that the last link ended because the peer's node was
+	// closed in order, and not through a fault or a reset.
+	PeerStopped bool `json:"peer_stopped,omitempty"`
 
 	// Link is the zero value unless State is "up".
 	Link LinkState `json:"link,omitzero"`
@@ -191,7 +194,7 @@ func connectionState(c *engine.ConnectionState) ConnectionState {
 		NextSend: c.NextSend, NextRecv: c.NextRecv, Sending: c.Sending, Unacknowledged: c.Unacknowledged,
 		OldestAge: c.OldestAge, RoundTrip: c.RoundTrip, CongestedPorts: c.CongestedPorts,
 		Attempts: c.Attempts, AttemptedAt: c.AttemptedAt, ConnectedAt: c.ConnectedAt, DroppedAt: c.DroppedAt,
-		DropReason: c.DropReason, ConnectError: c.ConnectError,
+		DropReason: c.DropReason, ConnectError: c.ConnectError, PeerStopped: c.PeerStopped,
 		Link: LinkState{
 			LocalPort: l.LocalPort, RemotePort: l.RemotePort, Unconfirmed: l.Unconfirmed, TLS: l.TLS,
 			Device: l.Device, LocalGID: l.LocalGID, RemoteGID: l.RemoteGID, LocalQP: l.LocalQP, RemoteQP: l.RemoteQP,

@@ -121,6 +121,19 @@ func TestDroppedLinkKeepsItsReason(t *testing.T) {
 	eventually(t, only+" --why", `^down .* is down with 1 datagram waiting; it dropped .* ago: .+; after \d+ attempts?: .*refused`)
 }
 
+func TestPeerThatStoppedInOrderIsAFindingOnlyOnceDatagramsWait(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	_, s := listen(t, addrs[0], nil)
+	peer, to := listen(t, addrs[1], nil)
+	deliver(t, s, to.Addr())
+	must(t, peer.Close())
+	only := "--only " + addrs[0].String()
+	eventually(t, only+" -P", "last drop: .* ago: the peer stopped its node")
+	expect(t, only+" --why", 0, `^Findings:\nnone$`)
+	must(t, s.SendMsg(t.Context(), &rds.Message{Addr: to.Addr()}))
+	expect(t, only+" --why", 0, "^down .* 1 datagram waiting; it dropped .* ago: the peer stopped its node")
+}
+
 func TestKeysAreLookedUp(t *testing.T) {
 	addr := testnet.Addr(t)
 	_, s := listen(t, addr, nil)

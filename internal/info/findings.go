@@ -142,7 +142,7 @@ func (c *Connection) diagnoseLink(now time.Time) (kind, text string) {
 			text += "; the kernel keeps no reason, but rds-info --trace shows its attempts"
 		}
 		return "down", text
-	case c.DroppedAt.IsZero() || since > recentDrop:
+	case c.DroppedAt.IsZero() || since > recentDrop || c.PeerStopped:
 		return "", ""
 	case c.State == "up":
 		return "dropped", fmt.Sprintf("%s %s; it is up again on %s", c.name(), drop, c.Transport)

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"cmp"
+	"errors"
 	"net/netip"
 	"slices"
 	"time"
@@ -51,6 +52,7 @@ type ConnectionState struct {
 	Attempts                            int
 	AttemptedAt, ConnectedAt, DroppedAt time.Time
 	DropReason, ConnectError            string
+	PeerStopped                         bool
 
 	Link                     transport.LinkState
 	HeaderRemain, DataRemain int
@@ -164,6 +166,7 @@ func (c *conn) state() ConnectionState {
 		RoundTrip: c.roundTrip, CongestedPorts: slices.Collect(c.congestion.Ports()),
 		Attempts: c.attempts, AttemptedAt: c.attemptedAt, ConnectedAt: c.connectedAt, DroppedAt: c.droppedAt,
 		DropReason: errorText(c.dropReason), ConnectError: errorText(c.connectError),
+		PeerStopped: errors.Is(c.dropReason, errPeerStopped),
 	}
 	s.Unacknowledged, s.OldestAge = c.waiting()
 	if c.stack != unheard {

@@ -158,8 +158,8 @@ func TestAStoppedPeerIsToldFromABrokenLink(t *testing.T) {
 					must(t, b.Reset(a.config.Addr, 0))
 				}
 				testnet.WaitFor(t, "the link to end", func() bool { return a.counter("conn_reset") > resets })
-				if reason := a.connection(b).DropReason; (reason == "the peer stopped its node") != stops {
-					t.Errorf("the peer stops: %v; the reason is %q", stops, reason)
+				if c := a.connection(b); c.PeerStopped != stops {
+					t.Errorf("the peer stops: %v; the reason is %q", stops, c.DropReason)
 				}
 			}
 		})
