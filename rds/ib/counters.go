@@ -33,6 +33,7 @@ const (
 	bufferFailures
 	smallRings
 	bytesBounced
+	framesPacked
 	counterCount
 )
 
@@ -60,6 +61,7 @@ var counterNames = [counterCount]string{
 	bufferFailures:        "ib_setup_buffers_failed",
 	smallRings:            "ib_setup_ring_shrunk",
 	bytesBounced:          "ib_rdma_bounced_bytes",
+	framesPacked:          "ib_tx_packed_frames",
 }
 
 // reportDelay is the most by which the handler's counters lag.

@@ -10,6 +10,7 @@ type framer struct {
 	header     [wire.HeaderLen]byte
 	headerLen  int    // how much of it has come
 	remaining  uint32 // payload that no fragment has room for yet
+	packable   bool   // the frame may share a send
 	highestAck uint64
 
 	// The fragment that is being filled, in room reserved in the ring.
@@ -29,7 +30,7 @@ func (s *sender) cutFragment(src *vector) bool {
 		}
 		var h wire.Header
 		h.Parse(f.header[:])
-		f.remaining = h.Len
+		f.remaining, f.packable = h.Len, s.credits.enabled && h.Len < maxPack && !h.IsBareAck()
 		if h.IsBareAck() {
 			s.link.counters.add(acksSent, 1)
 		} else if h.Ack > f.highestAck {
@@ -70,6 +71,10 @@ func (s *sender) sendFragment() bool {
 	if f.fragment == nil || f.filled < len(f.fragment) {
 		return true
 	}
+	if s.joinPack() {
+		f.fragment, f.headerLen = nil, 0
+		return true
+	}
 	if !s.credits.allowFrame() {
 		if !f.throttled {
 			f.throttled = true
@@ -87,7 +92,7 @@ func (s *sender) sendFragment() bool {
 	}
 	wire.Seal(f.fragment, s.credits.spend())
 	s.enqueue(work, f.ringEnd)
-	f.fragment, f.throttled = nil, false
+	f.fragment, f.throttled, s.packOpen = nil, false, f.packable
 	return true
 }
 

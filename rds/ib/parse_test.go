@@ -100,9 +100,10 @@ func TestAcksWithinAFrameFollowIt(t *testing.T) {
 func FuzzReassembly(f *testing.F) {
 	f.Add([]byte{1, 3, 2, 0, 0, 0, 0, 7, 1, 3, 1, 8})
 	f.Add([]byte{1, 5, 2, 0, 2, 5, 2, 0})
+	f.Add([]byte{1, 1, 101, 0, 1, 0, 2, 0, 0}) // an odd length allows packs
 	f.Fuzz(func(t *testing.T, script []byte) {
 		sizes := []uint32{0, 1, 4096, 4097, 8192, 1<<32 - 1}
-		var r reassembler
+		r := reassembler{packs: len(script)%2 == 1}
 		owed := uint32(0) // payload, as the engine would count it
 		for step := range slices.Chunk(script[:len(script)/4*4], 4) {
 			h := wire.Header{
@@ -112,6 +113,8 @@ func FuzzReassembly(f *testing.F) {
 			raw := fragment(h, int(sizes[step[2]%4]))
 			if step[2] > 200 {
 				raw = script
+			} else if step[2] > 100 {
+				raw = slices.Concat(raw, raw)
 			}
 			p, err := r.add(bytes.Clone(raw))
 			if err != nil {

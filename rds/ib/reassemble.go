@@ -15,6 +15,7 @@ var (
 // reassembler turns fragments into a stream of frames. It holds no payload, so
 // a peer's lengths cost no memory.
 type reassembler struct {
+	packs     bool        // the peer may send them
 	first     wire.Header // of the frame in progress
 	remaining uint32      // of its payload
 	laterAck  uint64      // the highest seen during it
@@ -50,6 +51,9 @@ func (r *reassembler) add(fragment []byte) (piece, error) {
 		return p, nil
 	case p.ackOnly && h.Ack == 0 && h.Flags == 0: // only a credit update
 		return p, nil
+	case r.remaining == 0 && r.packs && len(payload) > int(h.Len):
+		p.bytes = fragment
+		return p, checkPack(fragment)
 	case r.remaining == 0:
 		r.first, r.remaining, r.laterAck, p.bytes = h, h.Len, 0, fragment
 	case h.Seq != r.first.Seq || h.Len != r.first.Len || h.SrcPort != r.first.SrcPort || h.DstPort != r.first.DstPort:

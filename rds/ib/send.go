@@ -35,6 +35,7 @@ type sender struct {
 	queued     uint64 // the ID of the next request
 	freed      uint64 // the ID of the oldest that has not completed
 	batch      []verbs.Work
+	packOpen   bool // its last request is a send that more frames may join
 
 	framer    framer
 	transfers transfers
@@ -76,7 +77,10 @@ func (s *sender) haveSlot() bool {
 // request with that end is queued.
 func (s *sender) reserve(n int) (buf []byte, end uint64) {
 	size := uint64(len(s.ring))
-	start := (s.head + cacheLine - 1) / cacheLine * cacheLine
+	start := s.head
+	if !s.fitsPack(n) {
+		start = (start + cacheLine - 1) / cacheLine * cacheLine
+	}
 	if left := size - start%size; left < uint64(n) {
 		start += left
 	}
@@ -92,7 +96,7 @@ func (s *sender) reserve(n int) (buf []byte, end uint64) {
 func (s *sender) enqueue(work verbs.Work, ringEnd uint64) *slot {
 	work.ID = s.queued
 	s.queued++
-	s.batch = append(s.batch, work)
+	s.batch, s.packOpen = append(s.batch, work), false
 	s.head = ringEnd
 	slot := s.slot(work.ID)
 	slot.ringEnd = ringEnd
@@ -106,7 +110,7 @@ func (s *sender) flush() {
 			s.fail(fmt.Errorf("post a send: %w", err))
 		}
 	}
-	s.batch = s.batch[:0]
+	s.batch, s.packOpen = s.batch[:0], false
 }
 
 // fail stops the queue pair, whose flushed receives wake the reader.
