@@ -2,7 +2,7 @@
 //
 // Each trial is a server and a client process on loopback addresses. The trials
 // take turns, round after round, so that all see the same machine, and each
-// target is a ratio of medians from one run. A peer that is not installed is
+// target is the median of the rounds' ratios. A peer that is not installed is
 // named and left out; the command installs nothing.
 package main
 

@@ -24,6 +24,10 @@ func (r results) spread(t trial, m metric) (low, median, high float64) {
 	for _, s := range r[t.name()] {
 		values = append(values, m(s))
 	}
+	return spread(values)
+}
+
+func spread(values []float64) (low, median, high float64) {
 	n := len(values)
 	if n == 0 {
 		return math.NaN(), math.NaN(), math.NaN()
@@ -34,6 +38,18 @@ func (r results) spread(t trial, m metric) (low, median, high float64) {
 
 func (r results) median(t trial, m metric) float64 {
 	_, median, _ := r.spread(t, m)
+	return median
+}
+
+// ratio returns the median of t ÷ base over the rounds, or NaN if either did not
+// run. A machine's speed drifts, and within a round it is most nearly the same.
+func (r results) ratio(t, base trial, m metric) float64 {
+	above, below := r[t.name()], r[base.name()]
+	ratios := make([]float64, min(len(above), len(below)))
+	for round := range ratios {
+		ratios[round] = m(above[round]) / m(below[round])
+	}
+	_, median, _ := spread(ratios)
 	return median
 }
 

@@ -29,15 +29,15 @@ func targets(r results) []target {
 	const atMost, atLeast = true, false
 	// ratio compares t with the best of the rivals at the same work.
 	ratio := func(t trial, m metric, rivals ...peer) float64 {
-		best := r.median(t.with(rivals[0]), m)
+		worst := r.ratio(t, t.with(rivals[0]), m)
 		for _, p := range rivals[1:] {
 			if t.Work == roundTrip {
-				best = min(best, r.median(t.with(p), m))
+				worst = max(worst, r.ratio(t, t.with(p), m))
 			} else {
-				best = max(best, r.median(t.with(p), m))
+				worst = min(worst, r.ratio(t, t.with(p), m))
 			}
 		}
-		return r.median(t, m) / best
+		return worst
 	}
 	peakMemory := func(s sample) float64 { return s.PeakMemory }
 	busyTrip, batchStream, writeStream := smallTrip.with(gordsBusy), smallStream.with(gordsBatch), largeStream.with(gordsRDMA)
@@ -67,11 +67,11 @@ func targets(r results) []target {
 		{"rds-stress over TCP / kernel RDS", ratio(guestStress, rate, kernelRDS), 1.5, atLeast},
 		{"rds-stress requests on Soft-RoCE / kernel RDS", ratio(roceRequests, rate, kernelRDS), 0.8, atLeast},
 		{"rds-stress RDMA on Soft-RoCE / kernel RDS", ratio(roceTransfers, rate, kernelRDS), 0.8, atLeast},
-		{"rate from 200 peers / from one", r.median(fanInStream, rate) / r.median(smallStream, rate), 0.5, atLeast},
+		{"rate from 200 peers / from one", r.ratio(fanInStream, smallStream, rate), 0.5, atLeast},
 		{"idle with 200 peers, % of a core", r.median(idleNode, func(s sample) float64 { return 100 * s.CoreShare }), 1, atMost},
 		{"idle with 200 peers, KiB for each", r.median(idleNode, func(s sample) float64 { return s.PeerMemory / 1024 }), 128, atMost},
 		{"allocations for 1,000 datagrams", r.median(longStream, func(s sample) float64 { return 1000 * s.Allocations }), 1, atMost},
-		{"peak memory, ten times as long / normal", r.median(longStream, peakMemory) / r.median(smallStream, peakMemory), 1.1, atMost},
-		{"register and free / round trip", r.median(registration, meanTime) / r.median(smallTrip, meanTime), 0.1, atMost},
+		{"peak memory, ten times as long / normal", r.ratio(longStream, smallStream, peakMemory), 1.1, atMost},
+		{"register and free / round trip", r.ratio(registration, smallTrip, meanTime), 0.1, atMost},
 	}...)
 }
