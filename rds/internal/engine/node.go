@@ -95,11 +95,11 @@ func New(config Config) (*Node, error) {
 		return nil, err
 	}
 	config.setDefaults()
-	maySpin := config.Spin > 0 && runtime.GOMAXPROCS(0) > 1
+	spins := newSpinBudget(config.Spin, runtime.NumCPU(), runtime.GOMAXPROCS(0))
 	poller := config.Poller
 	if poller == nil {
 		var err error
-		if poller, err = poll.New(maySpin || config.BusyPoll); err != nil {
+		if poller, err = poll.New(spins.limit > 0 || config.BusyPoll); err != nil {
 			return nil, err
 		}
 	}
@@ -118,7 +118,7 @@ func New(config Config) (*Node, error) {
 	if config.TLS && len(config.Plaintext) == 0 {
 		n.networks[viaRDMA].open, n.networks[viaRDMA].err = nil, errOnlyTLS
 	}
-	n.initReading(maySpin)
+	n.initReading(spins)
 	n.flusherKick = make(chan struct{}, 1)
 	n.tasks.Go(n.runReader)
 	n.tasks.Go(n.runFlusher)

@@ -2,7 +2,6 @@ package engine
 
 import (
 	"context"
-	"runtime"
 	"time"
 
 	"github.com/gords/gords/rds/internal/sequence"
@@ -24,8 +23,6 @@ const (
 	standby = time.Millisecond
 	// readSize is how much one read may bring in.
 	readSize = 256 << 10
-	// A spin that finds nothing makes up to maxSpinRest waits go without.
-	maxSpinRest = 256
 )
 
 type reading struct {
@@ -40,8 +37,8 @@ type reading struct {
 	latest       *link // the last one that had data
 	rounds       uint
 
-	spinning, maySpin     bool
-	spinRest, spinPenalty int
+	spinning bool
+	spins    spinBudget
 
 	seat       *waiter
 	seatAsleep bool
@@ -58,8 +55,8 @@ type reading struct {
 	waits, wakeups, receives, steps, stepsSeen uint
 }
 
-func (n *Node) initReading(maySpin bool) {
-	n.maySpin = maySpin
+func (n *Node) initReading(spins spinBudget) {
+	n.spins = spins
 	n.readerKick = make(chan struct{}, 1)
 }
 
@@ -143,48 +140,6 @@ func (n *Node) readInPassing() {
 	}
 	n.cover()
 	n.putOffStandby()
-}
-
-// spin polls until w is woken or that no longer seems worth it. It unlocks.
-func (n *Node) spin(ctx context.Context, w *waiter) {
-	busy := n.config.BusyPoll
-	if w.woken || n.spinning || !busy && (!n.maySpin || len(n.links) == 0) {
-		return
-	}
-	if n.spinRest > 0 {
-		n.spinRest--
-		return
-	}
-	n.spinning = true
-	n.arm(false)
-	start, waited := n.now(), false
-	for round := 1; !w.woken && !n.closed && ctx.Err() == nil; round++ {
-		wakeups, blocked := n.wakeups, n.polling
-		if blocked || !n.step() {
-			waited = true
-		} else if !w.woken {
-			start = n.now() // time spent reading, as in a large frame, is not wasted
-		}
-		n.flushDirty()
-		if w.woken {
-			break
-		}
-		// A goroutine that we woke is queued behind us.
-		if n.wakeups != wakeups || blocked || busy && round%64 == 0 {
-			n.unlock()
-			runtime.Gosched()
-			n.mu.Lock()
-		}
-		if !busy && n.now()-start > n.config.Spin {
-			n.spinPenalty = min(2*n.spinPenalty+1, maxSpinRest)
-			n.spinRest = n.spinPenalty / 4
-			break
-		}
-	}
-	if w.woken && waited {
-		n.spinPenalty /= 2
-	}
-	n.spinning = false
 }
 
 func (n *Node) arm(on bool) {
