@@ -67,7 +67,7 @@ func run(ctx context.Context, o options) error {
 	r := &runner{scratch: scratch, time: o.time}
 	chosen := r.available(ctx, only)
 	results := results{}
-	for round := range o.rounds {
+	for round := 0; round < o.rounds && len(chosen) > 0; round++ {
 		fmt.Fprintf(os.Stderr, "round %d of %d\n", round+1, o.rounds)
 		for _, t := range chosen {
 			if t.Work.slow() && round > 0 {
