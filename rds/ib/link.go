@@ -59,7 +59,7 @@ func (s *service) newLink(endpoint verbs.Endpoint, peer netip.Addr, tos uint8) *
 // start ends the handshake. A peer that offers no credits is a kernel.
 func (l *link) start(version ext.Version, credits int) {
 	l.send.credits.start(credits, l.size.recvs)
-	l.recv.frames.packs = credits > 0
+	l.recv.frames.packs = l.send.credits.enabled
 	route := l.endpoint.Route()
 	l.state = transport.LinkState{
 		LocalPort: route.Local.Port(), RemotePort: route.Remote.Port(),

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/pace"
 	"github.com/gords/gords/rds/internal/transport"
 )
 
@@ -49,7 +50,7 @@ var currentOffer = ext.Offer{Version: 0x0301, Revision: 1, Features: ext.Feature
 func (c *Config) setDefaults() {
 	c.Logger = cmp.Or(c.Logger, zap.NewNop())
 	c.PeerTimeout = cmp.Or(c.PeerTimeout, 10*time.Second)
-	c.Spin = cmp.Or(c.Spin, 100*time.Microsecond)
+	c.Spin = cmp.Or(c.Spin, pace.DefaultSpin)
 	c.MaxPeers = cmp.Or(c.MaxPeers, 16384)
 	c.MaxHandshakes = cmp.Or(c.MaxHandshakes, 1024)
 	c.Offer = cmp.Or(c.Offer, &currentOffer)

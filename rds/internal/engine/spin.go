@@ -4,23 +4,20 @@ import (
 	"context"
 	"runtime"
 	"time"
+
+	"github.com/gords/gords/rds/internal/pace"
 )
 
-const (
-	// maxSpinPenalty is four times the most waits that go without spinning after
-	// a spin that found nothing.
-	maxSpinPenalty = 256
-	// soleTurn is for how long waits may spin in a row on a program's only P. Go
-	// looks at the program's other descriptors only when that P is idle.
-	soleTurn = 60 * time.Microsecond
-)
+// soleTurn is for how long waits may spin in a row on a program's only P. Go
+// looks at the program's other descriptors only when that P is idle.
+const soleTurn = 60 * time.Microsecond
 
 // spinBudget decides which waits spin.
 type spinBudget struct {
-	limit         time.Duration // of one spin; 0 means never
-	rest, penalty int
-	soleP         bool
-	turnEnd       time.Duration // of the current soleTurn, or 0
+	limit   time.Duration // of one spin; 0 means never
+	backoff pace.Backoff
+	soleP   bool
+	turnEnd time.Duration // of the current soleTurn, or 0
 }
 
 func newSpinBudget(limit time.Duration, cpus, procs int) spinBudget {
@@ -37,10 +34,7 @@ func newSpinBudget(limit time.Duration, cpus, procs int) spinBudget {
 // grant reports whether a wait that begins now should spin.
 func (b *spinBudget) grant(now time.Duration) bool {
 	switch {
-	case b.limit == 0:
-		return false
-	case b.rest > 0:
-		b.rest, b.turnEnd = b.rest-1, 0
+	case b.limit == 0 || b.backoff.Rest():
 		return false
 	case b.soleP && b.turnEnd == 0:
 		b.turnEnd = now + soleTurn
@@ -51,11 +45,11 @@ func (b *spinBudget) grant(now time.Duration) bool {
 	return true
 }
 
-func (b *spinBudget) paid() { b.penalty /= 2 }
+func (b *spinBudget) paid() { b.backoff.Forgive() }
 
 func (b *spinBudget) failed() {
-	b.penalty = min(2*b.penalty+1, maxSpinPenalty)
-	b.rest, b.turnEnd = b.penalty/4, 0
+	b.backoff.Fail()
+	b.turnEnd = 0
 }
 
 // spin polls until w is woken or that no longer seems worth it. It unlocks.
@@ -82,7 +76,7 @@ func (n *Node) spin(ctx context.Context, w *waiter) {
 			break
 		}
 		// A goroutine that we woke is queued behind us, and on a sole P all are.
-		if n.wakeups != wakeups || blocked || n.spins.soleP || busy && round%64 == 0 {
+		if n.wakeups != wakeups || blocked || n.spins.soleP || busy && round%pace.GoschedEvery == 0 {
 			n.unlock()
 			runtime.Gosched()
 			n.mu.Lock()

@@ -21,8 +21,7 @@ const (
 	GoschedEvery = 64
 
 	// A yield that takes longer than stranger went to a process that does not yield back.
-	stranger   = 500 * time.Microsecond
-	maxPenalty = 256
+	stranger = 500 * time.Microsecond
 	// After losing the core, polling stays off for up to maxShyness times as
 	// long as it was lost, and maxRetreat at most.
 	maxShyness = 64
@@ -58,8 +57,7 @@ type Pace struct {
 	busy bool
 
 	last, end time.Duration
-	// rest is how many more waits go without polling.
-	rest, penalty int
+	backoff   Backoff
 }
 
 // New returns a pace that polls for spin at most, or for ever if busy is set.
@@ -76,8 +74,7 @@ func New(spin time.Duration, busy bool) Pace {
 
 // Begin starts a wait, and reports whether it should poll.
 func (p *Pace) Begin() bool {
-	if p.rest > 0 {
-		p.rest--
+	if p.backoff.Rest() {
 		return false
 	}
 	p.last = time.Since(epoch)
@@ -99,11 +96,10 @@ func (p *Pace) Yield() bool {
 	case p.last < p.end:
 		return true
 	default:
-		p.penalty = min(2*p.penalty+1, maxPenalty)
-		p.rest = p.penalty / 4
+		p.backoff.Fail()
 	}
 	return false
 }
 
 // Succeed records that polling found what it was for.
-func (p *Pace) Succeed() { p.penalty = max(p.penalty-1, 0) }
+func (p *Pace) Succeed() { p.backoff.ease() }
