@@ -1,12 +1,9 @@
 package rds
 
 import (
-	"crypto/tls"
-	"crypto/x509"
 	"net/netip"
 	"slices"
 	"syscall"
-	"time"
 
 	"github.com/gords/gords/rds/internal/endpoint"
 )
@@ -40,47 +37,14 @@ func (c *Config) validateAccess(ip netip.Addr) error {
 			return endpoint.Errorf(syscall.EINVAL, "Config.Allow or Config.Plaintext holds the prefix %q; write it like 10.0.0.0/8", prefix)
 		}
 	}
-	var problem string
-	switch t := c.TLS; {
-	case t == nil && len(c.Plaintext) > 0:
-		problem = "Config.Plaintext lists exceptions to TLS, which is off; set Config.TLS, or leave the list empty"
-	case t == nil:
+	switch {
+	case c.TLS == nil && len(c.Plaintext) > 0:
+		return endpoint.Errorf(syscall.EINVAL, "Config.Plaintext lists exceptions to TLS, which is off; set Config.TLS, or leave the list empty")
+	case c.TLS == nil:
+		return nil
 	case c.Transport == TransportRDMA:
-		problem = "TLS runs only over TCP, and RDMA is demanded; choose the transport auto, and list RDMA peers in Config.Plaintext"
-	case t.RootCAs == nil:
-		problem = "Config.TLS trusts no authority; put the one that signs your nodes' certificates in RootCAs"
-	case t.InsecureSkipVerify || t.GetConfigForClient != nil || t.MaxVersion != 0 && t.MaxVersion < tls.VersionTLS13:
-		problem = "Config.TLS could weaken the check of peers; clear InsecureSkipVerify, GetConfigForClient and MaxVersion"
-	case len(t.Certificates) == 0 && t.GetCertificate != nil && t.GetClientCertificate != nil:
-	case len(t.Certificates) != 1 || len(t.Certificates[0].Certificate) == 0:
-		problem = "Config.TLS needs this node's certificate; put exactly one in Certificates, or set GetCertificate and GetClientCertificate"
-	default:
-		return checkCertificate(t.Certificates[0].Certificate[0], ip)
-	}
-	if problem != "" {
-		return endpoint.Errorf(syscall.EINVAL, "%s", problem)
-	}
-	return nil
-}
-
-// checkCertificate finds at once what every peer would refuse later.
-func checkCertificate(der []byte, ip netip.Addr) error {
-	leaf, err := x509.ParseCertificate(der)
-	if err != nil {
-		return endpoint.Errorf(syscall.EINVAL, "the TLS certificate is damaged (%v); load it with tls.LoadX509KeyPair", err)
-	}
-	usable := func(usage x509.ExtKeyUsage) bool {
-		return len(leaf.ExtKeyUsage) == 0 || slices.Contains(leaf.ExtKeyUsage, usage) || slices.Contains(leaf.ExtKeyUsage, x509.ExtKeyUsageAny)
-	}
-	switch ip, now := ip.WithZone(""), time.Now(); {
-	case leaf.VerifyHostname(ip.String()) != nil:
-		return endpoint.Errorf(syscall.EINVAL, "the TLS certificate names the addresses %v; issue one with subjectAltName=IP:%v", leaf.IPAddresses, ip)
-	case now.Before(leaf.NotBefore) || now.After(leaf.NotAfter):
-		return endpoint.Errorf(syscall.EINVAL, "the TLS certificate is valid only from %s to %s; renew it, or set the clock",
-			leaf.NotBefore.Format(time.RFC3339), leaf.NotAfter.Format(time.RFC3339))
-	case !usable(x509.ExtKeyUsageServerAuth) || !usable(x509.ExtKeyUsageClientAuth):
 		return endpoint.Errorf(syscall.EINVAL,
-			"the TLS certificate cannot serve both ends of a link; issue one with extendedKeyUsage=serverAuth,clientAuth")
+			"TLS runs only over TCP, and RDMA is demanded; choose the transport auto, and list RDMA peers in Config.Plaintext")
 	}
-	return nil
+	return checkTLS(c.TLS, ip)
 }

@@ -1,13 +1,13 @@
 package rds
 
 import (
-	"context"
-	"fmt"
 	"net"
 	"net/netip"
 	"strconv"
+	"strings"
 	"syscall"
 
+	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/rds/internal/endpoint"
 )
 
@@ -32,7 +32,8 @@ func (a Addr) AddrPort() netip.AddrPort { return netip.AddrPortFrom(a.IP, a.Port
 func addrFrom(a netip.AddrPort) Addr { return Addr{a.Addr(), a.Port()} }
 
 // ResolveAddr parses "10.0.0.1:4000", "[::1]:4000" or "host:4000". Of a name's
-// addresses it takes the first IPv4 one, if there is any.
+// addresses it takes the first IPv4 one, if there is any. A link-local
+// address's zone, as in "[fe80::1%2]:4000", becomes its interface's name.
 func ResolveAddr(address string) (Addr, error) {
 	addr, err := resolveAddr(address)
 	if err != nil {
@@ -42,7 +43,7 @@ func ResolveAddr(address string) (Addr, error) {
 }
 
 func resolveAddr(address string) (Addr, error) {
-	host, portText, err := net.SplitHostPort(address)
+	host, portText, err := net.SplitHostPort(strings.TrimSpace(address))
 	if err != nil {
 		return Addr{}, endpoint.Errorf(syscall.EINVAL, "%v; write it like 10.0.0.1:4000 or [::1]:4000", err)
 	}
@@ -54,28 +55,7 @@ func resolveAddr(address string) (Addr, error) {
 	return Addr{ip, uint16(port)}, err
 }
 
-func resolveHost(host string) (netip.Addr, error) {
-	if host == "" {
-		return netip.Addr{}, endpoint.Errorf(syscall.EINVAL,
-			"no host given, and RDS has no wildcard address; name one, such as 127.0.0.1")
-	}
-	if ip, err := netip.ParseAddr(host); err == nil {
-		return ip.Unmap(), nil
-	}
-	ips, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip", host)
-	if err != nil {
-		if _, parseErr := netip.ParseAddrPort(host); parseErr == nil {
-			return netip.Addr{}, fmt.Errorf("%w; give the IP address without a port", err)
-		}
-		return netip.Addr{}, fmt.Errorf("%w; check the name, or give an IP address", err)
-	}
-	for _, ip := range ips {
-		if ip.Unmap().Is4() {
-			return ip.Unmap(), nil
-		}
-	}
-	return ips[0], nil
-}
+func resolveHost(host string) (netip.Addr, error) { return hostaddr.Resolve(host, netip.Addr{}) }
 
 // toAddr accepts the addresses of this package and those of UDP.
 func toAddr(addr net.Addr) (Addr, error) {

@@ -20,6 +20,8 @@ import (
 // DefaultPort is the TCP port on which nodes and kernels listen for each other.
 const DefaultPort = 16385
 
+const minPeerTimeout = 10 * time.Millisecond
+
 // Transport says which networks a node may use.
 type Transport string
 
@@ -41,11 +43,13 @@ type Config struct {
 	// set. Another one lets gords run beside the kernel's rds_tcp, but no
 	// kernel can be a peer then. It also replaces the port of RDMA links.
 	Port uint16
-	// Logger receives changes of links and transports. Nil means silence.
+	// Logger receives changes of links and transports. Nil means silence. Nothing
+	// waits for it: lines that it is too slow for are dropped and counted.
 	Logger *zap.Logger
 
 	// PeerTimeout is how long a link may stay silent, despite heartbeats, or
-	// take for its handshake, before it is replaced. The default is 10 s.
+	// take for its handshake, before it is replaced. The default is 10 s, and
+	// the least 10 ms.
 	PeerTimeout time.Duration
 	// Spin is how long a blocked call may poll before it sleeps. The default
 	// is 100 µs, used only while it pays; a negative value means never.
@@ -62,7 +66,8 @@ type Config struct {
 	// node's certificate as the only one in Certificates, or from GetCertificate
 	// and GetClientCertificate. Each side checks that the other's certificate
 	// names the IP address at which it is. ClientCAs defaults to RootCAs;
-	// ClientAuth, ServerName, NextProtos and MinVersion are ignored.
+	// ClientAuth, ServerName, NextProtos and MinVersion are ignored. See also
+	// [Node.SetTLS].
 	TLS *tls.Config
 	// Plaintext lists the peers that need no TLS although it is on: kernels,
 	// and peers on RDMA, which has no encryption. Allow applies to them too.
@@ -107,10 +112,14 @@ func (c *Config) validate(ip netip.Addr) error {
 	if c.PeerTimeout < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 || c.MaxAttached < 0 {
 		return endpoint.Errorf(syscall.EINVAL, "a limit or timeout in Config is negative; leave it 0 for the default")
 	}
+	if c.PeerTimeout != 0 && c.PeerTimeout < minPeerTimeout {
+		return endpoint.Errorf(syscall.EINVAL, "Config.PeerTimeout is %v, in which no peer can answer; give at least %v, such as 10s",
+			c.PeerTimeout, minPeerTimeout)
+	}
 	return c.validateAccess(ip)
 }
 
-func (c *Config) engine(ip netip.Addr) engine.Config {
+func (c *Config) engine(ip netip.Addr, secure *nodeTLS) engine.Config {
 	config := engine.Config{
 		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll,
 		Allow: c.Allow, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes,
@@ -122,7 +131,10 @@ func (c *Config) engine(ip netip.Addr) engine.Config {
 		port = 0 // each transport has its own
 	}
 	if c.Transport != TransportRDMA {
-		settings := tcp.Config{Addr: ip, Port: port, TLS: c.TLS.Clone(), Plaintext: config.Plaintext}
+		settings := tcp.Config{Addr: ip, Port: port, Plaintext: config.Plaintext}
+		if secure != nil {
+			settings.CurrentTLS = secure.current.Load
+		}
 		config.TCP = func(h transport.Handler) (transport.Transport, error) { return tcp.Listen(settings, h) }
 	}
 	if c.Transport != TransportTCP {

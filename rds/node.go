@@ -7,6 +7,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
 )
@@ -19,6 +20,8 @@ type Node struct {
 	ip     netip.Addr
 	port   uint16
 	access access
+	tls    *nodeTLS
+	log    *logqueue.Queue
 	// transport and lazy are kept for snapshots.
 	transport Transport
 	lazy      bool
@@ -151,12 +154,16 @@ func newNode(ip netip.Addr, config *Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	e, err := engine.New(config.engine(ip))
+	secure := newNodeTLS(config.TLS)
+	logger, log := logqueue.Wrap(config.Logger)
+	config = new(*config)
+	config.Logger = logger
+	e, err := engine.New(config.engine(ip, secure))
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{
-		engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(),
+		engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(), tls: secure, log: log,
 		transport: cmp.Or(config.Transport, TransportAuto), lazy: config.LazyInvalidation, stopped: make(chan struct{}),
 	}
 	n.prepareSharing(config, groups)
@@ -185,6 +192,7 @@ func (n *Node) shutDown() {
 	delete(running.nodes, n.ip)
 	running.mu.Unlock()
 	close(n.stopped)
+	n.log.Flush()
 }
 
 // IP returns the node's address.

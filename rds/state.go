@@ -21,6 +21,9 @@ type NodeState struct {
 	LazyInvalidation bool      `json:"lazy_invalidation,omitempty"`
 	// RDMAError says why the node has no RDMA device. It is empty if it has one.
 	RDMAError string `json:"rdma_error,omitempty"`
+	// TLSExpiresAt is when the node's certificate expires, or sooner an authority
+	// above it. It is zero with TLS off, or if callbacks supply the certificate.
+	TLSExpiresAt time.Time `json:"tls_expires_at,omitzero"`
 	// Counters only grow. They have Linux's names where Linux has the counter.
 	Counters    map[string]uint64 `json:"counters"`
 	Sockets     []SocketState     `json:"sockets"`
@@ -115,6 +118,9 @@ type LinkState struct {
 	// Unconfirmed is how many written bytes TCP has yet to see acknowledged.
 	Unconfirmed int  `json:"unconfirmed_bytes,omitempty"`
 	TLS         bool `json:"tls,omitempty"`
+	// ReducedMSS is set if the link uses segments of this size because larger
+	// ones did not reach the peer.
+	ReducedMSS int `json:"reduced_mss_bytes,omitempty"`
 
 	Device       string     `json:"device,omitempty"`
 	LocalGID     netip.Addr `json:"local_gid,omitzero"`
@@ -165,6 +171,7 @@ func (n *Node) State(query StateQuery) NodeState {
 		Sockets: make([]SocketState, len(s.Sockets)), Connections: make([]ConnectionState, len(s.Connections)),
 	}
 	n.addSharingCounters(state.Counters)
+	state.TLSExpiresAt, state.Counters["log_dropped"] = n.tls.expiresAt(), n.log.Dropped()
 	for i, socket := range s.Sockets {
 		state.Sockets[i] = SocketState(socket)
 	}
@@ -196,7 +203,7 @@ func connectionState(c *engine.ConnectionState) ConnectionState {
 		Attempts: c.Attempts, AttemptedAt: c.AttemptedAt, ConnectedAt: c.ConnectedAt, DroppedAt: c.DroppedAt,
 		DropReason: c.DropReason, ConnectError: c.ConnectError, PeerStopped: c.PeerStopped,
 		Link: LinkState{
-			LocalPort: l.LocalPort, RemotePort: l.RemotePort, Unconfirmed: l.Unconfirmed, TLS: l.TLS,
+			LocalPort: l.LocalPort, RemotePort: l.RemotePort, Unconfirmed: l.Unconfirmed, TLS: l.TLS, ReducedMSS: l.ReducedMSS,
 			Device: l.Device, LocalGID: l.LocalGID, RemoteGID: l.RemoteGID, LocalQP: l.LocalQP, RemoteQP: l.RemoteQP,
 			ServiceLevel: l.ServiceLevel, SendSlots: l.SendSlots, RecvSlots: l.RecvSlots, SendSGEs: l.SendSGEs,
 			HeaderRemain: c.HeaderRemain, DataRemain: c.DataRemain, Written: c.Written,

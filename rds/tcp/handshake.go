@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -21,18 +22,15 @@ import (
 const protocolName = "gords"
 
 // pending is an accepted stream of a node that has TLS on.
-type pending struct {
-	*link
-	config *Config
-}
+type pending struct{ *link }
 
 // Handshake implements [transport.Pending].
 func (p pending) Handshake(ctx context.Context) (transport.Link, error) {
 	secure, err := p.beginsWithTLS(ctx)
 	switch {
 	case secure:
-		return p.handshake(ctx, tls.Server, serverConfig(p.config.TLS, p.Peer()))
-	case transport.Listed(p.config.Plaintext, p.Peer()) && ctx.Err() == nil:
+		return p.handshake(ctx, tls.Server, serverConfig(p.owner.config.CurrentTLS(), p.Peer()))
+	case transport.Listed(p.owner.config.Plaintext, p.Peer()) && ctx.Err() == nil:
 		return p.link, nil // its reader finds any error again
 	case err != nil:
 		return nil, fmt.Errorf("no TLS handshake came: %w", err)
@@ -76,7 +74,7 @@ func (l secureListener) DialTLS(ctx context.Context, peer netip.Addr) (transport
 	if err != nil {
 		return nil, err
 	}
-	secure, err := plain.handshake(ctx, tls.Client, clientConfig(l.config.TLS, peer))
+	secure, err := plain.handshake(ctx, tls.Client, clientConfig(l.config.CurrentTLS(), peer))
 	if err != nil {
 		_ = plain.Close()
 	}
@@ -97,6 +95,8 @@ func (l *link) handshake(ctx context.Context, side func(net.Conn, *tls.Config) *
 		return nil, explainPlainAnswer(opening)
 	case isAlert(err):
 		return nil, explainAlert(err)
+	case errors.Is(err, errBlackHole):
+		return nil, fmt.Errorf("TLS handshake: %w", err)
 	case network || ctx.Err() != nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
 		return nil, fmt.Errorf("TLS handshake: %w (a kernel has no TLS, and must be in Config.Plaintext)", err)
 	}
@@ -148,6 +148,15 @@ func strictConfig(user *tls.Config, peer netip.Addr) *tls.Config {
 func serverConfig(user *tls.Config, peer netip.Addr) *tls.Config {
 	config := strictConfig(user, peer)
 	config.ClientAuth = tls.RequireAndVerifyClientCert
+	// Beside Certificates, crypto/tls asks GetCertificate only for a hello that has
+	// a server name, which an IP address is not.
+	if user.GetCertificate != nil && len(user.Certificates) > 0 {
+		config.Certificates = nil
+		config.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+			certificate, err := user.GetCertificate(hello)
+			return cmp.Or(certificate, &user.Certificates[0]), err
+		}
+	}
 	if config.ClientCAs == nil {
 		config.ClientCAs = config.RootCAs
 	}

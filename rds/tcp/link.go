@@ -3,6 +3,7 @@ package tcp
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -19,33 +20,34 @@ const maxVectors = 1024
 
 // link is a non-blocking TCP socket that Go's poller does not know of.
 type link struct {
+	owner           *listener
 	fd              int
+	reducedMSS      int
 	local, remote   netip.AddrPort
 	reading, writes vectors
 }
 
 // newLink takes the socket out of conn, which it closes.
-func newLink(conn *net.TCPConn, zone string) (*link, error) {
+func (l *listener) newLink(conn *net.TCPConn) (*link, error) {
 	defer conn.Close()
 	local, _ := conn.LocalAddr().(*net.TCPAddr)
 	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
-	l := &link{local: local.AddrPort(), remote: remote.AddrPort()}
-	peer := l.remote.Addr().Unmap()
+	peer := remote.AddrPort().Addr().Unmap()
 	if peer.IsLinkLocalUnicast() {
-		peer = peer.WithZone(zone) // spelled as the node spells it
+		peer = peer.WithZone(l.config.Addr.Zone()) // spelled as the node spells it
 	}
-	l.remote = netip.AddrPortFrom(peer, l.remote.Port())
+	taken := &link{owner: l, local: local.AddrPort(), remote: netip.AddrPortFrom(peer, remote.AddrPort().Port())}
 
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
 	var dupErr error
-	err = raw.Control(func(fd uintptr) { l.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+	err = raw.Control(func(fd uintptr) { taken.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
 	if err = errors.Join(err, os.NewSyscallError("dup", dupErr)); err != nil {
 		return nil, err
 	}
-	return l, nil
+	return taken, nil
 }
 
 func (l *link) Peer() netip.Addr { return l.remote.Addr() }
@@ -84,12 +86,20 @@ func (l *link) write(bufs [][]byte, flags uintptr) (int, error) {
 }
 
 func (l *link) Wait(ctx context.Context, write bool) error {
-	return transport.WaitDescriptor(ctx, l.fd, write)
+	err := transport.WaitDescriptor(ctx, l.fd, write)
+	if err != nil && l.losesLargeSegments() {
+		return fmt.Errorf("%w: %w", err, errBlackHole)
+	}
+	return err
 }
 
 func (l *link) Shutdown() { _ = unix.Shutdown(l.fd, unix.SHUT_WR) } // if it fails, Read says why
 
 func (l *link) Close() error {
+	if l.losesLargeSegments() {
+		l.owner.holes.mark(l.Peer())
+		l.owner.handler.Count("tcp_mtu_black_hole", 1)
+	}
 	// A child process may hold the descriptor between its fork and exec, which
 	// would keep the stream open.
 	_ = unix.Shutdown(l.fd, unix.SHUT_WR)
@@ -97,8 +107,12 @@ func (l *link) Close() error {
 }
 
 func (l *link) State() transport.LinkState {
-	unconfirmed, _ := unix.IoctlGetInt(l.fd, unix.SIOCOUTQ)
-	return transport.LinkState{LocalPort: l.local.Port(), RemotePort: l.remote.Port(), Unconfirmed: unconfirmed}
+	return transport.LinkState{LocalPort: l.local.Port(), RemotePort: l.remote.Port(), Unconfirmed: l.unconfirmed(), ReducedMSS: l.reducedMSS}
+}
+
+func (l *link) unconfirmed() int {
+	bytes, _ := unix.IoctlGetInt(l.fd, unix.SIOCOUTQ)
+	return bytes
 }
 
 // vectors is the reusable argument of one direction's system calls.

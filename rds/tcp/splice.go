@@ -16,7 +16,6 @@ import (
 // socket. They get there through a pipe.
 type plainLink struct {
 	*link
-	owner *listener
 	// pipe is set while it holds piped bytes, which count as written.
 	pipe  *pipe
 	piped int

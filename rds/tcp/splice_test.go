@@ -31,7 +31,7 @@ func TestALinkThatCannotSpliceCopies(t *testing.T) {
 				t.Fatal(err)
 			}
 			owner, harmed := &listener{}, newPipe()
-			near, far := owner.plain(&link{fd: pair[0]}), &link{fd: pair[1]}
+			near, far := &plainLink{link: &link{owner: owner, fd: pair[0]}}, &link{fd: pair[1]}
 			defer near.Close()
 			defer far.Close()
 			harm(harmed)

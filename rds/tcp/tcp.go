@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"sync"
 	"syscall"
 	"time"
 
@@ -32,6 +33,8 @@ type Config struct {
 	// documents and checks both.
 	TLS       *tls.Config
 	Plaintext []netip.Prefix
+	// CurrentTLS takes the place of TLS, and is asked anew for each link.
+	CurrentTLS func() *tls.Config
 }
 
 // The keepalive of Linux's RDS. It is all that finds a dead, idle kernel peer.
@@ -42,8 +45,9 @@ type listener struct {
 	handler transport.Handler
 	socket  *net.TCPListener
 	closing chan struct{}
-	done    chan struct{}
+	running sync.WaitGroup
 	spare   sparePipe
+	holes   blackHoles
 }
 
 // Listen starts accepting links for handler.
@@ -51,26 +55,25 @@ func Listen(config Config, handler transport.Handler) (transport.Transport, erro
 	if config.Port == 0 {
 		config.Port = defaultPort
 	}
-	address := netip.AddrPortFrom(config.Addr, config.Port)
-	options := net.ListenConfig{KeepAliveConfig: keepAlive}
-	options.SetMultipathTCP(false)
-	socket, err := options.Listen(context.Background(), "tcp", address.String())
+	if fixed := config.TLS; fixed != nil && config.CurrentTLS == nil {
+		config.CurrentTLS = func() *tls.Config { return fixed }
+	}
+	socket, bound, err := openSocket(netip.AddrPortFrom(config.Addr, config.Port))
 	if err != nil {
-		return nil, explainListen(address, err)
+		return nil, err
 	}
-	l := &listener{
-		config: config, handler: handler, socket: socket.(*net.TCPListener),
-		closing: make(chan struct{}), done: make(chan struct{}),
+	l := &listener{config: config, handler: handler, socket: socket, closing: make(chan struct{})}
+	l.running.Go(l.accept)
+	if bound.Zone() != "" {
+		l.running.Go(func() { l.watchInterface(bound) })
 	}
-	go l.accept()
-	if config.TLS != nil {
+	if config.CurrentTLS != nil {
 		return secureListener{l}, nil
 	}
 	return l, nil
 }
 
 func (l *listener) accept() {
-	defer close(l.done)
 	const minPause, maxPause = 20 * time.Millisecond, 500 * time.Millisecond
 	pause := minPause
 	for {
@@ -99,14 +102,18 @@ func (l *listener) acceptOne() error {
 	if err != nil {
 		return err
 	}
-	link, err := newLink(conn, l.config.Addr.Zone())
+	link, err := l.newLink(conn)
 	if err != nil {
 		return err
 	}
-	if l.config.TLS != nil {
-		l.handler.Accept(pending{link, &l.config})
+	// Only the end that dials can choose the size of segments.
+	if l.holes.marked(link.Peer()) {
+		l.handler.Failed(link.Peer(), errBlackHole)
+	}
+	if l.config.CurrentTLS != nil {
+		l.handler.Accept(pending{link})
 	} else {
-		l.handler.Accept(l.plain(link))
+		l.handler.Accept(&plainLink{link: link})
 	}
 	return nil
 }
@@ -116,28 +123,40 @@ func (l *listener) Dial(ctx context.Context, peer netip.Addr, _ uint8) (transpor
 	if err != nil {
 		return nil, err
 	}
-	return l.plain(link), nil
+	return &plainLink{link: link}, nil
 }
-
-func (l *listener) plain(link *link) *plainLink { return &plainLink{link: link, owner: l} }
 
 func (l *listener) connect(ctx context.Context, peer netip.Addr) (*link, error) {
-	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: deferPortChoice}
-	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(l.config.Addr, 0), netip.AddrPortFrom(peer, l.config.Port))
-	if errors.Is(err, syscall.ECONNREFUSED) {
-		return nil, fmt.Errorf("%w; nothing speaks RDS there yet", err)
-	} else if err != nil {
+	local, err := numberZone(l.config.Addr)
+	if err != nil {
 		return nil, err
 	}
-	return newLink(conn, l.config.Addr.Zone())
-}
-
-// deferPortChoice lets streams to different peers share a source port, which
-// binding the source address would otherwise prevent.
-func deferPortChoice(_, _ string, raw syscall.RawConn) error {
-	return raw.Control(func(fd uintptr) {
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
-	})
+	remote, mss := peer, 0
+	if peer.Zone() != "" {
+		remote = peer.WithZone(local.Zone())
+	}
+	if l.holes.marked(peer) {
+		mss = reducedMSS
+	}
+	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: func(_, _ string, raw syscall.RawConn) error {
+		return raw.Control(func(fd uintptr) {
+			// Streams to different peers may then share a source port, which binding
+			// the source address would otherwise prevent.
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
+			if mss != 0 {
+				_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, mss)
+			}
+		})
+	}}
+	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(local, 0), netip.AddrPortFrom(remote, l.config.Port))
+	if err != nil {
+		return nil, explainDial(l.config.Addr, peer, err)
+	}
+	link, err := l.newLink(conn)
+	if err == nil {
+		link.reducedMSS = mss
+	}
+	return link, err
 }
 
 func (*listener) Registrar() mr.Registrar { return nil }
@@ -145,7 +164,7 @@ func (*listener) Registrar() mr.Registrar { return nil }
 func (l *listener) Close() error {
 	close(l.closing)
 	err := l.socket.Close()
-	<-l.done
+	l.running.Wait()
 	l.spare.close()
 	return err
 }

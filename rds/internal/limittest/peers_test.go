@@ -148,6 +148,9 @@ func TestRefusalsFloodNeitherLogNorState(t *testing.T) {
 			t.Fatalf("%v was let in", ip)
 		}
 	}
+	testnet.WaitFor(t, "each refusal to be logged or counted", func() bool {
+		return log.Len()+int(n.state().Counters["log_suppressed"]) >= strangers
+	})
 	state, most := n.state(), 20*(1+int(time.Since(start).Seconds()))
 	if lines := log.Len(); lines > most || lines+int(state.Counters["log_suppressed"]) < strangers {
 		t.Errorf("%d lines, of at most %d, and %d suppressed", lines, most, state.Counters["log_suppressed"])

@@ -156,6 +156,8 @@ type LinkState struct {
 	// Unconfirmed is how many written bytes TCP has yet to see acknowledged.
 	Unconfirmed int
 	TLS         bool
+	// ReducedMSS is set if larger TCP segments did not reach the peer.
+	ReducedMSS int
 
 	Device              string
 	LocalGID, RemoteGID netip.Addr
