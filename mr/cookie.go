@@ -23,4 +23,10 @@ type Access uint8
 const (
 	RemoteRead Access = 1 << iota
 	RemoteWrite
+	// RemoteAtomic allows atomic operations on the region's 8-byte words. The
+	// owner carries them out, so no device is given this right.
+	RemoteAtomic
 )
+
+// deviceRights are those that a device enforces.
+const deviceRights = RemoteRead | RemoteWrite

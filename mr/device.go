@@ -5,8 +5,9 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"runtime"
+	"sync"
 	"syscall"
-	"unsafe"
 )
 
 const (
@@ -17,47 +18,75 @@ const (
 	maxKeyAttempts = 64
 )
 
+// errDeviceChanged makes a registration start again.
+var errDeviceChanged = errors.New("the device was replaced")
+
 // device is the table's view of its registrar.
 type device struct {
 	registrar Registrar
-	domain    uint8 // kept while there is no registrar, so that the next one differs
-	held      int   // registrations that are open
-	grants    int   // what it claims to hold, or held when it last refused
-	nextPage  int
+	domain    uint8
+	claims    int            // how many regions it says that it can hold
+	requests  sync.WaitGroup // registrations in progress
+
+	// The table's lock guards the rest.
+	held     int // keys that are open
+	grants   int // claims, or held when it last refused
+	nextPage int
+}
+
+// deviceKey is a key that a device holds for the region in a slot.
+type deviceKey struct {
+	device       *device
+	registration Registration
+	slot         uint32
+	pinner       runtime.Pinner
+	closed       sync.Once
+	err          error // of closing
 }
 
 // SetRegistrar makes r the source of new keys; nil selects keys made in
-// software. The former device's registrations are closed, but their regions stay
-// alive for [Table.Resolve].
+// software. The former device's registrations are closed when it returns, but
+// their regions stay alive for [Table.Resolve].
 func (t *Table) SetRegistrar(r Registrar) {
+	var next *device
+	if r != nil {
+		claims := max(r.MaxRegions(), 0)
+		next = &device{registrar: r, claims: claims, grants: claims}
+	}
+	former, keys := t.replaceDevice(next)
+	t.invalidateAll(keys)
+	if former != nil {
+		former.requests.Wait()
+	}
+}
+
+// replaceDevice returns the former device, and all keys that devices hold.
+func (t *Table) replaceDevice(next *device) (former *device, keys []*deviceKey) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.flush()
+	t.condemnDirty()
 	var users [1 << domainBits]int
 	for slot := range t.pool.slots {
-		if region := &t.pool.slots[slot]; region.state == live {
-			_ = t.device.drop(region) // only a device that is gone fails
-			users[region.cookie.Domain()]++
+		r := &t.pool.slots[slot]
+		if r.key != nil {
+			keys = append(keys, r.key)
 		}
+		users[r.cookie.Domain()]++
 	}
-	if r == nil {
-		t.device = device{domain: t.device.domain}
-		return
+	if former, t.device = t.device, next; next == nil {
+		return former, keys
 	}
 
-	users[0], users[t.device.domain] = math.MaxInt, math.MaxInt
+	users[0], users[t.domain] = math.MaxInt, math.MaxInt
 	var domain int
 	for _, candidate := range t.random.Perm(len(users)) {
 		if users[candidate] < users[domain] {
 			domain = candidate
 		}
 	}
-	t.device = device{
-		registrar: r,
-		domain:    uint8(domain),
-		grants:    max(r.MaxRegions(), 0),
-		nextPage:  t.random.IntN(1 << addressBits / os.Getpagesize()),
-	}
+	t.domain = uint8(domain)
+	next.domain, next.nextPage = t.domain, t.random.IntN(1<<addressBits/os.Getpagesize())
+	return former, keys
 }
 
 // Domain returns the [Cookie.Domain] of the keys that the present device holds,
@@ -65,10 +94,18 @@ func (t *Table) SetRegistrar(r Registrar) {
 func (t *Table) Domain() uint8 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.device.registrar == nil {
+	if t.device == nil {
 		return 0
 	}
 	return t.device.domain
+}
+
+func offsetInPage(buf []byte) int { return int(addressOf(buf) % uintptr(os.Getpagesize())) }
+
+// suitsDevice reports whether a device would have work to do for r, and a
+// cookie has addresses for all of it.
+func (r *region) suitsDevice() bool {
+	return r.access&deviceRights != 0 && len(r.buf) <= 1<<addressBits-offsetInPage(r.buf)
 }
 
 // nextAddress returns the address at which peers will see buf.
@@ -78,8 +115,7 @@ func (t *Table) Domain() uint8 {
 // come round again points outside the new region. The step is odd so that the
 // addresses do not come round together with the keys.
 func (d *device) nextAddress(buf []byte) uint32 {
-	pageSize := os.Getpagesize()
-	inPage := int(uintptr(unsafe.Pointer(&buf[0])) % uintptr(pageSize))
+	pageSize, inPage := os.Getpagesize(), offsetInPage(buf)
 	step := ((inPage+len(buf)-1)/pageSize + 2) | 1
 	if (d.nextPage+step)*pageSize > 1<<addressBits {
 		d.nextPage = 0
@@ -89,92 +125,137 @@ func (d *device) nextAddress(buf []byte) uint32 {
 	return uint32(d.domain)<<addressBits | uint32(address)
 }
 
-// drop closes r's registration, if it has one.
-func (d *device) drop(r *region) error {
-	if r.registration == nil {
-		return nil
-	}
-	err := r.registration.Close()
-	r.registration = nil
-	r.pinner.Unpin()
-	d.held--
-	if err != nil {
-		return fmt.Errorf("invalidate key %#08x: %w", r.cookie.Key(), err)
-	}
-	return nil
+// request is a registration that a device is yet to carry out.
+type request struct {
+	device  *device
+	slot    uint32
+	buf     []byte
+	address uint32
+	access  Access
 }
 
-func (t *Table) registerOnDevice(r region) (Cookie, error) {
-	r.pinner.Pin(&r.buf[0])
-	address := t.device.nextAddress(r.buf)
-	registration, err := t.freshKey(r.buf, address, r.access)
-	if err != nil && t.flush() {
-		registration, err = t.freshKey(r.buf, address, r.access)
-	}
-	if err != nil {
-		err = t.explainRefusal(r.buf, r.access, err)
-		r.pinner.Unpin()
-		return 0, err
-	}
-	t.device.held++
-	t.device.grants = max(t.device.grants, t.device.held)
-	r.registration = registration
-	r.cookie = Cookie(address)<<32 | Cookie(registration.Key())
-	t.index.ReplaceOrInsert(entry{r.cookie.Key(), t.pool.take(r)})
-	return r.cookie, nil
+// newRequest needs the table's lock. The request must go to registerOnDevice.
+func (d *device) newRequest(slot uint32, r region) request {
+	d.requests.Add(1)
+	return request{d, slot, r.buf, d.nextAddress(r.buf), r.access & deviceRights}
 }
 
-// freshKey registers buf under a key that no other region has. The device knows
-// nothing of keys made in software or by its predecessor. One that collides is
-// held until the end, or the device might hand it out again.
-func (t *Table) freshKey(buf []byte, address uint32, access Access) (Registration, error) {
-	var collided []Registration
+// registerOnDevice makes a reserved region live, or else clean.
+func (t *Table) registerOnDevice(q request) (Cookie, error) {
+	defer q.device.requests.Done()
+	key := &deviceKey{device: q.device, slot: q.slot}
+	key.pinner.Pin(&q.buf[0])
+	cookie, err := t.findFreshKey(q, key)
+	if err == nil {
+		return cookie, nil
+	}
+	key.pinner.Unpin()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.pool.recycle(q.slot)
+	if t.device != q.device {
+		return 0, errDeviceChanged
+	}
+	return 0, err
+}
+
+// findFreshKey registers until it gets a key that no other region has. The device
+// knows nothing of keys made in software or by its predecessor. One that collides
+// is held until the end, or the device might hand it out again.
+func (t *Table) findFreshKey(q request, key *deviceKey) (Cookie, error) {
+	var unused []Registration
 	defer func() {
-		for _, registration := range collided {
+		for _, registration := range unused {
 			_ = registration.Close()
 		}
 	}()
 	for range maxKeyAttempts {
-		registration, err := t.device.registrar.Register(buf, uint64(address), access)
+		registration, err := q.device.registrar.Register(q.buf, uint64(q.address), q.access)
 		if err != nil {
-			return nil, err
+			return 0, err
 		}
-		if key := registration.Key(); key != 0 && !t.index.Has(entry{key: key}) {
-			return registration, nil
+		key.registration = registration
+		cookie := Cookie(q.address)<<32 | Cookie(registration.Key())
+		adopted, err := t.adopt(key, cookie)
+		if adopted {
+			return cookie, nil
 		}
-		collided = append(collided, registration)
+		if unused = append(unused, registration); err != nil {
+			return 0, err
+		}
 	}
-	return nil, fmt.Errorf("%w (the device offers only keys that older regions have; free those)", ErrPoolFull)
+	return 0, fmt.Errorf("%w (the device offers only keys that older regions have; free those)", ErrPoolFull)
 }
 
-// explainRefusal finds out what the device lacks. Drivers say ENOMEM both for
-// locked memory and for regions, so it tries again with a single byte.
-func (t *Table) explainRefusal(buf []byte, access Access, err error) error {
-	size, d := len(buf), &t.device
-	if errors.Is(err, ErrPoolFull) {
+// adopt gives a reserved region its key, unless another region has it.
+func (t *Table) adopt(key *deviceKey, cookie Cookie) (bool, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	d := key.device
+	if t.device != d {
+		return false, errDeviceChanged
+	}
+	if !t.publish(key.slot, cookie) {
+		return false, nil
+	}
+	t.pool.slots[key.slot].key = key
+	d.held++
+	d.grants = max(d.grants, d.held)
+	return true, nil
+}
+
+// explainRefusal counts and describes a failure to register r, which is d's
+// unless it is ErrPoolFull.
+func (t *Table) explainRefusal(d *device, r region, err error) error {
+	size := len(r.buf)
+	noRoom := errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.ENOSPC)
+	lacksMemory := errors.Is(err, syscall.EPERM)
+	var memory lockedMemory
+	if noRoom || lacksMemory {
+		memory = readLockedMemory()
+		// Drivers say ENOMEM both for locked memory and for regions.
+		lacksMemory = lacksMemory || memory.exhausted() || t.grantsOneByte(d, r)
+	}
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case errors.Is(err, ErrPoolFull):
 		t.pool.classOf(size).exhausted++
 		return fmt.Errorf("register %d bytes: %w", size, err)
-	}
-	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.ENOSPC) && !errors.Is(err, syscall.EPERM) {
-		return fmt.Errorf("register %d bytes with the device, which holds %d regions: %w", size, d.held, err)
-	}
-
-	probe, probeErr := d.registrar.Register(buf[:1], uint64(d.nextAddress(buf[:1])), access)
-	if probeErr == nil {
-		_ = probe.Close()
-	}
-	memory := readLockedMemory()
-	if probeErr == nil || memory.exhausted() || errors.Is(err, syscall.EPERM) {
+	case lacksMemory:
 		return fmt.Errorf("register %d bytes beside %d in regions: %w (%v; raise ulimit -l, "+
 			"or the limit that a service manager or container sets, such as LimitMEMLOCK)", size, t.pool.bytes(), err, memory)
+	case !noRoom:
+		return fmt.Errorf("register %d bytes with the device, which holds %d regions: %w", size, d.held, err)
 	}
-
 	d.grants = d.held
 	t.pool.classOf(size).exhausted++
 	if d.held == 0 {
 		return fmt.Errorf("register %d bytes: %w (the device claims %d regions and grants none, and %v; "+
-			"stop its other users or use TCP)", size, err, d.registrar.MaxRegions(), memory)
+			"stop its other users or use TCP)", size, err, d.claims, memory)
 	}
 	return fmt.Errorf("register %d bytes: %w (the device claims %d regions and grants %d; free some)",
-		size, ErrPoolFull, d.registrar.MaxRegions(), d.held)
+		size, ErrPoolFull, d.claims, d.held)
+}
+
+func (t *Table) grantsOneByte(d *device, r region) bool {
+	r.buf = r.buf[:1]
+	t.mu.Lock()
+	if t.device != d {
+		t.mu.Unlock()
+		return false
+	}
+	q := d.newRequest(0, r)
+	t.mu.Unlock()
+	defer d.requests.Done()
+
+	var pinner runtime.Pinner
+	pinner.Pin(&q.buf[0])
+	defer pinner.Unpin()
+	probe, err := d.registrar.Register(q.buf, uint64(q.address), q.access)
+	if err == nil {
+		_ = probe.Close()
+	}
+	return err == nil
 }

@@ -10,6 +10,8 @@ import (
 // fakeDevice always hands out its lowest free key, the worst case for stale cookies.
 type fakeDevice struct {
 	claims, grants, maxBytes int
+	// command, if set, runs at the start of each command.
+	command func()
 
 	mu    sync.Mutex
 	open  map[uint32]*fakeKey
@@ -32,7 +34,13 @@ func newFakeDevice() *fakeDevice {
 
 func (d *fakeDevice) MaxRegions() int { return d.claims }
 
-func (d *fakeDevice) Register(buf []byte, iova uint64, _ Access) (Registration, error) {
+func (d *fakeDevice) Register(buf []byte, iova uint64, access Access) (Registration, error) {
+	if access&RemoteAtomic != 0 {
+		panic("a device was given the atomic right")
+	}
+	if d.command != nil {
+		d.command()
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if page := uint64(os.Getpagesize()); iova%page != uint64(uintptr(unsafe.Pointer(&buf[0])))%page {
@@ -71,6 +79,9 @@ func (d *fakeDevice) held() int {
 func (k *fakeKey) Key() uint32 { return k.key }
 
 func (k *fakeKey) Close() error {
+	if k.device.command != nil {
+		k.device.command()
+	}
 	k.device.mu.Lock()
 	defer k.device.mu.Unlock()
 	if k.device.open[k.key] != k {

@@ -116,8 +116,8 @@ func (m *model) freeAll(t *rapid.T) {
 		r.live = r.live && r.owner != owner
 	}
 	m.table.FreeAll(owner)
-	if dirty := total(m.table).Dirty; dirty != 0 {
-		t.Fatalf("%d regions are dirty", dirty)
+	if slices.ContainsFunc(m.table.Regions(0, math.MaxUint32), func(r Region) bool { return r.Port == owner }) {
+		t.Fatal("the owner still has regions")
 	}
 }
 

@@ -7,19 +7,20 @@ const smallClassSize = 8 << 10
 
 var classNames = [...]string{"8K", "1M"}
 
-// pool owns the regions' entries. An entry goes from a class's clean list to
-// being live, perhaps to the dirty list, and back to the clean list only when
-// its key is dead.
+// pool owns the regions' entries. An entry returns to its class's clean list
+// only when its key is dead.
 type pool struct {
 	slots      []region
 	classes    [len(classNames)]class
 	dirtyBytes int64
+	dying      map[*deviceKey]struct{}
 }
 
 type class struct {
 	clean, dirty       []uint32 // indexes of slots
-	inUse, peak        int
-	bytes              int64 // of live and dirty regions
+	inUse, peak, dying int
+	taken              int   // entries that are not clean
+	bytes              int64 // of those
 	flushes, exhausted uint64
 }
 
@@ -31,13 +32,13 @@ func (p *pool) classOf(size int) *class {
 }
 
 func (p *pool) bytes() int64    { return p.classes[0].bytes + p.classes[1].bytes }
+func (p *pool) taken() int      { return p.classes[0].taken + p.classes[1].taken }
 func (p *pool) dirtyCount() int { return len(p.classes[0].dirty) + len(p.classes[1].dirty) }
 
 // take stores r in a clean entry.
 func (p *pool) take(r region) (slot uint32) {
 	c := p.classOf(len(r.buf))
-	c.inUse++
-	c.peak = max(c.peak, c.inUse)
+	c.taken++
 	c.bytes += int64(len(r.buf))
 	if last := len(c.clean) - 1; last >= 0 {
 		slot, c.clean = c.clean[last], c.clean[:last]
@@ -48,69 +49,65 @@ func (p *pool) take(r region) (slot uint32) {
 	return uint32(len(p.slots) - 1)
 }
 
+func (p *pool) activate(slot uint32, cookie Cookie) {
+	r := &p.slots[slot]
+	r.cookie, r.state = cookie, live
+	c := p.classOf(len(r.buf))
+	c.inUse++
+	c.peak = max(c.peak, c.inUse)
+}
+
+// move gives a region its next state, and returns its class.
+func (p *pool) move(r *region, next state) *class {
+	c := p.classOf(len(r.buf))
+	switch r.state {
+	case live:
+		c.inUse--
+	case dirty:
+		p.dirtyBytes -= int64(len(r.buf))
+	case dying:
+		c.dying--
+		delete(p.dying, r.key)
+	case clean, reserved:
+	}
+	r.state = next
+	return c
+}
+
 func (p *pool) markDirty(slot uint32) {
 	r := &p.slots[slot]
-	c := p.classOf(len(r.buf))
-	r.state = dirty
-	c.inUse--
+	c := p.move(r, dirty)
 	c.dirty = append(c.dirty, slot)
 	p.dirtyBytes += int64(len(r.buf))
 }
 
-// recycle invalidates a region that has left the index, and makes its entry clean.
-func (t *Table) recycle(slot uint32) error {
-	r := &t.pool.slots[slot]
-	err := t.device.drop(r)
-	c := t.pool.classOf(len(r.buf))
-	if r.state == live {
-		c.inUse--
-	}
+func (p *pool) markDying(r *region) {
+	p.move(r, dying).dying++
+	p.dying[r.key] = struct{}{}
+}
+
+func (p *pool) recycle(slot uint32) {
+	r := &p.slots[slot]
+	c := p.move(r, clean)
+	c.taken--
 	c.bytes -= int64(len(r.buf))
 	c.clean = append(c.clean, slot)
 	*r = region{}
-	return err
 }
 
-func (t *Table) flushDue() bool {
-	return t.pool.dirtyCount() >= t.limit()/5 || t.pool.dirtyBytes >= t.config.MaxPinnedBytes/4
-}
-
-// flush recycles the dirty regions, and reports whether there were any.
-func (t *Table) flush() (flushed bool) {
-	for i := range t.pool.classes {
-		c := &t.pool.classes[i]
-		if len(c.dirty) == 0 {
-			continue
-		}
-		for _, slot := range c.dirty {
-			t.index.Delete(entry{key: t.pool.slots[slot].cookie.Key()})
-			_ = t.recycle(slot) // only a device that is gone fails, and its keys went with it
-		}
-		c.dirty = c.dirty[:0]
-		c.flushes++
-		flushed = true
-	}
-	t.pool.dirtyBytes = 0
-	return flushed
-}
-
-// limit is the configured limit, fitted to the device.
+// limit is the configured limit, fitted to the device. It needs mu.
 func (t *Table) limit() int {
-	if t.device.registrar == nil {
+	if t.device == nil {
 		return t.config.Limit
 	}
 	return min(t.config.Limit, t.index.Len()-t.device.held+t.device.grants)
 }
 
-// makeRoom checks the limits for one more region, reclaiming dirty ones if need be.
-func (t *Table) makeRoom(size int) error {
-	fits := func() bool {
-		return t.index.Len() < t.config.Limit && t.pool.bytes()+int64(size) <= t.config.MaxPinnedBytes
-	}
-	if fits() || t.flush() && fits() {
+// checkRoom checks the limits for one more region. It needs mu.
+func (t *Table) checkRoom(size int) error {
+	if t.pool.taken() < t.config.Limit && t.pool.bytes()+int64(size) <= t.config.MaxPinnedBytes {
 		return nil
 	}
-	t.pool.classOf(size).exhausted++
-	return fmt.Errorf("register %d bytes: %w (%d of %d regions and %d of %d bytes are in use; free some or raise the limit)",
-		size, ErrPoolFull, t.index.Len(), t.config.Limit, t.pool.bytes(), t.config.MaxPinnedBytes)
+	return fmt.Errorf("%w (%d of %d regions and %d of %d bytes are in use; free some or raise the limit)",
+		ErrPoolFull, t.pool.taken(), t.config.Limit, t.pool.bytes(), t.config.MaxPinnedBytes)
 }

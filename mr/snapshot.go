@@ -14,10 +14,11 @@ type Region struct {
 	Key     uint32 `json:"key"`
 	Port    uint16 `json:"port"` // of the socket that owns it
 	Size    int    `json:"size_bytes"`
-	Access  Access `json:"access"` // 1 for read, 2 for write, 3 for both
+	Access  Access `json:"access"` // the sum of 1 for read, 2 for write and 4 for atomic
 	UseOnce bool   `json:"use_once"`
 	// State is "device" if a device holds the key, "software" if the owner
-	// carries out the operations, and "dirty" if the region awaits a flush.
+	// carries out the operations, and "dirty" if the region is freed and its
+	// key not yet dead.
 	State string        `json:"state"`
 	Age   time.Duration `json:"age_ns"`
 }
@@ -73,9 +74,9 @@ func (t *Table) appendBatch(regions []Region, first, last uint32) []Region {
 
 func (r *region) stateName() string {
 	switch {
-	case r.state == dirty:
+	case r.state != live:
 		return "dirty"
-	case r.registration != nil:
+	case r.key != nil:
 		return "device"
 	default:
 		return "software"
@@ -89,7 +90,7 @@ func (t *Table) Pools() []Pool {
 	pools := make([]Pool, len(t.pool.classes))
 	for i, c := range t.pool.classes {
 		pools[i] = Pool{
-			Class: classNames[i], Limit: t.limit(), InUse: c.inUse, Dirty: len(c.dirty),
+			Class: classNames[i], Limit: t.limit(), InUse: c.inUse, Dirty: len(c.dirty) + c.dying,
 			Peak: c.peak, Bytes: c.bytes, Flushes: c.flushes, Exhausted: c.exhausted,
 		}
 	}

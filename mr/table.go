@@ -3,20 +3,23 @@ package mr
 import (
 	"cmp"
 	cryptorand "crypto/rand"
+	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
-	"runtime"
 	"sync"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"github.com/google/btree"
 )
 
 const (
-	maxRegionSize         = 1 << 20
+	maxRegionSize         = math.MaxUint32
+	wordSize              = 8 // of atomic operations
 	defaultLimit          = 2048
-	defaultMaxPinnedBytes = defaultLimit * maxRegionSize
+	defaultMaxPinnedBytes = 2 << 30
 	treeDegree            = 32
 )
 
@@ -33,43 +36,49 @@ type Config struct {
 	Lazy bool
 }
 
-// Table is the regions of one node. It is safe for concurrent use.
+// Table is the regions of one node. It is safe for concurrent use, and a slow
+// device delays only the calls that register or invalidate one of its keys.
 //
 // A table that has a registrar must be given a nil one before it is dropped.
 type Table struct {
 	config Config
 	epoch  time.Time
 
-	// mu guards the fields below. It stays held while the device works, so that
-	// the loser of a race to free a key also returns with the key dead.
+	// mu guards the fields below, and is never held while a device works.
 	mu     sync.Mutex
-	index  *btree.BTreeG[entry] // live and dirty regions
+	index  *btree.BTreeG[entry] // live, dirty and dying regions
 	pool   pool
-	device device
+	device *device // nil if keys are made in software
+	domain uint8   // of the latest device, so that the next one differs
 	random *rand.Rand
 }
 
 // entry holds no pointer, so the collector never scans the tree.
 type entry struct{ key, slot uint32 }
 
+// state is where an entry of the pool is in its life. A region with no device
+// key skips dying, and only a lazy table has dirty ones.
+//
+//	clean → reserved → live → dirty → dying → clean
 type state uint8
 
 const (
-	clean state = iota
+	clean    state = iota
+	reserved       // it counts against the limits, and has no key yet
 	live
-	dirty
+	dirty // freed, and its key awaits a flush
+	dying // freed, and its key is being invalidated
 )
 
 type region struct {
-	buf          []byte
-	cookie       Cookie
-	born         time.Duration // since the table's epoch
-	registration Registration  // nil unless the device holds the key
-	pinner       runtime.Pinner
-	owner        uint16
-	access       Access
-	useOnce      bool
-	state        state
+	buf     []byte
+	cookie  Cookie
+	born    time.Duration // since the table's epoch
+	key     *deviceKey    // nil unless a device holds the key
+	owner   uint16
+	access  Access
+	useOnce bool
+	state   state
 }
 
 // NewTable returns an empty table that makes its keys in software.
@@ -82,129 +91,91 @@ func NewTable(config Config) *Table {
 		config: config,
 		epoch:  time.Now(),
 		index:  btree.NewG(treeDegree, func(a, b entry) bool { return a.key < b.key }),
+		pool:   pool{dying: map[*deviceKey]struct{}{}},
 		random: rand.New(rand.NewChaCha8(seed)), //nolint:gosec // ChaCha8 with a secret seed is unpredictable
 	}
 }
 
-// Register opens buf, of 1 byte to 1 MiB, to whoever has the returned cookie,
-// which is never zero. The owner is a socket's port. A use-once region lives
-// until [Table.Spend] names it.
+// Register opens buf, of at least 1 byte and less than 4 GiB, to whoever has the
+// returned cookie, which is never zero. The owner is a socket's port. A use-once
+// region lives until [Table.Spend] or [Table.Retire] names it.
+//
+// A device holds the key if there is one, unless the region's pages span more
+// than 256 MiB or its only right is [RemoteAtomic].
 func (t *Table) Register(owner uint16, buf []byte, access Access, useOnce bool) (Cookie, error) {
-	if err := t.validate(len(buf), access); err != nil {
+	if err := t.validate(buf, access); err != nil {
 		return 0, err
 	}
-	r := region{buf: buf, born: time.Since(t.epoch), owner: owner, access: access, useOnce: useOnce, state: live}
-
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if err := t.makeRoom(len(buf)); err != nil {
-		return 0, err
-	}
-	if t.device.registrar != nil {
-		return t.registerOnDevice(r)
-	}
-	slot := t.pool.take(r)
-	for {
-		cookie := Cookie(t.random.Uint64() >> domainBits)
-		if cookie.Key() == 0 {
-			continue
+	r := region{buf: buf, born: time.Since(t.epoch), owner: owner, access: access, useOnce: useOnce, state: reserved}
+	for flushed := false; ; {
+		cookie, request, err := t.reserve(r)
+		if request.device != nil {
+			cookie, err = t.registerOnDevice(request)
 		}
-		// Collisions are so rare that undoing one beats searching twice.
-		if other, taken := t.index.ReplaceOrInsert(entry{cookie.Key(), slot}); taken {
-			t.index.ReplaceOrInsert(other)
-			continue
+		switch {
+		case err == nil:
+			return cookie, nil
+		case errors.Is(err, errDeviceChanged):
+		case !flushed && t.flush():
+			flushed = true
+		default:
+			return 0, t.explainRefusal(request.device, r, err)
 		}
-		t.pool.slots[slot].cookie = cookie
-		return cookie, nil
 	}
 }
 
-func (t *Table) validate(size int, access Access) error {
-	switch {
+func (t *Table) validate(buf []byte, access Access) error {
+	switch size := len(buf); {
 	case size == 0:
 		return fmt.Errorf("register an empty buffer: %w (a region has at least 1 byte)", syscall.EINVAL)
-	case size > maxRegionSize:
+	case int64(size) > maxRegionSize:
 		return fmt.Errorf("register %d bytes: %w (a region has at most %d; split the buffer)",
-			size, syscall.EMSGSIZE, maxRegionSize)
+			size, syscall.EMSGSIZE, int64(maxRegionSize))
 	case int64(size) > t.config.MaxPinnedBytes:
 		return fmt.Errorf("register %d bytes: %w (all regions together are limited to %d; raise that limit)",
 			size, syscall.ENOMEM, t.config.MaxPinnedBytes)
-	case access == 0 || access&^(RemoteRead|RemoteWrite) != 0:
-		return fmt.Errorf("register with rights %#x: %w (give RemoteRead, RemoteWrite or both)", uint8(access), syscall.EINVAL)
+	case access == 0 || access&^(deviceRights|RemoteAtomic) != 0:
+		return fmt.Errorf("register with rights %#x: %w (give any of RemoteRead, RemoteWrite and RemoteAtomic)",
+			uint8(access), syscall.EINVAL)
+	case access&RemoteAtomic != 0 && addressOf(buf)%wordSize != 0:
+		return fmt.Errorf("register with RemoteAtomic: %w (the buffer starts %d bytes past a multiple of %d; align it)",
+			syscall.EINVAL, addressOf(buf)%wordSize, wordSize)
 	}
 	return nil
 }
 
-// Free releases a region. Unless the table is lazy and invalidate is false, the
-// key is dead when Free returns, even if it returns [ErrUnknownKey] because the
-// region was spent or freed before.
-func (t *Table) Free(owner uint16, c Cookie, invalidate bool) error {
+func addressOf(buf []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(buf))) }
+
+// reserve finds room for r, and returns either its cookie or what to ask the device.
+func (t *Table) reserve(r region) (Cookie, request, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	found, err := t.release(c.Key(), func(r *region) bool { return r.owner == owner && r.cookie == c })
-	if invalidate {
-		t.flush()
+	if err := t.checkRoom(len(r.buf)); err != nil {
+		return 0, request{}, err
 	}
-	if !found {
-		return fmt.Errorf("free key %#08x: %w", c.Key(), ErrUnknownKey)
+	slot := t.pool.take(r)
+	if t.device != nil && r.suitsDevice() {
+		return 0, t.device.newRequest(slot, r), nil
 	}
-	return err
-}
-
-// Spend records that a datagram which names key has reached the owner's socket.
-// It frees the region if that is use-once, and reports whether it did.
-func (t *Table) Spend(owner uint16, key uint32) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	found, _ := t.release(key, func(r *region) bool { return r.owner == owner && r.useOnce })
-	return found
-}
-
-// release frees the live region with that key, if it matches.
-func (t *Table) release(key uint32, matches func(*region) bool) (found bool, err error) {
-	if t.config.Lazy {
-		e, ok := t.index.Get(entry{key: key})
-		if !ok || t.pool.slots[e.slot].state != live || !matches(&t.pool.slots[e.slot]) {
-			return false, nil
-		}
-		t.pool.markDirty(e.slot)
-		if t.flushDue() {
-			t.flush()
-		}
-		return true, nil
-	}
-	// Nearly every release matches, so one search is saved by deleting first.
-	e, ok := t.index.Delete(entry{key: key})
-	if !ok {
-		return false, nil
-	}
-	if !matches(&t.pool.slots[e.slot]) {
-		t.index.ReplaceOrInsert(e)
-		return false, nil
-	}
-	return true, t.recycle(e.slot)
-}
-
-// FreeAll frees the owner's regions, and returns when their keys are dead.
-func (t *Table) FreeAll(owner uint16) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.index.Len() == 0 {
-		return
-	}
-	for slot := range t.pool.slots {
-		if r := &t.pool.slots[slot]; r.state == live && r.owner == owner {
-			t.pool.markDirty(uint32(slot))
+	for {
+		if cookie := Cookie(t.random.Uint64() >> domainBits); t.publish(slot, cookie) {
+			return cookie, request{}, nil
 		}
 	}
-	t.flush()
 }
 
-// Flush invalidates the keys of all dirty regions.
-func (t *Table) Flush() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.flush()
+// publish makes a reserved region live, unless the cookie's key is taken. It needs mu.
+func (t *Table) publish(slot uint32, cookie Cookie) bool {
+	if cookie.Key() == 0 {
+		return false
+	}
+	// Collisions are so rare that undoing one beats searching twice.
+	if other, taken := t.index.ReplaceOrInsert(entry{cookie.Key(), slot}); taken {
+		t.index.ReplaceOrInsert(other)
+		return false
+	}
+	t.pool.activate(slot, cookie)
+	return true
 }
 
 // Owns reports whether c names a live region of the owner.

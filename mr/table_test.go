@@ -45,7 +45,7 @@ func wantError(t *testing.T, err, want error, words string) {
 }
 
 func TestBadRegistrationsAreRefused(t *testing.T) {
-	table := NewTable(Config{MaxPinnedBytes: 100})
+	table, memory := NewTable(Config{MaxPinnedBytes: 100}), sparse(t, maxRegionSize+1)
 	for _, bad := range []struct {
 		size   int
 		access Access
@@ -53,14 +53,16 @@ func TestBadRegistrationsAreRefused(t *testing.T) {
 		words  string
 	}{
 		{0, RemoteRead, syscall.EINVAL, "at least 1"},
-		{maxRegionSize + 1, RemoteRead, syscall.EMSGSIZE, "1048576"},
+		{maxRegionSize + 1, RemoteRead, syscall.EMSGSIZE, "4294967295"},
 		{101, RemoteRead, syscall.ENOMEM, "limited to 100"},
 		{1, 0, syscall.EINVAL, "RemoteRead"},
-		{1, 4, syscall.EINVAL, "RemoteRead"},
+		{1, 8, syscall.EINVAL, "RemoteRead"},
 	} {
-		_, err := table.Register(1, make([]byte, bad.size), bad.access, false)
+		_, err := table.Register(1, memory[:bad.size], bad.access, false)
 		wantError(t, err, bad.want, bad.words)
 	}
+	_, err := table.Register(1, memory[4:][:16], RemoteRead|RemoteAtomic, false)
+	wantError(t, err, syscall.EINVAL, "4 bytes past a multiple of 8")
 }
 
 func TestPoolIsFittedToWhatTheDeviceGrants(t *testing.T) {
@@ -176,8 +178,8 @@ func TestRacingReleasesFreeOnce(t *testing.T) {
 }
 
 func TestOldCookieDoesNotReachRecycledKey(t *testing.T) {
-	memory := make([]byte, maxRegionSize)
-	for _, size := range []int{1, 8192, maxRegionSize - 4096, maxRegionSize} {
+	memory := make([]byte, 1<<20)
+	for _, size := range []int{1, 8192, 1<<20 - 4096, 1 << 20} {
 		table, device := onDevice(t, Config{})
 		device.rotate = true
 		var old []Cookie
@@ -204,5 +206,46 @@ func TestRegionsListsRangesAcrossBatches(t *testing.T) {
 		if got := table.Regions(all[7].Key, all[6+count].Key); len(got) != count || got[0].Key != all[7].Key {
 			t.Errorf("a range of %d keys gave %d", count, len(got))
 		}
+	}
+}
+
+// sparse returns memory that costs nothing until it is touched.
+func sparse(t *testing.T, size int) []byte {
+	t.Helper()
+	memory, err := unix.Mmap(-1, 0, size, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = unix.Munmap(memory) })
+	return memory
+}
+
+func TestDeviceHoldsOnlyKeysThatSuitIt(t *testing.T) {
+	memory := sparse(t, maxRegionSize)
+	table, device := onDevice(t, Config{MaxPinnedBytes: maxRegionSize})
+	for _, c := range []struct {
+		buf      []byte
+		access   Access
+		onDevice bool
+	}{
+		{memory[:128<<20], RemoteWrite, true},
+		{memory[:256<<20], RemoteRead, true},
+		{memory[1:][:256<<20], RemoteRead, false},
+		{memory, RemoteRead, false},
+		{memory[:8], RemoteAtomic, false},
+		{memory[:8], RemoteAtomic | RemoteRead, true},
+	} {
+		cookie, err := table.Register(1, c.buf, c.access, false)
+		if err != nil {
+			t.Fatal(err)
+		}
+		last := cookie + Cookie(len(c.buf)-1)<<32
+		if (cookie.Domain() != 0) != c.onDevice || device.reaches(last, 1) != c.onDevice || c.onDevice && last.Domain() != table.Domain() {
+			t.Errorf("%d bytes with rights %d: cookie %#x in domain %d", len(c.buf), c.access, cookie, table.Domain())
+		}
+		if end, err := table.Resolve(1, cookie, uint64(len(c.buf)-8), 8, c.access); err != nil || &end[7] != &c.buf[len(c.buf)-1] {
+			t.Errorf("the end of %d bytes: %v", len(c.buf), err)
+		}
+		mustFree(t, table, cookie)
 	}
 }
