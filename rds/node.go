@@ -216,7 +216,9 @@ func (n *Node) bind(number uint16) (*Socket, error) {
 		return nil, err
 	}
 	n.sockets++
-	return newSocket(port, n.socketClosed), nil
+	s := newSocket(port, n.socketClosed)
+	s.regions = n.engine.Regions()
+	return s, nil
 }
 
 func (n *Node) socketClosed() {

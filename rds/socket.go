@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
 )
@@ -17,7 +18,9 @@ type Socket struct {
 	port endpoint.Port
 	// embedded is port, if its node is in this process.
 	embedded *engine.Port
-	local    Addr
+	// regions is the table of that node.
+	regions *mr.Table
+	local   Addr
 	// remote is nil unless the socket is connected.
 	remote atomic.Pointer[Addr]
 	// sources spares ReadFrom an allocation for each datagram.

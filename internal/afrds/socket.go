@@ -7,7 +7,6 @@ package afrds
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -188,7 +187,7 @@ func (s *Socket) Close() error {
 }
 
 // SetWriteBuffer sets the send limit in payload bytes. Without CAP_NET_ADMIN
-// the kernel silently caps it at net.core.wmem_max; see [Socket.Buffers].
+// the kernel silently caps it at net.core.wmem_max.
 func (s *Socket) SetWriteBuffer(bytes int) error {
 	return s.setBuffer(unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, bytes)
 }
@@ -206,17 +205,6 @@ func (s *Socket) setBuffer(forced, capped, bytes int) error {
 		}
 		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, capped, bytes)
 	})
-}
-
-// Buffers returns the limits in force, in payload bytes.
-func (s *Socket) Buffers() (send, receive int, err error) {
-	err = s.control("read buffer sizes", func(fd int) error {
-		var sendErr, receiveErr error
-		send, sendErr = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
-		receive, receiveErr = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
-		return errors.Join(sendErr, receiveErr)
-	})
-	return send / 2, receive / 2, err
 }
 
 // CancelSentTo drops this socket's unacknowledged datagrams to addr.

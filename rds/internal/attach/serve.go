@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 
+	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
 )
 
@@ -68,7 +69,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	case opConnect:
 		return port.Connect(to)
 	case opSet:
-		return s.proxy.Set(c.option, int64(c.value))
+		return s.set(c.option, int64(c.value))
 	case opShareArena:
 		fd, err := s.nextDescriptor()
 		if err != nil {
@@ -92,6 +93,20 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 		s.vacate()
 		return err
 	}
+}
+
+func (s *session) set(option endpoint.Option, value int64) error {
+	switch port := s.proxy.Port; option {
+	case endpoint.Owner:
+		port.SetPID(int(value))
+	case endpoint.CheckRegion:
+		if !s.server.node.Regions().Owns(port.Addr().Port(), mr.Cookie(value)) {
+			return mr.ErrUnknownKey
+		}
+	default:
+		return s.proxy.Set(option, value)
+	}
+	return nil
 }
 
 func (s *session) transferOf(c *call) *endpoint.Transfer {

@@ -73,6 +73,12 @@ const (
 	CongestionMonitor                   // 0 or 1
 )
 
+// These options are answered by whoever holds the port, and never reach the engine.
+const (
+	Owner       Option = iota + 128 // a process id
+	CheckRegion                     // a cookie; sets nothing, and fails unless the region is live
+)
+
 // Payload is the memory of one datagram: Data, then each of More.
 type Payload struct {
 	Data []byte
