@@ -14,7 +14,7 @@ import (
 // key is dead when Free returns, even if it returns [ErrUnknownKey] because the
 // region was spent or freed before.
 func (t *Table) Free(owner uint16, c Cookie, invalidate bool) error {
-	found, key, flush := t.release(c.Key(), func(r *region) bool { return r.owner == owner && r.cookie == c })
+	found, key, flush := t.release(c.Key(), false, func(r *region) bool { return r.owner == owner && r.cookie == c })
 	if flush || invalidate && t.config.Lazy {
 		t.flush()
 	}
@@ -43,7 +43,7 @@ func (t *Table) Spend(owner uint16, key uint32) bool {
 // rest: it blocks until the key is dead or, in a lazy table, until the flush that
 // has become due is done. It may be set even if another call freed the region first.
 func (t *Table) Retire(owner uint16, key uint32) (spent bool, invalidate func()) {
-	spent, held, flush := t.release(key, func(r *region) bool { return r.owner == owner && r.useOnce })
+	spent, held, flush := t.release(key, true, func(r *region) bool { return r.owner == owner && r.useOnce })
 	switch {
 	case flush:
 		return spent, t.Flush
@@ -53,22 +53,46 @@ func (t *Table) Retire(owner uint16, key uint32) (spent bool, invalidate func())
 	return spent, nil
 }
 
+// OnSpend has f called with the cookie of each use-once region of the owner that
+// is spent, once its key is dead or, in a lazy table, at once. Nil removes it. The
+// table is locked during the call, so f must be quick and must not use the table.
+func (t *Table) OnSpend(owner uint16, f func(Cookie)) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.onSpend[owner] = f; f == nil {
+		delete(t.onSpend, owner)
+	}
+}
+
+// announce tells r's owner, once, if r was spent. It needs mu.
+func (t *Table) announce(r *region) {
+	if f := t.onSpend[r.owner]; f != nil && r.spent {
+		f(r.cookie)
+	}
+	r.spent = false
+}
+
 // release frees the live region with that key, if it matches. It leaves its
 // caller a key to invalidate, or a flush to finish, or neither.
-func (t *Table) release(key uint32, matches func(*region) bool) (found bool, _ *deviceKey, flush bool) {
+func (t *Table) release(key uint32, spend bool, matches func(*region) bool) (found bool, _ *deviceKey, flush bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	e, ok := t.index.Get(entry{key: key})
 	if !ok || !matches(&t.pool.slots[e.slot]) {
 		return false, nil, false
 	}
-	switch r := &t.pool.slots[e.slot]; {
-	case !t.config.Lazy && r.state == live:
-		return true, t.condemn(e.slot), false
-	case !t.config.Lazy:
-		return false, r.key, false
-	case r.state != live:
+	r := &t.pool.slots[e.slot]
+	switch {
+	case r.state != live && t.config.Lazy:
 		return false, nil, false
+	case r.state != live:
+		return false, r.key, false
+	}
+	if r.spent = spend; r.key == nil || t.config.Lazy {
+		t.announce(r)
+	}
+	if !t.config.Lazy {
+		return true, t.condemn(e.slot), false
 	}
 	t.pool.markDirty(e.slot)
 	due := t.pool.dirtyCount() >= t.limit()/5 || t.pool.dirtyBytes >= t.config.MaxPinnedBytes/4
@@ -160,6 +184,7 @@ func (t *Table) invalidate(key *deviceKey) error {
 			key.err = fmt.Errorf("invalidate key %#08x: %w", r.cookie.Key(), err)
 		}
 		if r.state == dying {
+			t.announce(r)
 			t.remove(key.slot)
 		} else {
 			r.key = nil

@@ -105,3 +105,31 @@ func TestRegistrationOutlivesItsDevice(t *testing.T) {
 		}
 	})
 }
+
+func TestOwnerHearsOfASpentRegionWhenItsKeyIsDead(t *testing.T) {
+	buf := make([]byte, 64)
+	for _, lazy := range []bool{false, true} {
+		for _, access := range []Access{RemoteRead, RemoteAtomic} {
+			table, device := onDevice(t, Config{Lazy: lazy})
+			var heard []Cookie
+			table.OnSpend(1, func(c Cookie) {
+				if heard = append(heard, c); !lazy && device.reaches(c, 1) {
+					t.Error("the key is still alive")
+				}
+			})
+			spend := func(owner uint16) Cookie {
+				cookie, _ := table.Register(owner, buf, access, true)
+				table.Spend(owner, cookie.Key())
+				return cookie
+			}
+			want := spend(1)
+			spend(2)
+			mustFree(t, table, mustRegister(t, table, buf))
+			table.Flush()
+			table.OnSpend(1, nil)
+			if spend(1); len(heard) != 1 || heard[0] != want {
+				t.Errorf("lazy %t, rights %d: heard of %#x, want %#x", lazy, access, heard, want)
+			}
+		}
+	}
+}

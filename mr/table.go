@@ -45,12 +45,13 @@ type Table struct {
 	epoch  time.Time
 
 	// mu guards the fields below, and is never held while a device works.
-	mu     sync.Mutex
-	index  *btree.BTreeG[entry] // live, dirty and dying regions
-	pool   pool
-	device *device // nil if keys are made in software
-	domain uint8   // of the latest device, so that the next one differs
-	random *rand.Rand
+	mu      sync.Mutex
+	index   *btree.BTreeG[entry] // live, dirty and dying regions
+	pool    pool
+	device  *device // nil if keys are made in software
+	domain  uint8   // of the latest device, so that the next one differs
+	random  *rand.Rand
+	onSpend map[uint16]func(Cookie) // by owner
 }
 
 // entry holds no pointer, so the collector never scans the tree.
@@ -78,6 +79,7 @@ type region struct {
 	owner   uint16
 	access  Access
 	useOnce bool
+	spent   bool // and its owner is yet to be told
 	state   state
 }
 
@@ -88,11 +90,12 @@ func NewTable(config Config) *Table {
 	var seed [32]byte
 	_, _ = cryptorand.Read(seed[:]) // never fails
 	return &Table{
-		config: config,
-		epoch:  time.Now(),
-		index:  btree.NewG(treeDegree, func(a, b entry) bool { return a.key < b.key }),
-		pool:   pool{dying: map[*deviceKey]struct{}{}},
-		random: rand.New(rand.NewChaCha8(seed)), //nolint:gosec // ChaCha8 with a secret seed is unpredictable
+		config:  config,
+		epoch:   time.Now(),
+		index:   btree.NewG(treeDegree, func(a, b entry) bool { return a.key < b.key }),
+		pool:    pool{dying: map[*deviceKey]struct{}{}},
+		onSpend: map[uint16]func(Cookie){},
+		random:  rand.New(rand.NewChaCha8(seed)), //nolint:gosec // ChaCha8 with a secret seed is unpredictable
 	}
 }
 
