@@ -96,6 +96,9 @@ type Config struct {
 	// SharedGroup is the name or number of a group whose members may attach
 	// and read the node's state, as its own user and root always may.
 	SharedGroup string
+	// SharedDir is a directory in which a Shared node also has a socket file, for
+	// programs in containers that name it in GORDS_CONTROL_DIR.
+	SharedDir string
 	// MaxAttached limits the sockets of other processes. The default is 1,024.
 	MaxAttached int
 	// AttachEmbedded lets [Config.Listen] attach to another program's node even
@@ -115,6 +118,9 @@ func (c *Config) validate(ip netip.Addr) error {
 	if c.PeerTimeout != 0 && c.PeerTimeout < minPeerTimeout {
 		return endpoint.Errorf(syscall.EINVAL, "Config.PeerTimeout is %v, in which no peer can answer; give at least %v, such as 10s",
 			c.PeerTimeout, minPeerTimeout)
+	}
+	if c.SharedDir != "" && !c.Shared {
+		return endpoint.Errorf(syscall.EINVAL, "Config.SharedDir serves only a node that is shared; set Config.Shared")
 	}
 	return c.validateAccess(ip)
 }

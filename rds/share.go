@@ -60,8 +60,8 @@ func nameOwner(addr netip.AddrPort, err error) error {
 	case findErr != nil:
 		return err
 	case owner.Daemon:
-		return endpoint.Errorf(syscall.EADDRINUSE, "%v belongs to %v, which runs as uid %d; stop it, or share it through Listen (%v)",
-			addr.Addr(), owner, owner.UID, control.ErrUntrusted)
+		return endpoint.Errorf(syscall.EADDRINUSE, "%v belongs to %v, which runs as %s; stop it, or share it through Listen (%v)",
+			addr.Addr(), owner, owner.User(), control.ErrUntrusted)
 	}
 	return endpoint.Errorf(syscall.EADDRINUSE,
 		"%v belongs to %v; use another address, or run rdsd on this one so that programs can share it", addr.Addr(), owner)
@@ -86,7 +86,7 @@ func (n *Node) prepareSharing(c *Config, groups []int) {
 	n.logger = cmp.Or(c.Logger, zap.NewNop())
 	n.attached = attach.NewServer(n.engine, cmp.Or(c.MaxAttached, attach.DefaultLimit), n.logger)
 	n.service = control.Service[StateQuery, NodeState]{
-		Addr: c.nodeAddr(n.ip), Daemon: c.Shared, Groups: groups,
+		Addr: c.nodeAddr(n.ip), Daemon: c.Shared, Groups: groups, Dir: c.SharedDir,
 		State: n.State, Attach: n.attached.Attach,
 		Reset: func(peer netip.Addr, tos uint8) error { return n.engine.Reset(peer.Unmap(), tos) },
 	}

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"os"
@@ -26,7 +27,8 @@ var (
 	ErrFrozen error = errorf(syscall.ETIMEDOUT, "does not answer; it is stopped, in a debugger or starved of CPU")
 	// ErrUntrusted means that the caller will not attach to a node of that user.
 	ErrUntrusted error = errorf(syscall.EACCES,
-		"a program attaches only to a node of its own user, of root, or of a system account whose group it is in")
+		"a program attaches only to a node of its own user, of root, or of a system account whose group it is in; "+
+			"name another user in "+trustEnv+", or the directory of rdsd --control-dir in "+dirEnv)
 )
 
 func frozen(node Node) error { return fmt.Errorf("%v %w", node, ErrFrozen) }
@@ -39,11 +41,18 @@ func frozen(node Node) error { return fmt.Errorf("%v %w", node, ErrFrozen) }
 // with [ErrNoNode] if the node has gone, and with EACCES if it is another
 // user's. All text in the result is the other process's: see [Printable].
 func State[S, Q any](ctx context.Context, node Node, query Q) (state S, err error) {
+	state, _, err = Snapshot[S](ctx, node, query)
+	return state, err
+}
+
+// Snapshot is [State] that also returns the owners of attached ports, for [PIDs].
+func Snapshot[S, Q any](ctx context.Context, node Node, query Q) (state S, owners Owners, err error) {
 	encoded, err := json.Marshal(query)
 	if err != nil {
-		return state, err
+		return state, nil, err
 	}
-	return ask[S](ctx, node, request{Op: opState, Query: encoded})
+	answer, err := ask[S](ctx, node, request{Op: opState, Query: encoded})
+	return answer.Result, answer.Owners, err
 }
 
 // Reset makes a node break its link to a peer. With no such link up, the error
@@ -53,7 +62,7 @@ func Reset(ctx context.Context, node Node, peer netip.Addr, tos uint8) error {
 	return err
 }
 
-func ask[T any](ctx context.Context, node Node, r request) (result T, err error) {
+func ask[T any](ctx context.Context, node Node, r request) (result reply[T], err error) {
 	conn, _, err := connect(node)
 	if err != nil {
 		return result, err
@@ -71,6 +80,18 @@ func ask[T any](ctx context.Context, node Node, r request) (result T, err error)
 // no daemon, of another program's node. It returns the port that was bound and
 // the connection, which from now on speaks the given layout of shared memory.
 func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool) (*net.UnixConn, Node, uint16, error) {
+	// A burst of callers is no reason to fail, since each takes the node only a moment.
+	giveUp := time.Now().Add(conversationTimeout)
+	for pause := time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
+		conn, node, bound, err := attachOnce(addr, request{Op: opAttach, Port: port, Layout: layout, Process: ownProcess()}, embedded)
+		if !errors.Is(err, syscall.EAGAIN) && !errors.Is(err, errBacklog) || time.Now().After(giveUp) {
+			return conn, node, bound, err
+		}
+		time.Sleep(pause + rand.N(pause))
+	}
+}
+
+func attachOnce(addr netip.AddrPort, r request, embedded bool) (*net.UnixConn, Node, uint16, error) {
 	node := Node{Addr: addr, Daemon: true}
 	conn, peer, err := connect(node)
 	if embedded && errors.Is(err, ErrNoNode) {
@@ -82,12 +103,9 @@ func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool) (*net.U
 	}
 	node.PID, node.UID = peer.pid, peer.uid
 
-	var result attached
-	// Root's tools reach every user's embedded node, as they were asked to.
-	if self := ownCredentials(); self.trusts(peer) || self.uid == 0 && !node.Daemon {
-		result, err = converse[attached](conn, node, request{Op: opAttach, Port: port, Layout: layout}, conversationTimeout)
-	} else {
-		err = fmt.Errorf("%v runs as uid %d, and %w", node, node.UID, ErrUntrusted)
+	var answer reply[attached]
+	if err = checkTrust(conn, node, peer); err == nil {
+		answer, err = converse[attached](conn, node, r, conversationTimeout)
 	}
 	if err == nil {
 		err = conn.SetDeadline(time.Time{})
@@ -96,10 +114,33 @@ func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool) (*net.U
 		conn.Close()
 		return nil, node, 0, err
 	}
-	return conn, node, result.Port, nil
+	return conn, node, answer.Result.Port, nil
 }
 
-func converse[T any](conn net.Conn, node Node, r request, patience time.Duration) (result T, err error) {
+func checkTrust(conn *net.UnixConn, node Node, peer credentials) error {
+	named, err := namedUsers()
+	if err != nil {
+		return err
+	}
+	self := ownCredentials()
+	// Root's tools reach every user's embedded node, as they were asked to.
+	if self.trusts(peer, named) || self.uid == 0 && !node.Daemon && peer.uid != unknownID {
+		return nil
+	}
+	if peer.uid == unknownID {
+		_ = conn.SetDeadline(time.Now().Add(conversationTimeout)) // the connection is open
+		uid, err := greetedAs(conn)
+		if err != nil {
+			return frozen(node)
+		}
+		if uid == self.uid {
+			return nil
+		}
+	}
+	return fmt.Errorf("%v runs as %s, and %w", node, node.User(), ErrUntrusted)
+}
+
+func converse[T any](conn net.Conn, node Node, r request, patience time.Duration) (result reply[T], err error) {
 	reader := bufio.NewReaderSize(conn, maxRequest)
 	_ = conn.SetDeadline(time.Now().Add(patience)) // on a closed connection the read fails too
 	if _, err = readReply[nothing](reader, maxRequest); err == nil {
@@ -122,7 +163,7 @@ func converse[T any](conn net.Conn, node Node, r request, patience time.Duration
 	}
 }
 
-func readReply[T any](reader *bufio.Reader, limit int) (result T, err error) {
+func readReply[T any](reader *bufio.Reader, limit int) (result reply[T], err error) {
 	line, err := readLine(reader, limit)
 	if err != nil {
 		return result, err
@@ -134,5 +175,5 @@ func readReply[T any](reader *bufio.Reader, limit int) (result T, err error) {
 	if r.Error != nil {
 		return result, r.Error
 	}
-	return r.Result, nil
+	return r, nil
 }

@@ -11,6 +11,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -147,9 +148,12 @@ func TestWhoIsAdmittedAndTrusted(t *testing.T) {
 		"user calls root":          {user(0, 0), user(1000, 1000), nil, false, true},
 		"member calls a service":   {user(990, 50), user(1000, 1000, 50), []int{50}, true, true},
 		"stranger calls a service": {user(990, 50), user(1000, 1000), []int{50}, false, false},
+		"user is named":            {user(1002, 1002), user(1000, 50), []int{50}, true, true},
+		"node is unmapped":         {user(unknownID, 50), user(0, 50), nil, true, false},
+		"caller is unmapped":       {user(65534, 65534), user(unknownID, unknownID), []int{65534}, false, false},
 		"users share a group":      {user(1001, 100), user(1000, 100), []int{100}, true, false},
 	} {
-		if admits, trusted := c.node.admits(c.caller, c.groups), c.caller.trusts(c.node); admits != c.admits || trusted != c.trusted {
+		if admits, trusted := c.node.admits(c.caller, c.groups), c.caller.trusts(c.node, []int{1002}); admits != c.admits || trusted != c.trusted {
 			t.Errorf("%s: admitted %v, trusted %v", name, admits, trusted)
 		}
 	}
@@ -233,6 +237,29 @@ func TestSilentCallersAreBoundedAndDoNotDelayClose(t *testing.T) {
 	if err := say(t, node, ""); !errors.Is(err, syscall.EAGAIN) || counter(server, "control_busy") != 1 {
 		t.Errorf("one more caller got %v", err)
 	}
+}
+
+func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
+	service, release := testService(t), make(chan struct{})
+	service.Attach = func(uint16, int, int) (uint16, func(*net.UnixConn), error) {
+		<-release
+		return 7, func(conn *net.UnixConn) { conn.Close() }, nil
+	}
+	server, node := start(t, service)
+	var callers sync.WaitGroup
+	defer callers.Wait()
+	defer close(release)
+	for range maxConversations + 20 {
+		callers.Go(func() {
+			conn, _, _, err := Attach(node.Addr, 0, 1, true)
+			if err != nil {
+				t.Error(err)
+				return
+			}
+			conn.Close()
+		})
+	}
+	testnet.WaitFor(t, "a caller to be turned away", func() bool { return counter(server, "control_busy") > 0 })
 }
 
 func TestSilentCallerTimesOutButAttachedOneDoesNot(t *testing.T) {

@@ -1,28 +1,58 @@
 package control
 
 import (
+	"cmp"
 	"errors"
 	"net"
 	"os"
-	"slices"
+	"strconv"
+	"strings"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// firstOrdinaryUser is where the accounts of people start, by convention. Only
-// root can make one below it.
-const firstOrdinaryUser = 1000
+// unknownID stands for a user or group that this process's user namespace cannot
+// name. The kernel gives all those one number, which must match nobody.
+const unknownID = -1
+
+var overflowUID, overflowGID = overflowID("uid"), overflowID("gid")
+
+// overflowID returns a function for that number, or for unknownID if the
+// namespace names everybody.
+func overflowID(kind string) func() int {
+	return sync.OnceValue(func() int {
+		if table, _ := os.ReadFile("/proc/self/" + kind + "_map"); strings.HasSuffix(string(table), " 4294967295\n") {
+			return unknownID
+		}
+		text, _ := os.ReadFile("/proc/sys/kernel/overflow" + kind)
+		id, _ := strconv.Atoi(strings.TrimSpace(string(text)))
+		return cmp.Or(id, 65534)
+	})
+}
+
+func knownUser(uid uint32) int  { return knownID(uid, overflowUID()) }
+func knownGroup(gid uint32) int { return knownID(gid, overflowGID()) }
+
+func knownID(id uint32, overflow int) int {
+	if int(id) == overflow {
+		return unknownID
+	}
+	return int(id)
+}
 
 // credentials are what the kernel recorded of a process when it connected or listened.
 type credentials struct {
 	pid, uid int
 	groups   []int // the primary one first
+	// inControlDir means that it is a node which was reached through dirEnv.
+	inControlDir bool
 }
 
 func ownCredentials() credentials {
 	groups, _ := os.Getgroups() // a failure only narrows whom we trust
-	return credentials{os.Getpid(), os.Geteuid(), append([]int{os.Getegid()}, groups...)}
+	return credentials{pid: os.Getpid(), uid: os.Geteuid(), groups: append([]int{os.Getegid()}, groups...)}
 }
 
 func peerCredentials(conn *net.UnixConn) (c credentials, err error) {
@@ -33,7 +63,7 @@ func peerCredentials(conn *net.UnixConn) (c credentials, err error) {
 	controlErr := raw.Control(func(fd uintptr) {
 		var peer *unix.Ucred
 		if peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-			c = credentials{int(peer.Pid), int(peer.Uid), append([]int{int(peer.Gid)}, peerGroups(fd)...)}
+			c = credentials{pid: int(peer.Pid), uid: knownUser(peer.Uid), groups: append([]int{knownGroup(peer.Gid)}, peerGroups(fd)...)}
 		}
 	})
 	return c, errors.Join(controlErr, err)
@@ -55,21 +85,8 @@ func peerGroups(fd uintptr) []int {
 		}
 		groups := make([]int, size/4)
 		for i := range groups {
-			groups[i] = int(ids[i])
+			groups[i] = knownGroup(ids[i])
 		}
 		return groups
 	}
-}
-
-// admits reports whether a node that runs as c serves the caller.
-func (c credentials) admits(caller credentials, groups []int) bool {
-	return caller.uid == 0 || caller.uid == c.uid ||
-		slices.ContainsFunc(groups, func(group int) bool { return slices.Contains(caller.groups, group) })
-}
-
-// trusts reports whether a program that runs as c may hand its traffic and memory
-// to a node. Anybody can take an abstract name, so the name proves nothing.
-func (c credentials) trusts(node credentials) bool {
-	return node.uid == 0 || node.uid == c.uid ||
-		node.uid < firstOrdinaryUser && (c.uid == 0 || slices.Contains(c.groups, node.groups[0]))
 }

@@ -24,6 +24,8 @@ const (
 // ErrNoNode means that no node serves an address in this network namespace.
 var ErrNoNode error = errorf(syscall.ECONNREFUSED, "no gords node runs on that address; start its program, or rdsd")
 
+var errBacklog = errors.New("its queue of callers is full")
+
 // Node is a node in this network namespace.
 type Node struct {
 	// Addr is its IP address and the TCP port of its links.
@@ -32,7 +34,7 @@ type Node struct {
 	Daemon bool
 	// PID is 0 if the process is outside the caller's PID namespace.
 	PID int
-	// UID is -1 if it is not known.
+	// UID is -1 if it is not known, or not in the caller's user namespace.
 	UID int
 }
 
@@ -45,18 +47,40 @@ func (n Node) socketName() string {
 
 // String describes the node's process for an error message.
 func (n Node) String() string {
-	if n.Daemon {
+	switch {
+	case n.Daemon && n.PID == 0:
+		return "rdsd (whose pid is hidden from here)"
+	case n.Daemon:
 		return fmt.Sprintf("rdsd (pid %d)", n.PID)
+	case n.PID == 0:
+		return "the node of a process that is hidden from here"
 	}
 	return fmt.Sprintf("the node of pid %d", n.PID)
 }
 
-// Discover lists the nodes in this network namespace by address. It waits for
+// User describes the node's user for an error message.
+func (n Node) User() string { return describeUser(n.UID) }
+
+func describeUser(uid int) string {
+	if uid == unknownID {
+		return "a user from outside the user namespace"
+	}
+	return fmt.Sprintf("uid %d", uid)
+}
+
+// Discover lists the nodes in this network namespace, and those in the directory
+// that the operator named, by address. It waits for
 // none of them, so frozen ones and those of other users are listed too.
 func Discover() ([]Node, error) {
 	listeners, err := readListeners()
 	if err != nil {
 		return nil, err
+	}
+	files, _ := os.ReadDir(os.Getenv(dirEnv)) // there may be none
+	for _, file := range files {
+		if addr, err := netip.ParseAddrPort(file.Name()); err == nil && Printable(file.Name()) == file.Name() {
+			listeners[Node{Addr: addr, Daemon: true}] += "" // it may be listed already
+		}
 	}
 	var nodes []Node
 	for node := range listeners {
@@ -86,7 +110,7 @@ func identify(node Node) (Node, error) {
 	conn, peer, err := connect(node)
 	if errors.Is(err, ErrFrozen) {
 		listeners, _ := readListeners() // without them the pid stays unknown
-		node.PID, node.UID = holderOf(listeners[node]), -1
+		node.PID, node.UID = holderOf(listeners[node]), unknownID
 		return node, nil
 	}
 	if err != nil {
@@ -97,12 +121,24 @@ func identify(node Node) (Node, error) {
 }
 
 func connect(node Node) (*net.UnixConn, credentials, error) {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: node.socketName()})
+	if dir := os.Getenv(dirEnv); dir != "" && node.Daemon {
+		if conn, peer, err := connectTo(node.pathIn(dir), node); !errors.Is(err, ErrNoNode) {
+			peer.inControlDir = true
+			return conn, peer, err
+		}
+	}
+	return connectTo(node.socketName(), node)
+}
+
+func connectTo(name string, node Node) (*net.UnixConn, credentials, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: name})
 	switch {
-	case errors.Is(err, syscall.ECONNREFUSED):
+	case errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT):
 		return nil, credentials{}, ErrNoNode
-	case errors.Is(err, syscall.EAGAIN): // frozen for so long that its backlog is full
-		return nil, credentials{}, frozen(node)
+	case errors.Is(err, syscall.EAGAIN): // frozen for so long that its backlog is full, or besieged
+		return nil, credentials{}, fmt.Errorf("%w (%w)", frozen(node), errBacklog)
+	case outOfDescriptors(err):
+		return nil, credentials{}, fmt.Errorf("this process is out of file descriptors (raise its ulimit -n): %w", err)
 	case err != nil:
 		return nil, credentials{}, err
 	}

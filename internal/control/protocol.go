@@ -45,8 +45,9 @@ type request struct {
 	Peer netip.Addr `json:"peer,omitzero"`
 	TOS  uint8      `json:"tos,omitempty"`
 
-	Port   uint16 `json:"port,omitempty"`
-	Layout int    `json:"layout,omitempty"`
+	Port    uint16  `json:"port,omitempty"`
+	Layout  int     `json:"layout,omitempty"`
+	Process Process `json:"process,omitzero"`
 }
 
 // reply is also the greeting, which has no result.
@@ -54,6 +55,12 @@ type reply[T any] struct {
 	Version int    `json:"version"`
 	Error   *Error `json:"error,omitempty"`
 	Result  T      `json:"result,omitzero"`
+	Owners  Owners `json:"owners,omitempty"`
+}
+
+func greeting(refusal *Error) []byte {
+	line, _ := json.Marshal(reply[nothing]{Version: version, Error: refusal}) // it holds nothing that could fail
+	return append(line, '\n')
 }
 
 type nothing struct{}

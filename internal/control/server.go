@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -20,6 +19,8 @@ const (
 	maxConversations = 256
 	// maxSnapshots bounds the memory held for callers that read slowly.
 	maxSnapshots = 4
+	// slotPatience is how long callers queue while no conversation ends.
+	slotPatience = 500 * time.Millisecond
 	// acceptPause keeps a process with no descriptors left from spinning.
 	acceptPause = 50 * time.Millisecond
 )
@@ -31,6 +32,8 @@ type Service[Q, S any] struct {
 	Daemon bool
 	// Groups are admitted beside the node's own user and root.
 	Groups []int
+	// Dir, if set, gets a socket too, for programs in other namespaces.
+	Dir string
 
 	State func(Q) S
 	Reset func(peer netip.Addr, tos uint8) error
@@ -41,9 +44,9 @@ type Service[Q, S any] struct {
 
 // Server is the control socket of one node.
 type Server struct {
-	listener *net.UnixListener
-	admits   func(credentials) bool
-	timeout  time.Duration // of a conversation
+	listeners []*listener
+	admits    func(credentials) bool
+	timeout   time.Duration // of a conversation
 	// answer reports whether it gave the connection away.
 	answer func(conn *net.UnixConn, r request, pid int) (kept bool)
 
@@ -52,7 +55,11 @@ type Server struct {
 	running sync.WaitGroup
 
 	conversations, snapshots chan struct{}
-	denied, malformed, busy  atomic.Uint64
+	// jammed means that a caller has waited in vain for a conversation to end.
+	jammed   atomic.Bool
+	attached attachments
+
+	denied, malformed, busy, exhausted atomic.Uint64
 }
 
 // Listen serves a node's control socket until the server is closed.
@@ -62,18 +69,30 @@ func Listen[Q, S any](service Service[Q, S]) (*Server, error) {
 }
 
 func listen[Q, S any](service Service[Q, S], timeout time.Duration, admits func(credentials) bool) (*Server, error) {
-	name := Node{Addr: service.Addr, Daemon: service.Daemon}.socketName()
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: name})
+	node := Node{Addr: service.Addr, Daemon: service.Daemon}
+	abstract, err := listenAt(node.socketName())
 	if err != nil {
-		return nil, fmt.Errorf("open the control socket: %w", err)
+		return nil, err
+	}
+	listeners := []*listener{abstract}
+	if service.Dir != "" {
+		inDir, err := listenIn(service.Dir, node)
+		if err != nil {
+			abstract.close()
+			abstract.spare.Close()
+			return nil, err
+		}
+		listeners = append(listeners, inDir)
 	}
 	s := &Server{
-		listener: listener, admits: admits, timeout: timeout,
+		listeners: listeners, admits: admits, timeout: timeout,
 		conversations: make(chan struct{}, maxConversations), snapshots: make(chan struct{}, maxSnapshots),
 	}
 	s.answer = func(conn *net.UnixConn, r request, pid int) bool { return service.answer(s, conn, r, pid) }
 	s.ctx, s.cancel = context.WithCancel(context.Background())
-	s.running.Go(s.accept)
+	for _, l := range listeners {
+		s.running.Go(func() { s.accept(l) })
+	}
 	return s, nil
 }
 
@@ -82,60 +101,87 @@ func (s *Server) AddCounters(counters map[string]uint64) {
 	counters["control_denied"] = s.denied.Load()
 	counters["control_malformed"] = s.malformed.Load()
 	counters["control_busy"] = s.busy.Load()
+	counters["control_no_descriptors"] = s.exhausted.Load()
 }
 
 // Close frees the name, ends the conversations, and returns when no function of
 // the service is running. Attached sockets are not its business.
 func (s *Server) Close() {
 	s.cancel()
-	s.listener.Close()
+	for _, l := range s.listeners {
+		l.close()
+	}
 	s.running.Wait()
 }
 
-func (s *Server) accept() {
+func (s *Server) accept(l *listener) {
+	defer func() { l.spare.Close() }()
 	for s.ctx.Err() == nil {
-		conn, err := s.listener.AcceptUnix()
-		if err == nil {
+		switch conn, err := l.accept(); {
+		case err == nil:
 			s.admit(conn)
-			continue
-		}
-		select {
-		case <-time.After(acceptPause):
-		case <-s.ctx.Done():
+		case errors.Is(err, errNoDescriptors):
+			s.exhausted.Add(1)
+		default:
+			select {
+			case <-time.After(acceptPause):
+			case <-s.ctx.Done():
+			}
 		}
 	}
 }
 
 // admit costs a stranger no goroutine. Its writes fit an empty socket buffer.
 func (s *Server) admit(conn *net.UnixConn) {
-	_ = conn.SetDeadline(time.Now().Add(s.timeout)) // the connection is open
+	var refusal *Error
 	caller, err := peerCredentials(conn)
-	if err != nil || !s.admits(caller) {
+	switch {
+	case err != nil || !s.admits(caller):
 		s.denied.Add(1)
-		refuse(conn, errorf(syscall.EACCES, "uid %d may not use this node; run as its user or as root, "+
-			"or join the group that rdsd --group names", caller.uid))
+		refusal = errorf(syscall.EACCES, "the caller, whom the node sees as %s, may not use this node; run as its user or as root, "+
+			"or join the group that rdsd --group names", describeUser(caller.uid))
+	case !s.awaitSlot():
+		s.busy.Add(1)
+		refusal = errorf(syscall.EAGAIN, "the node is answering %d other callers; try again", maxConversations)
+	}
+	_ = conn.SetDeadline(time.Now().Add(s.timeout)) // the connection is open
+	writeGreeting(conn, greeting(refusal), caller)
+	if refusal != nil {
 		conn.Close()
 		return
 	}
+	s.running.Go(func() {
+		defer func() {
+			<-s.conversations
+			s.jammed.Store(false)
+		}()
+		stop := context.AfterFunc(s.ctx, func() { conn.Close() })
+		defer stop()
+		if !s.converse(conn, caller.pid) {
+			conn.Close()
+		}
+	})
+}
+
+// awaitSlot lets a burst of callers queue, but not behind some that stay silent.
+func (s *Server) awaitSlot() bool {
 	select {
 	case s.conversations <- struct{}{}:
-		s.running.Go(func() {
-			defer func() { <-s.conversations }()
-			stop := context.AfterFunc(s.ctx, func() { conn.Close() })
-			defer stop()
-			if !s.converse(conn, caller.pid) {
-				conn.Close()
-			}
-		})
+		return true
 	default:
-		s.busy.Add(1)
-		refuse(conn, errorf(syscall.EAGAIN, "the node is answering %d other callers; try again", maxConversations))
-		conn.Close()
 	}
+	if !s.jammed.Load() {
+		select {
+		case s.conversations <- struct{}{}:
+			return true
+		case <-time.After(slotPatience):
+			s.jammed.Store(true)
+		}
+	}
+	return false
 }
 
 func (s *Server) converse(conn *net.UnixConn, pid int) (kept bool) {
-	send(conn, nothing{}, nil)
 	line, err := readLine(bufio.NewReader(conn), maxRequest)
 	if len(line) == 0 && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)) {
 		return false // the caller only wanted our pid
@@ -162,12 +208,15 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, p
 		}
 		s.snapshots <- struct{}{}
 		defer func() { <-s.snapshots }()
-		send(conn, service.State(query), nil)
+		send(conn, reply[S]{Result: service.State(query), Owners: s.attached.owners()})
 	case opReset:
-		send(conn, nothing{}, asError(service.Reset(r.Peer, r.TOS)))
+		send(conn, reply[nothing]{Error: asError(service.Reset(r.Peer, r.TOS))})
 	case opAttach:
 		port, serve, err := service.Attach(r.Port, r.Layout, pid)
-		send(conn, attached{port}, asError(err))
+		if err == nil {
+			s.attached.add(port, r.Process, conn)
+		}
+		send(conn, reply[attached]{Result: attached{port}, Error: asError(err)})
 		if err == nil {
 			_ = conn.SetDeadline(time.Time{}) // if it is closed, serve finds out
 			serve(conn)
@@ -181,12 +230,11 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, p
 
 func (s *Server) reject(conn net.Conn, err *Error) {
 	s.malformed.Add(1)
-	refuse(conn, err)
+	send(conn, reply[nothing]{Error: err})
 }
 
-func refuse(conn net.Conn, err *Error) { send(conn, nothing{}, err) }
-
 // send ignores failure, which harms only a caller that has gone or stopped reading.
-func send[T any](conn net.Conn, result T, err *Error) {
-	_ = json.NewEncoder(conn).Encode(reply[T]{Version: version, Error: err, Result: result})
+func send[T any](conn net.Conn, r reply[T]) {
+	r.Version = version
+	_ = json.NewEncoder(conn).Encode(r)
 }
