@@ -5,20 +5,20 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
 
 	"github.com/gords/gords/internal/cli"
+	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/internal/info"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds"
 )
 
 const synopsis = `[SECTION FLAGS] [--json] [--watch]
-       rds-info --check | --trace | --metrics ADDRESS
+       rds-info --health | --check | --trace | --metrics ADDRESS
 
 Shows every gords node in this network namespace, and the kernel's RDS if it is loaded.
 With no section flag it shows all sections but the list of regions. If traffic is stuck, try --why.`
@@ -31,10 +31,11 @@ type command struct {
 	query   info.Query
 	keys    keysValue
 
-	json, watch, check, trace, allNetns bool
-	interval                            time.Duration
-	metrics                             string
-	nodePort                            uint16
+	json, watch, health, check, trace, allNetns bool
+	interval                                    time.Duration
+	metrics                                     string
+	metricsDetail                               int
+	nodePort                                    uint16
 }
 
 func (c *command) parse(args []string) (status int, ok bool) {
@@ -52,8 +53,13 @@ func (c *command) parse(args []string) (status int, ok bool) {
 	c.Func("only", "show only this local `ADDR`, or \"kernel\"; may be repeated", c.addOnly)
 	c.BoolVar(&c.json, "json", false, "print JSON, one line for each report or event")
 	c.BoolVar(&c.watch, "watch", false, "keep a live screen with rates")
-	c.Func("interval", "`TIME` between the reports of --watch, such as 2 or 500ms (default 1s)", c.setInterval)
+	cli.Duration(c.Command, &c.interval, "interval", "", shortestInterval, 24*time.Hour, "between the reports of --watch, such as 2 or 500ms (default 1s)")
 	c.StringVar(&c.metrics, "metrics", "", "serve Prometheus metrics on `ADDRESS`, such as 127.0.0.1:9385")
+	cli.Int(c.Command, &c.metricsDetail, "metrics-detail", "", 0, math.MaxInt32,
+		"sockets, and connections, that get series of their own; 0 leaves the sums (default: all)")
+	c.BoolVar(&c.health, "health", false, "print the findings that matter now; exit 0 if none, 1 if any, 2 if no node runs")
+	cli.Duration(c.Command, &c.query.ExpiryWarning, "expiry-warning", "", time.Second, math.MaxInt64,
+		"a certificate is a finding from this long before its end (default 14d)")
 	c.BoolVar(&c.check, "check", false, "say whether this host can do RDMA, and what to do if not")
 	c.BoolVar(&c.trace, "trace", false, "stream connects, resets, retransmissions and drops (needs root)")
 	c.BoolVar(&c.allNetns, "all-netns", false, "trace all network namespaces")
@@ -65,6 +71,12 @@ func (c *command) parse(args []string) (status int, ok bool) {
 		return c.Fail(err), false
 	}
 
+	if !c.Changed("metrics-detail") {
+		c.metricsDetail = math.MaxInt
+	}
+	if c.health {
+		c.options.Flags = []string{"why"}
+	}
 	for flag, set := range chosen {
 		if *set || flag == "memory" && c.Changed("key") {
 			c.options.Flags = append(c.options.Flags, flag)
@@ -84,7 +96,8 @@ func (c *command) checkCombination() (err error) {
 	for _, mode := range [][]string{
 		{"check", "json", "node-port"},
 		{"trace", "json", "node-port", "all-netns", "all"},
-		{"metrics", "only", "all"},
+		{"metrics", "metrics-detail", "only", "all", "expiry-warning"},
+		{"health", "json", "only", "all", "verbose", "expiry-warning"},
 	} {
 		if c.Changed(mode[0]) {
 			c.Visit(func(f *pflag.Flag) {
@@ -98,6 +111,8 @@ func (c *command) checkCombination() (err error) {
 	switch {
 	case c.Changed("interval") && !c.watch:
 		return errors.New("--interval needs --watch")
+	case c.Changed("metrics-detail"):
+		return errors.New("--metrics-detail needs --metrics")
 	case c.allNetns:
 		return errors.New("--all-netns needs --trace; for the tables, use ip netns exec or nsenter")
 	case c.Changed("node-port"):
@@ -107,23 +122,13 @@ func (c *command) checkCombination() (err error) {
 }
 
 func (c *command) addOnly(text string) error {
-	if text == info.Kernel {
+	if strings.EqualFold(strings.TrimSpace(text), info.Kernel) {
 		c.query.OnlyKernel = true
 		return nil
 	}
-	addr, err := cli.ResolveHost(text)
-	c.query.Only = append(c.query.Only, addr)
+	addrs, err := hostaddr.Lookup(text)
+	c.query.Only = append(c.query.Only, addrs...)
 	return err
-}
-
-func (c *command) setInterval(text string) (err error) {
-	if _, notNumber := strconv.ParseFloat(text, 64); notNumber == nil {
-		text += "s"
-	}
-	if c.interval, err = time.ParseDuration(text); err != nil || c.interval < shortestInterval {
-		return fmt.Errorf("give a time of at least %v, such as 2 or 500ms", shortestInterval)
-	}
-	return nil
 }
 
 // keysValue is the value of --key.

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"os/signal"
 	"slices"
@@ -36,6 +35,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 	var err error
 	switch {
+	case c.health:
+		return c.runHealth(ctx)
 	case c.check:
 		err = c.runCheck()
 	case c.trace:
@@ -76,23 +77,52 @@ func (c *command) runOnce(ctx context.Context) error {
 		c.warn(warning)
 	}
 
-	absent := "no node runs in this network namespace"
-	if c.query.Only != nil {
-		absent = "no node runs on " + strings.Trim(fmt.Sprint(c.query.Only), "[]")
-	}
 	switch {
 	case err != nil:
 		return err
-	case len(report.Nodes) == 0 && c.query.OnlyKernel:
-		return errors.New("the kernel's RDS is not loaded")
 	case len(report.Nodes) == 0:
-		return errors.New(absent + ", and the kernel's RDS is not loaded")
+		return c.errNoNode()
 	case c.Changed("key") && len(report.Regions) == 0:
 		return fmt.Errorf("no region has the key %v; it was spent or freed, or is on another host", &c.keys)
 	case !c.query.OnlyKernel && !slices.ContainsFunc(report.Nodes, func(n info.Node) bool { return n.Kind != info.Kernel }):
-		c.warn(absent + "; this is the kernel's RDS")
+		c.warn(c.absence() + "; this is the kernel's RDS")
 	}
 	return nil
+}
+
+func (c *command) absence() string {
+	if c.query.Only != nil {
+		return "no node runs on " + strings.Trim(fmt.Sprint(c.query.Only), "[]")
+	}
+	return "no node runs in this network namespace"
+}
+
+func (c *command) errNoNode() error {
+	if c.query.OnlyKernel {
+		return errors.New("the kernel's RDS is not loaded")
+	}
+	return errors.New(c.absence() + ", and the kernel's RDS is not loaded")
+}
+
+// runHealth returns the exit status.
+func (c *command) runHealth(ctx context.Context) int {
+	const healthy, troubled, noNode = 0, 1, 2
+	report, err := info.Health(ctx, c.query)
+	if err == nil && c.json {
+		err = report.WriteJSON(c.Stdout, c.options)
+	} else if err == nil && len(report.Nodes) > 0 {
+		err = report.WriteHealth(c.Stdout, c.options)
+	}
+	switch {
+	case err != nil:
+		return c.Fail(err)
+	case len(report.Nodes) == 0:
+		c.Fail(c.errNoNode())
+		return noNode
+	case len(report.Findings) > 0:
+		return troubled
+	}
+	return healthy
 }
 
 func (c *command) streamJSON(ctx context.Context) error {
@@ -113,16 +143,13 @@ func (c *command) streamJSON(ctx context.Context) error {
 }
 
 func (c *command) runMetrics(ctx context.Context) error {
-	const advice = "--metrics needs a free local address, such as 127.0.0.1:9385"
-	if c.metrics == "" { // Listen would take that for all addresses
-		return errors.New(advice)
-	}
-	listener, err := net.Listen("tcp", c.metrics)
+	listener, err := info.ListenMetrics(c.metrics)
 	if err != nil {
-		return fmt.Errorf("%s: %w", advice, err)
+		return err
 	}
 	c.warn(fmt.Sprintf("serving http://%v/metrics", listener.Addr()))
-	return info.ServeMetrics(ctx, listener, info.Query{Only: c.query.Only, OnlyKernel: c.query.OnlyKernel})
+	query := info.Query{Only: c.query.Only, OnlyKernel: c.query.OnlyKernel, ExpiryWarning: c.query.ExpiryWarning}
+	return info.ServeMetrics(ctx, listener, c.metricsDetail, func(ctx context.Context) (*info.Report, error) { return info.Collect(ctx, query) })
 }
 
 func (c *command) runCheck() error {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/info"
+	"github.com/gords/gords/internal/testcert"
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
 )
@@ -31,8 +32,10 @@ func TestBadFlagsSayWhatIsWrong(t *testing.T) {
 		"--key 1-0x100000000":    "keys end at 0xffffffff",
 		"--key banana":           `bad value "banana" for --key`,
 		"--watch --interval 0":   "at least 100ms",
-		"--watch --interval NaN": "at least 100ms",
+		"--watch --interval NaN": "a number with a unit",
 		"--interval 2":           "needs --watch",
+		"--health -k":            "--sockets does not go with --health",
+		"--metrics-detail 0":     "needs --metrics",
 		"--check -k":             "--sockets does not go with --check",
 		"--trace --watch":        "--watch does not go with --trace",
 		"--node-port 7000":       "needs --check or --trace",
@@ -66,6 +69,7 @@ func TestStressRunShowsItsNodesAndKeysAndThenNothing(t *testing.T) {
 	eventually(t, "", `\Ards-info: no node runs in this network namespace.*\n\z`)
 	expect(t, "-m", 1, `\Ards-info: no node runs`)
 	expect(t, "--json", 1, `"nodes":\[\]`)
+	expect(t, "--health", 2, `\Ards-info: no node runs`)
 }
 
 func TestReaderThatStoppedIsNamedFromBothEnds(t *testing.T) {
@@ -114,11 +118,33 @@ func TestDroppedLinkKeepsItsReason(t *testing.T) {
 	reason = regexp.QuoteMeta(reason)
 	only := "--only " + addrs[0].String()
 	expect(t, only, 0, "^dropped .* ago: "+reason+"; it is up again on tcp$", "last drop: .* ago: "+reason, "^0 .*C- .*"+reason)
+	expect(t, only+" --health", 0, `\Ahealthy: 1 node, 1 socket, 1 connection\n\z`)
 
 	must(t, peer.Kill())
 	eventually(t, only+" -n", ` -.-.$`)
 	must(t, s.SendMsg(t.Context(), &rds.Message{Addr: to}))
 	eventually(t, only+" --why", `^down .* is down with 1 datagram waiting; it dropped .* ago: .+; after \d+ attempts?: .*refused`)
+	expect(t, only+" --health", 1, `\Adown .*\n\z`)
+	expect(t, only+" --why", 0, `^down `)
+}
+
+func TestExpiringCertificateIsAFinding(t *testing.T) {
+	addr := testnet.Addr(t)
+	listen(t, addr, &rds.Config{TLS: testcert.New(t).Config(addr)}) // it lasts for a day
+	only := "--only " + addr.String()
+	expect(t, only, 0, `\A\nAttention.*\ncertificate `, `^Findings:\ncertificate .* expires in 2[34]h.*Node.SetTLS`)
+	expect(t, only+" --health --json --expiry-warning 8h", 0, `"tls_expires_at".*"findings":\[\]`)
+}
+
+func TestAdviceNamesFlagsForRdsdAndFieldsForAProgram(t *testing.T) {
+	for want, shared := range map[string]bool{"--allow": true, "Config.Allow": false} {
+		addrs := testnet.Addrs(t, 2)
+		listen(t, addrs[1], &rds.Config{Shared: shared, Allow: []netip.Prefix{netip.PrefixFrom(addrs[1], 32)}})
+		_, stranger := listen(t, addrs[0], nil)
+		must(t, stranger.SendMsg(t.Context(), &rds.Message{Addr: rds.Addr{IP: addrs[1]}}))
+		eventually(t, "--why --only "+addrs[1].String(), "^refused .* "+want)
+		expect(t, "--health --only "+addrs[1].String(), 0, "^healthy")
+	}
 }
 
 func TestPeerThatStoppedInOrderIsAFindingOnlyOnceDatagramsWait(t *testing.T) {

@@ -118,7 +118,7 @@ func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
 		"":                 "give one destination",
 		"-h":               "rds-ping version 0.1.0",
 		"-x ::1":           "rds-ping -h lists the flags",
-		"-i 1s ::1":        "ends in ms or us",
+		"-i 1x ::1":        "a number with a unit",
 		"-n 33 ::1":        "from 1 to 32",
 		"-Q 256 ::1":       "from 0 to 255",
 		"-I 127.0.0.1 ::1": "different families",

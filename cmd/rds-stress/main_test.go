@@ -181,7 +181,7 @@ func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
 		{"-h", 2, "rds-stress version 0.1.0"},
 		{"--bogus", 2, "rds-stress -h lists the flags"},
 		{"--rdma-use 1", 2, "is ambiguous"},
-		{"--local -q 1KB", 1, "at most one suffix"},
+		{"--local -q 1kk", 1, "at most one suffix"},
 		{"--local -q 62", 1, "give -q from 63"},
 		{"--local -a 60", 1, "give -a from 63"},
 		{"--local -D 1m -I 2", 1, "keep -D times -I within 1m"},

@@ -22,7 +22,7 @@ import (
 const roleEnv = "RDSD_TEST_ROLE"
 
 func TestMain(m *testing.M) {
-	roles := map[string]func(args []string) error{"exchange": exchange, "mirror": mirror}
+	roles := map[string]func(args []string) error{"exchange": exchange, "mirror": mirror, "attach": attachOnce}
 	switch role := os.Getenv(roleEnv); role {
 	case "":
 		goleak.VerifyTestMain(m)
@@ -44,11 +44,17 @@ type process struct {
 
 func spawn(tb testing.TB, role string, env []string, args ...string) *process {
 	tb.Helper()
+	return spawnWith(tb, role, func(cmd *exec.Cmd) { cmd.Env = append(cmd.Env, env...) }, args...)
+}
+
+func spawnWith(tb testing.TB, role string, adjust func(*exec.Cmd), args ...string) *process {
+	tb.Helper()
 	cmd := exec.Command(os.Args[0], args...)
-	cmd.Env = append(append(os.Environ(), roleEnv+"="+role, "NOTIFY_SOCKET=", "GORACE=atexit_sleep_ms=0"), env...)
+	cmd.Env = append(os.Environ(), roleEnv+"="+role, "NOTIFY_SOCKET=", "GORACE=atexit_sleep_ms=0")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	var output bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &output, &output
+	adjust(cmd)
 	check(tb, cmd.Start())
 	p := &process{cmd, sync.OnceValues(func() (string, error) {
 		err := cmd.Wait()

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"runtime/debug"
 	"strings"
 	"syscall"
@@ -46,11 +47,16 @@ type Command struct {
 	// a flag that does not exist or lacks its value. The C tools differ in
 	// both. The defaults are 0 and 1. A bad value is always 1.
 	HelpStatus, UnknownFlagStatus int
+	// Report, if set, takes the text of an error in place of standard error.
+	Report func(text string)
 
 	synopsis      string
 	help, version bool
 	// afterParse holds the work of flags that depend on each other.
 	afterParse []func() error
+	// ends holds the addresses of each host that was given.
+	ends map[*netip.Addr][]netip.Addr
+	tls  tlsFiles
 }
 
 // New returns a command that has --help and --version. The synopsis follows
@@ -58,7 +64,7 @@ type Command struct {
 func New(name, synopsis string, stdout, stderr io.Writer) *Command {
 	c := &Command{
 		FlagSet: pflag.NewFlagSet(name, pflag.ContinueOnError),
-		Stdout:  stdout, Stderr: stderr, UnknownFlagStatus: 1, synopsis: synopsis,
+		Stdout:  stdout, Stderr: stderr, UnknownFlagStatus: 1, synopsis: synopsis, ends: map[*netip.Addr][]netip.Addr{},
 	}
 	c.SortFlags = false
 	c.SetOutput(io.Discard)
@@ -81,6 +87,13 @@ func (c *Command) Parse(args []string) (status int, ok bool) {
 	})
 
 	err := c.FlagSet.Parse(args)
+	if err != nil && c.Report != nil { // which may depend on a later flag
+		c.ParseErrorsAllowlist.UnknownFlags = true
+		_ = c.ParseAll(args, func(f *pflag.Flag, value string) error {
+			_ = f.Value.Set(value)
+			return nil
+		})
+	}
 	var invalid *pflag.InvalidValueError
 	var unknown *pflag.NotExistError
 	switch {
@@ -143,18 +156,22 @@ func (c *Command) PrintUsage() {
 
 // Fail prints err to standard error and returns the exit status 1.
 func (c *Command) Fail(err error) int {
-	fmt.Fprintf(c.Stderr, "%s: %s\n", c.Name(), Describe(err))
+	if c.Report != nil {
+		c.Report(Describe(err))
+	} else {
+		fmt.Fprintf(c.Stderr, "%s: %s\n", c.Name(), Describe(err))
+	}
 	return 1
 }
 
-// Describe returns the text of err. If err has an errno, the text ends as the
-// C tools' does, in ", errno: 111 (Connection refused)".
+// Describe returns the text of err, through [NameFlags]. If err has an errno, the
+// text ends as the C tools' does, in ", errno: 111 (Connection refused)".
 func Describe(err error) string {
 	var errno syscall.Errno
 	if !errors.As(err, &errno) || errno == 0 {
-		return err.Error()
+		return NameFlags(err.Error())
 	}
 	cause := errno.Error()
-	text := strings.TrimSuffix(err.Error(), ": "+cause)
+	text := strings.TrimSuffix(NameFlags(err.Error()), ": "+cause)
 	return fmt.Sprintf("%s, errno: %d (%s)", text, int(errno), strings.ToUpper(cause[:1])+cause[1:])
 }

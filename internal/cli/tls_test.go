@@ -2,8 +2,12 @@ package cli_test
 
 import (
 	"net/netip"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
+
+	"golang.org/x/text/encoding/unicode"
 
 	"github.com/gords/gords/internal/cli"
 	"github.com/gords/gords/internal/testcert"
@@ -31,7 +35,30 @@ func TestTLSFlagsLoadFilesOrSayWhatIsWrong(t *testing.T) {
 	if complaint != "" || config.TLS == nil || config.TLS.RootCAs == nil || len(config.TLS.Certificates) != 1 || len(config.Plaintext) != 1 {
 		t.Errorf("good files gave %+v and %q", config, complaint)
 	}
+	for name, edit := range map[string]func(string) string{
+		"CRLF":    func(text string) string { return strings.ReplaceAll(text, "\n", "\r\n") },
+		"BOM":     func(text string) string { return "\ufeff" + text },
+		"joined":  func(text string) string { return "\ufeff" + strings.TrimSpace(text) + "\ufeff" + text },
+		"remarks": func(text string) string { return "Bag Attributes\n\n" + text + "\n# end\n" },
+		"UTF-16": func(text string) string {
+			encoded, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)
+			return encoded
+		},
+	} {
+		got, complaint := parse(files(edited(t, cert, edit), edited(t, key, edit), edited(t, ca, edit)))
+		if complaint != "" || !got.TLS.RootCAs.Equal(config.TLS.RootCAs) || !got.TLS.Certificates[0].Leaf.Equal(config.TLS.Certificates[0].Leaf) {
+			t.Errorf("%s: other settings, or %q", name, complaint)
+		}
+	}
+	cutShort := func(text string) string { return text + text[:100] }
+	garbled := func(text string) string { return text + strings.Replace(text, "\nMI", "\nAA", 1) }
 	for want, args := range map[string][]string{
+		"--tls-cert: it is empty":     files("", "", ""),
+		"--tls-ca: it is empty":       files(cert, key, " "),
+		"an entry is empty":           append(files(cert, key, ca), "--plaintext", ""),
+		"only 1 of its 2":             files(cert, key, edited(t, ca, cutShort)),
+		"block 2 is damaged":          files(edited(t, cert, garbled), key, ca),
+		"larger than 4 MiB":           files(cert, key, "/dev/zero"),
 		"give all of":                 {"--tls-cert", cert},
 		"TLS, which is off":           {"--plaintext", "10.0.0.0/8"},
 		"no such file":                files(cert, key+".missing", ca),
@@ -44,4 +71,16 @@ func TestTLSFlagsLoadFilesOrSayWhatIsWrong(t *testing.T) {
 			t.Errorf("%q: got %q, want %q and a remedy", args, complaint, want)
 		}
 	}
+}
+
+// edited returns the path of a changed copy of a file.
+func edited(t *testing.T, path string, edit func(string) string) string {
+	text, err := os.ReadFile(path)
+	if path = filepath.Join(t.TempDir(), "edited"); err == nil {
+		err = os.WriteFile(path, []byte(edit(string(text))), 0o600)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	return path
 }

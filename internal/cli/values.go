@@ -1,43 +1,97 @@
 package cli
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"math"
-	"net"
-	"net/netip"
+	"math/big"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 )
 
-var errNotInteger = errors.New("write a whole number such as 64, 0x40 or 0100, with at most one suffix k, m or g")
+var (
+	errNotInteger = errors.New("write a whole number such as 64, 0x40 or 0100, with at most one suffix such as k, m, g or GiB")
+
+	numberForm = regexp.MustCompile(`^(0x[0-9a-f]+|[0-9]+|[0-9]*\.[0-9]+) ?(?:b|([kmgt])(?:i?b|i)?)?$`)
+)
 
 // ParseUint reads a decimal, 0x hexadecimal or leading-0 octal number with an
-// optional suffix k, m or g in either case, for 2^10, 2^20 or 2^30.
+// optional suffix k, m, g or t for 2^10 to 2^40, which may go on as in KB or KiB.
+// Letter case does not matter, and a fraction such as 1.5g must come out whole.
 func ParseUint(text string) (uint64, error) {
-	digits, shift := strings.ToLower(text), 0
-	for i, suffix := range []string{"k", "m", "g"} {
-		if rest, found := strings.CutSuffix(digits, suffix); found {
-			digits, shift = rest, 10*(i+1)
-			break
-		}
-	}
-	base := 10
-	if rest, found := strings.CutPrefix(digits, "0x"); found {
-		digits, base = rest, 16
-	} else if strings.HasPrefix(digits, "0") {
-		base = 8
-	}
-	n, err := strconv.ParseUint(digits, base, 64)
-	if errors.Is(err, strconv.ErrSyntax) {
+	parts := numberForm.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
+	if parts == nil {
 		return 0, errNotInteger
 	}
-	if err != nil || n > math.MaxUint64>>shift {
+	digits, unit := parts[1], parts[2]
+	n := new(big.Rat)
+	if whole, ok := new(big.Int).SetString(digits, 0); ok {
+		n.SetInt(whole)
+	} else if _, ok = n.SetString(digits); !ok || unit == "" || !strings.Contains(digits, ".") {
+		return 0, errNotInteger // 08 is no octal number, and 1.000 may be a thousand
+	}
+	if unit != "" {
+		n.Mul(n, big.NewRat(1<<(10*(1+strings.Index("kmgt", unit))), 1))
+	}
+	switch {
+	case !n.IsInt():
+		return 0, errNotInteger
+	case !n.Num().IsUint64():
 		return 0, errors.New("it does not fit in 64 bits; give a smaller number")
 	}
-	return n << shift, nil
+	return n.Num().Uint64(), nil
+}
+
+// spelledUnits shortens the units of time that [time.ParseDuration] lacks.
+var spelledUnits = strings.NewReplacer("seconds", "s", "second", "s", "secs", "s", "sec", "s",
+	"minutes", "m", "minute", "m", "mins", "m", "min", "m", "hours", "h", "hour", "h")
+
+// ParseDuration reads a number of seconds, a time such as 500ms, 2 min or 1m30s,
+// or a number of days such as 14d.
+func ParseDuration(text string) (time.Duration, error) {
+	text = spelledUnits.Replace(strings.ToLower(strings.TrimSpace(text)))
+	if number, unit, spaced := strings.Cut(text, " "); spaced && strings.IndexAny(unit, "0123456789.") != 0 {
+		text = number + unit
+	}
+	number, scale := text, time.Duration(1)
+	if days, found := strings.CutSuffix(text, "d"); found {
+		number, scale = days, 24*60*60
+	}
+	if value, err := strconv.ParseFloat(number, 64); err == nil {
+		text = strconv.FormatFloat(value*float64(scale), 'f', -1, 64) + "s"
+	}
+	d, err := time.ParseDuration(text)
+	if err != nil {
+		return 0, errors.New("give seconds, such as 0.5, or a number with a unit, such as 100us, 500ms, 10s or 2m")
+	}
+	return d, nil
+}
+
+// Duration adds a flag that takes a time from low to high, in the forms of
+// [ParseDuration]. The usage must tell the default.
+func Duration(c *Command, p *time.Duration, name, shorthand string, low, high time.Duration, usage string) {
+	c.VarP(funcValue{"TIME", func(text string) (err error) {
+		switch *p, err = ParseDuration(text); {
+		case err == nil && *p < low:
+			return fmt.Errorf("that is %v; give a time of at least %v", *p, low)
+		case err == nil && *p > high:
+			return fmt.Errorf("that is %v; give a time of at most %v", *p, high)
+		}
+		return err
+	}}, name, shorthand, usage)
+}
+
+// Text adds a flag for a name or a path. It refuses an empty one, which is what an
+// unset variable leaves, and must not pass for a flag that was not given.
+func Text(c *Command, p *string, name, usage string) {
+	c.Func(name, usage, func(text string) error {
+		if *p = strings.TrimSpace(text); *p == "" {
+			return errors.New("it is empty, perhaps from a variable that is not set; give a value, or leave the flag out")
+		}
+		return nil
+	})
 }
 
 // Integer is a type that an integer flag can fill.
@@ -88,7 +142,7 @@ func (v choiceValue[T]) Type() string {
 }
 
 func (v choiceValue[T]) Set(text string) error {
-	if !slices.Contains(v.choices, T(text)) {
+	if text = strings.ToLower(strings.TrimSpace(text)); !slices.Contains(v.choices, T(text)) {
 		return fmt.Errorf("choose one of %s", strings.ReplaceAll(v.Type(), "|", ", "))
 	}
 	*v.p = T(text)
@@ -112,6 +166,12 @@ func (v switchValue) String() string {
 }
 
 func (v switchValue) Set(text string) error {
+	switch strings.ToLower(strings.TrimSpace(text)) {
+	case "on", "yes", "true":
+		text = "1"
+	case "off", "no", "false":
+		text = "0"
+	}
 	n, err := ParseUint(text)
 	if err != nil {
 		return errors.New("give 1 for on or 0 for off")
@@ -122,37 +182,3 @@ func (v switchValue) Set(text string) error {
 
 // Switch adds a flag that takes 0 or 1. What p holds is the default.
 func Switch(c *Command, p *bool, name, usage string) { c.Var(switchValue{p}, name, usage) }
-
-type hostValue struct{ p *netip.Addr }
-
-func (v hostValue) Type() string { return "ADDR" }
-
-func (v hostValue) String() string {
-	if !v.p.IsValid() {
-		return ""
-	}
-	return v.p.String()
-}
-
-func (v hostValue) Set(text string) (err error) {
-	*v.p, err = ResolveHost(text)
-	return err
-}
-
-// Host adds a flag that takes an IP address or a host name.
-func Host(c *Command, p *netip.Addr, name, shorthand, usage string) {
-	c.VarP(hostValue{p}, name, shorthand, usage)
-}
-
-// ResolveHost parses an IP address or looks up a name, preferring IPv4.
-func ResolveHost(host string) (netip.Addr, error) {
-	if ip, err := netip.ParseAddr(host); err == nil {
-		return ip.Unmap(), nil
-	}
-	ips, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip", host)
-	if err != nil {
-		return netip.Addr{}, fmt.Errorf("%w; give an IP address or a known host name, without a port", err)
-	}
-	first4 := slices.IndexFunc(ips, func(ip netip.Addr) bool { return ip.Unmap().Is4() })
-	return ips[max(first4, 0)].Unmap(), nil
-}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/internal/cli"
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/rds"
 )
@@ -38,6 +39,8 @@ type Query struct {
 	// Regions asks for those with keys in a range. Nil asks for none.
 	Regions   *Keys
 	Datagrams bool
+	// ExpiryWarning replaces [DefaultExpiryWarning], unless it is 0.
+	ExpiryWarning time.Duration
 }
 
 func (q *Query) covers(addr netip.Addr) bool {
@@ -60,22 +63,28 @@ func Collect(ctx context.Context, q Query) (*Report, error) {
 		query.Regions, query.FirstKey, query.LastKey = true, q.Regions.First, max(q.Regions.Last, 1)
 	}
 
-	r := &Report{Time: time.Now()}
-	states, errs := make([]rds.NodeState, len(nodes)), make([]error, len(nodes))
+	r := &Report{Time: time.Now(), expiryWarning: q.ExpiryWarning}
+	answers := make([]answer, len(nodes))
 	var asking sync.WaitGroup
 	for i, node := range nodes {
-		asking.Go(func() { states[i], errs[i] = ask(ctx, node, query) })
+		asking.Go(func() { answers[i] = ask(ctx, node, query) })
 	}
 	asking.Wait()
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	known := processes{}
+	known, pids := processes{}, new(control.PIDs)
 	for i, node := range nodes {
-		if !errors.Is(errs[i], control.ErrNoNode) { // else it has just stopped
-			r.Nodes = append(r.Nodes, describeNode(node, &states[i], errs[i], known))
-			r.add(Origin{node.Addr.String(), node.Addr.Addr()}, &states[i], &q, known)
+		a := &answers[i]
+		if errors.Is(a.err, control.ErrNoNode) { // it has just stopped
+			continue
 		}
+		translate := pids.Of(node, a.owners)
+		for i := range a.state.Sockets {
+			s := &a.state.Sockets[i]
+			s.PID = translate(s.Port, s.PID)
+		}
+		r.addNode(node, a, &q, known)
 	}
 	if afrds.Loaded() {
 		r.addKernel(&q, known)
@@ -84,8 +93,53 @@ func Collect(ctx context.Context, q Query) (*Report, error) {
 	return r, nil
 }
 
+// Own returns a report on the shared nodes of this process.
+func Own(nodes []*rds.Node) *Report {
+	r, known := &Report{Time: time.Now()}, processes{}
+	for _, n := range nodes {
+		a := answer{state: n.State(rds.StateQuery{})}
+		r.addNode(control.Node{Addr: netip.AddrPortFrom(n.IP(), a.state.Port), Daemon: true, PID: os.Getpid(), UID: os.Geteuid()}, &a, &Query{}, known)
+	}
+	r.Findings = r.diagnose()
+	return r
+}
+
+// answer is what a node said.
+type answer struct {
+	state  rds.NodeState
+	owners control.Owners
+	err    error
+}
+
+// commands are the programs, beside rdsd, whose users set flags, and not the fields of a Config.
+var commands = []string{"rds-ping", "rds-stress", "rds-run"}
+
+func (r *Report) addNode(node control.Node, a *answer, q *Query, known processes) {
+	if node.Daemon || slices.Contains(commands, known.get(node.PID).Comm) {
+		nameFlags(&a.state)
+	}
+	r.Nodes = append(r.Nodes, describeNode(node, &a.state, a.err, known))
+	r.add(Origin{node.Addr.String(), node.Addr.Addr()}, &a.state, q, known)
+}
+
+func nameFlags(state *rds.NodeState) {
+	rename := func(texts ...*string) {
+		for _, text := range texts {
+			*text = cli.NameFlags(*text)
+		}
+	}
+	rename(&state.RDMAError)
+	for i := range state.Refusals {
+		rename(&state.Refusals[i].Reason)
+	}
+	for i := range state.Connections {
+		c := &state.Connections[i]
+		rename(&c.TransportReason, &c.DropReason, &c.ConnectError)
+	}
+}
+
 // ask does not sit out the control socket's patience with a stopped process.
-func ask(ctx context.Context, node control.Node, query rds.StateQuery) (rds.NodeState, error) {
+func ask(ctx context.Context, node control.Node, query rds.StateQuery) answer {
 	ctx, cancel := context.WithCancelCause(ctx)
 	var watching sync.WaitGroup
 	defer watching.Wait()
@@ -101,17 +155,17 @@ func ask(ctx context.Context, node control.Node, query rds.StateQuery) (rds.Node
 			}
 		}
 	})
-	state, err := control.State[rds.NodeState](ctx, node, query)
+	state, owners, err := control.Snapshot[rds.NodeState](ctx, node, query)
 	if errors.Is(err, context.Canceled) {
 		err = context.Cause(ctx)
 	}
-	return state, err
+	return answer{state, owners, err}
 }
 
 func describeNode(node control.Node, state *rds.NodeState, err error, known processes) Node {
 	n := Node{
 		Name: node.Addr.String(), Kind: "embedded", Status: Running, PID: node.PID, UID: node.UID,
-		Process: known.get(node.PID), RDMAError: state.RDMAError, Counters: state.Counters,
+		Process: known.get(node.PID), RDMAError: state.RDMAError, TLSExpiresAt: state.TLSExpiresAt, Counters: state.Counters,
 	}
 	if node.Daemon {
 		n.Kind = "rdsd"

@@ -6,7 +6,6 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/gords/gords/internal/control"
 )
@@ -22,24 +21,23 @@ type panel struct {
 // the top of each. A size of 0 has no limit. The lines are safe for a terminal.
 func (v *view) dashboard(width, height int) []string {
 	panels := []panel{
-		{"Findings:", wrap(briefFindings(v.Findings, 3), width)}, {"Nodes:", v.nodeRates()}, {"Peers:", v.peerRates()},
-		{"Sockets:", v.fullestSockets()}, {"Counters:", v.movingCounters()},
+		{"Nodes:", v.nodeRates()}, {"Peers:", v.peerRates()}, {"Sockets:", v.fullestSockets()}, {"Counters:", v.movingCounters()},
 	}
 	const overhead = 2 // an empty line and the title
-	shares, room := make([]int, len(panels)), height-overhead*len(panels)
+	lines := v.findingsPanel(width, height)
+	// A panel needs room for its heading and one row, or it gives way to those above.
+	for height > 0 && len(panels) > 0 && len(lines)+(overhead+2)*len(panels) > height {
+		panels = panels[:len(panels)-1]
+	}
+	shares, room := make([]int, len(panels)), height-len(lines)-overhead*len(panels)
 	for grown := true; grown; {
 		grown = false
 		for i, p := range panels {
-			step := min(len(p.lines)-shares[i], 1)
-			if i == 0 { // the findings matter most
-				step = min(len(p.lines)-shares[i], 2)
-			}
-			if step > 0 && (room >= step || height == 0) {
-				shares[i], room, grown = shares[i]+step, room-step, true
+			if shares[i] < len(p.lines) && (room > 0 || height == 0) {
+				shares[i], room, grown = shares[i]+1, room-1, true
 			}
 		}
 	}
-	var lines []string
 	for i, p := range panels {
 		if cut := len(p.lines) - shares[i]; cut > 0 {
 			p.title += fmt.Sprintf(" (%d more do not fit)", cut)
@@ -52,19 +50,16 @@ func (v *view) dashboard(width, height int) []string {
 	return lines
 }
 
-// wrap breaks findings at spaces, since their reasons come last.
-func wrap(findings []string, width int) []string {
-	const indent = "            "
-	var lines []string
-	for _, rest := range findings {
-		for width > 2*len(indent) && len(rest) > width {
-			cut := strings.LastIndexByte(rest[:width+1], ' ')
-			if cut <= len(indent) {
-				break
-			}
-			lines, rest = append(lines, rest[:cut]), indent+rest[cut+1:]
-		}
-		lines = append(lines, rest)
+// findingsPanel takes up to two thirds of the screen, since it matters most.
+func (v *view) findingsPanel(width, height int) []string {
+	const perKind = 3
+	findings := briefFindings(v.Findings, perKind)
+	if height > 0 {
+		findings = fitFindings(v.Findings, perKind, width, max(2*height/3-2, 2))
+	}
+	lines := []string{"", findingsTitle}
+	for _, line := range wrap(findings, width) {
+		lines = append(lines, control.Printable(line))
 	}
 	return lines
 }
@@ -135,8 +130,7 @@ func (v *view) peerRates() []string {
 	}
 	type row struct {
 		*Connection
-		troubled bool
-		tx, rx   float64
+		tx, rx float64
 	}
 	rows := make([]row, len(v.Connections))
 	for i := range v.Connections {
@@ -145,11 +139,10 @@ func (v *view) peerRates() []string {
 		if old == nil || old.State != "up" || !old.ConnectedAt.Equal(c.ConnectedAt) {
 			old = c // sequence numbers may jump with a new link
 		}
-		troubled := len(c.CongestedPorts) > 0 || c.OldestAge >= stalledAfter || c.State != "up" && c.Unacknowledged > 0
-		rows[i] = row{c, troubled, v.rate(c.NextSend, old.NextSend), v.rate(c.NextRecv, old.NextRecv)}
+		rows[i] = row{c, v.rate(c.NextSend, old.NextSend), v.rate(c.NextRecv, old.NextRecv)}
 	}
 	slices.SortStableFunc(rows, func(a, b row) int {
-		return cmp.Or(trueFirst(a.troubled, b.troubled), cmp.Compare(b.tx+b.rx, a.tx+a.rx))
+		return cmp.Or(trueFirst(a.troubled(), b.troubled()), cmp.Compare(b.tx+b.rx, a.tx+a.rx))
 	})
 	g := grid{columns: []column{
 		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", left}, {"Trans", left},

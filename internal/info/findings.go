@@ -13,6 +13,8 @@ const (
 	recentDrop = 10 * time.Minute
 	// stalledAfter is how long a datagram may wait on a link that is up.
 	stalledAfter = 3 * time.Second
+	// DefaultExpiryWarning is how long before its end a certificate is a finding.
+	DefaultExpiryWarning = 14 * 24 * time.Hour
 )
 
 // Finding is a conclusion that an operator would draw from the tables.
@@ -22,55 +24,101 @@ type Finding struct {
 	Node string `json:"node"`
 	PID  int    `json:"pid,omitempty"`
 	Text string `json:"text"`
+
+	// subject tells apart the findings of one kind and node, and lasted is for
+	// how long it has held, if the node tells.
+	subject string
+	lasted  time.Duration
 }
+
+type findingID struct{ kind, node, subject string }
+
+func (f *Finding) id() findingID { return findingID{f.Kind, f.Node, f.subject} }
+
+// isHistory reports whether nothing on this host waits because of f.
+func (f *Finding) isHistory() bool { return f.Kind == "dropped" || f.Kind == "refused" }
 
 // findingKinds puts causes before their symptoms.
 var findingKinds = []string{
-	"frozen", "stopped", "not-reading", "pool-full", "refused", "down", "held-back", "stalled", "dropped", "unreadable",
+	"frozen", "stopped", "not-reading", "pool-full", "certificate", "mtu", "refused", "down", "held-back", "stalled", "dropped", "unreadable",
 }
 
 func (r *Report) diagnose() []Finding {
 	var found []Finding
-	add := func(node string, pid int, kind, text string) {
-		if kind != "" {
-			found = append(found, Finding{kind, node, pid, text})
+	about := func(f Finding) func(kind, text string) {
+		return func(kind, text string) {
+			if f.Kind, f.Text = kind, text; kind != "" {
+				found = append(found, f)
+			}
 		}
 	}
 	for i := range r.Nodes {
 		n := &r.Nodes[i]
-		kind, text := n.diagnose()
-		add(n.Name, n.PID, kind, text)
+		add := about(Finding{Node: n.Name, PID: n.PID})
+		add(n.diagnose())
+		add(n.diagnoseCertificate(r.Time, cmp.Or(r.expiryWarning, DefaultExpiryWarning)))
 	}
 	for i := range r.Sockets {
 		s := &r.Sockets[i]
-		kind, text := s.diagnose()
-		add(s.Node, s.PID, kind, text)
+		f := Finding{Node: s.Node, PID: s.PID, subject: netip.AddrPortFrom(s.Local, s.Port).String()}
+		if !s.Stopped {
+			f.lasted = s.CongestedFor
+		}
+		about(f)(s.diagnose())
 	}
 	taken := map[string]int{}
 	for _, p := range r.Pools { // the classes of a node share one limit
 		before := taken[p.Node]
 		if taken[p.Node] += p.InUse; before < p.Limit && p.Limit <= taken[p.Node] {
-			add(p.Node, 0, "pool-full", fmt.Sprintf(
+			about(Finding{Node: p.Node})("pool-full", fmt.Sprintf(
 				"%v uses all %d regions that it may; rds-info -m shows who holds them", p.Local, p.Limit))
 		}
 	}
 	for _, refusal := range r.Refusals {
 		if since := r.Time.Sub(refusal.RefusedAt); since <= recentDrop {
-			add(refusal.Node, 0, "refused", fmt.Sprintf("%v refused a link of %v %s ago (%d in all): %s",
+			about(Finding{Node: refusal.Node})("refused", fmt.Sprintf("%v refused a link of %v %s ago (%d in all): %s",
 				refusal.Local, refusal.Peer, duration(since), refusal.Count, refusal.Reason))
 		}
 	}
 	for i := range r.Connections {
 		c := &r.Connections[i]
-		kind, text := c.diagnoseTraffic()
-		add(c.Node, 0, kind, text)
-		kind, text = c.diagnoseLink(r.Time)
-		add(c.Node, 0, kind, text)
+		add := about(Finding{Node: c.Node, subject: c.name()})
+		add(c.diagnoseTraffic())
+		add(c.diagnoseLink(r.Time))
+		add(c.diagnoseMTU())
 	}
 	slices.SortStableFunc(found, func(a, b Finding) int {
 		return slices.Index(findingKinds, a.Kind) - slices.Index(findingKinds, b.Kind)
 	})
 	return found
+}
+
+func (n *Node) diagnoseCertificate(now time.Time, warning time.Duration) (kind, text string) {
+	left := n.TLSExpiresAt.Sub(now)
+	if n.TLSExpiresAt.IsZero() || left > warning {
+		return "", ""
+	}
+	when := "expires in " + duration(left)
+	switch day := 24 * time.Hour; {
+	case left <= 0:
+		when = "has expired, so that no new link comes up"
+	case left >= 2*day:
+		when = "expires in " + count(int(left.Round(day)/day), "day")
+	}
+	remedy := "call Node.SetTLS, or restart the program"
+	if n.Kind == "rdsd" {
+		remedy = "send rdsd SIGHUP"
+	}
+	return "certificate", fmt.Sprintf("the certificate of node %s, or an authority above it, %s (%s); renew it and %s",
+		n.Name, when, n.TLSExpiresAt.UTC().Format(time.RFC3339), remedy)
+}
+
+func (c *Connection) diagnoseMTU() (kind, text string) {
+	if c.Link.ReducedMSS == 0 {
+		return "", ""
+	}
+	return "mtu", fmt.Sprintf("%s runs on segments of %d bytes, because larger ones were lost; give both hosts an MTU "+
+		"that every switch and tunnel between them carries", c.name(), c.Link.ReducedMSS)
 }
 
 func (n *Node) diagnose() (kind, text string) {
@@ -83,6 +131,9 @@ func (n *Node) diagnose() (kind, text string) {
 	case n.Status == Frozen:
 		return "frozen", fmt.Sprintf("node %s is frozen: %s does not answer; it is in a debugger, in a frozen "+
 			"cgroup or starved of CPU", n.Name, n.describe(n.PID))
+	case n.Status == Denied && n.UID < 0:
+		return "unreadable", fmt.Sprintf("node %s of %s, whose user is from outside this user namespace, does not admit "+
+			"this user; join the group that rdsd --group names", n.Name, n.describe(n.PID))
 	case n.Status == Denied:
 		return "unreadable", fmt.Sprintf("node %s of %s does not admit this user; run rds-info as uid %d or root, "+
 			"or join the group that rdsd --group names", n.Name, n.describe(n.PID), n.UID)
@@ -112,6 +163,10 @@ func (c *Connection) name() string {
 		return fmt.Sprintf("%v -> %v (TOS %d)", c.Local, c.Peer, c.TOS)
 	}
 	return fmt.Sprintf("%v -> %v", c.Local, c.Peer)
+}
+
+func (c *Connection) troubled() bool {
+	return len(c.CongestedPorts) > 0 || c.OldestAge >= stalledAfter || c.State != "up" && c.Unacknowledged > 0
 }
 
 func (c *Connection) diagnoseTraffic() (kind, text string) {
@@ -149,27 +204,4 @@ func (c *Connection) diagnoseLink(now time.Time) (kind, text string) {
 	default:
 		return "dropped", fmt.Sprintf("%s %s; nothing waits for it", c.name(), drop)
 	}
-}
-
-// briefFindings returns lines for at most perKind findings of each kind, so
-// that a thousand peers with one symptom cannot bury its cause.
-func briefFindings(findings []Finding, perKind int) []string {
-	total, shown := map[string]int{}, map[string]int{}
-	for _, f := range findings {
-		total[f.Kind]++
-	}
-	var lines []string
-	for _, f := range findings {
-		shown[f.Kind]++
-		switch n := shown[f.Kind]; {
-		case n <= perKind:
-			lines = append(lines, fmt.Sprintf("%-11s %s", f.Kind, f.Text))
-		case n == total[f.Kind]:
-			lines = append(lines, fmt.Sprintf("%-11s and %d more, which rds-info --why -v lists", f.Kind, n-perKind))
-		}
-	}
-	if lines == nil {
-		return []string{"none"}
-	}
-	return lines
 }

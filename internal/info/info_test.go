@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 	"unicode/utf8"
 
@@ -241,6 +242,81 @@ func TestDashboardShowsRatesAndFitsTheScreen(t *testing.T) {
 		"running 77 1 1.5k 0", "CongPorts 192.0.2.1 10.0.0.48 0 up - 3.0M 0", "192.0.2.2 0 up tcp 0 0", "send_queued 4000 1.5k")
 }
 
+// crowdedReport has hundreds of long findings, of many kinds.
+func crowdedReport() *Report {
+	state, reason := sampleState(), strings.Repeat("a long reason ", 12)
+	for i := range 300 {
+		ip := netip.AddrFrom4([4]byte{10, 0, byte(i >> 8), byte(i)})
+		state.Sockets = append(state.Sockets, rds.SocketState{Port: uint16(5000 + i), Congested: i > 100})
+		state.Refusals = append(state.Refusals, rds.Refusal{Peer: ip, Reason: reason, RefusedAt: noon})
+		state.Connections = append(state.Connections,
+			rds.ConnectionState{Peer: ip, State: "down", Unacknowledged: 1, ConnectError: reason, CongestedPorts: []uint16{1}},
+			rds.ConnectionState{Peer: ip, TOS: 1, State: "up", OldestAge: time.Minute, DroppedAt: noon, Link: rds.LinkState{ReducedMSS: 1220}})
+	}
+	return reportOf(state, Process{})
+}
+
+func TestEveryKindOfFindingIsOnASmallScreen(t *testing.T) {
+	r := crowdedReport()
+	text, _ := tables(t, r, Options{})
+	rows := wrap(strings.Split(text, "\n"), screenWidth)
+	screens := map[string][]string{"the end of the tables": rows[len(rows)-screenHeight:]}
+	for _, flags := range [][]string{nil, {"sockets"}, {"why"}} {
+		v := view{Report: r, earlier: r, Options: Options{Flags: flags}}
+		lines := v.frame("heading", screenWidth, screenHeight)
+		screens[fmt.Sprint("--watch ", flags)] = lines[:min(len(lines), screenHeight)]
+	}
+	for name, lines := range screens {
+		t.Run(name, func(t *testing.T) {
+			wantAll(t, strings.Join(lines, "\n"), "Findings:\nnot-reading ", "\nmtu ", "\nrefused ", "\ndown ", "\nheld-back ", "\nstalled ", "\ndropped ")
+		})
+	}
+}
+
+func TestHealthKeepsOnlyWhatLasts(t *testing.T) {
+	for name, c := range map[string]struct {
+		change func(state *rds.NodeState, look int)
+		want   int
+	}{
+		"a drop that healed": {func(s *rds.NodeState, _ int) { s.Connections[0].DroppedAt = noon }, 0},
+		"a link being dialled": {func(s *rds.NodeState, look int) {
+			s.Connections[look/2%2].State, s.Connections[look/2%2].Unacknowledged = "connecting", 1
+		}, 0},
+		"a link that stays down": {func(s *rds.NodeState, _ int) { s.Connections[0].State, s.Connections[0].Unacknowledged = "down", 1 }, 1},
+		"a busy reader": {func(s *rds.NodeState, _ int) {
+			s.Sockets[0].Congested, s.Sockets[0].CongestedFor = true, time.Millisecond
+		}, 0},
+		"a reader that has just stopped": {func(s *rds.NodeState, look int) {
+			s.Sockets[0].Congested, s.Sockets[0].CongestedFor = true, time.Millisecond+time.Duration(look)*healthPause
+		}, 1},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			look := -1
+			r, err := health(t.Context(), func() (*Report, error) {
+				state := sampleState()
+				look++
+				c.change(state, look)
+				return reportOf(state, Process{}), nil
+			})
+			if err != nil || len(r.Findings) != c.want {
+				t.Errorf("%s: got %v, %v", name, r.Findings, err)
+			}
+		})
+	}
+}
+
+func TestSeriesAreBoundedAndPreferTrouble(t *testing.T) {
+	crowded := crowdedReport()
+	sums := scrapeDetail(t, crowded, 0)
+	if many, few := strings.Count(sums, "\n"), strings.Count(scrapeDetail(t, reportOf(sampleState(), Process{}), 0), "\n"); many != few {
+		t.Errorf("a large node has %d lines, and a small one %d", many, few)
+	}
+	wantAll(t, sums, `rds_node_congested_sockets{node="192.0.2.1:16385"} 199`, `rds_node_connections_up{node="192.0.2.1:16385"} 302`)
+	if text := scrapeDetail(t, crowded, 1); strings.Count(text, "\nrds_socket_congested{") != 1 || !strings.Contains(text, `port="5101"} 1`) {
+		t.Errorf("one socket's detail is\n%s", text)
+	}
+}
+
 func TestLongFindingsAreWrapped(t *testing.T) {
 	got := wrap([]string{"down        one two three four five", "down        " + strings.Repeat("x", 30)}, 25)
 	want := []string{"down        one two three", "            four five", "down        " + strings.Repeat("x", 30)}
@@ -249,10 +325,12 @@ func TestLongFindingsAreWrapped(t *testing.T) {
 	}
 }
 
-func scrape(tb testing.TB, r *Report) string {
+func scrape(tb testing.TB, r *Report) string { return scrapeDetail(tb, r, 1000) }
+
+func scrapeDetail(tb testing.TB, r *Report, detail int) string {
 	tb.Helper()
 	response := httptest.NewRecorder()
-	r.metricsHandler().ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	r.metricsHandler(detail).ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 	text := response.Body.String()
 	parser := expfmt.NewTextParser(model.LegacyValidation)
 	if _, err := parser.TextToMetricFamilies(strings.NewReader(text)); err != nil || response.Code != http.StatusOK {

@@ -1,11 +1,10 @@
 package info
 
 import (
-	"context"
-	"errors"
-	"net"
+	"cmp"
 	"net/http"
 	"regexp"
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -14,54 +13,18 @@ import (
 	"github.com/gords/gords/internal/control"
 )
 
-const (
-	// maxScrapes bounds the memory and the control connections that scrapers can take.
-	maxScrapes    = 4
-	scrapeTimeout = 30 * time.Second
-)
-
-// ServeMetrics answers requests for /metrics, each from a new report, until ctx
-// ends. It closes the listener.
-func ServeMetrics(ctx context.Context, listener net.Listener, q Query) error {
-	scrapes := make(chan struct{}, maxScrapes)
-	mux := http.NewServeMux()
-	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
-	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, request *http.Request) {
-		select {
-		case scrapes <- struct{}{}:
-			defer func() { <-scrapes }()
-		default:
-			http.Error(w, "too many scrapes at once; try again", http.StatusServiceUnavailable)
-			return
-		}
-		report, err := Collect(request.Context(), q)
-		if err != nil {
-			http.Error(w, err.Error(), http.StatusInternalServerError)
-			return
-		}
-		report.metricsHandler().ServeHTTP(w, request)
-	})
-	server := &http.Server{
-		Handler: mux, ReadTimeout: scrapeTimeout, WriteTimeout: scrapeTimeout, IdleTimeout: 5 * time.Minute,
-		MaxHeaderBytes: 16 << 10,
-	}
-	defer server.Close()
-	defer context.AfterFunc(ctx, func() { server.Close() })()
-	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-		return err
-	}
-	return nil
-}
-
-func (r *Report) metricsHandler() http.Handler {
+func (r *Report) metricsHandler(detail int) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(exporter{r}) // it describes nothing, so nothing can clash
+	registry.MustRegister(exporter{r, detail}) // it describes nothing, so nothing can clash
 	// A node that repeats a row loses that series, and not everybody's scrape.
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
 }
 
 // exporter is an unchecked collector, since the nodes name their own counters.
-type exporter struct{ *Report }
+type exporter struct {
+	*Report
+	detail int
+}
 
 func (exporter) Describe(chan<- *prometheus.Desc) {}
 
@@ -93,12 +56,13 @@ func (s series) counter(name, help string, value uint64) {
 	s.send(prometheus.CounterValue, name+"_total", help, float64(value))
 }
 
-func (s series) flag(name, help string, set bool) {
-	value := 0.0
-	if set {
-		value = 1
+func (s series) flag(name, help string, set bool) { s.gauge(name, help, float64(oneIf(set))) }
+
+func oneIf(b bool) int {
+	if b {
+		return 1
 	}
-	s.gauge(name, help, value)
+	return 0
 }
 
 var counterName = regexp.MustCompile(`^[a-z][a-z0-9_]{0,63}$`)
@@ -112,28 +76,88 @@ func (e exporter) Collect(out chan<- prometheus.Metric) {
 	for _, kind := range findingKinds {
 		labelled(out, "kind", kind).gauge("findings", "Findings of rds-info --why.", float64(findings[kind]))
 	}
-	for i := range e.Sockets {
-		e.Sockets[i].export(out)
-	}
-	for i := range e.Connections {
-		e.Connections[i].export(out)
-	}
+	e.exportSums(out)
+	e.exportDetail(out)
 	for i := range e.Pools {
 		e.Pools[i].export(out)
 	}
 	// The nodes come last, so that in a clash of names their counters lose.
 	for i := range e.Nodes {
-		e.Nodes[i].export(out)
+		e.Nodes[i].export(out, e.detail > 0)
 	}
 }
 
-func (n *Node) export(out chan<- prometheus.Metric) {
-	labelled(out, "node", n.Name, "kind", n.Kind, "status", string(n.Status), "pid", number(n.PID), "comm", n.Comm).
-		gauge("node_info", "The node's process and status.", 1)
+// exportDetail prefers the sockets and connections that are in trouble.
+func (e exporter) exportDetail(out chan<- prometheus.Metric) {
+	sockets, connections := slices.Clone(e.Sockets), slices.Clone(e.Connections)
+	slices.SortStableFunc(sockets, func(a, b Socket) int { return trueFirst(a.Congested || a.Stopped, b.Congested || b.Stopped) })
+	slices.SortStableFunc(connections, func(a, b Connection) int {
+		return cmp.Or(trueFirst(a.troubled(), b.troubled()), trueFirst(a.State == "up", b.State == "up"))
+	})
+	for i := range min(len(sockets), e.detail) {
+		sockets[i].export(out)
+	}
+	for i := range min(len(connections), e.detail) {
+		connections[i].export(out)
+	}
+}
+
+// nodeSums is what a node's sockets and connections add up to.
+type nodeSums struct {
+	sockets, congested, unread, unacknowledgedBytes       int
+	connections, up, rdma, congestedPorts, unacknowledged int
+	oldest                                                time.Duration
+}
+
+func (e exporter) exportSums(out chan<- prometheus.Metric) {
+	sums := map[string]nodeSums{}
+	for i := range e.Sockets {
+		k := &e.Sockets[i]
+		n := sums[k.Node]
+		n.sockets, n.congested = n.sockets+1, n.congested+oneIf(k.Congested)
+		n.unread, n.unacknowledgedBytes = n.unread+k.Unread, n.unacknowledgedBytes+k.Unacknowledged
+		sums[k.Node] = n
+	}
+	for i := range e.Connections {
+		c := &e.Connections[i]
+		n, up := sums[c.Node], c.State == "up"
+		n.connections, n.up, n.rdma = n.connections+1, n.up+oneIf(up), n.rdma+oneIf(up && c.Transport == "rdma")
+		n.congestedPorts, n.unacknowledged = n.congestedPorts+len(c.CongestedPorts), n.unacknowledged+c.Unacknowledged
+		n.oldest = max(n.oldest, c.OldestAge)
+		sums[c.Node] = n
+	}
+	for _, node := range e.Nodes {
+		if node.Status != Running {
+			continue
+		}
+		n, s := sums[node.Name], labelled(out, "node", node.Name)
+		s.gauge("node_sockets", "Its sockets.", float64(n.sockets))
+		s.gauge("node_congested_sockets", "Those that hold back their senders.", float64(n.congested))
+		s.gauge("node_unread_bytes", "What counts against all its read buffers.", float64(n.unread))
+		s.gauge("node_unacknowledged_bytes", "What counts against all its write buffers.", float64(n.unacknowledgedBytes))
+		s.gauge("node_connections", "Its connections.", float64(n.connections))
+		s.gauge("node_connections_up", "Those that a link carries.", float64(n.up))
+		s.gauge("node_connections_rdma", "Those that an RDMA link carries.", float64(n.rdma))
+		s.gauge("node_congested_peer_ports", "Ports of its peers that hold back senders.", float64(n.congestedPorts))
+		s.gauge("node_unacknowledged_datagrams", "Datagrams that wait to leave or to be acknowledged.", float64(n.unacknowledged))
+		s.gauge("node_oldest_unacknowledged_seconds", "How long the oldest of them has waited.", n.oldest.Seconds())
+	}
+}
+
+// export names the process only on request, since each restart makes a new series.
+func (n *Node) export(out chan<- prometheus.Metric, withProcess bool) {
+	labels := []string{"node", n.Name, "kind", n.Kind, "status", string(n.Status)}
+	if withProcess {
+		labels = append(labels, "pid", number(n.PID), "comm", n.Comm)
+	}
+	labelled(out, labels...).gauge("node_info", "The node's process and status.", 1)
 	s := labelled(out, "node", n.Name)
 	s.flag("node_up", "Whether the node answered.", n.Status == Running)
 	if n.Status == Running && n.Kind != Kernel {
 		s.flag("node_rdma", "Whether the node has an RDMA device.", n.RDMAError == "")
+	}
+	if !n.TLSExpiresAt.IsZero() {
+		s.gauge("node_tls_expiry_timestamp_seconds", "When its certificate, or an authority above it, expires.", float64(n.TLSExpiresAt.Unix()))
 	}
 	for name, value := range n.Counters {
 		if counterName.MatchString(name) {

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"github.com/gords/gords/internal/control"
 )
 
 // Process is what /proc tells about a pid. It is the zero value for a process
@@ -25,6 +27,9 @@ func (p Process) describe(pid int) string {
 }
 
 func readProcess(pid int) Process {
+	if !control.OwnsProc() { // the pid would be another process's there
+		return Process{}
+	}
 	stat, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
 	return parseStat(string(stat))
 }

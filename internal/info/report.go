@@ -30,6 +30,8 @@ type Report struct {
 	Datagrams      []Datagram      `json:"datagrams,omitzero"`
 	Pools          []Pool          `json:"pools,omitzero"`
 	Regions        []Region        `json:"regions,omitzero"`
+
+	expiryWarning time.Duration
 }
 
 // Status says whether a node answered, and if not, why.
@@ -53,8 +55,9 @@ type Node struct {
 	PID    int    `json:"pid"`
 	UID    int    `json:"uid"`
 	Process
-	RDMAError string            `json:"rdma_error,omitempty"`
-	Counters  map[string]uint64 `json:"counters,omitempty"`
+	RDMAError    string            `json:"rdma_error,omitempty"`
+	TLSExpiresAt time.Time         `json:"tls_expires_at,omitzero"`
+	Counters     map[string]uint64 `json:"counters,omitempty"`
 }
 
 // Origin says whose row something is.

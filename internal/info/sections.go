@@ -39,10 +39,10 @@ var Sections = []Section{
 	{"peers", "P", "each peer's transport, version, delays and last drop", "Peers:", (*view).peers},
 	{"peers", "", "", "Refused Peers:", (*view).refusals},
 	{"why", "", "the nodes, who stopped reading, and why links dropped", "Nodes:", (*view).nodes},
-	{"why", "", "", "Findings:", (*view).findings},
+	{"why", "", "", findingsTitle, (*view).findings},
 }
 
-const regionsTitle = "Memory Regions:"
+const regionsTitle, findingsTitle = "Memory Regions:", "Findings:"
 
 // Options says what to show of a report.
 type Options struct {
@@ -94,6 +94,16 @@ func (v *view) lines() []string {
 	return lines
 }
 
+// notice heads the full output, for those who read it through a pager.
+func (v *view) notice() []string {
+	first := slices.IndexFunc(v.Findings, func(f Finding) bool { return !f.isHistory() })
+	if first < 0 || len(v.Flags) > 0 {
+		return nil
+	}
+	return []string{"", "Attention (" + count(len(v.Findings), "finding") + " at the end):",
+		control.Printable(briefFindings(v.Findings[first:first+1], 1)[0])}
+}
+
 // fits reports whether a row with this address belongs in a section of the C tool.
 func (v *view) fits(addr netip.Addr) bool {
 	if addr.Is6() && !v.IPv6 {
@@ -115,7 +125,7 @@ func (v *view) addressWidth() int {
 func (r *Report) WriteTables(w io.Writer, o Options) (warnings []string, err error) {
 	v := view{Report: r, Options: o}
 	out := bufio.NewWriterSize(w, 64<<10)
-	for _, line := range v.lines() {
+	for _, line := range append(v.notice(), v.lines()...) {
 		_, _ = out.WriteString(line + "\n") // Flush reports the first error
 	}
 	if v.hidden > 0 {

@@ -116,8 +116,12 @@ func (v *view) nodes() []string {
 }
 
 func (v *view) findings() []string {
-	if v.Verbose {
+	const perKind, otherRows = 10, 3 // the title, a warning and the shell's prompt
+	switch {
+	case v.Verbose:
 		return briefFindings(v.Findings, math.MaxInt)
+	case len(v.Flags) == 0: // they end a long output, and the first must not scroll away
+		return fitFindings(v.Findings, perKind, screenWidth, screenHeight-otherRows)
 	}
-	return briefFindings(v.Findings, 10)
+	return briefFindings(v.Findings, perKind)
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -115,15 +116,14 @@ func (s *screen) close() {
 }
 
 func (s *screen) draw(v *view, interval time.Duration) error {
-	heading := fmt.Sprintf("rds-info at %s, every %v: %s, %s, %s", v.Time.Format(time.TimeOnly), interval,
-		count(len(v.Nodes), "node"), count(len(v.Sockets), "socket"), count(len(v.Connections), "connection"))
+	heading := fmt.Sprintf("rds-info at %s, every %v: %s", v.Time.Format(time.TimeOnly), interval, v.census())
 	if s.terminal == nil {
 		_, err := fmt.Fprintf(s.w, "%s\n\n", strings.Join(v.frame(heading, 0, 0), "\n"))
 		return err
 	}
 	width, height, err := term.GetSize(int(s.terminal.Fd()))
 	if err != nil || width == 0 || height == 0 {
-		width, height = 80, 24
+		width, height = screenWidth, screenHeight
 	}
 	lines := v.frame(heading+"; q quits", width, height)
 	var text strings.Builder
@@ -147,6 +147,12 @@ func (v *view) frame(heading string, width, height int) []string {
 	switch {
 	case len(v.Nodes) == 0:
 		return []string{heading, "", "no node runs"}
+	case len(v.Flags) > 0 && height > 0 && len(v.Findings) > 0: // the screen shows only the top
+		sections := v.lines()
+		if own := slices.Index(sections, findingsTitle); own > 0 {
+			sections = sections[:own-1]
+		}
+		return slices.Concat([]string{heading}, v.findingsPanel(width, height-1), sections)
 	case len(v.Flags) > 0:
 		return append([]string{heading}, v.lines()...)
 	default:

@@ -7,13 +7,10 @@ package ping
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
-	"strconv"
-	"strings"
 	"sync"
 	"time"
 
@@ -34,19 +31,6 @@ type Config struct {
 	TOS      uint8
 	Node     rds.Config
 	Stdout   io.Writer
-}
-
-// ParseInterval reads seconds, or a number that ends in ms, msec, us or usec.
-func ParseInterval(text string) (time.Duration, error) {
-	number := strings.TrimRight(text, "musec")
-	unit, known := map[string]time.Duration{
-		"": time.Second, "ms": time.Millisecond, "msec": time.Millisecond, "us": time.Microsecond, "usec": time.Microsecond,
-	}[text[len(number):]]
-	value, err := strconv.ParseFloat(number, 64)
-	if value *= float64(unit); !known || err != nil || !(value >= 0 && value <= float64(24*time.Hour)) {
-		return 0, errors.New("give up to a day in seconds, such as 0.5, or a number that ends in ms or us")
-	}
-	return time.Duration(value), nil
 }
 
 // prober is one socket and its latest probe.

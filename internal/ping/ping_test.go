@@ -7,22 +7,6 @@ import (
 	"time"
 )
 
-func TestIntervalsAreSecondsOrHaveAUnit(t *testing.T) {
-	for text, want := range map[string]time.Duration{
-		"0": 0, "4": 4 * time.Second, ".25": 250 * time.Millisecond, "1.5ms": 1500 * time.Microsecond,
-		"2msec": 2 * time.Millisecond, "3us": 3 * time.Microsecond, "4usec": 4 * time.Microsecond,
-	} {
-		if got, err := ParseInterval(text); got != want || err != nil {
-			t.Errorf("ParseInterval(%q) = %v, %v; want %v", text, got, err, want)
-		}
-	}
-	for _, text := range []string{"", "ms", "1s", "1m", "-1", "NaN", "Inf", "1e30"} {
-		if got, err := ParseInterval(text); err == nil {
-			t.Errorf("ParseInterval(%q) = %v; want an error", text, got)
-		}
-	}
-}
-
 func TestRepeatedAndForeignRepliesAreMarked(t *testing.T) {
 	var out strings.Builder
 	c := Config{Destination: netip.MustParseAddr("192.0.2.1"), Stdout: &out}

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/gords/gords/internal/cli"
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/rds"
 )
@@ -114,7 +115,7 @@ func (g gordsStack) State() (State, error) {
 	}
 	state := State{Counters: node.Counters, Regions: map[uint16]int{}}
 	for _, c := range node.Connections {
-		state.Links = append(state.Links, Link{c.Peer, c.TOS, control.Printable(c.Transport), control.Printable(c.ConnectError)})
+		state.Links = append(state.Links, Link{c.Peer, c.TOS, control.Printable(c.Transport), cli.NameFlags(control.Printable(c.ConnectError))})
 	}
 	for _, region := range node.Regions {
 		if region.State != "dirty" {

@@ -110,7 +110,7 @@ func readBlock(r io.Reader, ipv6 bool) (Options, error) {
 		err = binary.Read(r, binary.BigEndian, &v3)
 	}
 	if err != nil {
-		return Options{}, fmt.Errorf("read the peer's options (is it rds-stress?): %w", err)
+		return Options{}, fmt.Errorf("%w: %w", errStranger, err)
 	}
 	if versioned && bytes.HasPrefix(head[jsonMarkAt:], []byte("json")) {
 		return Options{}, errJSONExchange
@@ -131,7 +131,9 @@ func readBlock(r io.Reader, ipv6 bool) (Options, error) {
 	if err = o.validate(); err == nil && o.Active.IsUnspecified() {
 		err = errors.New("they lack its address")
 	}
-	if err != nil {
+	if err != nil && (!versioned || !bytes.Contains(head[:4], []byte("."))) {
+		return Options{}, fmt.Errorf("%w: %w", errStranger, err)
+	} else if err != nil {
 		return Options{}, fmt.Errorf("the peer's options cannot be run: %w", err)
 	}
 	return o, nil

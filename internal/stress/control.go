@@ -107,7 +107,7 @@ func lead(ctx context.Context, c *Config, control controlConn) error {
 
 func runPassive(ctx context.Context, c *Config) error {
 	local := c.Active
-	control, err := accept(ctx, c)
+	control, options, err := accept(ctx, c)
 	if err != nil {
 		if ctx.Err() != nil {
 			return nil
@@ -121,31 +121,15 @@ func runPassive(ctx context.Context, c *Config) error {
 	} else {
 		fmt.Fprintf(c.progress(), "accepted connection from %v on %v\n", far, near)
 	}
+	c.Options = options
 	return follow(ctx, c, control, near.Addr())
 }
 
-func accept(ctx context.Context, c *Config) (*net.TCPConn, error) {
-	shown := netip.AddrPortFrom(cmp.Or(c.Active, netip.IPv4Unspecified()), c.Port)
-	config := net.ListenConfig{KeepAliveConfig: keepAlive}
-	// Go listens on both families for 0.0.0.0.
-	listener, err := config.Listen(ctx, "tcp", shown.String())
-	if err != nil {
-		return nil, fmt.Errorf("no control port (-r must be an address of this host, and -p a free TCP port): %w", err)
-	}
-	defer listener.Close()
-	defer context.AfterFunc(ctx, func() { listener.Close() })()
-	fmt.Fprintf(c.progress(), "waiting for incoming connection on %v\n", shown)
-	return listener.(*net.TCPListener).AcceptTCP()
-}
-
-// follow plays the passive side on an open control connection. Its address is
+// follow plays the passive side once c has the options. Its address is
 // local or, if that is the zero value, the one in the options.
 func follow(ctx context.Context, c *Config, control controlConn, local netip.Addr) (err error) {
 	unlimit := limitHandshake(ctx, control)
 	defer unlimit()
-	if c.Options, err = readBlock(control, local.Is6()); err != nil {
-		return err
-	}
 	c.Passive = cmp.Or(local, c.Passive)
 	if c.Active.IsLinkLocalUnicast() {
 		c.Active = c.Active.WithZone(local.Zone())

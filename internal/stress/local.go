@@ -154,7 +154,10 @@ func ServeLocal(ctx context.Context, stderr io.Writer) error {
 	c := &Config{Stdout: io.Discard, Stderr: stderr, pace: localPace, Node: rds.Config{
 		Transport: settings.Transport, Port: settings.Port, BusyPoll: settings.BusyPoll, LazyInvalidation: settings.LazyInvalidation,
 	}}
-	if err := follow(ctx, c, control, netip.Addr{}); err != nil {
+	if c.Options, err = awaitOptions(ctx, control, false); err == nil {
+		err = follow(ctx, c, control, netip.Addr{})
+	}
+	if err != nil {
 		return fmt.Errorf("passive side: %w", err)
 	}
 	return nil

@@ -164,17 +164,31 @@ func TestRunWithoutTrafficFailsAndSaysWhy(t *testing.T) {
 	}
 }
 
-func TestStrangerOnTheControlPortGetsAnError(t *testing.T) {
-	_, passive := newSides(t)
+func TestPassiveSideOutlivesStrangersOnItsControlPort(t *testing.T) {
+	active, passive := newSides(t)
+	passive.Stderr = passive
 	passive.start(t)
 	passive.waitForOutput(t, "waiting for incoming connection on ")
-	conn, err := net.Dial("tcp", netip.AddrPortFrom(passive.Active, passive.Port).String())
-	if err != nil {
-		t.Fatal(err)
+	visit := func(text string) net.Conn {
+		conn, err := net.Dial("tcp", netip.AddrPortFrom(passive.Active, passive.Port).String())
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { conn.Close() })
+		_, _ = io.WriteString(conn, text)
+		return conn
 	}
-	_, _ = io.WriteString(conn, "hello\n")
-	conn.Close()
-	if err := passive.wait(); err == nil || !strings.Contains(err.Error(), "is it rds-stress?") {
-		t.Errorf("got %v", err)
+	visit("").Close()
+	visit("hello\n").Close()
+	visit("GET /healthz HTTP/1.1\r\n" + strings.Repeat("Accept: */*\r\n", 20))
+	visit(string(make([]byte, 512)))
+	for range maxCandidates + 1 {
+		visit("")
+	}
+	active.start(t)
+	active.waitForOutput(t, `(?m)^ +1 +[1-9]`)
+	active.stop()
+	if err := passive.wait(); err != nil || strings.Count(passive.output(), "ignoring") != 1 {
+		t.Errorf("got %v after\n%s", err, passive.output())
 	}
 }

@@ -1,0 +1,169 @@
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/internal/cli"
+	"github.com/gords/gords/internal/hostaddr"
+	"github.com/gords/gords/internal/info"
+	"github.com/gords/gords/rds"
+)
+
+// echoWindow is how soon after a signal another is taken for the same request. A
+// wrapper such as timeout sends one to its child and one to its process group.
+const echoWindow = 50 * time.Millisecond
+
+// daemon is one run of rdsd.
+type daemon struct {
+	config  rds.Config
+	loadTLS func() (*tls.Config, error)
+	// metrics is the address for Prometheus, if any.
+	metrics       string
+	metricsDetail int
+
+	log   *zap.Logger
+	nodes []*rds.Node
+}
+
+// serve runs a node on each host until a signal to stop, and then drains them
+// unless another comes.
+func (d *daemon) serve(hosts []string, stops, reloads <-chan os.Signal) error {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	if err := d.start(ctx, hosts); err != nil {
+		d.closeNodes()
+		return err
+	}
+	d.log.Info("serving", zap.Strings("addresses", hosts), zap.String("version", cli.Version()))
+	d.notify("READY=1")
+	go func() { // apart, since a file may be slow to read
+		for range reloads {
+			d.reload()
+		}
+	}()
+
+	d.log.Info("draining", zap.Stringer("signal", <-stops))
+	began := time.Now()
+	drained := make(chan struct{})
+	go func() {
+		defer close(drained)
+		d.notify("STOPPING=1")
+		d.closeNodes()
+	}()
+	for {
+		select {
+		case <-drained:
+			d.log.Info("stopped")
+			return nil
+		case second := <-stops:
+			if time.Since(began) > echoWindow {
+				return fmt.Errorf("a second signal (%v) ended the draining; unacknowledged datagrams are lost", second)
+			}
+		}
+	}
+}
+
+// start opens the nodes, and serves their metrics until ctx ends.
+func (d *daemon) start(ctx context.Context, hosts []string) error {
+	var metrics net.Listener
+	if d.metrics != "" {
+		var err error
+		if metrics, err = info.ListenMetrics(d.metrics); err != nil {
+			return err
+		}
+		context.AfterFunc(ctx, func() { metrics.Close() })
+	}
+	for _, host := range hosts {
+		node, err := rds.NewNode(host, &d.config)
+		if err != nil {
+			return err
+		}
+		d.nodes = append(d.nodes, node)
+		if _, literal := hostaddr.Parse(host); !literal && node.IP().IsLoopback() && host != "localhost" {
+			d.log.Warn("the name stands for a loopback address, which no other host can reach; see /etc/hosts, or give the address",
+				zap.String("name", host), zap.Stringer("address", node.IP()))
+		}
+	}
+	if metrics != nil {
+		d.log.Info("serving metrics", zap.Stringer("address", metrics.Addr()))
+		go func() {
+			err := info.ServeMetrics(ctx, metrics, d.metricsDetail, func(context.Context) (*info.Report, error) { return info.Own(d.nodes), nil })
+			if ctx.Err() == nil {
+				d.log.Error("metrics are served no more", zap.Error(err))
+			}
+		}()
+	}
+	return nil
+}
+
+func (d *daemon) reload() {
+	if d.config.TLS == nil {
+		d.log.Info("nothing to reload, since TLS is off")
+		return
+	}
+	if err := d.renewTLS(); err != nil {
+		d.log.Error("cannot reload the TLS files; the old certificate and authorities stay in use", zap.Error(err))
+		d.notify("STATUS=The last reload failed, and the old certificate and authorities stay in use")
+		return
+	}
+	d.log.Info("reloaded the TLS files", zap.Time("expires", d.nodes[0].State(rds.StateQuery{}).TLSExpiresAt))
+	d.notify("STATUS=")
+}
+
+// renewTLS changes all nodes or none.
+func (d *daemon) renewTLS() error {
+	config, err := d.loadTLS()
+	if err != nil {
+		return err
+	}
+	// This is all that one node could refuse and another accept.
+	for _, node := range d.nodes {
+		if ip := node.IP().WithZone(""); config.Certificates[0].Leaf.VerifyHostname(ip.String()) != nil {
+			return fmt.Errorf("--tls-cert does not name %v; issue one with subjectAltName=IP:%[1]v among its names", ip)
+		}
+	}
+	for _, node := range d.nodes {
+		if err := node.SetTLS(config); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *daemon) closeNodes() {
+	var closing sync.WaitGroup
+	for _, node := range d.nodes {
+		closing.Go(func() {
+			if err := node.Close(); err != nil {
+				d.log.Warn("datagrams were not delivered", zap.Error(err))
+			}
+		})
+	}
+	closing.Wait()
+}
+
+// notify lets systemd hold back the programs that need rdsd.
+func (d *daemon) notify(state string) {
+	socket := os.Getenv("NOTIFY_SOCKET")
+	if socket == "" {
+		return
+	}
+	conn, err := net.Dial("unixgram", socket)
+	if err == nil {
+		defer conn.Close()
+		_ = conn.SetDeadline(time.Now().Add(time.Second)) // the connection is open
+		_, err = io.WriteString(conn, state)
+	}
+	if err != nil {
+		d.log.Warn("cannot notify the service manager", zap.Error(err))
+	}
+}
