@@ -53,7 +53,7 @@ func TestExportedAPIKeepsItsPromises(t *testing.T) {
 
 func exportedAPI(t *testing.T) []string {
 	output, err := exec.CommandContext(t.Context(), "go", "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}",
-		module+"rds/...", module+"mr", module+"cong", module+"ext").Output()
+		module+"rds/...", module+"mr", module+"cong", module+"ext", module+"stream", module+"call").Output()
 	if err != nil {
 		t.Fatalf("go list: %v", err)
 	}

@@ -34,6 +34,8 @@ var steps = []step{
 	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad")},
 	{name: "rdsd", pkg: "./cmd/rdsd", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
+	{name: "stream", pkg: "./stream", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
+	{name: "call", pkg: "./call", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
 	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, once: wholeStep},

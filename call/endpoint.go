@@ -1,0 +1,110 @@
+package call
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"time"
+
+	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/rds"
+)
+
+// Handler answers a request, which is its own to keep. It must not change the reply
+// after returning it. Handlers run concurrently. The context ends when the caller's
+// does, when the caller is gone, and when the call is over.
+type Handler func(ctx context.Context, method string, request []byte) (reply []byte, err error)
+
+// Config holds the settings of an [Endpoint]. The zero value of a field is its default.
+type Config struct {
+	// Handler serves the requests that reach the socket. Without one they are refused.
+	Handler Handler
+	// MaxHandlers limits the handlers that run at once. Further requests wait, and
+	// clients take turns. The default is 256.
+	MaxHandlers int
+	// MaxBytes limits the requests and unsent replies that the server holds. Each call
+	// counts 8 KiB besides its body, and a client gets at most half of what the others
+	// leave free. Beyond that, calls fail with [ErrBusy]. The default is 1 GiB.
+	MaxBytes int
+	// Timeout is how long a peer may be silent before its calls fail. It should be well
+	// above [rds.Config.PeerTimeout]. The default is 30 s.
+	Timeout time.Duration
+}
+
+// Stats counts what an [Endpoint] has turned away.
+type Stats struct {
+	// Malformed datagrams are not in this package's format, or break its rules.
+	Malformed uint64
+	// Stray datagrams belong to no call, or to one that has ended.
+	Stray uint64
+	// Refused counts requests, and replies, for which there was no handler or no room.
+	Refused uint64
+}
+
+// Endpoint makes calls, serves them, or both. It is safe for concurrent use.
+type Endpoint struct {
+	socket *rds.Socket
+	mux    *mux.Mux
+	server server
+}
+
+// New takes over socket, which must not be used otherwise from now on, and starts to
+// serve it.
+func New(socket *rds.Socket, config Config) *Endpoint {
+	e := &Endpoint{socket: socket}
+	e.mux = mux.New(socket, mux.Protocol{
+		Name: protocolName, MaxPayload: pieceLen, Valid: valid, Open: e.server.open, Timeout: config.Timeout,
+	})
+	e.server.mux, e.server.handler = e.mux, config.Handler
+	e.server.budget.init(cmp.Or(max(config.MaxBytes, 0), 1<<30))
+	e.server.slots.init(cmp.Or(max(config.MaxHandlers, 0), 256))
+	e.mux.Start()
+	return e
+}
+
+// Addr returns the socket's address.
+func (e *Endpoint) Addr() rds.Addr { return e.mux.Addr() }
+
+// Stats returns the counters.
+func (e *Endpoint) Stats() Stats {
+	return Stats{Malformed: e.mux.Malformed.Load(), Stray: e.mux.Stray.Load(), Refused: e.mux.Refused.Load()}
+}
+
+// Wait blocks until the endpoint is closed, and returns nil, or until its socket fails.
+func (e *Endpoint) Wait() error {
+	<-e.mux.Stopped().Done()
+	if err := context.Cause(e.mux.Stopped()); !errors.Is(err, net.ErrClosed) {
+		return err
+	}
+	return nil
+}
+
+// Shutdown refuses further requests, waits until those it has are answered, and
+// closes the endpoint. If ctx ends first, it closes it then and returns ctx's error.
+func (e *Endpoint) Shutdown(ctx context.Context) error {
+	select {
+	case <-e.server.budget.close():
+		return e.Close()
+	case <-ctx.Done():
+		return errors.Join(ctx.Err(), e.Close())
+	}
+}
+
+// Close fails the calls in progress, ends the contexts of handlers without waiting for
+// them, and closes the socket. It waits up to 3 s for replies that are on their way,
+// and fails if some still are.
+func (e *Endpoint) Close() error {
+	if err := e.mux.Close(); err != nil {
+		return &net.OpError{Op: "close", Net: "rds", Addr: e.Addr(), Err: err}
+	}
+	return nil
+}
+
+// Caller returns, to a handler, the address of the socket whose request it has.
+func Caller(ctx context.Context) rds.Addr {
+	addr, _ := ctx.Value(callerKey{}).(rds.Addr)
+	return addr
+}
+
+type callerKey struct{}

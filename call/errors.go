@@ -1,0 +1,54 @@
+package call
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/gords/gords/internal/mux"
+)
+
+var (
+	// ErrNotRun is matched, along with the cause, by the error of a call whose handler
+	// did not start and never will. Such a call is always safe to repeat.
+	ErrNotRun = errors.New("the request did not run")
+	// ErrBusy means that the server had no room for the request, or for its reply.
+	ErrBusy = errors.New("the server has no room for more of this client's bytes; call it less at a time, or raise Config.MaxBytes")
+)
+
+// HandlerError is the text of the error that a handler returned, or of its panic.
+type HandlerError string
+
+func (e HandlerError) Error() string { return string(e) }
+
+var (
+	errNoHandler = &mux.Error{Errno: syscall.ECONNREFUSED, Text: "the socket there has no handler"}
+	errStopping  = &mux.Error{Errno: syscall.ECONNREFUSED, Text: "the server is shutting down"}
+	errViolation = &mux.Error{Errno: syscall.EPROTO, Text: "the peer broke the protocol"}
+)
+
+func tooLong(what string, size, limit int) error {
+	return &mux.Error{Errno: syscall.EMSGSIZE, Text: fmt.Sprintf("a %s of %d bytes is over the limit of %d", what, size, limit)}
+}
+
+func notRun(cause error) error { return fmt.Errorf("%w: %w", ErrNotRun, cause) }
+
+// failure returns the error that a datagram of kindFailed stands for.
+func failure(reason uint64, text []byte) error {
+	switch reason {
+	case failedHandler:
+		return HandlerError(text)
+	case failedBusy:
+		return notRun(ErrBusy)
+	case failedNoHandler:
+		return notRun(errNoHandler)
+	case failedStopping:
+		return notRun(errStopping)
+	case failedExpired:
+		return context.DeadlineExceeded
+	case failedReplyDropped:
+		return fmt.Errorf("the request ran, but its reply was dropped: %w", ErrBusy)
+	}
+	return errViolation
+}

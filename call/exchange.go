@@ -1,0 +1,102 @@
+package call
+
+import (
+	"bytes"
+	"context"
+	"sync"
+
+	"github.com/gords/gords/internal/mux"
+)
+
+// maxEvents is more than a peer that keeps to the window can have waiting.
+const maxEvents = MaxBody/pieceLen + 4*window
+
+// event is a datagram, with a payload of its own, or the end of an RDMA operation.
+type event struct {
+	kind    mux.Kind
+	value   uint64
+	payload []byte
+}
+
+// exchange is what both ends of a call have: a way to the other, and a queue of what
+// has come from there for the one goroutine that drives this end.
+type exchange struct {
+	mux     *mux.Mux
+	session *mux.Session
+	id      uint64
+	waiter  mux.Waiter
+
+	mu     sync.Mutex
+	events []event
+	first  [1]event // spares most calls an allocation
+	err    error    // follows the events
+}
+
+func (x *exchange) post(kind mux.Kind, value uint64, payload []byte) {
+	x.session.Post(&mux.Datagram{Kind: kind, ID: x.id, Value: value, Payload: payload})
+}
+
+// awaitRoom returns when a body or piece may be posted.
+func (x *exchange) awaitRoom(ctx context.Context) (err error) {
+	for err == nil && !x.session.HasRoom() {
+		if err = ctx.Err(); err == nil {
+			err = x.session.AwaitRoom(&x.waiter)
+		}
+	}
+	return err
+}
+
+// Receive implements [mux.Exchange].
+func (x *exchange) Receive(d *mux.Datagram) { x.push(event{d.Kind, d.Value, bytes.Clone(d.Payload)}) }
+
+func (x *exchange) push(e event) {
+	x.mu.Lock()
+	if x.events == nil {
+		x.events = x.first[:0]
+	}
+	if x.err == nil && len(x.events) == maxEvents {
+		x.err = x.violation()
+	}
+	if x.err == nil {
+		x.events = append(x.events, e)
+	}
+	x.mu.Unlock()
+	x.mux.Wake(&x.waiter)
+}
+
+// Fail implements [mux.Exchange].
+func (x *exchange) Fail(err error) {
+	x.mu.Lock()
+	if x.err == nil {
+		x.err = err
+	}
+	x.mu.Unlock()
+	x.mux.Wake(&x.waiter)
+}
+
+func (x *exchange) violation() error {
+	x.mux.Malformed.Add(1)
+	return errViolation
+}
+
+// next waits for an event. The end of ctx must wake the waiter.
+func (x *exchange) next(ctx context.Context) (event, error) {
+	for {
+		x.mu.Lock()
+		if len(x.events) > 0 {
+			e := x.events[0]
+			x.events[0], x.events = event{}, x.events[1:]
+			x.mu.Unlock()
+			return e, nil
+		}
+		err := x.err
+		x.mu.Unlock()
+		if err == nil {
+			err = ctx.Err()
+		}
+		if err != nil {
+			return event{}, err
+		}
+		x.mux.Wait(&x.waiter)
+	}
+}

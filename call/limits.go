@@ -1,0 +1,143 @@
+package call
+
+import (
+	"container/list"
+	"context"
+	"sync"
+
+	"github.com/gords/gords/rds"
+)
+
+// callOverhead is what a call counts besides its body: its goroutine and context.
+const callOverhead = 8 << 10
+
+// budget is the server's account of memory.
+type budget struct {
+	mu       sync.Mutex
+	free     int
+	held     map[rds.Addr]int
+	closed   bool
+	released chan struct{} // closed once the budget is, and nothing is held
+}
+
+func (b *budget) init(limit int) {
+	b.free, b.held, b.released = limit, map[rds.Addr]int{}, make(chan struct{})
+}
+
+// admit charges a new call to its client, or returns why not.
+func (b *budget) admit(client rds.Addr, bytes int) (reason uint64, ok bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.closed {
+		return failedStopping, false
+	}
+	return failedBusy, b.add(client, bytes)
+}
+
+// adjust changes the charge of an admitted call. Only an increase can fail.
+func (b *budget) adjust(client rds.Addr, bytes int) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.add(client, bytes)
+}
+
+func (b *budget) add(client rds.Addr, bytes int) bool {
+	held := b.held[client] + bytes
+	if bytes > 0 && held > b.free-bytes {
+		return false
+	}
+	if b.free -= bytes; held > 0 {
+		b.held[client] = held
+	} else if delete(b.held, client); b.closed && len(b.held) == 0 {
+		close(b.released)
+	}
+	return true
+}
+
+// close admits no more calls. The channel is closed when the last has ended.
+func (b *budget) close() <-chan struct{} {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if !b.closed && len(b.held) == 0 {
+		close(b.released)
+	}
+	b.closed = true
+	return b.released
+}
+
+// slots limits the running handlers. Clients with waiting requests take turns.
+type slots struct {
+	mu     sync.Mutex
+	free   int
+	queues map[rds.Addr]*queue
+	turns  list.List // of *queue
+}
+
+// queue holds one client's waiting requests.
+type queue struct {
+	client  rds.Addr
+	waiting list.List // of chan struct{}
+	turn    *list.Element
+}
+
+func (s *slots) init(limit int) { s.free, s.queues = limit, map[rds.Addr]*queue{} }
+
+func (s *slots) tryTake() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.free == 0 {
+		return false
+	}
+	s.free--
+	return true
+}
+
+// take waits for a slot until ctx ends.
+func (s *slots) take(ctx context.Context, client rds.Addr) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.free > 0 {
+		s.free--
+		return nil
+	}
+	q := s.queues[client]
+	if q == nil {
+		q = &queue{client: client}
+		q.turn, s.queues[client] = s.turns.PushBack(q), q
+	}
+	granted := make(chan struct{})
+	place := q.waiting.PushBack(granted)
+	s.mu.Unlock()
+	select {
+	case <-granted:
+	case <-ctx.Done():
+	}
+	s.mu.Lock()
+	select {
+	case <-granted:
+		return nil
+	default:
+		s.leave(q, place)
+		return ctx.Err()
+	}
+}
+
+func (s *slots) leave(q *queue, place *list.Element) {
+	if q.waiting.Remove(place); q.waiting.Len() == 0 {
+		s.turns.Remove(q.turn)
+		delete(s.queues, q.client)
+	}
+}
+
+func (s *slots) give() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.turns.Len() == 0 {
+		s.free++
+		return
+	}
+	q := s.turns.Front().Value.(*queue)
+	s.turns.MoveToBack(q.turn)
+	close(q.waiting.Front().Value.(chan struct{}))
+	s.leave(q, q.waiting.Front())
+}

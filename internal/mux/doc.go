@@ -1,0 +1,11 @@
+// Package mux runs many exchanges, such as streams or calls, over one RDS socket.
+// It is the common part of packages stream and call, and like them uses only the
+// public API of package rds.
+//
+// An exchange belongs to a [Session] between two sockets. RDS delivers a session's
+// datagrams once and in order, so nothing here repeats or reorders any. Whatever
+// loses one, such as a restart, ends the session and fails its exchanges.
+//
+// Sending never blocks: see [Session.Post]. Receiving is done by whoever waits: see
+// [Mux.Wait]. docs/protocol.md has the format.
+package mux

@@ -1,0 +1,66 @@
+package mux
+
+import "encoding/binary"
+
+const (
+	// HeaderLen is the number of bytes in front of a datagram's payload.
+	HeaderLen = 28
+
+	magic   = 'g'
+	version = 1
+)
+
+// Kind says what a datagram is for.
+type Kind uint8
+
+const (
+	kindHello Kind = iota + 1
+	kindWelcome
+	kindHeartbeat
+	kindBye
+	kindReset
+
+	// KindOpen starts an exchange. It and the kinds above it are the protocol's.
+	KindOpen Kind = 16
+)
+
+// closingSocket is the Value of a bye or reset whose sender will read no more.
+const closingSocket = 1
+
+// Datagram is one message of an exchange.
+type Datagram struct {
+	Kind Kind
+	// ID names the exchange within its session.
+	ID uint64
+	// Value has a meaning for each kind.
+	Value uint64
+	// Prefix is sent in front of Payload. On receipt both are in Payload.
+	Prefix, Payload []byte
+	// Buffer holds a received datagram, and is used again for the next. A receiver
+	// may keep it, if it puts another of the same length in its place.
+	Buffer []byte
+}
+
+// envelope is the part of the header that exchanges do not see.
+type envelope struct {
+	protocol, version uint8
+	// session is even from the side that dialled, and one more from the other.
+	session uint64
+}
+
+func appendHeader(b []byte, e envelope, d *Datagram) []byte {
+	b = append(b, magic, e.protocol, e.version, byte(d.Kind))
+	b = binary.BigEndian.AppendUint64(b, e.session)
+	b = binary.BigEndian.AppendUint64(b, d.ID)
+	return binary.BigEndian.AppendUint64(b, d.Value)
+}
+
+// parse decodes b into d, and reports whether it begins with a header.
+func parse(b []byte, d *Datagram) (e envelope, ok bool) {
+	if len(b) < HeaderLen || b[0] != magic {
+		return e, false
+	}
+	d.Kind, d.ID, d.Value = Kind(b[3]), binary.BigEndian.Uint64(b[12:]), binary.BigEndian.Uint64(b[20:])
+	d.Payload = b[HeaderLen:]
+	return envelope{protocol: b[1], version: b[2], session: binary.BigEndian.Uint64(b[4:])}, true
+}

@@ -1,0 +1,146 @@
+package mux_test
+
+import (
+	"context"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/mux/muxtest"
+	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/rds"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+const (
+	kindHello, kindHeartbeat, kindBye, kindReset = 1, 3, 4, 5
+	protocolName                                 = 'T'
+)
+
+// failures is an exchange that reports its end.
+type failures chan error
+
+func (failures) Receive(*mux.Datagram) {}
+func (f failures) Fail(err error)      { f <- err }
+
+// start returns a Mux that adds x for each open, or without x sends the open back.
+func start(t *testing.T, node *rds.Node, timeout time.Duration, x mux.Exchange) *mux.Mux {
+	m := mux.New(muxtest.Socket(t, node, 0), mux.Protocol{
+		Name: protocolName, MaxPayload: 100, Timeout: timeout,
+		Valid: func(d *mux.Datagram) bool { return d.Kind == mux.KindOpen },
+		Open: func(s *mux.Session, d *mux.Datagram) mux.Work {
+			if x == nil {
+				s.Post(d)
+			} else {
+				s.Accept(d.ID, x)
+			}
+			return nil
+		},
+	})
+	m.Start()
+	t.Cleanup(func() { m.Close() })
+	return m
+}
+
+func dial(t *testing.T, m *mux.Mux, to rds.Addr) (*mux.Session, error) {
+	ctx, w := muxtest.Context(t), new(mux.Waiter)
+	defer m.WakeOn(ctx, w)()
+	return m.Dial(ctx, to, w)
+}
+
+func TestBadDatagramsAreCountedAndChangeNothing(t *testing.T) {
+	t.Parallel()
+	node := muxtest.Node(t)
+	m := start(t, node, 0, nil)
+	p := muxtest.Dial(t, node, m.Addr(), protocolName)
+	with := func(offset int, value byte) []byte {
+		b := p.Header(mux.KindOpen, 1, 0)
+		b[offset] = value
+		return b
+	}
+	malformed := [][]byte{
+		nil, with(0, 'g')[:mux.HeaderLen-1], with(0, 'x'), with(1, 'X'), with(2, 2), with(3, 0), with(3, 6), with(3, 17),
+		append(with(0, 'g'), make([]byte, 101)...),
+	}
+	for _, b := range malformed {
+		p.SendRaw(b)
+	}
+	p.SendRaw(with(4, 1)) // of another session
+	if id, _ := p.Expect(kindReset); id != 1 {
+		t.Errorf("the reset names exchange %d, want 1", id)
+	}
+	p.Send(mux.KindOpen, 7, 0, nil)
+	p.Expect(mux.KindOpen)
+	if bad, stray := m.Malformed.Load(), m.Stray.Load(); bad != uint64(len(malformed)) || stray != 1 {
+		t.Errorf("counted %d malformed and %d stray, want %d and 1", bad, stray, len(malformed))
+	}
+}
+
+func TestHelloOfAnotherVersionIsAnswered(t *testing.T) {
+	t.Parallel()
+	node := muxtest.Node(t)
+	p := muxtest.Dial(t, node, start(t, node, 0, nil).Addr(), protocolName)
+	hello := p.Header(kindHello, 0, 0)
+	hello[2] = 2
+	p.SendRaw(hello)
+	p.Expect(kindReset)
+}
+
+func TestCountRevealsALostDatagram(t *testing.T) {
+	t.Parallel()
+	node, ended := muxtest.Node(t), make(failures, 1)
+	p := muxtest.Dial(t, node, start(t, node, time.Hour, ended).Addr(), protocolName)
+	p.Send(mux.KindOpen, 1, 0, nil)
+	p.Send(kindHeartbeat, 2, 0, nil)
+	muxtest.WantError(t, <-ended, syscall.ECONNRESET)
+}
+
+func TestSilentPeerTimesOut(t *testing.T) {
+	t.Parallel()
+	node := muxtest.Node(t)
+	_, err := dial(t, start(t, node, 100*time.Millisecond, nil), muxtest.Socket(t, node, 0).Addr())
+	muxtest.WantError(t, err, syscall.ETIMEDOUT)
+}
+
+func TestIdleSessionEndsInOrder(t *testing.T) {
+	t.Parallel()
+	node := muxtest.Node(t)
+	client, server := start(t, node, time.Second, nil), start(t, node, time.Second, nil)
+	s, err := dial(t, client, server.Addr())
+	muxtest.Must(t, err)
+	testnet.WaitFor(t, "both sides to forget each other", func() bool { return client.Peers()+server.Peers() == 0 })
+	_, err = s.Open(make(failures))
+	muxtest.WantError(t, err, mux.ErrNotOpened)
+	_, err = dial(t, client, server.Addr())
+	muxtest.Must(t, err)
+}
+
+func TestPeerThatAsksAndNeverReadsIsDropped(t *testing.T) {
+	t.Parallel()
+	node := muxtest.Node(t)
+	m := start(t, node, 0, nil)
+	m.SetMaxBacklog(100)
+	flooder, other := muxtest.Dial(t, node, m.Addr(), protocolName), muxtest.Dial(t, node, m.Addr(), protocolName)
+	muxtest.Must(t, flooder.Socket.SetReadBuffer(4096))
+	for ctx := muxtest.Context(t); m.Refused.Load() == 0; muxtest.Must(t, context.Cause(ctx)) {
+		flooder.Send(mux.KindOpen, 1, 0, nil)
+		other.Send(mux.KindOpen, 1, 0, nil)
+		other.Expect(mux.KindOpen)
+	}
+}
+
+func TestCloseSaysByeOnlyIfAllWasAnswered(t *testing.T) {
+	t.Parallel()
+	node := muxtest.Node(t)
+	m := start(t, node, 0, make(failures, 1))
+	busy := muxtest.Dial(t, node, m.Addr(), protocolName)
+	busy.Send(mux.KindOpen, 1, 0, nil)
+	idle := muxtest.Dial(t, node, m.Addr(), protocolName)
+	muxtest.Must(t, m.Close())
+	busy.Expect(kindReset)
+	idle.Expect(kindBye)
+}

@@ -1,0 +1,223 @@
+package mux
+
+import (
+	"context"
+	"errors"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/rds"
+)
+
+// Time is counted in ticks, so that a process that was not scheduled for a while does
+// not take its peers for dead. A tick is 100 ms, or less under a short timeout.
+const (
+	maxTick = 100 * time.Millisecond
+	// heartbeatTicks is the time between heartbeats.
+	heartbeatTicks = 10
+	// doubtTicks of silence mean that a heartbeat is overdue.
+	doubtTicks = heartbeatTicks + 3
+	// graceTicks pass between bad news of a peer and the end of its sessions. What it
+	// sent last may still be unread, and the news may be out of date.
+	graceTicks = 5
+)
+
+// upkeep is the state of the goroutine that reads notifications and keeps time.
+type upkeep struct {
+	tick         time.Duration
+	timeoutTicks int
+	kick         chan struct{}
+	upkeepDone   chan struct{}
+
+	// Guarded by Mux.mu.
+	expected  map[uint64]expectation // by token
+	lastToken uint64
+}
+
+type expectation struct {
+	peer *peer
+	done func(error)
+}
+
+func newUpkeep(timeout time.Duration) upkeep {
+	tick := max(min(maxTick, timeout/(3*heartbeatTicks)), time.Millisecond)
+	return upkeep{
+		tick: tick, timeoutTicks: max(int(timeout/tick), 3*heartbeatTicks),
+		kick: make(chan struct{}, 1), upkeepDone: make(chan struct{}), expected: map[uint64]expectation{},
+	}
+}
+
+func (m *Mux) kickUpkeep() {
+	select {
+	case m.kick <- struct{}{}:
+	default:
+	}
+}
+
+// expect returns the token of a notification that is to end in a call of done.
+func (p *peer) expect(done func(error)) (token uint64) {
+	m := p.mux
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.lastToken++
+	m.expected[m.lastToken] = expectation{p, done}
+	p.unsettled++
+	m.kickUpkeep()
+	return m.lastToken
+}
+
+// settle is called with mu held.
+func (m *Mux) settle(token uint64, err error, ended *endings) {
+	if e, ok := m.expected[token]; ok {
+		delete(m.expected, token)
+		e.peer.unsettled--
+		*ended = append(*ended, ending{e.done, err})
+	}
+}
+
+// runUpkeep waits in RecvNotification only while a notification is expected, since
+// a second blocked call makes the node hand its links over after every receive.
+func (m *Mux) runUpkeep() {
+	defer close(m.upkeepDone)
+	for m.stopped.Err() == nil {
+		m.awaitPeers()
+		period, cancel := context.WithTimeout(m.stopped, m.tick)
+		for period.Err() == nil {
+			m.mu.Lock()
+			expecting := len(m.expected) > 0
+			m.mu.Unlock()
+			if expecting {
+				m.takeNotification(period, 0)
+				continue
+			}
+			select {
+			case <-m.kick:
+			case <-period.Done():
+			}
+		}
+		cancel()
+		for m.takeNotification(m.stopped, rds.DontWait) {
+		}
+		m.checkPeers()
+	}
+
+	// The socket is closed, and has given back all that it borrowed.
+	var ended endings
+	m.mu.Lock()
+	for token := range m.expected {
+		m.settle(token, m.err, &ended)
+	}
+	m.mu.Unlock()
+	ended.report()
+}
+
+func (m *Mux) awaitPeers() {
+	for m.stopped.Err() == nil {
+		m.mu.Lock()
+		idle := len(m.peers) == 0 && len(m.expected) == 0
+		m.mu.Unlock()
+		if !idle {
+			return
+		}
+		select {
+		case <-m.kick:
+		case <-m.stopped.Done():
+		}
+	}
+}
+
+// takeNotification reports whether there was one.
+func (m *Mux) takeNotification(ctx context.Context, flags rds.Flags) bool {
+	n, err := m.socket.RecvNotification(ctx, flags)
+	if err != nil {
+		if ctx.Err() == nil && !errors.Is(err, syscall.EAGAIN) && !errors.Is(err, context.DeadlineExceeded) {
+			m.fail(err)
+		}
+		return false
+	}
+	var ended endings
+	m.mu.Lock()
+	if n.Kind == rds.Completed {
+		m.settle(n.Token, n.Err, &ended)
+	}
+	m.mu.Unlock()
+	ended.report()
+	return true
+}
+
+// health is what a session knows of its peer's being alive. Times are in ticks.
+type health struct {
+	age, silent int
+	idle        int // without an exchange
+	// suspicion is why the peer seems to be gone, since suspected ticks.
+	suspicion error
+	suspected int
+}
+
+func (h *health) inDoubt() bool { return h.suspicion != nil || h.silent > doubtTicks }
+
+func (h *health) suspect(err error) {
+	if h.suspicion == nil {
+		h.suspicion, h.suspected = err, 0
+	}
+}
+
+// hear notes a sign of life, and reports whether anyone may have waited for one.
+func (s *Session) hear() (news bool) {
+	news = !s.confirmed || s.inDoubt()
+	s.confirmed, s.silent, s.suspicion = true, 0, nil
+	return news
+}
+
+// checkPeers is one tick.
+func (m *Mux) checkPeers() {
+	var ended endings
+	var posts []func()
+	m.mu.Lock()
+	for _, p := range m.peers {
+		for s := range p.sessions {
+			if post := s.check(&ended); post != nil {
+				posts = append(posts, post)
+			}
+		}
+		if p.dialled != nil || p.accepted != nil {
+			continue
+		}
+		// The last datagrams get time to arrive. If they have, there is nothing to withdraw.
+		if p.orphaned++; p.orphaned > m.timeoutTicks || p.orphaned > graceTicks && p.unsettled == 0 && !p.backlogged.Load() {
+			p.drop(errSilent, &ended)
+		}
+	}
+	m.mu.Unlock()
+	ended.report()
+	for _, post := range posts {
+		post()
+	}
+}
+
+// check is one tick of a session. It returns what to send, if anything.
+func (s *Session) check(ended *endings) (post func()) {
+	p, timeout := s.peer, s.peer.mux.timeoutTicks
+	s.age++
+	s.silent++
+	s.suspected++
+	if s.idle++; len(s.exchanges) > 0 {
+		s.idle = 0
+	}
+	switch {
+	case p.dropped:
+	case s.suspicion != nil && s.suspected > graceTicks:
+		p.drop(s.suspicion, ended)
+	case s.silent > timeout:
+		p.drop(errSilent, ended)
+	case s == p.dialled && s.confirmed && s.idle > timeout:
+		s.end(ErrNotOpened, ended)
+		return func() { s.tell(kindBye, 0, ignore) }
+	case !s.HasRoom():
+	case s.silent%doubtTicks == 0:
+		return func() { s.probe(kindHeartbeat) }
+	case s.age%heartbeatTicks == 0:
+		return func() { s.tell(kindHeartbeat, 0, nil) }
+	}
+	return nil
+}

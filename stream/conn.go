@@ -1,0 +1,349 @@
+package stream
+
+import (
+	"cmp"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/internal/mux"
+)
+
+var (
+	errPeerClosed  = &mux.Error{Errno: syscall.EPIPE, Text: "broken pipe: the peer has closed the stream"}
+	errWriteClosed = &mux.Error{Errno: syscall.EPIPE, Text: "broken pipe: write after CloseWrite"}
+	errViolation   = &mux.Error{Errno: syscall.ECONNRESET, Text: "connection reset: data is missing, or the peer broke the protocol"}
+	errAborted     = &mux.Error{Errno: syscall.ECONNRESET, Text: "connection reset by the peer"}
+	errNoListener  = &mux.Error{Errno: syscall.ECONNREFUSED, Text: "connection refused: the socket there is not listening"}
+	errBacklogFull = &mux.Error{
+		Errno: syscall.ECONNREFUSED,
+		Text:  "connection refused: the listener's backlog is full; it must accept faster, or raise Config.Backlog",
+	}
+)
+
+// conn is one end of a stream.
+type conn struct {
+	endpoint *Endpoint
+	session  *mux.Session
+	id       uint64
+
+	reading, writing direction
+
+	// mu guards the fields below, and the deadlines. Take it after a direction's
+	// turn, and release it before posting or waiting.
+	mu          sync.Mutex
+	established bool
+	closed      bool
+	gone        bool  // from its session, so nothing more is sent or arrives
+	readErr     error // follows the unread bytes
+	writeErr    error
+
+	unread queue
+	// These are offsets in the peer's bytes.
+	received, consumed, granted uint64
+	window                      uint64
+	// These are offsets in ours.
+	sent, limit uint64
+}
+
+// direction is what reading and writing each have.
+type direction struct {
+	// turn is held for a whole Read or Write.
+	turn    sync.Mutex
+	waiter  mux.Waiter
+	blocked bool
+
+	deadline time.Time
+	timer    *time.Timer
+	expired  bool
+}
+
+func newConn(e *Endpoint, s *mux.Session) *conn {
+	return &conn{endpoint: e, session: s, granted: firstWindow, window: firstWindow, limit: firstWindow}
+}
+
+func (c *conn) LocalAddr() net.Addr  { return c.endpoint.Addr() }
+func (c *conn) RemoteAddr() net.Addr { return c.session.Remote() }
+
+func (c *conn) opError(op string, err error) error {
+	if err == nil || err == io.EOF { //nolint:errorlint // callers compare io.EOF by identity
+		return err
+	}
+	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+}
+
+func (c *conn) post(kind mux.Kind, value uint64) {
+	c.session.Post(&mux.Datagram{Kind: kind, ID: c.id, Value: value})
+}
+
+// interrupted returns why a call in direction d must end. It is called with mu held.
+func (c *conn) interrupted(d *direction) error {
+	switch {
+	case c.closed:
+		return net.ErrClosed
+	case d.expired:
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+// wait releases mu until d is woken.
+func (c *conn) wait(d *direction) {
+	d.blocked = true
+	c.mu.Unlock()
+	c.endpoint.mux.Wait(&d.waiter)
+	c.mu.Lock()
+	d.blocked = false
+}
+
+// wake is called with mu held.
+func (c *conn) wake(d *direction) {
+	if d.blocked {
+		d.blocked = false
+		c.endpoint.mux.Wake(&d.waiter)
+	}
+}
+
+func (c *conn) Read(p []byte) (int, error) {
+	c.reading.turn.Lock()
+	defer c.reading.turn.Unlock()
+	c.mu.Lock()
+	for {
+		err := c.interrupted(&c.reading)
+		if err == nil && len(p) > 0 && c.unread.empty() {
+			if err = c.readErr; err == nil {
+				c.wait(&c.reading)
+				continue
+			}
+		}
+		if err == nil {
+			break
+		}
+		c.mu.Unlock()
+		return 0, c.opError("read", err)
+	}
+	n := c.unread.read(p)
+	grant := c.consume(n)
+	c.mu.Unlock()
+	if grant != 0 {
+		c.post(kindWindow, grant)
+	}
+	return n, nil
+}
+
+// consume notes that n bytes were read, and returns the limit to grant, or 0.
+func (c *conn) consume(n int) (grant uint64) {
+	c.consumed += uint64(n)
+	if c.readErr != nil || c.granted-c.consumed > c.window*3/4 {
+		return 0
+	}
+	if c.unread.empty() {
+		c.window = min(2*c.window, maxWindow)
+	}
+	c.granted = c.consumed + c.window
+	return c.granted
+}
+
+func (c *conn) Write(p []byte) (n int, err error) {
+	c.writing.turn.Lock()
+	defer c.writing.turn.Unlock()
+	for {
+		offset, size, err := c.reserve(len(p) - n)
+		if size == 0 {
+			return n, c.opError("write", err)
+		}
+		c.session.Post(&mux.Datagram{Kind: kindData, ID: c.id, Value: offset, Payload: p[n : n+size]})
+		if n += size; n == len(p) {
+			return n, nil
+		}
+	}
+}
+
+// reserve waits until some of the wanted bytes may be sent.
+func (c *conn) reserve(wanted int) (offset uint64, size int, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for {
+		switch err := cmp.Or(c.interrupted(&c.writing), c.writeErr); {
+		case err != nil || wanted == 0:
+			return 0, 0, err
+		case c.sent == c.limit:
+			c.wait(&c.writing)
+		case !c.session.HasRoom():
+			c.writing.blocked = true
+			c.mu.Unlock()
+			err = c.session.AwaitRoom(&c.writing.waiter)
+			c.mu.Lock()
+			c.writing.blocked, c.writeErr = false, cmp.Or(c.writeErr, err)
+		default:
+			offset, size = c.sent, int(min(uint64(wanted), c.limit-c.sent, maxPayload))
+			c.sent += uint64(size)
+			return offset, size, nil
+		}
+	}
+}
+
+// CloseWrite ends this side's bytes, and any blocked Write. Reading goes on.
+func (c *conn) CloseWrite() error {
+	c.mu.Lock()
+	err := c.writeErr
+	if c.closed {
+		err = net.ErrClosed
+	} else if err == nil {
+		c.writeErr = errWriteClosed
+		c.wake(&c.writing)
+	}
+	c.mu.Unlock()
+	if err == nil {
+		c.postEnd(kindFinish)
+	} else if !errors.Is(err, syscall.EPIPE) {
+		return c.opError("close", err)
+	}
+	return nil
+}
+
+// postEnd sends the stream's length, behind the data of a Write that is just ending.
+func (c *conn) postEnd(kind mux.Kind) {
+	c.writing.turn.Lock()
+	defer c.writing.turn.Unlock()
+	c.post(kind, c.sent)
+}
+
+// Close ends blocked calls and discards unread bytes. Written ones are still delivered.
+func (c *conn) Close() error {
+	c.mu.Lock()
+	closed, gone := c.closed, c.gone
+	c.closed, c.unread = true, queue{}
+	c.setDeadline(&c.reading, time.Time{})
+	c.setDeadline(&c.writing, time.Time{})
+	c.end(net.ErrClosed, net.ErrClosed)
+	c.mu.Unlock()
+	if closed {
+		return c.opError("close", net.ErrClosed)
+	}
+	if !gone {
+		c.postEnd(kindClose)
+		c.session.Remove(c.id)
+	}
+	return c.opError("close", c.endpoint.release())
+}
+
+// end makes the stream gone. It is called with mu held.
+func (c *conn) end(readErr, writeErr error) {
+	c.gone, c.readErr, c.writeErr = true, cmp.Or(c.readErr, readErr), cmp.Or(c.writeErr, writeErr)
+	c.wake(&c.reading)
+	c.wake(&c.writing)
+}
+
+// abort ends the stream and tells the peer.
+func (c *conn) abort(err error) {
+	c.Fail(err)
+	c.post(kindAbort, abortReset)
+	c.session.Remove(c.id)
+}
+
+// Fail implements [mux.Exchange].
+func (c *conn) Fail(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.end(err, err)
+}
+
+// Receive implements [mux.Exchange].
+func (c *conn) Receive(d *mux.Datagram) {
+	c.mu.Lock()
+	late := c.gone
+	legal := late || c.apply(d)
+	ended := !late && c.gone
+	c.mu.Unlock()
+	if !legal {
+		c.endpoint.mux.Malformed.Add(1)
+		c.abort(errViolation)
+	} else if ended {
+		c.session.Remove(d.ID)
+	}
+}
+
+// apply acts on d, unless that breaks the protocol. It is called with mu held.
+func (c *conn) apply(d *mux.Datagram) (legal bool) {
+	switch {
+	case d.Kind == kindAbort:
+		err := abortError(d.Value)
+		c.end(err, err)
+	case d.Kind == kindAccept && !c.established:
+		c.established = true
+		c.wake(&c.reading)
+	case !c.established || d.Kind == kindAccept:
+		return false
+	case d.Kind == kindWindow:
+		c.limit = max(c.limit, d.Value)
+		c.wake(&c.writing)
+	case d.Value != c.received:
+		return false
+	case d.Kind == kindClose:
+		c.end(io.EOF, errPeerClosed)
+	case d.Kind == kindFinish:
+		c.readErr = io.EOF
+		c.wake(&c.reading)
+	case c.readErr != nil || uint64(len(d.Payload)) > c.granted-c.received:
+		return false
+	default:
+		c.received += uint64(len(d.Payload))
+		c.unread.push(d, c.window)
+		c.wake(&c.reading)
+	}
+	return true
+}
+
+func abortError(reason uint64) error {
+	switch reason {
+	case abortNoListener:
+		return errNoListener
+	case abortBacklogFull:
+		return errBacklogFull
+	}
+	return errAborted
+}
+
+func (c *conn) SetDeadline(t time.Time) error      { return c.setDeadlines(t, &c.reading, &c.writing) }
+func (c *conn) SetReadDeadline(t time.Time) error  { return c.setDeadlines(t, &c.reading) }
+func (c *conn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writing) }
+
+func (c *conn) setDeadlines(t time.Time, directions ...*direction) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return c.opError("set", net.ErrClosed)
+	}
+	for _, d := range directions {
+		c.setDeadline(d, t)
+	}
+	return nil
+}
+
+// setDeadline is called with mu held.
+func (c *conn) setDeadline(d *direction, t time.Time) {
+	if d.timer != nil {
+		d.timer.Stop()
+	}
+	if d.deadline, d.expired = t, false; t.IsZero() {
+		return
+	}
+	switch left := time.Until(t); {
+	case left <= 0:
+		d.expired = true
+		c.wake(d)
+	case d.timer != nil:
+		d.timer.Reset(left)
+	default:
+		d.timer = time.AfterFunc(left, func() {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.setDeadline(d, d.deadline) // which may have moved since the timer fired
+		})
+	}
+}

@@ -1,0 +1,21 @@
+// Package stream provides byte streams, each a [net.Conn], over RDS.
+//
+//	listener, err := stream.Listen("10.0.0.1:4000")
+//	...
+//	conn, err := stream.Dial(ctx, "10.0.0.2", "10.0.0.1:4000")
+//
+// All streams between two nodes share the nodes' one connection, and outlive resets
+// of its link and moves between RDMA and TCP. Each stream has a window of its own, so
+// one that is not read stops no other. A stream also has the method CloseWrite of
+// [net.TCPConn], and its addresses are of type [rds.Addr].
+//
+// To choose the socket, or the [rds.Config] behind it, use [New].
+//
+// # Errors
+//
+// A Read returns [io.EOF] only after every byte that the peer wrote. Other errors are
+// [*net.OpError] values. With [errors.Is] they match ECONNREFUSED if nobody listens
+// or the backlog is full, ECONNRESET if the peer died or restarted, ETIMEDOUT if it
+// fell silent, EPIPE if it closed the stream, or else [net.ErrClosed],
+// [os.ErrDeadlineExceeded] or the context's error.
+package stream

@@ -1,0 +1,177 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/rds"
+)
+
+const (
+	network        = "rds"
+	defaultBacklog = 1024
+)
+
+var errListening = &mux.Error{Errno: syscall.EADDRINUSE, Text: "address already in use: it has a listener"}
+
+// Config holds the settings of an [Endpoint]. The zero value of a field is its default.
+type Config struct {
+	// Backlog limits the streams that wait for Accept, each with up to 64 KiB of
+	// data. Further dials are refused. The default is 1,024.
+	Backlog int
+	// Timeout is how long a peer may be silent before its streams fail. It should be
+	// well above [rds.Config.PeerTimeout]. The default is 30 s.
+	Timeout time.Duration
+}
+
+// Stats counts what an [Endpoint] has turned away.
+type Stats struct {
+	// Malformed datagrams are not in this package's format, or break its rules.
+	Malformed uint64
+	// Stray datagrams belong to no stream, or to one that has ended.
+	Stray uint64
+	// Refused counts dials that found no listener or no room.
+	Refused uint64
+}
+
+// Endpoint runs streams on one socket, which may both listen and dial. It is safe for
+// concurrent use.
+type Endpoint struct {
+	mux     *mux.Mux
+	backlog int
+	// sharing is nil unless the endpoint closes with its last listener or stream.
+	sharing *sharing
+
+	mu       sync.Mutex // taken before a stream's
+	listener *listener
+}
+
+// New takes over socket, which must not be used otherwise from now on. To apply an
+// [rds.Config], get the socket from its Listen method.
+func New(socket *rds.Socket, config Config) *Endpoint {
+	e := newEndpoint(socket, config)
+	e.mux.Start()
+	return e
+}
+
+func newEndpoint(socket *rds.Socket, config Config) *Endpoint {
+	e := &Endpoint{backlog: cmp.Or(max(config.Backlog, 0), defaultBacklog)}
+	e.mux = mux.New(socket, mux.Protocol{
+		Name: protocolName, MaxPayload: maxPayload, Valid: valid, Open: e.open, Timeout: config.Timeout,
+	})
+	return e
+}
+
+// Addr returns the socket's address.
+func (e *Endpoint) Addr() rds.Addr { return e.mux.Addr() }
+
+// Stats returns the counters.
+func (e *Endpoint) Stats() Stats {
+	return Stats{Malformed: e.mux.Malformed.Load(), Stray: e.mux.Stray.Load(), Refused: e.mux.Refused.Load()}
+}
+
+// Close resets the streams that are still open, and closes the listener and the
+// socket. It waits up to 3 s for written bytes to arrive, and fails if some have not.
+func (e *Endpoint) Close() error {
+	if err := e.mux.Close(); err != nil {
+		return &net.OpError{Op: "close", Net: network, Addr: e.Addr(), Err: err}
+	}
+	return nil
+}
+
+// Dial opens a stream to the listener at an address such as "10.0.0.1:4000" or
+// "host:4000". The context governs only the dial.
+func (e *Endpoint) Dial(ctx context.Context, remote string) (net.Conn, error) {
+	to, err := rds.ResolveAddr(remote)
+	if err != nil {
+		return nil, err
+	}
+	return e.dial(ctx, to)
+}
+
+func (e *Endpoint) dial(ctx context.Context, to rds.Addr) (net.Conn, error) {
+	for {
+		c := newConn(e, nil)
+		switch err := c.connect(ctx, to); {
+		case err == nil:
+			return c, nil
+		case !errors.Is(err, mux.ErrNotOpened):
+			return nil, &net.OpError{Op: "dial", Net: network, Source: e.Addr(), Addr: to, Err: err}
+		}
+	}
+}
+
+func (c *conn) connect(ctx context.Context, to rds.Addr) (err error) {
+	m := c.endpoint.mux
+	defer m.WakeOn(ctx, &c.reading.waiter)()
+	if c.session, err = m.Dial(ctx, to, &c.reading.waiter); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	c.id, err = c.session.Open(c)
+	c.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	c.post(kindOpen, 0)
+
+	c.mu.Lock()
+	for !c.established && !c.gone && ctx.Err() == nil {
+		c.wait(&c.reading)
+	}
+	established, err := c.established, c.readErr
+	c.mu.Unlock()
+	switch {
+	case established:
+		return nil
+	case err == nil:
+		c.abort(ctx.Err())
+		return ctx.Err()
+	}
+	return err
+}
+
+// Listen makes the endpoint accept streams, until the listener is closed. Closing
+// that leaves the endpoint and the accepted streams as they are.
+func (e *Endpoint) Listen() (net.Listener, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	err := context.Cause(e.mux.Stopped())
+	if err == nil && e.listener != nil {
+		err = errListening
+	}
+	if err != nil {
+		return nil, &net.OpError{Op: "listen", Net: network, Addr: e.Addr(), Err: err}
+	}
+	e.listener = &listener{endpoint: e, arrived: make(chan struct{}, 1), closed: make(chan struct{})}
+	return e.listener, nil
+}
+
+// open answers a dial.
+func (e *Endpoint) open(s *mux.Session, d *mux.Datagram) mux.Work {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	l := e.listener
+	if l == nil || len(l.waiting) >= e.backlog {
+		reason := uint64(abortBacklogFull)
+		if l == nil {
+			reason = abortNoListener
+		}
+		e.mux.Refused.Add(1)
+		s.Post(&mux.Datagram{Kind: kindAbort, ID: d.ID, Value: reason})
+		return nil
+	}
+	c := newConn(e, s)
+	if c.id, c.established = d.ID, true; s.Accept(d.ID, c) {
+		c.post(kindAccept, 0)
+		l.waiting = append(l.waiting, c)
+		l.signal()
+	}
+	return nil
+}
