@@ -83,7 +83,7 @@ func readPEM(flag, path string) (text []byte, certificates []*x509.Certificate, 
 		return nil, nil, fmt.Errorf("%s %s is larger than %d MiB; name a PEM file", flag, path, maxPEM>>20)
 	}
 	// In files that were joined, a block may follow a byte-order mark or an unended line.
-	text = []byte(strings.NewReplacer("\ufeff", "\n", "-----BEGIN ", "\n-----BEGIN ").Replace(string(text)))
+	text = []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "\n", "-----BEGIN ", "\n-----BEGIN ").Replace(string(text)))
 
 	blocks := 0
 	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {

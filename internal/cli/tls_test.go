@@ -37,6 +37,7 @@ func TestTLSFlagsLoadFilesOrSayWhatIsWrong(t *testing.T) {
 	}
 	for name, edit := range map[string]func(string) string{
 		"CRLF":    func(text string) string { return strings.ReplaceAll(text, "\n", "\r\n") },
+		"CR":      func(text string) string { return strings.ReplaceAll(text, "\n", "\r") },
 		"BOM":     func(text string) string { return "\ufeff" + text },
 		"joined":  func(text string) string { return "\ufeff" + strings.TrimSpace(text) + "\ufeff" + text },
 		"remarks": func(text string) string { return "Bag Attributes\n\n" + text + "\n# end\n" },
