@@ -4,6 +4,10 @@
 // Memory comes from arenas: sparse, sealed memory files that are closed on
 // exec. An arena is never unmapped, so a buffer that is freed too early is a
 // mistake of its user but crashes no node. Idle pages go back to the system.
+//
+// A [Lender] keeps the leases of memory that a node uses for RDMA. They stop
+// [Free] from reusing it, and let the program take it back from a node in another
+// process without that node's help.
 package arena
 
 import (
@@ -36,12 +40,24 @@ type Arena struct {
 
 	memory    []byte
 	unitShift int
-	blocks    buddy // guarded by mu
-	held      bool  // guarded by mu
+	// forCopies means that it holds only the copies of leases, and no buffer of the program.
+	forCopies bool
+	// private lists the pages that no longer show the file, in order. It is written with mu.
+	private atomic.Pointer[[]span]
+
+	// These are guarded by mu.
+	blocks buddy
+	held   bool
+	// leases and freed are keyed by a block's offset. A block is freed, and not yet
+	// given back, while a node may be using a revoked lease of it.
+	leases map[int]*lease
+	freed  map[int]bool
+	// file is a second mapping, which shows the file under private pages too.
+	file []byte
 }
 
 var (
-	mu     sync.Mutex // serialises Alloc's and Free's bookkeeping
+	mu     sync.Mutex // guards the blocks and leases of all arenas
 	arenas atomic.Pointer[[]*Arena]
 )
 
@@ -53,11 +69,13 @@ func all() []*Arena {
 }
 
 // Alloc returns size zeroed bytes. A buffer of a page or more starts on a page.
-func Alloc(size int) ([]byte, error) {
+func Alloc(size int) ([]byte, error) { return alloc(size, false) }
+
+func alloc(size int, forCopies bool) ([]byte, error) {
 	if size <= 0 || size > maxSize {
 		return nil, fmt.Errorf("allocate %d bytes: %w (ask for 1 to %d)", size, unix.EINVAL, maxSize)
 	}
-	a, offset, zeroed, err := reserve(bits.Len(uint(size - 1)))
+	a, offset, zeroed, err := reserve(bits.Len(uint(size-1)), forCopies)
 	if err != nil {
 		return nil, err
 	}
@@ -69,16 +87,21 @@ func Alloc(size int) ([]byte, error) {
 }
 
 // reserve finds a block of at least 1<<shift bytes.
-func reserve(shift int) (_ *Arena, offset int, zeroed bool, _ error) {
+func reserve(shift int, forCopies bool) (_ *Arena, offset int, zeroed bool, _ error) {
 	mu.Lock()
 	defer mu.Unlock()
-	list := all()
+	list, alike := all(), 0
 	for _, a := range list {
-		if offset, ok := a.take(shift); ok {
-			return a, offset, 1<<shift >= largeBlock && a.discard(offset, 1<<shift), nil
+		if a.forCopies != forCopies {
+			continue
 		}
+		if offset, ok := a.take(shift); ok {
+			shared := a.reshare(span{offset, offset + 1<<shift})
+			return a, offset, shared && 1<<shift >= largeBlock && a.discard(offset, 1<<shift), nil
+		}
+		alike++
 	}
-	arenaShift := max(shift, min(firstArenaShift+len(list), lastArenaShift))
+	arenaShift := max(shift, min(firstArenaShift+alike, lastArenaShift))
 	unitShift := max(minUnitShift, arenaShift-maxUnitsShift)
 	memory, fd, err := Create("gords-arena", 1<<arenaShift)
 	if err != nil {
@@ -87,6 +110,7 @@ func reserve(shift int) (_ *Arena, offset int, zeroed bool, _ error) {
 	a := &Arena{
 		ID: uint32(len(list) + 1), Descriptor: fd,
 		memory: memory, unitShift: unitShift, blocks: newBuddy(arenaShift - unitShift),
+		forCopies: forCopies, leases: map[int]*lease{}, freed: map[int]bool{},
 	}
 	list = append(list, a)
 	arenas.Store(&list)
@@ -99,29 +123,78 @@ func (a *Arena) take(shift int) (offset int, ok bool) {
 	return unit << a.unitShift, ok
 }
 
-// Free takes back a buffer, which must start where [Alloc]'s did.
+// Free takes back a buffer, which must start where [Alloc]'s did. It first
+// recalls the buffer's leases, and fails with EBUSY if one remains.
 func Free(buf []byte) error {
-	a, offset, ok := Find(buf)
+	a, offset, ok := locate(buf)
 	if !ok {
 		return fmt.Errorf("free a buffer that is not from the allocator: %w", unix.EINVAL)
 	}
+	for recalled := 0; ; recalled++ {
+		loans, err := a.freeUnlessLent(offset)
+		if len(loans) == 0 {
+			return err
+		}
+		// Operations come first, so that a Free which fails has ended no region.
+		if recalled == 2 || recalled == 1 && !loans[0].region {
+			return fmt.Errorf("free a buffer that an RDMA operation is using: %w "+
+				"(wait for its notification, or Flush or Close its socket)", unix.EBUSY)
+		}
+		for _, loan := range loans {
+			loan.lender.Recall(loan.id)
+		}
+	}
+}
+
+// freeUnlessLent frees a block, or returns the loans of its operations or, if it
+// has none, of its regions.
+func (a *Arena) freeUnlessLent(offset int) ([]loan, error) {
 	mu.Lock()
 	defer mu.Unlock()
-	order := 0
-	if ok = offset%(1<<a.unitShift) == 0; ok {
-		order, ok = a.blocks.give(offset >> a.unitShift)
+	if start, ok := a.blockAt(offset); !ok || start != offset {
+		return nil, fmt.Errorf("free a buffer twice, or from its middle: %w", unix.EINVAL)
 	}
-	if !ok {
-		return fmt.Errorf("free a buffer twice, or from its middle: %w", unix.EINVAL)
+	var regions, operations []loan
+	for l := a.leases[offset]; l != nil; l = l.next {
+		switch {
+		case l.revoked:
+		case l.region:
+			regions = append(regions, l.loan)
+		default:
+			operations = append(operations, l.loan)
+		}
 	}
-	// The first arena keeps its pages, or a program with one buffer would fault
-	// them in for each use.
-	if size := 1 << (order + a.unitShift); a.ID > 1 && a.blocks.empty() {
+	switch {
+	case operations != nil:
+		return operations, nil
+	case regions != nil:
+		return regions, nil
+	case a.leases[offset] != nil:
+		a.freed[offset] = true
+	default:
+		a.give(offset)
+	}
+	return nil, nil
+}
+
+// blockAt returns the start of the allocated block that holds offset. It needs mu.
+func (a *Arena) blockAt(offset int) (start int, ok bool) {
+	unit, ok := a.blocks.find(offset >> a.unitShift)
+	return unit << a.unitShift, ok && !a.freed[unit<<a.unitShift]
+}
+
+// give makes an allocated block available again. It needs mu.
+func (a *Arena) give(offset int) {
+	order, _ := a.blocks.give(offset >> a.unitShift)
+	size := 1 << (order + a.unitShift)
+	a.reshare(span{offset, offset + size})
+	// The smallest arenas keep their pages, or a program with one buffer would
+	// fault them in for each use.
+	if len(a.memory) > 1<<firstArenaShift && a.blocks.empty() {
 		a.discard(0, len(a.memory))
 	} else if size >= largeBlock {
 		a.discard(offset, size)
 	}
-	return nil
 }
 
 // discard zeroes a range by giving its pages back, and reports whether it could.
@@ -143,8 +216,23 @@ func (a *Arena) Hold() []byte {
 // Size returns the arena's size in bytes.
 func (a *Arena) Size() int { return len(a.memory) }
 
-// Find returns the arena that holds buf, and buf's offset in it. It takes no lock.
+// Find returns the arena whose file holds buf, and buf's offset in it. Memory
+// that [Lender.Revoke] has made private is in none. It takes no lock.
 func Find(buf []byte) (a *Arena, offset int, ok bool) {
+	if a, offset, ok = locate(buf); !ok || !a.shares(span{offset, offset + len(buf)}) {
+		return nil, 0, false
+	}
+	return a, offset, true
+}
+
+// Holds reports whether buf is the allocator's memory. It takes no lock.
+func Holds(buf []byte) bool {
+	_, _, ok := locate(buf)
+	return ok && len(buf) > 0
+}
+
+// locate is Find for private memory too.
+func locate(buf []byte) (a *Arena, offset int, ok bool) {
 	if cap(buf) == 0 {
 		return nil, 0, false
 	}

@@ -38,6 +38,16 @@ func (b buddy) take(order int) (unit int, ok bool) {
 	return node<<order - b.units(), true
 }
 
+// find returns the first unit of the allocated block that holds unit, if there is one.
+func (b buddy) find(unit int) (first int, ok bool) {
+	for node, order := b.units()+unit, 0; node > 0; node, order = node/2, order+1 {
+		if b[node] == 0 {
+			return node<<order - b.units(), true
+		}
+	}
+	return 0, false
+}
+
 // give frees the block that starts at unit, if there is one, and returns its order.
 func (b buddy) give(unit int) (order int, ok bool) {
 	node := b.units() + unit
