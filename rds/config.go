@@ -104,6 +104,13 @@ type Config struct {
 	// AttachEmbedded lets [Config.Listen] attach to another program's node even
 	// if that is not Shared. It is for tools: the socket ends with that program.
 	AttachEmbedded bool
+	// AttachOnly makes [Config.Listen] attach to rdsd or fail with ENETDOWN, and
+	// never use a node in this process. GORDS_ATTACH_ONLY=1 in the environment does the same.
+	AttachOnly bool
+	// Reattach makes an attached socket outlive a restart of rdsd, with its port,
+	// peer and options. Calls wait for the next rdsd, and what was lost with the
+	// last one is reported as [ErrNodeRestarted].
+	Reattach bool
 }
 
 func (c *Config) validate(ip netip.Addr) error {

@@ -59,6 +59,8 @@ func statusError(status endpoint.Status) error {
 		return ErrRemoteAccess
 	case endpoint.Dropped:
 		return ErrDropped
+	case endpoint.NodeRestarted:
+		return ErrNodeRestarted
 	case endpoint.Unsupported:
 		return endpoint.ErrNoRDMA
 	default:

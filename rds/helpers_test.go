@@ -26,12 +26,14 @@ type host struct {
 // hosts starts n nodes, in ascending order of address.
 type hosts func(n int) []*host
 
+var hostKinds = map[string]func(*testing.T, netip.Addr, *rds.Config) *host{
+	"embedded": embeddedHost, "attached": daemonHost, "reattaching": lastingHost,
+}
+
 // socketSuite runs a test of the socket API in each way that a socket can exist.
 func socketSuite(t *testing.T, test func(t *testing.T, start hosts)) {
 	t.Parallel()
-	for name, newHost := range map[string]func(*testing.T, netip.Addr, *rds.Config) *host{
-		"embedded": embeddedHost, "attached": daemonHost,
-	} {
+	for name, newHost := range hostKinds {
 		t.Run(name, func(t *testing.T) {
 			test(t, func(n int) []*host {
 				var all []*host
@@ -50,6 +52,12 @@ func daemonHost(t *testing.T, ip netip.Addr, config *rds.Config) *host {
 	h := embeddedHost(t, ip, config)
 	h.open = func(port uint16) (*rds.Socket, error) { return config.Attach(rds.Addr{IP: ip, Port: port}) }
 	return h
+}
+
+// lastingHost is a daemonHost whose sockets outlive it.
+func lastingHost(t *testing.T, ip netip.Addr, config *rds.Config) *host {
+	config.Reattach = true
+	return daemonHost(t, ip, config)
 }
 
 func embeddedHost(t *testing.T, ip netip.Addr, config *rds.Config) *host {

@@ -215,7 +215,7 @@ func (s *Socket) recvSteps(ctx context.Context, batch []Message, flags Flags) (i
 		if n < len(step) {
 			break
 		}
-		flags |= DontWait
+		flags |= s.followingFlags()
 	}
 	return filled, nil
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/lending"
 )
 
 // Node is the RDS stack for one local IP address. Most programs need none of
@@ -47,7 +48,9 @@ var running = struct {
 // counts as one. Port 0 picks a free port.
 //
 // It shares the node that this process has for the IP address, or attaches to an
-// rdsd that serves it, or starts a node that stops again with its last socket.
+// rdsd that serves it, or starts a node that stops again with its last socket. A
+// process that has been attached on an address never starts a node there: while
+// rdsd is away, the error matches ENETDOWN. See also [Config.AttachOnly].
 func Listen(address string) (*Socket, error) { return (*Config)(nil).Listen(address) }
 
 // Listen is like the function [Listen], and applies c if it has to start a node.
@@ -66,10 +69,14 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 	if c == nil {
 		c = &Config{}
 	}
+	only, err := c.attachOnly()
+	if err != nil {
+		return nil, err
+	}
 	running.mu.Lock()
 	own := liveNode(addr.IP) != nil
 	running.mu.Unlock()
-	if !own { // a frozen rdsd must not hold up the other addresses
+	if !own || only != "" { // a frozen rdsd must not hold up the other addresses
 		if s, err := c.attach(addr); s != nil || err != nil {
 			return s, err
 		}
@@ -82,6 +89,9 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 			return nil, err
 		}
 		return n.bind(addr.Port)
+	}
+	if err := c.checkOwnNode(addr.IP); err != nil { // the node that we meant to share has stopped
+		return nil, err
 	}
 	n, err := newNode(addr.IP, c)
 	if err != nil {
@@ -101,7 +111,8 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 
 // NewNode starts a node on a local IP address or host name. It runs, and
 // answers pings, until it is closed; [Listen] in this process uses it too.
-// Datagrams that reach it before their port is bound are refused.
+// Datagrams that reach it before their port is bound are refused. Where [Listen]
+// would only attach, it starts no node but one with [Config.Shared].
 func NewNode(host string, config *Config) (*Node, error) {
 	ip, err := resolveHost(host)
 	if err != nil {
@@ -117,6 +128,9 @@ func startExplicit(ip netip.Addr, config *Config) (*Node, error) {
 	if liveNode(ip) != nil {
 		return nil, endpoint.Errorf(syscall.EADDRINUSE,
 			"this process already has a node on %v; share it through Listen, or close it first", ip)
+	}
+	if err := config.checkExplicit(ip); err != nil {
+		return nil, err
 	}
 	n, err := newNode(ip, config)
 	if err != nil {
@@ -216,7 +230,7 @@ func (n *Node) bind(number uint16) (*Socket, error) {
 		return nil, err
 	}
 	n.sockets++
-	s := newSocket(port, n.socketClosed)
+	s := newSocket(lending.New(port, n.engine.Regions()), n.socketClosed)
 	s.regions = n.engine.Regions()
 	return s, nil
 }

@@ -102,18 +102,27 @@ func TestStateNamesTransportAndDropReason(t *testing.T) {
 
 func TestFullPoolCanBeRetried(t *testing.T) {
 	t.Parallel()
-	s := listen(t, &rds.Config{MaxRegions: 1}, testnet.Addr(t), 0)
-	region := rds.Region{Data: make([]byte, 10), Access: readWrite}
-	cookie := register(t, s, region)
-	_, err := s.Register(region)
-	wantError(t, err, rds.ErrPoolFull)
-	must(t, s.Unregister(cookie))
-	register(t, s, region)
+	for _, newHost := range hostKinds {
+		s := newHost(t, testnet.Addr(t), &rds.Config{MaxRegions: 1}).socket()
+		region := rds.Region{Data: make([]byte, 10), Access: readWrite}
+		cookie := register(t, s, region)
+		_, err := s.Register(region)
+		wantError(t, err, rds.ErrPoolFull)
+		must(t, s.Unregister(cookie))
+		register(t, s, region)
+	}
 }
 
 func TestSteadyStateAllocatesNothing(t *testing.T) {
-	ips := testnet.Addrs(t, 2)
-	a, b := listen(t, nil, ips[0], 0), listen(t, nil, ips[1], 0)
+	for kind, newHost := range hostKinds {
+		t.Run(kind, func(t *testing.T) {
+			ips := testnet.Addrs(t, 2)
+			testAllocations(t, newHost(t, ips[0], &rds.Config{}).socket(), newHost(t, ips[1], &rds.Config{}).socket())
+		})
+	}
+}
+
+func testAllocations(t *testing.T, a, b *rds.Socket) {
 	ctx, buf, to := patient(t), make([]byte, 64), b.LocalAddr()
 	for name, exchange := range map[string]func(){
 		"SendMsg and RecvMsg": func() {

@@ -45,6 +45,9 @@ func (s *Socket) RecvNotification(ctx context.Context, flags Flags) (Notificatio
 	if n.Uncongested {
 		kind = Uncongested
 	}
+	if n.RegionLost {
+		kind = RegionLost
+	}
 	return Notification{kind, addrFrom(n.Peer), n.Token, statusError(n.Status)}, nil
 }
 

@@ -55,7 +55,9 @@ func rdmaSuite(t *testing.T, test func(t *testing.T, ownerHost *host, owner, ini
 
 func TestReadAndWriteOnUseOnceKeys(t *testing.T) {
 	rdmaSuite(t, func(t *testing.T, h *host, client, server *rds.Socket) {
-		for _, size := range []int{2, 8192, 100_001, rds.MaxDatagram} {
+		onHeap := func(_ *testing.T, data []byte) []byte { return data }
+		for i, size := range []int{2, 2, 8192, 8192, 100_001, 100_001, rds.MaxDatagram, rds.MaxDatagram} {
+			memory := []func(*testing.T, []byte) []byte{memory, onHeap}[i%2]
 			for _, op := range []rds.RDMA{{Op: rds.RemoteWrite}, {Op: rds.RemoteRead}, {Op: rds.RemoteRead, NoFence: true}} {
 				region, local := memory(t, pattern(size, 1)), memory(t, pattern(size, 2))
 				request := rds.Message{Addr: server.Addr(), Map: &rds.Region{Data: region, Access: op.Op, UseOnce: true}}

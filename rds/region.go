@@ -5,6 +5,7 @@ import (
 
 	"github.com/gords/gords/internal/arena"
 	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/endpoint"
 )
 
 // Cookie names a registered region to peers. It is a plain 64-bit number that
@@ -24,7 +25,9 @@ const (
 // Region is memory to open to peers.
 type Region struct {
 	// Data is the memory, from 1 byte to [MaxDatagram]. Memory from [Alloc] is
-	// the fastest, and the only kind that a socket attached to rdsd takes.
+	// the fastest. A socket attached to rdsd copies any other: what the program
+	// writes reaches peers with its next send, and what they write shows after its
+	// next receive, or when the region ends.
 	Data   []byte
 	Access Access
 	// UseOnce frees the region when the datagram of an RDMA operation on it
@@ -43,7 +46,7 @@ type RDMA struct {
 	// Local is the memory on this side: up to 1,024 segments, and from 1 byte
 	// to [MaxDatagram] in all. It is borrowed until the message's notification,
 	// or until a later Flush has completed or Close has returned. A socket
-	// attached to rdsd takes only memory from [Alloc].
+	// attached to rdsd copies memory that is not from [Alloc].
 	Local [][]byte
 	// NoFence lets the datagram leave before a read has finished. That saves a
 	// round trip, but the read fails if the datagram makes the owner free the
@@ -61,7 +64,8 @@ func Alloc(size int) ([]byte, error) {
 	return buf, opError("alloc", Addr{}, Addr{}, err)
 }
 
-// Free gives back memory from [Alloc], which no region or operation may still use.
+// Free gives back memory from [Alloc], and unregisters the regions in it. If an
+// operation has borrowed some of it, Free does nothing and the error matches EBUSY.
 func Free(buf []byte) error { return opError("free", Addr{}, Addr{}, arena.Free(buf)) }
 
 // Register opens r to every peer that learns the cookie, until it is spent or
@@ -75,7 +79,7 @@ func (s *Socket) Register(r Region) (Cookie, error) {
 	return cookie, nil
 }
 
-// Unregister frees a region without waiting on any peer. When it returns, no
+// Unregister frees a region without waiting on any peer. Whatever it returns, no
 // operation can touch the memory any more, unless the node has
 // [Config.LazyInvalidation]. For a key that is unknown or already spent, the
 // error matches EINVAL.
@@ -91,14 +95,24 @@ func (s *Socket) Unregister(cookie Cookie) error {
 func (s *Socket) FlushRegions() error { return s.fail("unregister", Addr{}, s.port.FlushRegions()) }
 
 func (s *Socket) sendMapped(ctx context.Context, m *Message) error {
-	cookie, err := s.Register(*m.Map)
+	var cookie Cookie
+	var err error
+	if r := m.Map; s.attached != nil {
+		cookie, err = s.attached.Map(ctx, endpoint.Flags(m.Flags), r.Data, r.Access, r.UseOnce)
+	} else {
+		cookie, err = s.port.Register(r.Data, r.Access, r.UseOnce)
+	}
 	if err != nil {
-		return err
+		return s.fail("register", Addr{}, err)
 	}
 	plain := *m
 	plain.Map, plain.Cookie = nil, cookie
 	if err := s.SendMsg(ctx, &plain); err != nil {
-		_ = s.port.Unregister(cookie) // fails only if Close has freed it
+		if s.attached != nil {
+			s.attached.Unmap(cookie)
+		} else {
+			_ = s.port.Unregister(cookie) // fails only if Close has freed it
+		}
 		return err
 	}
 	m.Cookie = cookie

@@ -4,8 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
+	"os"
 	"os/user"
 	"strconv"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -30,11 +33,65 @@ func (c *Config) nodeAddr(ip netip.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(ip, cmp.Or(c.Port, DefaultPort))
 }
 
+// ErrNodeRestarted is how a socket with [Config.Reattach] reports a restart of
+// rdsd. It matches ENETRESET, and comes
+//   - in a [DeliveryError] or a [Notification], for datagrams that may or may not have arrived;
+//   - in a [RegionLost] notification for each region;
+//   - from one receive, at the place where datagrams may be missing. The next one works again.
+var ErrNodeRestarted = attach.ErrRestarted
+
+// RegionLost says that a region has ended with rdsd, and that its memory is free.
+// [Notification.Token] is its cookie. Only a socket with [Config.Reattach] gets it.
+const RegionLost NotificationKind = 32
+
+const attachOnlyEnv = "GORDS_ATTACH_ONLY"
+
+// everAttached has the names of the nodes that this process has been attached to.
+// Their owner may keep peers out, which a node started in its absence would not.
+var everAttached sync.Map
+
+// attachOnly returns the setting that says so, if one does.
+func (c *Config) attachOnly() (setting string, err error) {
+	switch value := os.Getenv(attachOnlyEnv); strings.ToLower(strings.TrimSpace(value)) {
+	case "1", "true", "yes", "on":
+		setting = attachOnlyEnv
+	case "", "0", "false", "no", "off":
+	default:
+		return "", endpoint.Errorf(syscall.EINVAL, "%s is %q; set it to 1 or 0", attachOnlyEnv, value)
+	}
+	if c.AttachOnly {
+		setting = "Config.AttachOnly"
+	}
+	return setting, nil
+}
+
+// checkOwnNode returns an error if this process must leave ip to rdsd.
+func (c *Config) checkOwnNode(ip netip.Addr) error {
+	setting, err := c.attachOnly()
+	if setting != "" {
+		return endpoint.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; start rdsd on it, and use Listen", setting, ip)
+	}
+	if _, was := everAttached.Load(c.nodeAddr(ip)); was {
+		return endpoint.Errorf(syscall.ENETDOWN,
+			"this process has been attached on %v, and so starts no node there; Listen again when rdsd is back", ip)
+	}
+	return err
+}
+
+// checkExplicit is checkOwnNode for NewNode, which may be what starts rdsd itself.
+func (c *Config) checkExplicit(ip netip.Addr) error {
+	if c = cmp.Or(c, &Config{}); c.Shared && !c.AttachOnly {
+		return nil
+	}
+	return c.checkOwnNode(ip)
+}
+
 // attach binds a socket of another process's node. It returns nil, nil if there
-// is none to attach to.
+// is none to attach to, and this process may start its own.
 func (c *Config) attach(addr Addr) (*Socket, error) {
 	port, err := attach.Dial(attach.Options{
-		Node: c.nodeAddr(addr.IP), Port: addr.Port, Embedded: c.AttachEmbedded, Spin: c.Spin, BusyPoll: c.BusyPoll,
+		Node: c.nodeAddr(addr.IP), Port: addr.Port, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
+		Spin: c.Spin, BusyPoll: c.BusyPoll,
 	})
 	switch {
 	case err == nil:
@@ -42,9 +99,12 @@ func (c *Config) attach(addr Addr) (*Socket, error) {
 			_, _ = port.Close() // it has sent nothing
 			return nil, err
 		}
+		everAttached.Store(c.nodeAddr(addr.IP), true)
 		return newSocket(port, func() {}), nil
+	case errors.Is(err, control.ErrNoNode):
+		return nil, c.checkOwnNode(addr.IP)
 	// Whoever merely took rdsd's name must not keep us from the address.
-	case errors.Is(err, control.ErrNoNode) || errors.Is(err, control.ErrUntrusted):
+	case errors.Is(err, control.ErrUntrusted) && c.checkOwnNode(addr.IP) == nil:
 		return nil, nil
 	}
 	return nil, err

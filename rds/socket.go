@@ -8,8 +8,10 @@ import (
 	"time"
 
 	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/attach"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/lending"
 )
 
 // Socket is a bound RDS port. It is a [net.PacketConn], and a [net.Conn] once
@@ -20,7 +22,9 @@ type Socket struct {
 	embedded *engine.Port
 	// regions is the table of that node.
 	regions *mr.Table
-	local   Addr
+	// attached is port, if its node is in another.
+	attached *attach.Port
+	local    Addr
 	// remote is nil unless the socket is connected.
 	remote atomic.Pointer[Addr]
 	// sources spares ReadFrom an allocation for each datagram.
@@ -40,7 +44,12 @@ var (
 
 func newSocket(port endpoint.Port, release func()) *Socket {
 	s := &Socket{port: port, local: addrFrom(port.Addr()), release: sync.OnceFunc(release)}
-	s.embedded, _ = port.(*engine.Port)
+	switch port := port.(type) {
+	case *lending.Port:
+		s.embedded = port.Port
+	case *attach.Port:
+		s.attached = port
+	}
 	s.errEmpty = opError("read", s.local, Addr{}, endpoint.ErrEmpty)
 	return s
 }
@@ -50,6 +59,14 @@ func (s *Socket) fail(op string, remote Addr, err error) error {
 		return s.errEmpty
 	}
 	return opError(op, s.local, remote, err)
+}
+
+// followingFlags are those of a receive that adds to a batch.
+func (s *Socket) followingFlags() Flags {
+	if s.attached != nil {
+		return DontWait | Flags(attach.Following)
+	}
+	return DontWait
 }
 
 // Addr returns the address that the socket is bound to.
@@ -102,6 +119,8 @@ func (s *Socket) CancelSentTo(to Addr) error {
 // set with [Socket.SetLinger], until sent ones are acknowledged. Then it frees
 // the port and its regions, and reports failures as [Socket.Flush] does, along
 // with those in unread notifications. Further calls return [net.ErrClosed].
+//
+// Whatever it returns, no region or operation of the socket touches memory afterwards.
 func (s *Socket) Close() error {
 	s.closeMu.Lock()
 	defer s.closeMu.Unlock()

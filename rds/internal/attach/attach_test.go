@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strings"
 	"syscall"
 	"testing"
 	"unsafe"
@@ -142,24 +141,14 @@ func TestSteadyTrafficNeedsNoCallAndNoAllocation(t *testing.T) {
 	p, ctx := newHost(t).dial(t), context.Background()
 	m := datagram(p, make([]byte, 64), 0)
 	mustEcho(t, p)
-	calls := p.calls
+	calls := p.current.Load().calls
 	allocations := testing.AllocsPerRun(1000, func() {
 		check(t, p.Send(ctx, m))
 		_, err := p.Recv(ctx, m.Payload, 0)
 		check(t, err)
 	})
-	if allocations != 0 || p.calls != calls {
-		t.Errorf("%v allocations for each datagram, and %d calls", allocations, p.calls-calls)
-	}
-}
-
-func TestOnlyAllocatorMemoryIsRegistered(t *testing.T) {
-	p := newHost(t).dial(t)
-	if _, err := p.Register(make([]byte, 8), mr.RemoteRead, false); !errors.Is(err, syscall.EFAULT) || !strings.Contains(err.Error(), "rds.Alloc") {
-		t.Errorf("Register = %v", err)
-	}
-	if err := p.Unregister(7); !errors.Is(err, mr.ErrUnknownKey) || !errors.Is(err, syscall.EINVAL) {
-		t.Errorf("Unregister = %v", err)
+	if allocations != 0 || p.current.Load().calls != calls {
+		t.Errorf("%v allocations for each datagram, and %d calls", allocations, p.current.Load().calls-calls)
 	}
 }
 
@@ -179,7 +168,7 @@ func TestCloseLeavesNoMappingOrDescriptor(t *testing.T) {
 		_, err := p.Register(buf, mr.RemoteRead, false)
 		check(t, err)
 		if i%2 == 0 {
-			p.conn.Close() // as in a crash
+			_ = p.current.Load().conn.CloseWrite() // as in a crash
 		}
 		_, _ = p.Close()
 	}
@@ -215,12 +204,12 @@ func TestScribblerLosesOnlyItsOwnSocket(t *testing.T) {
 	for range 30 {
 		p := h.dial(t)
 		mustEcho(t, p)
-		for i := range p.memory[:unsafe.Offsetof(p.shared.sendRing)+4096] {
-			p.memory[i] = byte(random.Uint32())
+		for i := range p.current.Load().memory[:unsafe.Offsetof(p.current.Load().shared.sendRing)+4096] {
+			p.current.Load().memory[i] = byte(random.Uint32())
 		}
-		p.bell.ring()
+		p.current.Load().bell.ring()
 		h.awaitSockets(t, 1)
-		testnet.WaitFor(t, "the node to hang up", p.hungUp.Load)
+		testnet.WaitFor(t, "the node to hang up", p.current.Load().down.Load)
 		if _, err := p.Close(); err == nil {
 			t.Error("Close reported nothing")
 		}
@@ -238,17 +227,13 @@ func TestSendingWithoutCreditIsBounded(t *testing.T) {
 	check(t, receiver.Set(endpoint.ReadBuffer, 10_000))
 	m := datagram(receiver, make([]byte, 952), 0)
 	for range 100 {
-		cheat.credit.grant(packAddress(m.To), 1<<30, 0)
-		cheat.write(packAddress(m.To), &m, m.Len())
+		cheat.current.Load().credit.grant(packAddress(m.To), 1<<30, 0)
+		cheat.current.Load().write(packAddress(m.To), &m.Payload, m.Len())
 	}
 	failures, err := cheat.Flush(ctx)
 	if want := []endpoint.Failure{{To: m.To, Status: endpoint.Undelivered, Count: 89}}; err != nil || !slices.Equal(failures, want) {
 		t.Errorf("Flush = %v, %v", failures, err)
 	}
-}
-
-func bytesOf[T any](value *T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
 }
 
 // FuzzSession gives a node a record of any content, and any values in the words
@@ -258,7 +243,8 @@ func FuzzSession(f *testing.F) {
 	buf, err := arena.Alloc(4096)
 	check(f, err)
 	f.Cleanup(func() { check(f, arena.Free(buf)) })
-	here, local := placeOf(buf), packAddress(netip.AddrPortFrom(h.addr.Addr(), 0))
+	a, offset, _ := arena.Find(buf)
+	here, local := place{uint64(a.ID), uint64(offset), uint64(len(buf))}, packAddress(netip.AddrPortFrom(h.addr.Addr(), 0))
 	for o := range opClose + 2 {
 		c := call{op: o, to: local, value: 64, places: 1, access: mr.RemoteRead, option: endpoint.ReadBuffer, traits: hasTransfer}
 		f.Add(uint32(kindCall), slices.Concat(bytesOf(&c), bytesOf(&here), []byte("data")), uint64(0), uint64(0))
@@ -273,22 +259,21 @@ func FuzzSession(f *testing.F) {
 		_, err := p.Register(buf, mr.RemoteRead, false)
 		check(t, err)
 		check(t, bystander.Connect(bystander.Addr()))
-		p.shared.recvTail.Store(tail)
-		p.shared.taken.Store(taken)
-		body := p.out.add(kind(k), len(record))
+		p.current.Load().shared.recvTail.Store(tail)
+		p.current.Load().shared.taken.Store(taken)
+		body := p.current.Load().out.add(kind(k), len(record))
 		if copy(body, record); len(body) >= callSize {
-			p.shared.call.Store(overlay[call](body).number<<stageBits | posted)
+			p.current.Load().shared.call.Store(overlay[call](body).number<<stageBits | posted)
 		}
-		p.out.publish()
-		p.rouse()
+		p.current.Load().out.publish()
+		p.current.Load().rouse()
 		// A call for an arena waits for its descriptor, which this gives it.
-		a, _, _ := arena.Find(buf)
-		_ = p.sendDescriptor(a.Descriptor)
-		for !p.hungUp.Load() && p.shared.sendTail.Load() != p.out.position {
+		_ = p.current.Load().sendDescriptor(a.Descriptor)
+		for !p.current.Load().down.Load() && p.current.Load().shared.sendTail.Load() != p.current.Load().out.position {
 			mustEcho(t, bystander)
 		}
 		mustEcho(t, bystander)
-		p.conn.Close()
+		_ = p.current.Load().conn.CloseWrite()
 		h.awaitSockets(t, 1)
 		if regions := h.node.Regions().Regions(0, 1<<32-1); len(regions) != 0 {
 			t.Errorf("regions remain: %+v", regions)

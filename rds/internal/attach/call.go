@@ -1,9 +1,10 @@
 package attach
 
 import (
-	"context"
 	"time"
 
+	"github.com/gords/gords/internal/arena"
+	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
 )
 
@@ -11,42 +12,72 @@ import (
 // gives the node. A running node needs microseconds.
 const grace = 250 * time.Millisecond
 
-// request is a call with what follows it in its record.
+// request is a call with what follows it in its record, and what became of it.
 type request struct {
 	call
-	buffers [][]byte // become places
+	memory  []arena.Place
 	payload endpoint.Payload
+
+	// id names the request in the ledger, or is 0.
+	id uint64
+	// send is the ledger's entry for an opSend with an id.
+	send send
+	// events is the node's count of them before an opNotification.
+	events uint32
+
+	// If neither of these is set, the node has not carried the request out and never
+	// will. An abandoned one is with the node, and a goroutine waits for the answer.
+	answered, abandoned bool
+	result              uint64
 }
 
-// call has the node carry out r. If the node answers, read sees the reply and
-// its error before the next call starts. It may be nil.
-func (p *Port) call(w patience, r *request, read func(*reply, error)) error {
-	if err := p.enter(); err != nil {
+// call has the node carry out r, and returns the node's error or why it has not answered.
+func (a *attachment) call(w patience, r *request) error {
+	r.answered, r.abandoned = false, false
+	if err := a.calling.take(a, w); err != nil {
 		return err
 	}
-	defer p.leave()
-	return p.exchange(w, r, read)
+	if a.down.Load() {
+		a.calling.give()
+		return errDown
+	}
+	for _, place := range r.memory {
+		if abandoned, err := a.shareArena(w, place.Arena); abandoned {
+			return err
+		} else if err != nil {
+			a.calling.give()
+			return err
+		}
+	}
+	err := a.complete(w, r)
+	if !r.abandoned {
+		a.calling.give()
+	}
+	return err
 }
 
 // insist repeats a call for as long as the node says that it would have to wait.
-func (p *Port) insist(w patience, flags endpoint.Flags, r *request, read func(*reply, error)) error {
-	if err := p.enter(); err != nil {
-		return err
-	}
-	defer p.leave()
+func (a *attachment) insist(w patience, flags endpoint.Flags, r *request) error {
 	for {
-		events := p.shared.events.Load()
-		err := p.exchange(w, r, read)
+		events := a.shared.events.Load()
+		err := a.call(w, r)
 		if !wouldWait(err) || flags&endpoint.DontWait != 0 {
 			return err
 		}
-		if err = p.await(w, awaitEvent, func() bool { return p.shared.events.Load() != events }); err != nil {
-			return err
+		if r.op == opStartFlush {
+			r.op, r.value = opResumeFlush, r.result
 		}
-		if err = p.interrupted(w); err != nil {
+		if err = a.awaitEvent(w, events); err != nil {
 			return err
 		}
 	}
+}
+
+func (a *attachment) awaitEvent(w patience, events uint32) error {
+	if err := a.await(w, awaitEvent, func() bool { return a.shared.events.Load() != events }); err != nil {
+		return err
+	}
+	return a.port.interrupted(w)
 }
 
 func wouldWait(err error) bool {
@@ -54,98 +85,123 @@ func wouldWait(err error) bool {
 	return err == error(endpoint.ErrFull) || err == error(endpoint.ErrCongested) || err == error(endpoint.ErrEmpty)
 }
 
-// exchange is call for one who has entered.
-func (p *Port) exchange(w patience, r *request, read func(*reply, error)) error {
-	if !p.calling.CompareAndSwap(false, true) {
-		err := p.await(w, 0, func() bool {
-			p.contended.Store(true)
-			return p.calling.CompareAndSwap(false, true)
-		})
-		if err != nil {
+// complete posts r and waits for the answer. It is called with calling, which
+// passes to a goroutine if r is abandoned.
+func (a *attachment) complete(w patience, r *request) error {
+	a.calls++
+	r.number = a.calls
+	word, stages := &a.shared.call, r.number<<stageBits
+	word.Store(stages | posted)
+	for !a.post(r) {
+		if err := a.awaitRoom(w, r.size()); err != nil {
 			return err
 		}
 	}
-	defer func() {
-		if p.calling.Store(false); p.contended.Load() && p.contended.Swap(false) {
-			p.sleepers.wake()
-		}
-	}()
+	a.rouse()
 
-	if err := p.shareArenas(w, r.buffers); err != nil {
-		return err
-	}
-	if err := p.complete(w, r); err != nil {
-		return err
-	}
-	err := p.shared.reply.err()
-	if read != nil {
-		read(&p.shared.reply, err)
+	done := func() bool { return word.Load() == stages|answered }
+	err := a.await(w, awaitReply, done)
+	switch {
+	case err == nil || a.awaitBriefly(awaitReply, done):
+		r.answered = true
+		return a.apply(r, &a.shared.reply)
+	case !word.CompareAndSwap(stages|posted, 0):
+		r.abandoned = true
+		a.users.Add(1)
+		a.overdue.Add(1)
+		go a.finishAbandoned(&request{call: r.call, id: r.id, send: r.send, events: r.events, abandoned: true})
 	}
 	return err
 }
 
-// complete posts r and waits for the answer. An error means that the node has
-// not carried it out and never will, or that the node is gone.
-func (p *Port) complete(w patience, r *request) error {
-	p.calls++
-	r.number = p.calls
-	word, stages := &p.shared.call, r.number<<stageBits
-	word.Store(stages | posted)
-	for !p.post(r) {
-		if err := p.awaitRoom(w, r.size()); err != nil {
-			return err
+func (a *attachment) finishAbandoned(r *request) {
+	defer a.leave()
+	defer a.calling.give()
+	defer a.overdue.Add(-1)
+	done := func() bool { return a.shared.call.Load() == r.number<<stageBits|answered }
+	if a.await(untilClose().pastClose(), awaitReply, done) == nil {
+		_ = a.apply(r, &a.shared.reply) // nobody is left to hear it
+	} else if r.op == opSend {
+		a.recordSend(r, nil) // it is lost with the rest
+	}
+}
+
+// apply takes note of the node's answer, and returns its error. It is called with calling.
+func (a *attachment) apply(r *request, answer *reply) error {
+	p, err := a.port, answer.err()
+	r.result = answer.value
+	switch r.op {
+	case opAdmit:
+		return a.useAdmission(r, err)
+	case opSend:
+		a.recordSend(r, err)
+	case opNotification:
+		a.recordNotifications(r, answer, err)
+	case opStartFlush, opResumeFlush, opClose:
+		p.ledger.fail(answer.takeFailures(p.zone())...)
+		a.closed = r.op == opClose
+	case opConnect, opSet:
+		if err == nil {
+			p.remember(&r.call)
 		}
+	case opShareArena:
+		a.arenas[a.passed], a.passed = err == nil, nil
+	case opRegister:
+		switch cookie := mr.Cookie(r.result); {
+		case err != nil:
+		case r.abandoned:
+			a.unregisterLater(cookie, 0)
+		default:
+			p.ledger.addRegion(r.id, cookie)
+		}
+	case opUnregister:
+		p.ledger.endRegion(r.id)
 	}
-	p.rouse()
-
-	done := func() bool { return word.Load() == stages|answered }
-	err := p.await(w, awaitReply, done)
-	if err == nil || p.awaitBriefly(awaitReply, done) {
-		return nil
-	}
-	if word.CompareAndSwap(stages|posted, 0) {
-		return err
-	}
-	return p.await(patience{ctx: context.Background(), pastClose: true}, awaitReply, done)
+	return err
 }
 
-func (p *Port) awaitBriefly(what uint32, ready func() bool) bool {
-	ctx, cancel := context.WithTimeout(context.Background(), grace)
+func (a *attachment) awaitBriefly(what uint32, ready func() bool) bool {
+	w, cancel := briefly(grace)
 	defer cancel()
-	return p.await(patience{ctx: ctx, pastClose: true}, what, ready) == nil
+	return a.await(w.pastClose(), what, ready) == nil
 }
 
-func (p *Port) awaitRoom(w patience, body int) error {
-	return p.await(w, awaitRoom, func() bool {
-		p.sendMu.Lock()
-		defer p.sendMu.Unlock()
-		return p.out.fits(body)
+func (a *attachment) awaitRoom(w patience, body int) error {
+	return a.await(w, awaitRoom, func() bool {
+		a.port.sendMu.Lock()
+		defer a.port.sendMu.Unlock()
+		return a.out.fits(body)
 	})
 }
 
-func (r *request) size() int { return callSize + len(r.buffers)*placeSize + r.payload.Len() }
+// size is that of the record's body. The datagram of an opAdmit waits for the answer.
+func (r *request) size() int {
+	if r.op == opAdmit {
+		return callSize
+	}
+	return callSize + len(r.memory)*placeSize + r.payload.Len()
+}
 
 // post writes r to the ring, and reports whether there was room.
-func (p *Port) post(r *request) bool {
-	p.sendMu.Lock()
-	defer p.sendMu.Unlock()
-	body := p.out.add(kindCall, r.size())
+func (a *attachment) post(r *request) bool {
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	body := a.out.add(kindCall, r.size())
 	if body == nil {
 		return false
 	}
-	r.places = uint16(len(r.buffers))
+	r.places = uint16(len(r.memory))
 	*overlay[call](body), body = r.call, body[callSize:]
-	for _, buf := range r.buffers {
-		*overlay[place](body), body = placeOf(buf), body[placeSize:]
+	for _, lent := range r.memory {
+		*overlay[place](body), body = placeOf(lent), body[placeSize:]
 	}
-	r.payload.Gather(body)
-	p.out.publish()
-
 	switch r.op {
 	case opAdmit, opSet: // nothing may pass between the node's reckoning and ours
-		p.credit.total = 0
+		a.credit.total = 0
 	case opSend:
-		p.credit.total -= cost(len(body))
+		r.payload.Gather(body)
+		a.credit.total -= cost(len(body))
 	}
+	a.out.publish()
 	return true
 }

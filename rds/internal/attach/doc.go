@@ -25,6 +25,12 @@
 // before it is acknowledged. What is in the ring counts against the socket's read
 // buffer, and what does not fit waits in the node.
 //
+// # Loans and restarts
+//
+// The client keeps a ledger of the memory that it has lent and of the reports that
+// it is owed. With that it takes memory back from a node that does not answer, and
+// tells the program what was lost with one that has gone.
+//
 // # Trust
 //
 // The node never waits on a client, reads each value from the shared memory

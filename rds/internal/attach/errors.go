@@ -9,6 +9,10 @@ import (
 	"github.com/gords/gords/rds/internal/endpoint"
 )
 
+// ErrRestarted tells a port that outlives its node of what was lost with it.
+var ErrRestarted error = &endpoint.Error{Errno: syscall.ENETRESET,
+	Text: "rdsd has restarted, and the datagrams and keys that it held may be lost; repeat what does no harm twice"}
+
 // sentinels keep their identity across processes. A reply names one by its index
 // plus one, so the order is part of the layout.
 var sentinels = [...]error{
@@ -61,16 +65,16 @@ func (r *reply) err() error {
 }
 
 func (r *reply) setFailures(failures []endpoint.Failure) {
-	failures = failures[:min(len(failures), len(r.failures))] // the engine names far fewer
-	r.failed = uint16(len(failures))
+	failures = failures[:min(len(failures), len(r.entries))] // the engine names far fewer
+	r.listed = uint16(len(failures))
 	for i, f := range failures {
-		r.failures[i] = failure{uint64(f.Count), packAddress(f.To), f.Status}
+		r.entries[i] = entry{value: uint64(f.Count), to: packAddress(f.To), status: f.Status}
 	}
 }
 
 func (r *reply) takeFailures(zone string) (failures []endpoint.Failure) {
-	for _, f := range r.failures[:min(int(r.failed), len(r.failures))] {
-		failures = append(failures, endpoint.Failure{To: f.to.unpack(zone), Status: f.status, Count: int(f.count)})
+	for _, f := range r.entries[:min(int(r.listed), len(r.entries))] {
+		failures = append(failures, endpoint.Failure{To: f.to.unpack(zone), Status: f.status, Count: int(f.value)})
 	}
 	return failures
 }

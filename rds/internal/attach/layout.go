@@ -10,9 +10,34 @@ import (
 	"github.com/gords/gords/rds/internal/wire"
 )
 
-// layoutVersion names all that this file and ring.go define. Any change to them
-// needs a new one.
+// layoutVersion names all that this file and ring.go define. It grows only by
+// features, in bytes that were zero before and with values that an end uses only
+// if the other has announced the feature.
 const layoutVersion = 1
+
+// feature is a set of additions to the first release's layout.
+type feature uint32
+
+const (
+	// featureLoans adds shared.state, kindSpending, the trait many, and the value
+	// of opRegister and of opClose.
+	featureLoans feature = 1 << iota
+
+	allFeatures = featureLoans
+)
+
+// What a node says in shared.state. It rings after each change.
+const (
+	// stateRegionsEnded: the port is closing, and all its keys are dead.
+	stateRegionsEnded = 1 << iota
+	// stateStopping: the node takes no more calls or datagrams.
+	stateStopping
+)
+
+// farewellMark is a byte on the connection, where a stroke of the bell is 0. A
+// reply follows, and then the end: the node has let go of the client's memory.
+// The reply lists the failures of all that the node took from the ring.
+const farewellMark = 1
 
 // gap keeps words with different writers in different cache lines.
 type gap [128]byte
@@ -47,7 +72,10 @@ type shared struct {
 	mark atomic.Uint64
 	// expelled is 1 if the node ended the session because of the client.
 	expelled atomic.Uint32
-	_        gap
+	// Each end announces its features before the first call.
+	clientFeatures, nodeFeatures atomic.Uint32
+	state                        atomic.Uint32
+	_                            [len(gap{}) - 12]byte
 
 	// events counts the times that a call which found the node not ready was
 	// told to try again.
@@ -114,7 +142,8 @@ const (
 // call starts a record of kindCall. Its places follow, and then the payload.
 type call struct {
 	number uint64
-	// value is a size, a flush's epoch, an option's value, an arena or a token.
+	// value is a size, a flush's epoch, an option's value, an arena, a token, a
+	// region's ID or a linger time.
 	value          uint64
 	cookie, remote mr.Cookie
 	offset         uint64
@@ -133,6 +162,8 @@ const (
 	hasTransfer
 	noFence
 	silent
+	// many asks for as many notifications as fit the reply's entries.
+	many
 )
 
 // place is a buffer in one of the client's arenas.
@@ -156,29 +187,40 @@ const (
 	placeSize     = int(unsafe.Sizeof(place{}))
 	departureSize = int(unsafe.Sizeof(departure{}))
 	arrivalSize   = int(unsafe.Sizeof(arrival{}))
+	idSize        = 8
 )
 
 type reply struct {
 	// value is credit, a flush's epoch, a cookie or a token.
-	value       uint64
-	peer        address
-	status      endpoint.Status
-	uncongested uint8
+	value  uint64
+	peer   address
+	status endpoint.Status
+	kind   notice
 
 	// An errno that is not zero means an error.
 	errno    uint16
 	sentinel uint8
 	textSize uint16
-	failed   uint16
+	listed   uint16
 	text     [1024]byte
-	failures [128]failure
+	entries  [128]entry
 }
 
-type failure struct {
-	count  uint64
+// entry is a count of failures, or a notification and its token.
+type entry struct {
+	value  uint64
 	to     address
 	status endpoint.Status
+	kind   notice
 }
+
+// notice is the kind of a notification.
+type notice uint8
+
+const (
+	noticeCompleted notice = iota
+	noticeUncongested
+)
 
 // address is an IP address, with IPv4 mapped and no zone, and a port.
 type address struct {
@@ -211,4 +253,8 @@ func (a address) unpack(zone string) netip.AddrPort {
 func overlay[T shared | call | place | departure | arrival](memory []byte) *T {
 	_ = memory[unsafe.Sizeof(*new(T))-1]
 	return (*T)(unsafe.Pointer(unsafe.SliceData(memory)))
+}
+
+func bytesOf[T call | place | address | reply](value *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
 }

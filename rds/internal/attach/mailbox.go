@@ -21,6 +21,8 @@ type mailbox struct {
 	put, collected uint64
 	revocations    uint32
 	backlog        bool
+
+	regions regions
 }
 
 var _ engine.Mailbox = (*mailbox)(nil)
@@ -33,7 +35,7 @@ func (m *mailbox) announce(what uint32) {
 }
 
 func (m *mailbox) Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data []byte) bool {
-	body := m.out.add(kindDatagram, arrivalSize+len(data))
+	body := m.regions.announce(&m.out, arrivalSize+len(data))
 	if body == nil {
 		return false
 	}

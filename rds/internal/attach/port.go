@@ -3,7 +3,6 @@ package attach
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"sync"
@@ -11,18 +10,17 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/gords/gords/internal/arena"
-	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/pace"
 )
 
 const (
 	defaultLinger = 3 * time.Second
-	// closeMargin is how long past its linger time Close waits for the node.
-	closeMargin = 5 * time.Second
+	// dialPatience is how long a node may take to accept the shared memory.
+	dialPatience = 10 * time.Second
+	// exitPatience is how long a node that hung up with no farewell may take to
+	// exit. The first release hangs up when it begins to drain.
+	exitPatience = maxDrain + 2*time.Second
 )
 
 // Options say which node to attach to, and how.
@@ -32,50 +30,49 @@ type Options struct {
 	Port uint16
 	// Embedded also accepts a node that is part of another program.
 	Embedded bool
+	// Reattach makes the port outlive its node, and bind again on the next one.
+	Reattach bool
 	Spin     time.Duration
 	BusyPoll bool
 }
 
 // Port is a port of a node in another process.
+//
+// Locks are taken in this order: a turn, sendMu, recvMu, the ledger's. No mutex is
+// held while waiting for the node.
 type Port struct {
-	addr netip.AddrPort
-	node control.Node
-	conn *net.UnixConn
-	bell bell
-	// listened is closed when the goroutine that listens to the bell has ended.
-	listened chan struct{}
+	options  Options
+	features feature
+	addr     netip.AddrPort
+	// closeMargin is how long past its linger time Close waits for the node, and
+	// revokeAfter how long Unregister does.
+	closeMargin, revokeAfter time.Duration
 
-	memory []byte
-	shared *shared
-	// users counts those who may touch memory, the open port among them. The last unmaps it.
-	users          atomic.Int64
-	closed, hungUp atomic.Bool
-	linger         atomic.Int64
+	// current is replaced with sendMu and recvMu, and is one of its own users.
+	current atomic.Pointer[attachment]
+	closed  atomic.Bool
+	// refusal is why the next node will not have the port.
+	refusal atomic.Pointer[error]
+	linger  atomic.Int64
 
-	pace                        pace.Pace // guarded by spinning
-	sleepers                    sleepers
+	pace pace.Pace // guarded by spinning
+	// sleepers wait for the node, and queued for a turn.
+	sleepers, queued            sleepers
 	readDeadline, writeDeadline deadline
+	// Of the calls that wait for a datagram or a notification, only one each listens to the bell.
+	receiving, notified turn
 
-	// calling is held for a whole call, and guards the reply and the fields
-	// below. Whoever finds it taken sleeps until it is released.
-	calling   atomic.Bool
-	contended atomic.Bool
-	calls     uint64
-	arenas    map[uint32]bool // those that the node has mapped
-	// quietAt is one more than the count of events when there was last no notification.
-	quietAt atomic.Uint64
+	ledger ledger
 
-	// sendMu and recvMu are taken after calling, and never held across a wait.
-	sendMu sync.Mutex
-	out    producer
-	peer   address
-	target bothForms // of the last send
-	credit credit
+	sendMu   sync.Mutex
+	peer     address
+	settings map[endpoint.Option]int64
+	target   bothForms // of the last send
 
 	_      gap
 	recvMu sync.Mutex
-	in     consumer
-	taken  uint64
+	// unread holds, as their user, the attachments that have not been read to the end.
+	unread []*attachment
 	source bothForms // of the last receive
 }
 
@@ -89,106 +86,93 @@ var _ endpoint.Port = (*Port)(nil)
 
 // Dial binds a port of another process's node. Where there is none to attach to,
 // the error matches [control.ErrNoNode] or [control.ErrUntrusted].
-func Dial(options Options) (*Port, error) {
-	conn, node, number, err := control.Attach(options.Node, options.Port, layoutVersion, options.Embedded)
+func Dial(options Options) (*Port, error) { return dialWith(options, allFeatures) }
+
+func dialWith(options Options, features feature) (*Port, error) {
+	p := &Port{
+		options: options, features: features, closeMargin: 5 * time.Second, revokeAfter: time.Second,
+		pace: pace.New(options.Spin, options.BusyPoll), receiving: newTurn(), notified: newTurn(),
+		settings: map[endpoint.Option]int64{},
+	}
+	p.ledger.init(p.zone(), p.recall)
+	p.linger.Store(int64(defaultLinger))
+	a, err := p.dial(options.Port)
 	if err != nil {
 		return nil, err
 	}
-	p := &Port{
-		addr: netip.AddrPortFrom(options.Node.Addr(), number), node: node, conn: conn,
-		listened: make(chan struct{}), pace: pace.New(options.Spin, options.BusyPoll), arenas: map[uint32]bool{},
-	}
-	if err := p.share(); err != nil {
-		conn.Close()
-		return nil, fmt.Errorf("attach to %v: %w", node, err)
-	}
-	p.users.Store(1)
-	p.linger.Store(int64(defaultLinger))
-	go p.listen()
-	// A first call proves that the node has taken the memory.
-	if err := p.Set(endpoint.Linger, int64(defaultLinger)); err != nil {
-		_, _ = p.Close()
-		return nil, err
-	}
+	p.addr = a.addr
+	p.install(a)
+	go p.supervise(a)
 	return p, nil
 }
 
-func (p *Port) share() (err error) {
-	if p.bell, err = newBell(p.conn); err != nil {
-		return err
+// enter returns the current attachment, for the caller to leave, unless the port is closed.
+func (p *Port) enter() (*attachment, error) {
+	for !p.closed.Load() {
+		if a := p.current.Load(); a.enter() {
+			return a, nil
+		}
 	}
-	memory, fd, err := arena.Create("gords-socket", sharedSize)
-	if err != nil {
-		return err
+	return nil, net.ErrClosed
+}
+
+// failure returns why no attachment will follow a, which is down, or nil if one may.
+func (p *Port) failure(a *attachment) error {
+	if !p.options.Reattach || a.expelled() {
+		return a.reason()
 	}
-	defer unix.Close(fd)
-	if err := p.sendDescriptor(fd); err != nil {
-		return errors.Join(err, unix.Munmap(memory))
+	if refusal := p.refusal.Load(); refusal != nil {
+		return *refusal
 	}
-	s := overlay[shared](memory)
-	p.memory, p.shared = memory, s
-	p.out.cursor = cursor{data: s.sendRing[:], own: &s.sendHead, peer: &s.sendTail}
-	p.in.cursor = cursor{data: s.recvRing[:], own: &s.recvTail, peer: &s.recvHead}
 	return nil
 }
 
-func (p *Port) sendDescriptor(fd int) error {
-	_, _, err := p.conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fd), nil)
-	return err
-}
-
-func (p *Port) listen() {
-	defer close(p.listened)
-	var strokes [64]byte
-	for !p.hungUp.Load() {
-		if _, err := p.conn.Read(strokes[:]); err != nil {
-			p.hungUp.Store(true)
+// attached calls do with the current attachment, and again with each next one for
+// as long as it finds them down. With DontWait, that is ErrFull.
+func (p *Port) attached(w patience, flags func() endpoint.Flags, do func(*attachment) error) error {
+	for {
+		a, err := p.enter()
+		if err != nil {
+			return err
 		}
-		p.sleepers.wake()
-	}
-}
-
-// lost explains why the node has hung up.
-func (p *Port) lost() error {
-	if p.shared.expelled.Load() != 0 {
-		return p.corrupt()
-	}
-	return endpoint.Errorf(syscall.ENETDOWN,
-		"%v has stopped, and what it had not delivered is lost; close the socket and Listen again", p.node)
-}
-
-func (p *Port) corrupt() error {
-	return endpoint.Errorf(syscall.EPROTO, "the memory that the socket shares with %v is corrupt; "+
-		"look for a stray write in this program, then close the socket and Listen again", p.node)
-}
-
-// enter keeps the shared memory mapped until leave, unless the port is closed.
-func (p *Port) enter() error {
-	for !p.closed.Load() {
-		if n := p.users.Load(); n > 0 && p.users.CompareAndSwap(n, n+1) {
-			return nil
+		if err = do(a); !errors.Is(err, errDown) {
+			a.leave()
+			return err
+		}
+		if flags != nil && flags()&endpoint.DontWait != 0 && p.failure(a) == nil && p.current.Load() == a {
+			err = endpoint.ErrFull
+		} else if err = a.await(w.pastDown(), 0, func() bool { return p.superseded(a) }); err == nil {
+			err = p.failure(a)
+		}
+		if a.leave(); err != nil {
+			return err
 		}
 	}
-	return net.ErrClosed
 }
 
-func (p *Port) leave() {
-	if p.users.Add(-1) == 0 {
-		_ = unix.Munmap(p.memory) // it is a whole mapping
-	}
+// superseded reports whether there is no point in waiting for a's successor any longer.
+func (p *Port) superseded(a *attachment) bool { return p.current.Load() != a || p.failure(a) != nil }
+
+// call has the node carry out c, however long that takes.
+func (p *Port) call(c call) error {
+	return p.attached(untilClose(), nil, func(a *attachment) error { return a.call(untilClose(), &request{call: c}) })
 }
 
-// rouse has the node look at the shared memory.
-func (p *Port) rouse() {
-	if p.shared.asleep.Load() != 0 && p.shared.asleep.Swap(0) != 0 {
-		p.bell.ring()
-	}
+// callUnlessDown is call for what the end of a node has done anyway.
+func (p *Port) callUnlessDown(w patience, c call) error {
+	return p.attached(w, nil, func(a *attachment) error {
+		err := a.call(w, &request{call: c})
+		if errors.Is(err, errDown) {
+			return p.failure(a)
+		}
+		return err
+	})
 }
 
 // Addr implements [endpoint.Port].
 func (p *Port) Addr() netip.AddrPort { return p.addr }
 
-func (p *Port) zone() string { return p.addr.Addr().Zone() }
+func (p *Port) zone() string { return p.options.Node.Addr().Zone() }
 
 // pack checks the one thing about an address that the node cannot see.
 func (p *Port) pack(to netip.AddrPort) (address, error) {
@@ -205,13 +189,7 @@ func (p *Port) Connect(peer netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	return p.call(untilClose(), &request{call: call{op: opConnect, to: to}}, func(_ *reply, err error) {
-		if err == nil {
-			p.sendMu.Lock()
-			defer p.sendMu.Unlock()
-			p.peer, p.target = to, bothForms{packed: to}
-		}
-	})
+	return p.call(call{op: opConnect, to: to})
 }
 
 // Cancel implements [endpoint.Port].
@@ -220,17 +198,35 @@ func (p *Port) Cancel(to netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	return p.call(untilClose(), &request{call: call{op: opCancel, to: packed}}, nil)
+	return p.callUnlessDown(untilClose(), call{op: opCancel, to: packed})
 }
 
 // Set implements [endpoint.Port].
 func (p *Port) Set(option endpoint.Option, value int64) error {
-	r := request{call: call{op: opSet, option: option, value: uint64(value)}}
-	return p.call(untilClose(), &r, func(_ *reply, err error) {
-		if err == nil && option == endpoint.Linger {
-			p.linger.Store(value)
-		}
-	})
+	c := call{op: opSet, option: option, value: uint64(value)}
+	if option != endpoint.Linger || value < 0 {
+		return p.call(c)
+	}
+	// This is how a program hastens Close, so it must not wait for a node that is
+	// stopped or away. Close tells the node again.
+	p.linger.Store(value)
+	w, cancel := briefly(p.revokeAfter)
+	defer cancel()
+	if err := p.callUnlessDown(w, c); !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	return nil
+}
+
+// remember keeps what the node has accepted, for sends and for the next node.
+func (p *Port) remember(c *call) {
+	p.sendMu.Lock()
+	defer p.sendMu.Unlock()
+	if c.op == opConnect {
+		p.peer, p.target = c.to, bothForms{packed: c.to}
+	} else if c.option != endpoint.CheckRegion {
+		p.settings[c.option] = int64(c.value)
+	}
 }
 
 // SetReadDeadline implements [endpoint.Port].
@@ -243,44 +239,73 @@ func (p *Port) setDeadline(d *deadline, t time.Time) error {
 	if p.closed.Load() {
 		return net.ErrClosed
 	}
-	d.set(t, &p.sleepers)
+	d.set(t, p)
 	return nil
 }
 
-// Flush implements [endpoint.Port].
-func (p *Port) Flush(ctx context.Context) (failures []endpoint.Failure, err error) {
-	r := request{call: call{op: opStartFlush}}
-	err = p.insist(p.writing(ctx), 0, &r, func(answer *reply, _ error) {
-		r.op, r.value = opResumeFlush, answer.value
-		failures = answer.takeFailures(p.zone())
-	})
-	return failures, err
-}
-
 // Close implements [endpoint.Port].
-func (p *Port) Close() (failures []endpoint.Failure, err error) {
+func (p *Port) Close() ([]endpoint.Failure, error) {
 	if p.closed.Swap(true) {
 		return nil, net.ErrClosed
 	}
-	defer p.leave()
 	// The plain calls do not enter. They look at closed under these locks.
-	for _, mu := range []*sync.Mutex{&p.sendMu, &p.recvMu} {
-		mu.Lock()
-		mu.Unlock() //nolint:staticcheck // it waits for whoever is inside
+	p.sendMu.Lock()
+	p.recvMu.Lock()
+	a, unread := p.current.Load(), p.unread
+	p.unread = nil
+	p.recvMu.Unlock()
+	p.sendMu.Unlock()
+	defer a.leave()
+	for _, old := range unread {
+		old.leave()
 	}
-	p.readDeadline.set(time.Time{}, &p.sleepers)
-	p.writeDeadline.set(time.Time{}, &p.sleepers)
-	p.sleepers.wake()
+	p.readDeadline.set(time.Time{}, p)
+	p.writeDeadline.set(time.Time{}, p)
+	p.interrupt()
 
-	// Hanging up ends every wait, so a frozen node cannot hold Close for ever.
+	err := p.closeAttachment(a)
+	return p.ledger.close(), err
+}
+
+// closeAttachment returns when the node can touch no lent memory any more.
+func (p *Port) closeAttachment(a *attachment) error {
 	linger := time.Duration(p.linger.Load())
-	timer := time.AfterFunc(max(linger, linger+closeMargin), func() { p.conn.Close() })
-	err = p.exchange(patience{ctx: context.Background(), pastClose: true}, &request{call: call{op: opClose}},
-		func(answer *reply, _ error) { failures = answer.takeFailures(p.zone()) })
-	if !timer.Stop() && err != nil {
-		err = fmt.Errorf("%v %w", p.node, control.ErrFrozen)
+	w, cancel := briefly(max(linger, linger+p.closeMargin))
+	defer cancel()
+	w = w.pastClose()
+	settle := func(w patience) bool { return a.await(w.pastDown(), 0, a.settled.Load) == nil }
+
+	r := request{call: call{op: opClose, value: uint64(linger)}}
+	err := a.call(w, &r)
+	switch {
+	case r.answered:
+		a.conn.Close()
+		settle(forever())
+		return err
+	case !errors.Is(err, errDown):
+		err = a.frozen()
+	case p.failure(a) == nil: // the node's last report is due
+		if settle(w) {
+			return nil
+		}
+		err = a.frozen()
+	default:
+		if err = a.reason(); a.regionsEnded() {
+			p.ledger.endRegions()
+		}
+		if p.ledger.lending() && settle(w) {
+			return err
+		}
 	}
-	p.conn.Close()
-	<-p.listened
-	return failures, err
+
+	a.setDown()
+	_ = a.calling.take(a, forever()) // every call returns at once now
+	defer a.calling.give()
+	if !p.ledger.lending() {
+		a.conn.Close()
+		return err
+	}
+	// The node may yet say that it has let go, and the pages can be reused.
+	_ = a.conn.CloseWrite()
+	return errors.Join(err, p.ledger.revokeAll())
 }

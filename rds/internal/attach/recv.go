@@ -2,7 +2,9 @@ package attach
 
 import (
 	"context"
+	"encoding/binary"
 	"net/netip"
+	"slices"
 	"syscall"
 
 	"github.com/gords/gords/rds/internal/endpoint"
@@ -11,6 +13,10 @@ import (
 // returnBytes is how much of the ring a busy receiver holds back at most.
 const returnBytes = 16 << 10
 
+// Following is a flag for a receive that adds to a batch, and whose error is not
+// passed on. It leaves [ErrRestarted] to the next.
+const Following endpoint.Flags = 1 << 31
+
 // Recv implements [endpoint.Port].
 func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (endpoint.Receipt, error) {
 	batch := [1]endpoint.Incoming{{Payload: into}}
@@ -18,78 +24,149 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 	return batch[0].Receipt, err
 }
 
-// RecvBatch implements [endpoint.Port]. What is in the ring has been
+// RecvBatch implements [endpoint.Port]. What is in a ring has been
 // acknowledged, so it is handed over even when the node has gone.
-func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags endpoint.Flags) (int, error) {
-	if flags&^(endpoint.DontWait|endpoint.Peek) != 0 {
+func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags endpoint.Flags) (n int, err error) {
+	if flags&^(endpoint.DontWait|endpoint.Peek|Following) != 0 {
 		return 0, endpoint.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait and Peek")
 	}
-	if err := p.enter(); err != nil || len(batch) == 0 {
-		return 0, err
-	}
-	defer p.leave()
-	w := p.reading(ctx)
-	for {
-		if err := p.interrupted(w); err != nil {
-			return 0, err
+	w, hasTurn := p.reading(ctx).pastDown(), false
+	for again := true; again; again = n == 0 && err == nil && len(batch) > 0 {
+		var a *attachment
+		if a, err = p.enter(); err != nil {
+			break
 		}
 		// The node lowers this after it has filled the ring, so it is read before.
-		backlog := p.shared.backlog.Load() != 0
-		if n, err := p.take(batch, flags&endpoint.Peek != 0); n > 0 || err != nil {
-			return n, err
+		backlog := a.shared.backlog.Load() != 0
+		if err = p.interrupted(w); err == nil {
+			n, err = p.take(batch, flags)
 		}
 		switch {
-		case flags&endpoint.DontWait == 0 || p.hungUp.Load():
-			if err := p.await(w, awaitDatagram, p.hasArrival); err != nil {
-				return 0, err
+		case n > 0 || err != nil || len(batch) == 0:
+		case flags&endpoint.DontWait != 0:
+			if !backlog || !a.awaitBriefly(awaitDatagram, a.hasArrival) {
+				err = endpoint.ErrEmpty
 			}
-		case !backlog || !p.awaitBriefly(awaitDatagram, p.hasArrival):
-			return 0, endpoint.ErrEmpty
+		case !hasTurn:
+			err = p.receiving.take(a, w)
+			hasTurn = err == nil
+		default:
+			err = a.await(w, awaitDatagram, func() bool { return a.hasArrival() || a.down.Load() && p.hasEnding(a) })
 		}
+		a.leave()
 	}
-}
-
-func (p *Port) hasArrival() bool { return p.shared.recvHead.Load() != p.shared.recvTail.Load() }
-
-func (p *Port) take(batch []endpoint.Incoming, peek bool) (n int, err error) {
-	p.recvMu.Lock()
-	defer p.recvMu.Unlock()
-	before := p.in.position
-	for n < len(batch) {
-		k, body, ringErr := p.in.peek()
-		if k != kindDatagram || len(body) < arrivalSize {
-			if n == 0 && (k != 0 || ringErr != nil) {
-				err = p.corrupt()
-			}
-			break
-		}
-		a, data, m := overlay[arrival](body), body[arrivalSize:], &batch[n]
-		m.Receipt = endpoint.Receipt{
-			From: a.from.unpack(p.zone()), N: m.Scatter(data), Size: len(data), Cookie: a.cookie, Arrived: a.arrived,
-		}
-		if n++; peek {
-			break
-		}
-		p.in.skip(body)
-		p.taken += tally(len(data))
-	}
-	if p.in.position != before {
-		p.account()
+	if hasTurn {
+		p.receiving.give()
 	}
 	return n, err
 }
 
+func (a *attachment) hasArrival() bool { return a.shared.recvHead.Load() != a.shared.recvTail.Load() }
+
+// hasEnding reports whether a receive need wait on a, which is down, no longer.
+func (p *Port) hasEnding(a *attachment) bool {
+	p.recvMu.Lock()
+	defer p.recvMu.Unlock()
+	return p.superseded(a) || len(p.unread) > 0 && p.unread[0].settled.Load()
+}
+
+// take fills batch from the oldest ring, or tells what has ended it.
+func (p *Port) take(batch []endpoint.Incoming, flags endpoint.Flags) (n int, err error) {
+	p.recvMu.Lock()
+	defer p.recvMu.Unlock()
+	if len(p.unread) == 0 {
+		if refusal := p.refusal.Load(); refusal != nil {
+			return 0, *refusal
+		}
+		return 0, nil
+	}
+	a := p.unread[0]
+	down, settled := a.down.Load(), a.settled.Load()
+	if n, err = a.take(batch, flags&endpoint.Peek != 0); n > 0 {
+		p.ledger.lender.Pull()
+	}
+	switch {
+	case n > 0 || err != nil || !down || len(batch) == 0:
+		return n, err
+	case !p.options.Reattach || a.expelled():
+		return 0, a.reason()
+	case !settled:
+		return 0, nil
+	case flags&(endpoint.Peek|Following) == 0:
+		p.unread = slices.Delete(p.unread, 0, 1)
+		a.leave()
+	}
+	return 0, ErrRestarted
+}
+
+// take is called with recvMu.
+func (a *attachment) take(batch []endpoint.Incoming, peek bool) (n int, err error) {
+	before := a.in.position
+	for n < len(batch) {
+		k, record, ringErr := a.in.peek()
+		body := a.port.spend(k, record)
+		if len(body) < arrivalSize {
+			if n == 0 && (k != 0 || ringErr != nil) {
+				err = a.corrupt()
+			}
+			break
+		}
+		header, data, m := overlay[arrival](body), body[arrivalSize:], &batch[n]
+		if a.in.position >= a.vetUntil || header.from == a.vetted {
+			m.Receipt = endpoint.Receipt{
+				From: header.from.unpack(a.port.zone()), N: m.Scatter(data), Size: len(data), Cookie: header.cookie, Arrived: header.arrived,
+			}
+			if n++; peek {
+				break
+			}
+		}
+		a.in.skip(record)
+		a.taken += tally(len(data))
+	}
+	if a.in.position != before {
+		a.account()
+	}
+	return n, err
+}
+
+// spend ends the regions that a record says are spent, and returns its datagram,
+// or nil if it has none.
+func (p *Port) spend(k kind, record []byte) []byte {
+	if k == kindDatagram {
+		return record
+	}
+	for k == kindSpending && len(record) >= idSize {
+		id := binary.NativeEndian.Uint64(record)
+		if record = record[idSize:]; id == 0 {
+			return record
+		}
+		p.ledger.endRegion(id)
+	}
+	return nil
+}
+
+// noteSpent ends the regions that unread datagrams have spent.
+func (p *Port) noteSpent(a *attachment) {
+	p.recvMu.Lock()
+	defer p.recvMu.Unlock()
+	ahead := a.in
+	for k, record, _ := ahead.peek(); k != 0; k, record, _ = ahead.peek() {
+		p.spend(k, record)
+		ahead.skip(record)
+	}
+}
+
 // account tells the node what has been read. Room in the ring goes back in larger
 // pieces, and whenever the ring may be empty. It is called with recvMu.
-func (p *Port) account() {
-	p.shared.taken.Store(p.taken)
-	mark := p.shared.mark.Load()
-	due := passed(mark, p.taken)
-	if due || p.in.position == p.in.seen || p.in.position-p.in.published >= returnBytes {
-		p.in.publish()
+func (a *attachment) account() {
+	a.shared.taken.Store(a.taken)
+	mark := a.shared.mark.Load()
+	due := passed(mark, a.taken)
+	if due || a.in.position == a.in.seen || a.in.position-a.in.published >= returnBytes {
+		a.in.publish()
 	}
-	if due && p.shared.mark.CompareAndSwap(mark, markReached) {
-		p.rouse()
+	if due && a.shared.mark.CompareAndSwap(mark, markReached) {
+		a.rouse()
 	}
 }
 
@@ -98,54 +175,22 @@ func (p *Port) account() {
 func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
 	size = -1
 	p.recvMu.Lock()
-	if !p.closed.Load() && !p.readDeadline.passed.Load() {
-		if k, body, _ := p.in.peek(); k == kindDatagram && len(body) >= arrivalSize {
-			if a := overlay[arrival](body); a.cookie == 0 && a.arrived == 0 {
-				if a.from != p.source.packed {
-					p.source.packed, p.source.addr = a.from, a.from.unpack(p.zone())
+	if len(p.unread) > 0 && !p.readDeadline.passed.Load() {
+		a := p.unread[0]
+		if k, body, _ := a.in.peek(); k == kindDatagram && len(body) >= arrivalSize && a.in.position >= a.vetUntil {
+			if header := overlay[arrival](body); header.cookie == 0 && header.arrived == 0 {
+				if header.from != p.source.packed {
+					p.source.packed, p.source.addr = header.from, header.from.unpack(p.zone())
 				}
 				from, size = p.source.addr, len(body)-arrivalSize
+				p.ledger.lender.Pull()
 				copy(buf, body[arrivalSize:])
-				p.in.skip(body)
-				p.taken += tally(size)
-				p.account()
+				a.in.skip(body)
+				a.taken += tally(size)
+				a.account()
 			}
 		}
 	}
 	p.recvMu.Unlock()
 	return from, size
-}
-
-// RecvNotification implements [endpoint.Port].
-func (p *Port) RecvNotification(ctx context.Context, flags endpoint.Flags) (n endpoint.Notification, err error) {
-	if err := p.enter(); err != nil {
-		return n, err
-	}
-	defer p.leave()
-	w, r := p.reading(ctx), request{call: call{op: opNotification}}
-	news := func() bool { return p.quietAt.Load() != uint64(p.shared.events.Load())+1 }
-	for {
-		if err := p.stopped(w); err != nil {
-			return n, err
-		}
-		if events := p.shared.events.Load(); news() {
-			err = p.exchange(w, &r, func(answer *reply, err error) {
-				if err != nil {
-					p.quietAt.Store(uint64(events) + 1)
-					return
-				}
-				n.Peer, n.Token = answer.peer.unpack(p.zone()), answer.value
-				n.Status, n.Uncongested = answer.status, answer.uncongested != 0
-			})
-			if !wouldWait(err) {
-				return n, err
-			}
-		}
-		if flags&endpoint.DontWait != 0 {
-			return n, endpoint.ErrEmpty
-		}
-		if err := p.await(w, awaitEvent, news); err != nil {
-			return n, err
-		}
-	}
 }

@@ -26,6 +26,8 @@ const (
 	kindWrap kind = iota + 1
 	kindDatagram
 	kindCall
+	// kindSpending is the IDs of regions that are spent, a zero, and a datagram.
+	kindSpending
 )
 
 var errCorrupt = errors.New("the shared memory is corrupt")

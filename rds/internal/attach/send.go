@@ -4,6 +4,8 @@ import (
 	"context"
 	"net/netip"
 
+	"github.com/gords/gords/internal/arena"
+	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/wire"
 )
@@ -54,22 +56,31 @@ func plain(m *endpoint.Outgoing) bool {
 // is credit and room, and reports whether it did. If not, Send does, or says why not.
 func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	p.sendMu.Lock()
-	c, price := &p.credit, cost(len(payload))
+	a := p.current.Load()
+	c, price := &a.credit, cost(len(payload))
 	var body []byte
-	if !p.closed.Load() && !p.hungUp.Load() && !p.writeDeadline.passed.Load() && len(payload) <= wire.MaxPayload &&
-		to == p.target.addr && c.revocations == p.shared.revocations.Load() {
+	if !p.closed.Load() && !a.down.Load() && !p.writeDeadline.passed.Load() && len(payload) <= wire.MaxPayload &&
+		to == p.target.addr && c.revocations == a.shared.revocations.Load() && !p.ledger.lender.Copying() {
 		if left := c.of(p.target.packed); left != nil && min(*left, c.total) >= price {
-			if body = p.out.add(kindDatagram, departureSize+len(payload)); body != nil {
+			if body = a.out.add(kindDatagram, departureSize+len(payload)); body != nil {
 				overlay[departure](body).to = p.target.packed
 				copy(body[departureSize:], payload)
 				*left, c.total = *left-price, c.total-price
-				p.out.publish()
-				p.rouse()
+				a.count(p.target.packed)
+				a.out.publish()
+				a.rouse()
 			}
 		}
 	}
 	p.sendMu.Unlock()
 	return body != nil
+}
+
+// count notes a datagram that only a flush reports on. It is called with sendMu.
+func (a *attachment) count(to address) {
+	if a.port.options.Reattach {
+		a.unconfirmed.add(to)
+	}
 }
 
 // Send implements [endpoint.Port].
@@ -81,58 +92,58 @@ func (p *Port) Send(ctx context.Context, m endpoint.Outgoing) error {
 
 // SendBatch implements [endpoint.Port].
 func (p *Port) SendBatch(ctx context.Context, batch []endpoint.Outgoing) (sent int, err error) {
-	if err := p.enter(); err != nil {
-		return 0, err
-	}
-	defer p.leave()
+	p.ledger.lender.Push()
 	w := p.writing(ctx)
-	for sent < len(batch) {
+	err = p.attached(w, func() endpoint.Flags { return batch[sent].Flags }, func(a *attachment) (err error) {
+		sent, err = a.send(w, batch, sent)
+		return err
+	})
+	return sent, err
+}
+
+// send queues the messages from next on, and returns the first that it could not.
+func (a *attachment) send(w patience, batch []endpoint.Outgoing, next int) (_ int, err error) {
+	for next < len(batch) && err == nil {
 		var full bool
-		p.sendMu.Lock()
-		if err = p.stopped(w); err == nil { // under the lock, so that nothing follows Close's call
-			sent, full = p.sendOnCredit(batch, sent)
+		a.port.sendMu.Lock()
+		if err = a.stopped(w); err == nil { // under the lock, so that nothing follows Close's call
+			next, full = a.sendOnCredit(batch, next)
 		}
-		p.sendMu.Unlock()
-		if err != nil {
-			break
-		}
-		p.rouse()
+		a.port.sendMu.Unlock()
+		a.rouse()
 		switch {
-		case sent == len(batch):
+		case err != nil || next == len(batch):
 		case full:
-			err = p.awaitRing(w, &batch[sent])
+			err = a.awaitRing(w, &batch[next])
 		default:
-			if err = p.sendByCall(w, &batch[sent]); err == nil {
-				sent++
+			if err = a.sendByCall(w, &batch[next]); err == nil {
+				next++
 			}
 		}
-		if err != nil {
-			break
-		}
 	}
-	return sent, err
+	return next, err
 }
 
 // sendOnCredit writes the messages from next on to the ring, and returns the first
 // for which there is no credit or, if full is set, no room. It is called with sendMu.
-func (p *Port) sendOnCredit(batch []endpoint.Outgoing, next int) (_ int, full bool) {
-	if p.credit.revocations != p.shared.revocations.Load() {
+func (a *attachment) sendOnCredit(batch []endpoint.Outgoing, next int) (_ int, full bool) {
+	if a.credit.revocations != a.shared.revocations.Load() {
 		return next, false
 	}
 	first := next
 	for ; next < len(batch) && plain(&batch[next]); next++ {
 		m := &batch[next]
-		to, err := p.destination(m)
-		size, left := m.Len(), p.credit.of(to)
-		if err != nil || size > wire.MaxPayload || left == nil || min(*left, p.credit.total) < cost(size) {
+		to, err := a.port.destination(m)
+		size, left := m.Len(), a.credit.of(to)
+		if err != nil || size > wire.MaxPayload || left == nil || min(*left, a.credit.total) < cost(size) {
 			break
 		}
-		if full = !p.write(to, m, size); full {
+		if full = !a.write(to, &m.Payload, size); full {
 			break
 		}
 	}
 	if next > first {
-		p.out.publish()
+		a.out.publish()
 	}
 	return next, full
 }
@@ -150,34 +161,36 @@ func (p *Port) destination(m *endpoint.Outgoing) (address, error) {
 }
 
 // write is called with sendMu and with credit for to.
-func (p *Port) write(to address, m *endpoint.Outgoing, size int) bool {
-	body := p.out.add(kindDatagram, departureSize+size)
+func (a *attachment) write(to address, payload *endpoint.Payload, size int) bool {
+	body := a.out.add(kindDatagram, departureSize+size)
 	if body == nil {
 		return false
 	}
 	overlay[departure](body).to = to
-	m.Gather(body[departureSize:])
-	*p.credit.of(to) -= cost(size)
-	p.credit.total -= cost(size)
+	payload.Gather(body[departureSize:])
+	*a.credit.of(to) -= cost(size)
+	a.credit.total -= cost(size)
+	a.count(to)
 	return true
 }
 
 // awaitRing waits for the node to catch up, which takes no peer's help. So even a
 // call that must not wait gives it a moment.
-func (p *Port) awaitRing(w patience, m *endpoint.Outgoing) error {
+func (a *attachment) awaitRing(w patience, m *endpoint.Outgoing) error {
 	if m.Flags&endpoint.DontWait == 0 {
-		return p.awaitRoom(w, departureSize+m.Len())
+		return a.awaitRoom(w, departureSize+m.Len())
 	}
 	ctx, cancel := context.WithTimeout(w.ctx, grace)
 	defer cancel()
-	if p.awaitRoom(patience{ctx: ctx, deadline: w.deadline}, departureSize+m.Len()) != nil && p.stopped(w) == nil {
+	if a.awaitRoom(patience{ctx: ctx, deadline: w.deadline}, departureSize+m.Len()) != nil && a.stopped(w) == nil {
 		return endpoint.ErrFull
 	}
 	return nil
 }
 
 // sendByCall asks the node. A plain datagram only asks for credit, and then uses it.
-func (p *Port) sendByCall(w patience, m *endpoint.Outgoing) error {
+func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
+	p := a.port
 	p.sendMu.Lock()
 	to, err := p.destination(m)
 	p.sendMu.Unlock()
@@ -185,44 +198,118 @@ func (p *Port) sendByCall(w patience, m *endpoint.Outgoing) error {
 		return err
 	}
 	size := m.Len()
-	r := request{call: call{op: opAdmit, to: to, flags: m.Flags & endpoint.DontWait, value: uint64(size)}}
-	if !plain(m) && size <= wire.MaxPayload {
-		r.op, r.flags, r.value, r.cookie, r.payload = opSend, m.Flags, m.Token, m.Cookie, m.Payload
-		r.addTransfer(m.Transfer)
-		return p.insist(w, m.Flags, &r, nil)
+	r := request{call: call{op: opAdmit, to: to, flags: m.Flags & endpoint.DontWait, value: uint64(size)}, payload: m.Payload}
+	if plain(m) || size > wire.MaxPayload {
+		return a.insist(w, m.Flags, &r)
 	}
 
-	var corrupt bool
-	err = p.insist(w, m.Flags, &r, func(answer *reply, err error) {
-		p.sendMu.Lock()
-		defer p.sendMu.Unlock()
-		if left := p.credit.of(to); left != nil {
-			*left = 0
-		}
-		if err == nil {
-			p.credit.grant(to, int(uint32(answer.value)), uint32(answer.value>>32))
-			// The node has emptied the ring to get to the call.
-			corrupt = !p.write(to, m, size)
-			p.out.publish()
-		}
-	})
-	if corrupt {
-		return p.corrupt()
+	r.op, r.flags, r.value, r.cookie = opSend, m.Flags, 0, m.Cookie
+	r.send = send{to: to, token: m.Token, notify: m.Flags&endpoint.Notify != 0}
+	if r.send.notify {
+		err = p.ledger.checkNotify()
 	}
-	p.rouse()
+	if r.send.notify || m.Transfer != nil {
+		r.id = p.ledger.lastID.Add(1)
+		r.flags, r.value = r.flags|endpoint.Notify, r.id
+	}
+	var few [4]arena.Place
+	if m.Transfer != nil && err == nil {
+		if err = a.awaitWeight(w, m.Flags, to); err == nil {
+			r.memory, err = p.lend(&r, m.Transfer, few[:0])
+		}
+	}
+	if err == nil {
+		err = a.insist(w, m.Flags, &r)
+	}
+	// An error would say that nothing was queued. If the node refuses it yet, that is reported.
+	if r.abandoned {
+		return nil
+	}
+	if err != nil && m.Transfer != nil {
+		p.ledger.lender.End(r.id)
+	}
 	return err
 }
 
-func (r *request) addTransfer(t *endpoint.Transfer) {
-	if t == nil {
-		return
+// useAdmission sends the datagram that asked for credit. It is called with calling.
+func (a *attachment) useAdmission(r *request, err error) error {
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	if left := a.credit.of(r.to); left != nil {
+		*left = 0
 	}
+	if err != nil || r.abandoned {
+		return err
+	}
+	a.credit.grant(r.to, int(uint32(r.result)), uint32(r.result>>32))
+	// The node has emptied the ring to get to the call.
+	if !a.write(r.to, &r.payload, int(r.value)) {
+		return a.corrupt()
+	}
+	a.out.publish()
+	a.rouse()
+	return nil
+}
+
+// recordSend enters an opSend that the node has answered with err. It is called with calling.
+func (a *attachment) recordSend(r *request, err error) {
+	p := a.port
+	switch {
+	case err != nil && !r.abandoned:
+	case r.id != 0:
+		if p.ledger.addSend(r.id, r.send); err != nil {
+			p.ledger.record(endpoint.Notification{Token: r.id, Status: endpoint.Undelivered}, true)
+			p.sleepers.wake()
+		}
+	case err != nil:
+		p.ledger.fail(endpoint.Failure{To: r.to.unpack(p.zone()), Status: endpoint.Undelivered, Count: 1})
+	default:
+		p.sendMu.Lock()
+		defer p.sendMu.Unlock()
+		a.count(r.to)
+	}
+}
+
+// awaitWeight waits until the operations under way to a destination leave room for another.
+func (a *attachment) awaitWeight(w patience, flags endpoint.Flags, to address) error {
+	for {
+		if _, collect := a.port.ledger.room(to); !collect {
+			return nil
+		}
+		events := a.shared.events.Load()
+		if err := a.collectAll(w); err != nil {
+			return err
+		}
+		if room, _ := a.port.ledger.room(to); room {
+			return nil
+		}
+		if flags&endpoint.DontWait != 0 {
+			return endpoint.ErrFull
+		}
+		if err := a.awaitEvent(w, events); err != nil {
+			return err
+		}
+	}
+}
+
+// lend adds an operation to r, and appends the places of its memory.
+func (p *Port) lend(r *request, t *endpoint.Transfer, places []arena.Place) ([]arena.Place, error) {
 	r.access, r.remote, r.offset, r.traits = t.Op, t.Cookie, t.Offset, hasTransfer
-	r.buffers = t.Local[:min(len(t.Local), maxPlaces)]
 	if t.NoFence {
 		r.traits |= noFence
 	}
 	if t.Silent {
 		r.traits |= silent
 	}
+	r.send.weight = operationWeight
+	for _, buf := range t.Local[:min(len(t.Local), maxPlaces)] {
+		place, err := p.ledger.lender.Lend(r.id, buf, arena.Terms{Writable: t.Op != mr.RemoteWrite, Remote: true})
+		if err != nil {
+			return nil, err
+		}
+		if places = append(places, place); place.Copied {
+			r.send.weight += place.Size
+		}
+	}
+	return places, nil
 }

@@ -22,7 +22,7 @@ func (s *session) serveCall(body []byte) error {
 	wanted := s.shared.call.CompareAndSwap(stages|posted, stages|accepted)
 	if wanted {
 		answer := &s.shared.reply
-		answer.value, answer.failed = 0, 0
+		answer.value, answer.listed = 0, 0
 		answer.setError(s.carryOut(&c, rest, answer))
 	}
 	s.in.skip(body)
@@ -61,6 +61,9 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 			Token: c.value, Cookie: c.cookie, Transfer: s.transferOf(c),
 		})
 	case opNotification:
+		if c.traits&many != 0 {
+			return s.listNotifications(answer)
+		}
 		return s.nextNotification(answer)
 	case opStartFlush, opResumeFlush:
 		return s.flush(c, answer)
@@ -81,13 +84,20 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 			return errCorrupt
 		}
 		cookie, err := port.Register(s.buffers[0], c.access, c.traits&useOnce != 0)
-		answer.value = uint64(cookie)
+		if answer.value = uint64(cookie); err == nil {
+			s.regions.add(cookie, c.value)
+		}
 		return err
 	case opUnregister:
+		s.regions.remove(c.cookie)
 		return port.Unregister(c.cookie)
 	case opFlushRegions:
 		return port.FlushRegions()
 	default:
+		if s.features&featureLoans != 0 {
+			_ = s.proxy.Set(endpoint.Linger, int64(c.value)) // a bad one leaves the last
+		}
+		s.endRegions(0)
 		failures, err := s.proxy.Close(s.alive)
 		answer.setFailures(failures)
 		s.vacate()
@@ -122,11 +132,21 @@ func (s *session) transferOf(c *call) *endpoint.Transfer {
 
 func (s *session) nextNotification(answer *reply) error {
 	n, err := s.proxy.NextNotification()
-	answer.value, answer.peer, answer.status, answer.uncongested = n.Token, packAddress(n.Peer), n.Status, 0
-	if n.Uncongested {
-		answer.uncongested = 1
-	}
+	e := entryOf(n)
+	answer.value, answer.peer, answer.status, answer.kind = e.value, e.to, e.status, e.kind
 	return err
+}
+
+// listNotifications fails with ErrEmpty once it has listed the last.
+func (s *session) listNotifications(answer *reply) error {
+	for i := range answer.entries {
+		n, err := s.proxy.NextNotification()
+		if err != nil {
+			return err
+		}
+		answer.entries[i], answer.listed = entryOf(n), uint16(i+1)
+	}
+	return nil
 }
 
 func (s *session) flush(c *call, answer *reply) error {

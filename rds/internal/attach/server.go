@@ -23,9 +23,10 @@ const (
 
 // Server serves the sockets that other processes attach to one node.
 type Server struct {
-	node  *engine.Node
-	limit int
-	log   *zap.Logger
+	node     *engine.Node
+	limit    int
+	log      *zap.Logger
+	features feature
 	// stopping ends when sessions are to wind up, and stopped when they may
 	// linger no more.
 	stopping, stopped context.Context
@@ -34,14 +35,22 @@ type Server struct {
 
 	mu       sync.Mutex
 	attached int
+	tenants  map[uint16]*tenant // by port
 	failures []endpoint.Failure // of the sockets that Close closed
 
 	opened, refused, died, corrupt atomic.Uint64
 }
 
+// tenant is the process that has a port.
+type tenant struct {
+	bell bell
+	// gone is closed when its session has ended.
+	gone chan struct{}
+}
+
 // NewServer returns a server for at most limit sockets at a time.
 func NewServer(node *engine.Node, limit int, log *zap.Logger) *Server {
-	s := &Server{node: node, limit: limit, log: log}
+	s := &Server{node: node, limit: limit, log: log, features: allFeatures, tenants: map[uint16]*tenant{}}
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.stopped, s.abort = context.WithCancel(context.Background())
 	return s
@@ -57,11 +66,12 @@ func (s *Server) AddCounters(counters map[string]uint64) {
 
 // Attach binds a port for a process, as the control socket's service asks.
 func (s *Server) Attach(number uint16, layout, pid int) (uint16, func(*net.UnixConn), error) {
+	s.awaitVacancy(number)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
 	case s.stopping.Err() != nil:
-		return 0, nil, endpoint.Errorf(syscall.ENETDOWN, "the node is stopping; try again when it has gone or is back")
+		return 0, nil, errNodeStopping
 	case layout != layoutVersion:
 		s.refused.Add(1)
 		return 0, nil, endpoint.Errorf(syscall.EPROTONOSUPPORT,
@@ -82,16 +92,38 @@ func (s *Server) Attach(number uint16, layout, pid int) (uint16, func(*net.UnixC
 	return port.Addr().Port(), func(conn *net.UnixConn) { go s.serve(conn, port, pid) }, nil
 }
 
+// awaitVacancy waits for the end of the port's session, if its process has gone.
+// A program that is started again at once can be faster than the news of that.
+func (s *Server) awaitVacancy(number uint16) {
+	s.mu.Lock()
+	t := s.tenants[number]
+	s.mu.Unlock()
+	if t != nil && t.bell.hungUp() {
+		select {
+		case <-t.gone:
+		case <-s.stopping.Done():
+		}
+	}
+}
+
 func (s *Server) serve(conn *net.UnixConn, port *engine.Port, pid int) {
 	defer s.running.Done()
-	failures, err := runSession(s, conn, port)
+	number, t := port.Addr().Port(), &tenant{newBell(conn), make(chan struct{})}
+	defer close(t.gone)
+	s.mu.Lock()
+	s.tenants[number] = t
+	s.mu.Unlock()
+
+	failures, err := runSession(s, conn, t.bell, port)
 	if err != nil {
 		s.log.Info("attached socket ended without Close",
 			zap.Stringer("socket", port.Addr()), zap.Int("pid", pid), zap.Error(err))
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.failures = append(s.failures, failures...)
+	if s.failures = append(s.failures, failures...); s.tenants[number] == t {
+		delete(s.tenants, number)
+	}
 }
 
 // vacate makes room for another socket. It comes before the client hears that its

@@ -25,7 +25,7 @@ const (
 
 var (
 	errClientGone   = errors.New("its process has gone")
-	errNodeStopping = errors.New("the node is stopping")
+	errNodeStopping = endpoint.Errorf(unix.ENETDOWN, "the node is stopping; try again when it has gone or is back")
 	errClosed       = errors.New("closed by its process")
 )
 
@@ -37,9 +37,12 @@ type session struct {
 	zone   string
 	proxy  *engine.Proxy
 	vacate func()
+	// features are those that both ends have.
+	features feature
 	// alive ends with the client, and when the node allows no more lingering.
 	alive context.Context
-	// descriptors holds what the client has sent and no call has claimed yet.
+	// descriptors holds what the client has sent and no call has claimed yet, or
+	// -1 for one that there was no room for.
 	descriptors chan int
 
 	mailbox
@@ -53,36 +56,43 @@ type session struct {
 
 // runSession serves a port until it is closed, and returns why unless the client
 // did that. The failures are those of a socket that the node's stopping closed.
-func runSession(server *Server, conn *net.UnixConn, port *engine.Port) (failures []endpoint.Failure, err error) {
+func runSession(server *Server, conn *net.UnixConn, bell bell, port *engine.Port) (failures []endpoint.Failure, err error) {
 	alive, hangUp := context.WithCancel(server.stopped)
 	s := &session{
 		server: server, conn: conn, zone: port.Addr().Addr().Zone(), alive: alive,
 		vacate: sync.OnceFunc(server.vacate), descriptors: make(chan int, 1),
 	}
-	s.rung = make(chan struct{}, 1)
+	s.bell, s.rung = bell, make(chan struct{}, 1)
 	go func() { defer close(s.descriptors); defer hangUp(); s.listen() }()
-	defer s.cleanUp()
+	var farewell reply
+	defer s.cleanUp(&farewell)
 	defer context.AfterFunc(server.stopping, func() { kick(s.rung) })()
 
 	memory, err := s.mapMemory()
 	if err != nil {
 		server.died.Add(1)
 		_, _ = port.Close() // it has sent nothing
+		farewell.setError(err)
 		return nil, err
 	}
 	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
+	s.regions.watch(server.node.Regions(), port.Addr().Port(), s.features&featureLoans != 0)
 	s.proxy = port.Proxy(&s.mailbox)
 	// However the session ends, the engine lets go of the memory before it is unmapped.
-	defer func() { hangUp(); _, _ = s.proxy.Close(alive) }()
+	defer func() { hangUp(); s.regions.unwatch(); _, _ = s.proxy.Close(alive) }()
 	err = s.pump()
 
 	switch {
 	case errors.Is(err, errClosed):
 		return nil, nil
 	case errors.Is(err, errNodeStopping):
-		_ = conn.CloseWrite() // the client learns it before the lingering
+		// The client learns it before the lingering.
+		if s.endRegions(stateStopping); s.features&featureLoans == 0 {
+			_ = conn.CloseWrite()
+		}
 		s.drain()
 		failures, _ = s.proxy.Close(server.stopped)
+		farewell.setFailures(failures)
 		return failures, nil
 	case errors.Is(err, errClientGone):
 		server.died.Add(1)
@@ -94,9 +104,24 @@ func runSession(server *Server, conn *net.UnixConn, port *engine.Port) (failures
 	return nil, err
 }
 
+// endRegions frees the port's regions before it lingers, and tells the client.
+func (s *session) endRegions(also uint32) {
+	s.regions.unwatch()
+	cookies := s.regions.removeAll()
+	for _, cookie := range cookies {
+		_ = s.proxy.Port.Unregister(cookie) // it may just have been spent
+	}
+	if len(cookies) > 0 {
+		_ = s.proxy.Port.FlushRegions() // the port is open
+	}
+	s.shared.state.Store(stateRegionsEnded | also)
+	s.bell.ring()
+}
+
 // cleanUp comes after the port has closed, when nothing uses the client's memory.
-func (s *session) cleanUp() {
+func (s *session) cleanUp(farewell *reply) {
 	s.vacate()
+	s.bell.sayFarewell(farewell)
 	s.conn.Close()
 	for fd := range s.descriptors {
 		_ = unix.Close(fd)
@@ -108,19 +133,24 @@ func (s *session) cleanUp() {
 func (s *session) listen() {
 	strokes, rights := make([]byte, 256), make([]byte, unix.CmsgSpace(4))
 	for expected := true; expected; kick(s.rung) {
-		n, size, _, _, err := s.conn.ReadMsgUnix(strokes, rights)
+		n, size, flags, _, err := s.conn.ReadMsgUnix(strokes, rights)
 		if err != nil || n == 0 {
 			return
 		}
 		messages, _ := unix.ParseSocketControlMessage(rights[:size]) // the kernel wrote them
+		var fds []int
 		for i := range messages {
-			fds, _ := unix.ParseUnixRights(&messages[i])
-			for _, fd := range fds {
-				select {
-				case s.descriptors <- fd:
-				default:
-					_, expected = unix.Close(fd), false
-				}
+			some, _ := unix.ParseUnixRights(&messages[i])
+			fds = append(fds, some...)
+		}
+		if len(fds) == 0 && flags&unix.MSG_CTRUNC != 0 {
+			fds = []int{-1}
+		}
+		for _, fd := range fds {
+			select {
+			case s.descriptors <- fd:
+			default:
+				_, expected = unix.Close(fd), false
 			}
 		}
 	}
@@ -133,18 +163,18 @@ func (s *session) nextDescriptor() (int, error) {
 		if !ok {
 			return -1, errClientGone
 		}
+		if fd < 0 {
+			return -1, endpoint.Errorf(unix.EMFILE, "the node is out of descriptors; raise its ulimit -n, or LimitNOFILE")
+		}
 		return fd, nil
 	case <-s.server.stopping.Done():
 		return -1, errNodeStopping
 	case <-time.After(descriptorTimeout):
-		return -1, errors.New("its memory did not arrive; if the node is out of descriptors, raise ulimit -n")
+		return -1, errors.New("its memory did not arrive")
 	}
 }
 
 func (s *session) mapMemory() (memory []byte, err error) {
-	if s.bell, err = newBell(s.conn); err != nil {
-		return nil, err
-	}
 	fd, err := s.nextDescriptor()
 	if err != nil {
 		return nil, err
@@ -157,7 +187,8 @@ func (s *session) mapMemory() (memory []byte, err error) {
 		return nil, errors.Join(errCorrupt, unix.Munmap(memory))
 	}
 	shared := overlay[shared](memory)
-	s.shared = shared
+	s.shared, s.features = shared, feature(shared.clientFeatures.Load())&s.server.features
+	shared.nodeFeatures.Store(uint32(s.server.features))
 	s.in.cursor = cursor{data: shared.sendRing[:], own: &shared.sendTail, peer: &shared.sendHead}
 	s.out.cursor = cursor{data: shared.recvRing[:], own: &shared.recvHead, peer: &shared.recvTail}
 	return memory, nil

@@ -16,8 +16,8 @@ import (
 // spinning is held by the one goroutine of this process that may poll.
 var spinning atomic.Bool
 
-// sleepers are the calls of a port that wait for its bell. Each looks again at
-// what it waits for whenever they are woken.
+// sleepers are calls of a port that wait. Each looks again at what it waits for
+// whenever they are woken.
 type sleepers struct {
 	mu            sync.Mutex
 	asleep, spare []chan struct{}
@@ -58,15 +58,15 @@ type deadline struct {
 	timer *time.Timer
 }
 
-func (d *deadline) set(t time.Time, s *sleepers) {
+func (d *deadline) set(t time.Time, p *Port) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.at = t
-	d.update(s)
+	d.update(p)
 }
 
 // update is called with mu. A timer that was due for an earlier time only sets itself anew.
-func (d *deadline) update(s *sleepers) {
+func (d *deadline) update(p *Port) {
 	left := time.Until(d.at)
 	d.passed.Store(!d.at.IsZero() && left <= 0)
 	switch {
@@ -75,7 +75,7 @@ func (d *deadline) update(s *sleepers) {
 			d.timer.Stop()
 		}
 		if !d.at.IsZero() {
-			s.wake()
+			p.interrupt()
 		}
 	case d.timer != nil:
 		d.timer.Reset(left)
@@ -83,18 +83,55 @@ func (d *deadline) update(s *sleepers) {
 		d.timer = time.AfterFunc(left, func() {
 			d.mu.Lock()
 			defer d.mu.Unlock()
-			d.update(s)
+			d.update(p)
 		})
 	}
 }
 
-// patience is what may end a wait, besides the end of the node.
+// interrupt has every call that waits look whether it may go on.
+func (p *Port) interrupt() {
+	p.sleepers.wake()
+	p.queued.wake()
+}
+
+// turn is a lock whose waiters can be interrupted, and are woken one at a time.
+type turn chan struct{}
+
+func newTurn() turn { return make(turn, 1) }
+
+func (t turn) take(a *attachment, w patience) error {
+	select {
+	case t <- struct{}{}:
+		return nil
+	default:
+	}
+	wake := a.port.queued.join()
+	defer a.port.queued.leave(wake)
+	for {
+		if err := a.stopped(w); err != nil {
+			return err
+		}
+		select {
+		case t <- struct{}{}:
+			return nil
+		case <-wake:
+		case <-w.ctx.Done():
+		}
+	}
+}
+
+func (t turn) give() { <-t }
+
+// patience is what may end a wait.
 type patience struct {
 	ctx      context.Context
 	deadline *deadline // may be nil
-	// pastClose goes on waiting when the port is closed.
-	pastClose bool
+	// These go on waiting when the port is closed, and when the attachment is down.
+	ignoresClose, ignoresDown bool
 }
+
+func (w patience) pastClose() patience { w.ignoresClose = true; return w }
+func (w patience) pastDown() patience  { w.ignoresDown = true; return w }
 
 func (p *Port) reading(ctx context.Context) patience {
 	return patience{ctx: ctx, deadline: &p.readDeadline}
@@ -106,10 +143,17 @@ func (p *Port) writing(ctx context.Context) patience {
 
 func untilClose() patience { return patience{ctx: context.Background()} }
 
+func forever() patience { return untilClose().pastClose().pastDown() }
+
+func briefly(d time.Duration) (patience, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(context.Background(), d)
+	return patience{ctx: ctx}, cancel
+}
+
 // interrupted returns why the caller cannot go on, if it cannot.
 func (p *Port) interrupted(w patience) error {
 	switch {
-	case !w.pastClose && p.closed.Load():
+	case !w.ignoresClose && p.closed.Load():
 		return net.ErrClosed
 	case w.deadline != nil && w.deadline.passed.Load():
 		return os.ErrDeadlineExceeded
@@ -118,28 +162,29 @@ func (p *Port) interrupted(w patience) error {
 }
 
 // stopped is interrupted for those who need the node.
-func (p *Port) stopped(w patience) error {
-	hungUp := p.hungUp.Load() // first, or our own Close could pass for the node's end
-	if err := p.interrupted(w); err != nil {
+func (a *attachment) stopped(w patience) error {
+	down := a.down.Load() // first, or our own Close could pass for the node's end
+	if err := a.port.interrupted(w); err != nil {
 		return err
 	}
-	if hungUp {
-		return p.lost()
+	if down && !w.ignoresDown {
+		return errDown
 	}
 	return nil
 }
 
 // await returns nil when ready reports true, which the node announces as what.
-func (p *Port) await(w patience, what uint32, ready func() bool) error {
-	if p.spin(w, ready) {
+// With a what of 0 it does not poll.
+func (a *attachment) await(w patience, what uint32, ready func() bool) error {
+	if what != 0 && a.spin(w, ready) {
 		return nil
 	}
-	wake := p.sleepers.join()
-	defer p.sleepers.leave(wake)
+	wake := a.port.sleepers.join()
+	defer a.port.sleepers.leave(wake)
 	for {
 		// In this order, whatever the node did before it hung up is seen.
-		p.shared.awaited.Or(what)
-		err := p.stopped(w)
+		a.shared.awaited.Or(what)
+		err := a.stopped(w)
 		if ready() {
 			return nil
 		}
@@ -154,15 +199,16 @@ func (p *Port) await(w patience, what uint32, ready func() bool) error {
 }
 
 // spin polls while that seems worth it, and reports whether ready came true.
-func (p *Port) spin(w patience, ready func() bool) bool {
+func (a *attachment) spin(w patience, ready func() bool) bool {
 	if !spinning.CompareAndSwap(false, true) {
 		return false
 	}
 	defer spinning.Store(false)
+	p := a.port
 	if !p.pace.Begin() {
 		return false
 	}
-	for round := 1; p.stopped(w) == nil; round++ {
+	for round := 1; !a.down.Load() && p.interrupted(w) == nil; round++ {
 		if ready() {
 			p.pace.Succeed()
 			return true

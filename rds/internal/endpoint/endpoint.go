@@ -153,6 +153,8 @@ type Notification struct {
 	Token       uint64
 	Status      Status
 	Uncongested bool
+	// RegionLost means that the region whose cookie is Token has ended with its node.
+	RegionLost bool
 }
 
 // Status is the fate of a datagram.
