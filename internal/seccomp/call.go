@@ -1,0 +1,135 @@
+package seccomp
+
+import (
+	"errors"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrGone means that the thread of a call has been killed.
+var ErrGone = errors.New("the calling thread has gone")
+
+// Restart is the kernel's ERESTARTSYS, which becomes EINTR or a new start of the
+// call. Only a thread that is [Call.Signalled] may get it.
+const Restart = syscall.Errno(512)
+
+// Listener is the source of trapped calls. It lasts as long as the process;
+// afterwards the calls fail with ENOSYS.
+type Listener struct{ fd uintptr }
+
+// notification is struct seccomp_notif.
+type notification struct {
+	id      uint64
+	tid     int32
+	_       uint32
+	syscall int32
+	_       uint32
+	_       uint64
+	args    [6]uint64
+}
+
+// Call is a system call whose thread waits for an answer. Until that comes, only
+// a fatal signal moves the thread. A Call is not safe for concurrent use.
+type Call struct {
+	listener *Listener
+	notification
+	ahead readAhead
+}
+
+// Next waits for a call and stores it in c. It fails with [ErrGone] when no
+// process has the filter any more.
+func (l *Listener) Next(c *Call) error {
+	c.listener = l
+	c.ahead.reset()
+	for {
+		c.notification = notification{}
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, l.fd, unix.SECCOMP_IOCTL_NOTIF_RECV, uintptr(unsafe.Pointer(&c.notification)))
+		switch errno {
+		case 0:
+			return nil
+		case unix.EINTR:
+		case unix.ENOENT: // a signal withdrew the call, or the last process has ended
+			state := []unix.PollFd{{Fd: int32(l.fd)}}
+			if _, err := unix.Poll(state, 0); err == nil && state[0].Revents&unix.POLLHUP != 0 {
+				return ErrGone
+			}
+		default:
+			return errno
+		}
+	}
+}
+
+// control makes a request that does not wait. A signal may still interrupt it
+// while it takes the listener's lock.
+func (l *Listener) control(request uintptr, argument unsafe.Pointer) error {
+	for {
+		switch _, _, errno := unix.RawSyscall(unix.SYS_IOCTL, l.fd, request, uintptr(argument)); errno {
+		case 0:
+			return nil
+		case unix.EINTR:
+		default:
+			return ErrGone
+		}
+	}
+}
+
+// Syscall returns the number of the system call.
+func (c *Call) Syscall() int32 { return c.syscall }
+
+// Arg returns an argument that is a pointer or a size.
+func (c *Call) Arg(i int) uint64 { return c.args[i] }
+
+// Int returns an argument that is an int.
+func (c *Call) Int(i int) int { return int(int32(c.args[i])) }
+
+// Check fails with [ErrGone] unless the thread still waits. Its id may have
+// passed to another, so what was learnt through that counts only after a Check.
+func (c *Call) Check() error {
+	return c.listener.control(unix.SECCOMP_IOCTL_NOTIF_ID_VALID, unsafe.Pointer(&c.id))
+}
+
+// Return ends the call with a result.
+func (c *Call) Return(value int) { c.answer(int64(value), 0, 0) }
+
+// Fail ends the call with an error.
+func (c *Call) Fail(errno syscall.Errno) { c.answer(0, -int32(errno), 0) }
+
+// Pass has the kernel carry out the call.
+func (c *Call) Pass() { c.answer(0, 0, unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE) }
+
+func (c *Call) answer(value int64, errno int32, flags uint32) {
+	response := struct {
+		id    uint64
+		value int64
+		errno int32
+		flags uint32
+	}{c.id, value, errno, flags}
+	_ = c.listener.control(unix.SECCOMP_IOCTL_NOTIF_SEND, unsafe.Pointer(&response)) // a killed thread needs none
+}
+
+// Install gives the thread a copy of fd, and returns its number. That is the
+// given one, which must be free, or the lowest free one if it is negative.
+func (c *Call) Install(fd, number int, closeOnExec bool) (int, error) {
+	request := struct {
+		id                                 uint64
+		flags, source, number, numberFlags uint32
+	}{id: c.id, source: uint32(fd)}
+	if number >= 0 {
+		request.flags, request.number = unix.SECCOMP_ADDFD_FLAG_SETFD, uint32(number)
+	}
+	if closeOnExec {
+		request.numberFlags = unix.O_CLOEXEC
+	}
+	for {
+		installed, _, errno := unix.Syscall(unix.SYS_IOCTL, c.listener.fd, unix.SECCOMP_IOCTL_NOTIF_ADDFD, uintptr(unsafe.Pointer(&request)))
+		switch errno {
+		case 0:
+			return int(installed), nil
+		case unix.EINTR:
+		default:
+			return 0, errno
+		}
+	}
+}

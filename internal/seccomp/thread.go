@@ -1,0 +1,176 @@
+package seccomp
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// pidfdThread is PIDFD_THREAD, of Linux 6.9.
+const pidfdThread = unix.O_EXCL
+
+func (c *Call) proc(name string) string { return "/proc/" + strconv.Itoa(int(c.tid)) + "/" + name }
+
+// CheckAccess reports why this process could not serve the calls of a child,
+// if it could not. The child has the descriptor fd.
+func CheckAccess(child, fd int) error {
+	const remedy = "a container needs CAP_SYS_PTRACE (docker run --cap-add SYS_PTRACE), and a host kernel.yama.ptrace_scope of 0 or 1"
+	c := Call{notification: notification{tid: int32(child)}}
+	if self, _ := os.Readlink("/proc/self"); self != strconv.Itoa(os.Getpid()) {
+		return errors.New("/proc does not show this process; mount the one of its PID namespace there")
+	}
+	_, err := unix.ProcessVMReadv(child, []unix.Iovec{{Base: new(byte), Len: 1}}, []unix.RemoteIovec{{Len: 1}}, 0)
+	if err != nil && !errors.Is(err, unix.EFAULT) { // address 0 is looked at only if access is granted
+		return fmt.Errorf("cannot reach the memory of the program (%w); %s", err, remedy)
+	}
+	borrowed, err := c.borrow(fd)
+	if err != nil {
+		return fmt.Errorf("cannot reach the descriptors of the program (%w); %s", err, remedy)
+	}
+	return unix.Close(borrowed)
+}
+
+// SocketInode returns the inode of the socket that the thread has as fd, or 0 for
+// any other file. If there is no such descriptor, the error matches ENOENT.
+func (c *Call) SocketInode(fd int) (uint64, error) {
+	var link [len("socket:[18446744073709551615]")]byte
+	n, err := unix.Readlink(c.proc("fd/"+strconv.Itoa(fd)), link[:]) // a stat could wait for a file system
+	if err != nil {
+		return 0, err
+	}
+	if number, ok := bytes.CutPrefix(link[:n-1], []byte("socket:[")); ok {
+		return strconv.ParseUint(string(number), 10, 64)
+	}
+	return 0, nil
+}
+
+// Borrow returns a copy of the thread's descriptor, for the caller to close. It
+// fails with EBADF if that is no longer the socket with the given inode.
+func (c *Call) Borrow(fd int, inode uint64) (int, error) {
+	borrowed, err := c.borrow(fd)
+	if err != nil {
+		return -1, err
+	}
+	var stat unix.Stat_t
+	if unix.Fstat(borrowed, &stat) != nil || stat.Ino != inode || stat.Mode&unix.S_IFMT != unix.S_IFSOCK {
+		unix.Close(borrowed)
+		return -1, unix.EBADF
+	}
+	return borrowed, nil
+}
+
+func (c *Call) borrow(fd int) (int, error) {
+	handle, err := unix.PidfdOpen(int(c.tid), 0)
+	if err != nil { // not the first thread of its process
+		handle, err = unix.PidfdOpen(int(c.tid), pidfdThread)
+	}
+	if errors.Is(err, unix.EINVAL) {
+		var id Identity
+		if id, err = c.Identity(); err == nil {
+			handle, err = unix.PidfdOpen(id.PID, 0)
+		}
+	}
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(handle)
+	return unix.PidfdGetfd(handle, fd, 0)
+}
+
+// Signalled reports whether the thread has a signal to handle. A signal makes
+// the kernel move it from interruptible sleep to one that shows as D.
+func (c *Call) Signalled() (bool, error) {
+	stat, _ := os.ReadFile(c.proc("task/" + strconv.Itoa(int(c.tid)) + "/stat")) // unreadable only if it has gone
+	if err := c.Check(); err != nil {
+		return false, err
+	}
+	return bytes.HasPrefix(stat[bytes.LastIndexByte(stat, ')')+1:], []byte(" D")), nil
+}
+
+// SharesNamespace reports whether the thread is in this process's namespace of a
+// kind, such as "net".
+func (c *Call) SharesNamespace(kind string) (bool, error) {
+	own, _ := os.Readlink("/proc/self/ns/" + kind)
+	other, err := os.Readlink(c.proc("ns/" + kind))
+	if errors.Is(err, unix.ENOENT) { // the kernel has no such namespaces
+		err = c.Check()
+	}
+	return own == other, err
+}
+
+// Identity is who a thread is. The ids and capabilities are the effective ones.
+type Identity struct {
+	PID, UID, GID int
+	Groups        []int
+	Capabilities  uint64
+}
+
+// Identity returns who the thread is.
+func (c *Call) Identity() (id Identity, err error) {
+	status, err := os.ReadFile(c.proc("status"))
+	if err != nil {
+		return id, err
+	}
+	for line := range strings.Lines(string(status)) {
+		key, value, _ := strings.Cut(line, ":")
+		switch key {
+		case "Tgid":
+			_, err = fmt.Sscan(value, &id.PID)
+		case "Uid":
+			_, err = fmt.Sscan(value, new(int), &id.UID)
+		case "Gid":
+			_, err = fmt.Sscan(value, new(int), &id.GID)
+		case "CapEff":
+			_, err = fmt.Sscanf(value, "%x", &id.Capabilities)
+		case "Groups":
+			for group := range strings.FieldsSeq(value) {
+				number, _ := strconv.Atoi(group)
+				id.Groups = append(id.Groups, number)
+			}
+		}
+		if err != nil {
+			return id, fmt.Errorf("read %s of thread %d: %w", key, c.tid, err)
+		}
+	}
+	return id, nil
+}
+
+// Do calls f on a thread that has the user and groups of id, so that whomever it
+// connects to judges the program and not this process.
+func (id Identity) Do(f func() error) (err error) {
+	groups, _ := os.Getgroups() // without them, the thread is changed needlessly
+	if id.UID == os.Geteuid() && id.GID == os.Getegid() && slices.Equal(id.Groups, groups) {
+		return f()
+	}
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
+		if err = id.assume(); err == nil {
+			err = f()
+		}
+	}()
+	<-done
+	return err
+}
+
+// assume changes the calling thread alone, unlike the functions of package syscall.
+func (id Identity) assume() error {
+	if err := unix.Setgroups(id.Groups); err != nil {
+		return unix.EACCES
+	}
+	const unchanged = ^uintptr(0)
+	for _, change := range [][2]uintptr{{unix.SYS_SETRESGID, uintptr(id.GID)}, {unix.SYS_SETRESUID, uintptr(id.UID)}} {
+		if _, _, errno := unix.RawSyscall(change[0], unchanged, change[1], unchanged); errno != 0 {
+			return unix.EACCES
+		}
+	}
+	return nil
+}
