@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package emulate
+
+var legacyDups []int32

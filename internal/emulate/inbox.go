@@ -1,0 +1,167 @@
+package emulate
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/rds"
+)
+
+// input is a kind of thing to receive. A greater one comes first.
+type input uint8
+
+const (
+	nothing input = iota
+	cookies
+	datagram
+	failure
+	congestionUpdate
+	completions
+)
+
+// inbox is what a socket has for the program. Datagrams stay in the port until
+// the program has them, so that they count towards congestion and survive a fault.
+type inbox struct {
+	// head describes the port's first datagram, if hasHead is set.
+	head      rds.Message
+	hasHead   bool
+	headError error
+	// emptied asks the receiving goroutine to wait for a datagram.
+	emptied chan struct{}
+
+	completed []afrds.Completion
+	// refused has the congestion bits of sends that failed, until they are in cleared.
+	refused, cleared uint64
+	// released holds the cookies of zero-copy sends.
+	released []uint32
+}
+
+func (b *inbox) next() input {
+	switch {
+	case len(b.completed) > 0:
+		return completions
+	case b.cleared != 0:
+		return congestionUpdate
+	case b.headError != nil:
+		return failure
+	case b.hasHead:
+		return datagram
+	case len(b.released) > 0:
+		return cookies
+	}
+	return nothing
+}
+
+// consume removes count things of a kind, which the program has got.
+func (s *socket) consume(kind input, count int) {
+	switch kind {
+	case completions:
+		s.completed = s.completed[count:]
+	case congestionUpdate:
+		s.cleared = 0
+	case cookies:
+		s.released = s.released[count:]
+	case datagram:
+		s.head = rds.Message{Flags: rds.DontWait}
+		_ = s.port.RecvMsg(context.Background(), &s.head) // the next peek meets the same error
+		fallthrough
+	case failure:
+		s.hasHead, s.headError = false, nil
+		s.refreshHead()
+	}
+}
+
+// refreshHead looks for a datagram unless it knows of one.
+func (s *socket) refreshHead() {
+	if s.port == nil || s.hasHead || s.headError != nil {
+		return
+	}
+	s.head = rds.Message{Flags: rds.DontWait | rds.Peek}
+	switch err := s.port.RecvMsg(context.Background(), &s.head); {
+	case err == nil:
+		s.hasHead = true
+	case errors.Is(err, unix.EAGAIN):
+		select {
+		case s.emptied <- struct{}{}:
+		default:
+		}
+	default:
+		s.headError = err
+	}
+}
+
+// peekDatagram copies the start of the first datagram, after it has brought the
+// program whatever RDMA that datagram may announce.
+func (s *socket) peekDatagram(into []byte) error {
+	s.pullBefore(s.head.Time)
+	return s.port.RecvMsg(context.Background(), &rds.Message{Data: into, Flags: rds.DontWait | rds.Peek})
+}
+
+func (s *socket) startReceiving() {
+	s.emptied = make(chan struct{}, 1)
+	s.refreshHead()
+	s.workers.Go(func() {
+		for range s.emptied {
+			_ = s.port.RecvMsg(context.Background(), &rds.Message{Flags: rds.Peek}) // refreshHead meets the same error
+			s.mu.Lock()
+			if !s.closed {
+				s.refreshHead()
+				s.wake()
+			}
+			s.mu.Unlock()
+		}
+	})
+}
+
+func (s *socket) stopReceiving() { close(s.emptied) }
+
+// putCompletions returns how many it has reported, which is at least one.
+func (b *inbox) putCompletions(w *controlWriter) int {
+	const size = 16
+	count := min(len(b.completed), max(1, w.left()/unix.CmsgSpace(size)))
+	for _, done := range b.completed[:count] {
+		w.put(unix.SOL_RDS, cmsgRDMAStatus, native.AppendUint64(native.AppendUint64(nil, done.Token), uint64(done.Status)))
+	}
+	return count
+}
+
+// putCookies returns how many it has reported.
+func (b *inbox) putCookies(w *controlWriter) int {
+	const batch, size = 8, 4 + 4*8
+	if len(b.released) == 0 || w.left() < unix.CmsgSpace(size) {
+		return 0
+	}
+	count := min(len(b.released), batch)
+	body := native.AppendUint32(make([]byte, 0, size), uint32(count))
+	for _, cookie := range b.released[:count] {
+		body = native.AppendUint32(body, cookie)
+	}
+	w.put(unix.SOL_RDS, cmsgZeroCopyCompletion, body[:size])
+	return count
+}
+
+// putAncillary reports what comes with the first datagram.
+func (s *socket) putAncillary(w *controlWriter) {
+	if s.head.Cookie != 0 {
+		w.put(unix.SOL_RDS, cmsgRDMADest, native.AppendUint64(nil, uint64(s.head.Cookie)))
+	}
+	arrived := s.head.Time
+	if s.timestamp != 0 && !arrived.IsZero() {
+		w.put(unix.SOL_SOCKET, uint32(s.timestamp), appendTime(nil, arrived.UnixNano(), time.Microsecond))
+	}
+	if count := s.trace[0]; count > 0 {
+		const inQueue = 2 // the only one of the three points that a node measures
+		var body [32]byte
+		copy(body[:], s.trace[:1+count])
+		for i, point := range s.trace[1 : 1+count] {
+			if point == inQueue && !arrived.IsZero() {
+				native.PutUint64(body[8+8*i:], uint64(max(time.Since(arrived), 0)))
+			}
+		}
+		w.put(unix.SOL_RDS, cmsgLatency, body[:])
+	}
+}
