@@ -38,6 +38,10 @@ var steps = []step{
 	{name: "call", pkg: "./call", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
+	{
+		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep,
+		setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24") + "\nmodprobe -a rds_tcp rds_rdma",
+	},
 	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, once: wholeStep},
 	{
 		name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &",

@@ -1,0 +1,136 @@
+package main
+
+import (
+	_ "embed"
+	"flag"
+	"fmt"
+	"iter"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/internal/testnet"
+)
+
+var datagrams = flag.Int("datagrams", 2_000, "length of the stream under signals")
+
+// linux is what the cases print on Linux 6.12.
+//
+//go:embed testdata/linux.txt
+var linux string
+
+// differences holds the lines of linux that rds-run is meant to change. The
+// table in docs/rds-run.md explains them.
+var differences = map[string]string{
+	"is the lowest free descriptor: 1":  "is the lowest free descriptor: 0",
+	"read timeout on a copy: ETIMEDOUT": "read timeout on a copy: EAGAIN",
+	"write to a copy: EOPNOTSUPP":       "write to a copy: 1",
+	"get for a destination: EOPNOTSUPP": "get for a destination: 0",
+	"get: EOPNOTSUPP": `get: 0
+word: "filled later"
+completion: 0, name 0, flags 0, control 32 [276 4 32]
+token and status: 42 0
+local: 7n 20473o
+free the other: 0`,
+}
+
+// cases yields the name of each case, and its lines on Linux.
+func cases() iter.Seq2[string, []string] {
+	return func(yield func(string, []string) bool) {
+		for _, section := range strings.Split("\n"+strings.TrimSpace(linux), "\n== ")[1:] {
+			if lines := strings.Split(section, "\n"); !yield(lines[0], lines[1:]) {
+				return
+			}
+		}
+	}
+}
+
+func expectTranscript(p *process, lines []string) {
+	p.t.Helper()
+	if got, want := p.rest(), strings.Join(lines, "\n")+"\n"; got != want {
+		p.t.Errorf("the case printed:\n%s\nwant:\n%s", got, want)
+	}
+	p.expectEnd(success)
+}
+
+func TestLinuxGivesTheRecordedResults(t *testing.T) {
+	local := strings.Split(os.Getenv("GORDS_RDMA_ADDRESSES"), ",")
+	if !afrds.Loaded() || os.Getenv("GORDS_GUEST") == "" || len(local) != 2 {
+		testnet.Skip(t, "it needs the kernel suite: go run ./test/kernel run")
+	}
+	addresses := []netip.Addr{netip.MustParseAddr(local[0]), netip.MustParseAddr(local[1]), netip.MustParseAddr("192.0.2.77")}
+	for name, lines := range cases() {
+		t.Run(name, func(t *testing.T) { expectTranscript(prepare(t, conformance(t, name, addresses)...).start(), lines) })
+	}
+}
+
+func TestConformance(t *testing.T) { conform(t, false) }
+
+func TestConformanceThroughRDSD(t *testing.T) { conform(t, true) }
+
+func conform(t *testing.T, shared bool) {
+	t.Parallel()
+	for name, lines := range cases() {
+		for i, line := range lines {
+			if ours, ok := differences[line]; ok {
+				lines[i] = ours
+			}
+		}
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			addresses, flags := testnet.Addrs(t, 3), []string{"--linger=100ms"}
+			if name == "ipv6" || afrds.Loaded() { // all tests share ::1, and the kernel holds the usual port
+				flags = append(flags, "--node-port", freePort(t))
+			} else if shared {
+				serveShared(t, addresses[0])
+				serveShared(t, addresses[1])
+				// rdsd does not list what is in the memory that it shares with a socket.
+				lines = slices.DeleteFunc(lines, func(line string) bool { return line == "unread datagram: 7" })
+			}
+			expectTranscript(run(t, append(flags, conformance(t, name, addresses)...)...), lines)
+		})
+	}
+}
+
+// freePort returns a TCP port that no other test gets from the kernel meanwhile,
+// and that is free on the addresses of the caller and on ::1.
+func freePort(t *testing.T) string {
+	for {
+		holder, err := net.Listen("tcp", "127.0.0.1:0")
+		check(t, err)
+		t.Cleanup(func() { holder.Close() })
+		port := strconv.Itoa(holder.Addr().(*net.TCPAddr).Port)
+		if trial, err := net.Listen("tcp", "[::1]:"+port); err == nil {
+			trial.Close()
+			return port
+		} else if !strings.Contains(err.Error(), "in use") {
+			testnet.Skip(t, "it needs IPv6: %v", err)
+		}
+	}
+}
+
+func TestStreamUnderSignals(t *testing.T) {
+	t.Parallel()
+	addresses, flags := testnet.Addrs(t, 3), []string{"--linger=1m"}
+	if afrds.Loaded() {
+		flags = append(flags, "--node-port", freePort(t))
+	}
+	receiver := run(t, append(flags, conformance(t, "receive_under_signals", addresses)...)...)
+	receiver.expect("bound")
+	sender := underRun(t, append(flags, conformance(t, "send_under_signals", addresses)...)...)
+	sender.Env = append(sender.Env, fmt.Sprint("DATAGRAMS=", *datagrams))
+	sender.start()
+	receiver.expect(fmt.Sprint("in order: ", *datagrams))
+	for _, p := range []*process{sender, receiver} {
+		line := p.line()
+		if t.Log(line); line == "signals: 0" {
+			t.Error("a program got no signal")
+		}
+		p.expectEnd(success)
+	}
+}

@@ -1,0 +1,103 @@
+// Rds-run runs a program that was written for the kernel's AF_RDS on gords, with
+// no root, no module and no change to the program.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/gords/gords/internal/cli"
+	"github.com/gords/gords/internal/emulate"
+	"github.com/gords/gords/internal/logqueue"
+	"github.com/gords/gords/internal/seccomp"
+	"github.com/gords/gords/internal/supervise"
+)
+
+const name = "rds-run"
+
+func main() {
+	var status int
+	var err error
+	if supervisor := supervise.Connect(); supervisor != nil {
+		status, err = serve(supervisor, os.Args[1:])
+	} else {
+		status, err = supervise.Front(seccomp.CheckAccess)
+	}
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", name, err)
+	}
+	os.Exit(status)
+}
+
+// serve is the supervisor. It alone reads the flags, since a file that they name
+// may be a pipe.
+func serve(supervisor *supervise.Supervisor, args []string) (status int, err error) {
+	probeErr := supervisor.Probed()
+	c := cli.New(name, "[flags] PROGRAM [ARG...]", os.Stdout, os.Stderr)
+	c.SetInterspersed(false)
+	var config emulate.Config
+	cli.NodeFlags(c, &config.Node)
+	c.DurationVar(&config.Linger, "linger", 3*time.Second, "how long a closed socket waits for its datagrams to be acknowledged")
+	verbose := c.BoolP("verbose", "v", false, "log what the program asks for and is not supported, and changes of links")
+	switch status, ok := c.Parse(args); {
+	case !ok && status == 0:
+		return 0, nil
+	case !ok:
+		return supervise.Failed, nil
+	case c.NArg() == 0:
+		return supervise.Failed, errors.New("no program given; name one, as in rds-run ./server 10.0.0.1")
+	case probeErr != nil:
+		return supervise.Failed, probeErr
+	}
+
+	var s service
+	if config.Log, s.log = logqueue.Wrap(newLogger(*verbose)); *verbose {
+		config.Node.Logger = config.Log
+	}
+	if s.Emulator, err = emulate.New(config); err != nil {
+		return supervise.Failed, err
+	}
+	status = supervise.Failed
+	listener, err := seccomp.Start(emulate.Rules(), func() (err error) {
+		status, err = supervisor.Spawn(c.Args())
+		return err
+	})
+	if err != nil {
+		return status, err
+	}
+	s.Serve(listener)
+	supervisor.Run(s)
+	return 0, nil
+}
+
+func newLogger(verbose bool) *zap.Logger {
+	least := zap.WarnLevel
+	if verbose {
+		least = zap.InfoLevel
+	}
+	encoder := zapcore.NewConsoleEncoder(zapcore.EncoderConfig{
+		NameKey: "name", MessageKey: "message", ConsoleSeparator: ": ", EncodeDuration: zapcore.StringDurationEncoder,
+	})
+	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), least)).Named(name)
+}
+
+// service is the emulator as its supervisor sees it.
+type service struct {
+	*emulate.Emulator
+	log *logqueue.Queue
+}
+
+func (s service) Settle() {
+	s.AwaitClosed()
+	s.log.Flush()
+}
+
+func (s service) Release() bool {
+	defer s.log.Flush()
+	return s.StopNodes()
+}

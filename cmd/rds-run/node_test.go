@@ -1,0 +1,218 @@
+package main
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/info"
+	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/rds"
+)
+
+func TestDatagramsAreDeliveredOrReportedAtExit(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 3)
+	s := listen(t, ips[1])
+	const script = `
+s = rds("%v")
+for i in range(500):
+    s.sendto(b"%%d" %% i, ("%v", 4000))
+os._exit(0)
+`
+	p := run(t, append([]string{"--linger=1m"}, python(t, script, ips[0], ips[1])...)...)
+	if p.expectEnd(success); p.stderr() != "" {
+		t.Error("something was reported")
+	}
+	for i := range 500 {
+		receive(t, s, fmt.Sprint(i))
+	}
+	run(t, append([]string{"--linger=10ms"}, python(t, script, ips[0], ips[2])...)...).
+		expectEnd(success, fmt.Sprintf("could not deliver 500 of its datagrams to %v:4000: not acknowledged", ips[2]))
+}
+
+func TestInfoShowsTheProgram(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	serveShared(t, ips[1])
+	p := run(t, python(t, `s = rds("%v"), rds("%v"); print(os.getpid()); input()`, ips[0], ips[1])...)
+	pid := p.number()
+	report, err := info.Collect(patient(t), info.Query{Only: ips})
+	check(t, err)
+	if len(report.Sockets) != 2 {
+		t.Fatalf("the sockets are %+v", report.Sockets)
+	}
+	for _, s := range report.Sockets {
+		if s.PID != pid || s.Comm != "python3" {
+			t.Errorf("the socket on %v belongs to %d (%s), want %d (python3)", s.Local, s.PID, s.Comm, pid)
+		}
+	}
+}
+
+func TestTwoProgramsShareAnAddress(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	first := run(t, python(t, `s = rds("%v", 5000); print(os.getppid()); input()`, ips[0])...)
+	supervisor := first.number()
+	second := run(t, python(t, `s = rds("%v", 4000); attempt(rds, "%[1]v", 5000); print(s.recv(100))`, ips[0])...)
+	second.expect("EADDRINUSE")
+	first.proceed()
+	first.expectEnd(success)
+	send(t, listen(t, ips[1]), ips[0], "the node stays")
+	second.expect("b'the node stays'")
+	second.expectEnd(success)
+	awaitExit(t, supervisor)
+}
+
+func TestFlagsProtectTheNode(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 4)
+	serveShared(t, ips[3])
+	p := run(t, append([]string{"--linger=0", "--allow", ips[1].String()}, python(t, `
+s = rds("%v")
+attempt(s.sendto, b"", ("%v", 4000))
+attempt(s.sendto, b"", ("%v", 4000))
+attempt(rds, "%v")
+`, ips[0], ips[1], ips[2], ips[3])...)...)
+	p.expect("ok", "EACCES", "EADDRINUSE")
+	p.expectEnd(success, "cannot use "+ips[3].String())
+}
+
+func TestTakenAddressIsExplained(t *testing.T) {
+	t.Parallel()
+	ip := testnet.Addr(t)
+	holder, err := net.Listen("tcp", netip.AddrPortFrom(ip, rds.DefaultPort).String())
+	check(t, err)
+	defer holder.Close()
+	p := run(t, python(t, `attempt(rds, "%v")`, ip)...)
+	p.expect("EADDRINUSE")
+	p.expectEnd(success, "cannot use "+ip.String(), "holds TCP port 16385")
+}
+
+func TestVerboseNamesWhatIsUnsupportedOnce(t *testing.T) {
+	t.Parallel()
+	for flag, want := range map[string]int{"--verbose": 1, "--verbose=false": 0} {
+		p := run(t, append([]string{flag}, python(t, `
+s = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET)
+for _ in range(2):
+    attempt(s.setsockopt, socket.SOL_RDS, 12, 1)
+`)...)...)
+		p.expect("ENOPROTOOPT", "ENOPROTOOPT")
+		p.expectEnd(success)
+		if got := strings.Count(p.stderr(), "option 12 of level 276 is not supported"); got != want {
+			t.Errorf("%s gives %d lines, want %d", flag, got, want)
+		}
+	}
+}
+
+func TestStoppedDaemonDelaysOnlyItsSockets(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	daemon := prepare(t, self(t, "daemon"), ips[0].String()).start()
+	daemon.expect("<nil>")
+	p := run(t, python(t, `
+attached, own = rds("%v"), rds("%v")
+print("bound")
+input()
+if not os.fork():
+    attached.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 9000)
+    os._exit(0)
+for _ in range(100):
+    own.sendto(b"x", own.getsockname())
+    own.recv(1)
+print("served", os.waitpid(-1, os.WNOHANG))
+os.wait()
+`, ips[0], ips[1])...)
+	p.expect("bound")
+	check(t, daemon.Process.Signal(unix.SIGSTOP))
+	_, err := unix.Wait4(daemon.Process.Pid, nil, unix.WUNTRACED, nil)
+	check(t, err)
+	p.proceed()
+	p.expect("served (0, 0)")
+	check(t, daemon.Process.Signal(unix.SIGCONT))
+	p.expectEnd(success)
+}
+
+func TestProgramGainsNoRights(t *testing.T) {
+	t.Parallel()
+	if os.Geteuid() != 0 {
+		testnet.Skip(t, "it needs root, to give that up")
+	}
+	ips := testnet.Addrs(t, 2)
+	serveShared(t, ips[0])
+	p := run(t, python(t, `
+SO_SNDBUFFORCE = 32
+attempt(rds, "%v")
+os.setgroups([])
+os.setgid(65534)
+os.setuid(65534)
+attempt(rds, "%[1]v")
+s = rds("%v")
+attempt(s.setsockopt, socket.SOL_SOCKET, SO_SNDBUFFORCE, 1 << 28)
+`, ips[0], ips[1])...)
+	if p.expect("ok"); p.line() != "EACCES" {
+		t.Error("the program attached to a node that does not admit its user")
+	}
+	if rest := p.rest(); rest != "EPERM\n" && !strings.Contains(p.stderr(), "CAP_SYS_PTRACE") {
+		t.Errorf("forcing a buffer gives %q", rest)
+	}
+}
+
+func TestOtherNetworkNamespaceHasNoRDS(t *testing.T) {
+	if !testnet.Isolated(t, "unshare") {
+		return
+	}
+	run(t, append([]string{"unshare", "--net"}, python(t, `attempt(rds, "127.0.0.1")`)...)...).expect("EAFNOSUPPORT")
+}
+
+func TestRegionDoesNotFollowItsProcessThroughExec(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	s := listen(t, ips[1])
+	p := run(t, python(t, `
+import ctypes, struct
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+ADDRESS, MAP_PRIVATE_FIXED_ANONYMOUS, RDS_CMSG_RDMA_MAP = 1 << 32, 0x32, 3
+assert libc.mmap(ctypes.c_void_p(ADDRESS), 4096, 3, MAP_PRIVATE_FIXED_ANONYMOUS, -1, 0) == ADDRESS
+if len(sys.argv) == 1:
+    s = rds("%v", 4000)
+    s.sendmsg([b"offer"], [(socket.SOL_RDS, RDS_CMSG_RDMA_MAP, struct.pack("4Q", ADDRESS, 4, 0, 0))], 0, ("%v", 4000))
+    os.dup2(s.fileno(), 0)
+    os.execv(sys.executable, sys.orig_argv + ["again"])
+print("replaced")
+print(os.read(0, 100), ctypes.string_at(ADDRESS, 4).hex())
+`, ips[0], ips[1])...)
+	offer := receive(t, s, "offer")
+	p.expect("replaced")
+	check(t, s.SendMsg(patient(t), &rds.Message{
+		Addr: offer.Addr, Data: []byte("written"),
+		RDMA: &rds.RDMA{Op: rds.RemoteWrite, Cookie: offer.Cookie, Local: [][]byte{[]byte("data")}},
+	}))
+	p.expect("b'written' 00000000")
+	p.expectEnd(success)
+}
+
+// goProgram prints one datagram, which it awaits in Go's poller.
+func goProgram(ip string) {
+	fd, _ := unix.Socket(unix.AF_RDS, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK, 0)
+	fmt.Println(unix.Bind(fd, &unix.SockaddrInet4{Addr: netip.MustParseAddr(ip).As4(), Port: 4000}))
+	buf := make([]byte, 100)
+	n, err := os.NewFile(uintptr(fd), "rds").Read(buf)
+	fmt.Println(string(buf[:n]), err)
+}
+
+func TestGoProgram(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	p := run(t, self(t, "go-program"), ips[0].String())
+	p.expect("<nil>")
+	send(t, listen(t, ips[1]), ips[0], "hello")
+	p.expect("hello <nil>")
+	p.expectEnd(success)
+}

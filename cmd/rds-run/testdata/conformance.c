@@ -1,0 +1,37 @@
+// A program for the kernel's AF_RDS, which runs one conformance case:
+//
+//	conformance CASE HERE THERE NOWHERE HERE6
+#include "check.h"
+#include "rdma.h"
+#include "sharing.h"
+#include "sockets.h"
+#include "waiting.h"
+
+#define CASE(name) {#name, name}
+
+static const struct {
+	const char *name;
+	void (*run)(void);
+} cases[] = {
+	CASE(opening), CASE(binding), CASE(connecting), CASE(datagrams), CASE(bad_arguments), CASE(batches),
+	CASE(read_and_write), CASE(ipv6), CASE(options), CASE(timestamps), CASE(zero_copy), CASE(info),
+	CASE(readiness), CASE(full_buffer), CASE(congestion), CASE(blocking), CASE(files_under_signals),
+	CASE(duplicates), CASE(fork_and_exec), CASE(inherited), CASE(passing), CASE(threads), CASE(many_sockets),
+	CASE(other_sockets),
+	CASE(rdma_write), CASE(rdma_read), CASE(rdma_reuse), CASE(rdma_fork), CASE(rdma_refusals), CASE(rdma_get_region),
+	CASE(rdma_bad_key),
+	CASE(send_under_signals), CASE(receive_under_signals),
+};
+
+int main(int argc, char **argv)
+{
+	setlinebuf(stdout);
+	for (size_t i = 0; argc == 6 && i < LENGTH(cases); i++)
+		if (!strcmp(argv[1], cases[i].name)) {
+			program = argv[0], here = argv[2], there = argv[3], nowhere = argv[4], here6 = argv[5];
+			cases[i].run();
+			return 0;
+		}
+	fputs("usage: conformance CASE HERE THERE NOWHERE HERE6\n", stderr);
+	return 2;
+}
