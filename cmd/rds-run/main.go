@@ -40,9 +40,9 @@ func serve(supervisor *supervise.Supervisor, args []string) (status int, err err
 	probeErr := supervisor.Probed()
 	c := cli.New(name, "[flags] PROGRAM [ARG...]", os.Stdout, os.Stderr)
 	c.SetInterspersed(false)
-	var config emulate.Config
+	config := emulate.Config{Linger: 3 * time.Second}
 	cli.NodeFlags(c, &config.Node)
-	c.DurationVar(&config.Linger, "linger", 3*time.Second, "how long a closed socket waits for its datagrams to be acknowledged")
+	cli.Duration(c, &config.Linger, "linger", "", 0, 24*time.Hour, "how long a closed socket waits for its datagrams to be acknowledged (default 3s)")
 	verbose := c.BoolP("verbose", "v", false, "log what the program asks for and is not supported, and changes of links")
 	switch status, ok := c.Parse(args); {
 	case !ok && status == 0:

@@ -73,7 +73,7 @@ func processState(pid int) string {
 
 func awaitExit(t *testing.T, pid int) {
 	t.Helper()
-	testnet.WaitFor(t, "the process to end", func() bool { return strings.Contains("Z", processState(pid)) })
+	testnet.WaitFor(t, "the process to end", func() bool { state := processState(pid); return state == "" || state == "Z" })
 }
 
 func (p *process) number() int {

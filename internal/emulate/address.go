@@ -114,7 +114,7 @@ func (s *socket) bind(c *call) (int, error) {
 		return 0, err
 	}
 	_ = port.SetOwner(caller.PID) // an older rdsd shows this process instead
-	if err := cmp.Or(port.SetCongestionMonitor(true), s.options.apply(port)); err != nil {
+	if err := cmp.Or(port.SetCongestionMonitor(true), s.apply(port)); err != nil {
 		port.Close()
 		return 0, err
 	}

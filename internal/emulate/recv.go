@@ -172,7 +172,7 @@ func (s *socket) receiveDatagram(c *call, flags int, r *receipt) error {
 // takes of a receipt, in one write.
 func (c *call) deliver(r *receipt, payload []byte) error {
 	h := &c.header
-	out, places := append(c.buffer[:0], payload...), h.appendFirst(c.places[:0], len(payload))
+	out, places := c.buffer[:len(payload)], h.appendFirst(c.places[:0], len(payload))
 	place := func(addr uint64, value []byte) {
 		if len(value) > 0 {
 			out, places = append(out, value...), append(places, spanOf(addr, len(value)))
