@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -57,6 +58,7 @@ func runLocal(ctx context.Context, c *Config) error {
 		return err
 	}
 	c.pace = localPace
+	defer shareCPUs()()
 
 	peerCtx, kill := context.WithCancel(context.Background())
 	defer kill()
@@ -72,6 +74,17 @@ func runLocal(ctx context.Context, c *Config) error {
 		err = cmp.Or(err, fmt.Errorf("the passive side failed: %w", exit))
 	}
 	return err
+}
+
+// shareCPUs keeps one side to half of the CPUs, unless the user has set GOMAXPROCS.
+// Otherwise the two sides have twice as many busy threads as there are CPUs, and the
+// tasks on a thread that the kernel has put aside wait for milliseconds.
+func shareCPUs() (restore func()) {
+	if os.Getenv("GOMAXPROCS") != "" {
+		return func() {}
+	}
+	runtime.GOMAXPROCS(max(1, runtime.GOMAXPROCS(0)/2))
+	return runtime.SetDefaultGOMAXPROCS
 }
 
 // claimAddresses picks two loopback addresses that no other local run has. The
@@ -151,6 +164,7 @@ func ServeLocal(ctx context.Context, stderr io.Writer) error {
 		return fmt.Errorf("%s is for rds-stress's own use; unset it: %w", localEnv, err)
 	}
 	defer control.Close()
+	defer shareCPUs()()
 	c := &Config{Stdout: io.Discard, Stderr: stderr, pace: localPace, Node: rds.Config{
 		Transport: settings.Transport, Port: settings.Port, BusyPoll: settings.BusyPoll, LazyInvalidation: settings.LazyInvalidation,
 	}}

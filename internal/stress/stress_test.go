@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"regexp"
+	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -190,5 +191,18 @@ func TestPassiveSideOutlivesStrangersOnItsControlPort(t *testing.T) {
 	active.stop()
 	if err := passive.wait(); err != nil || strings.Count(passive.output(), "ignoring") != 1 {
 		t.Errorf("got %v after\n%s", err, passive.output())
+	}
+}
+
+func TestLocalSideTakesHalfTheCPUsUnlessTold(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
+	for setting, want := range map[string]int{"": 3, "6": 6} {
+		t.Setenv("GOMAXPROCS", setting)
+		runtime.GOMAXPROCS(6)
+		restore := shareCPUs()
+		if got := runtime.GOMAXPROCS(0); got != want {
+			t.Errorf("with GOMAXPROCS=%q a side has %d, want %d", setting, got, want)
+		}
+		restore()
 	}
 }
