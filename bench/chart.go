@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"math"
-	"strings"
 )
 
 // The chart's measures, in pixels.
@@ -18,7 +17,7 @@ const (
 
 // drawChart returns an SVG image with a panel of bars for each main kind of work.
 // A bar is a median, and its whisker spans the rounds.
-func drawChart(r results) []byte {
+func (r results) drawChart() []byte {
 	var body bytes.Buffer
 	y := 0
 	for _, panel := range []trial{smallTrip, smallStream, mediumStream, largeStream} {
@@ -43,7 +42,7 @@ func drawChart(r results) []byte {
 			low, median, high := r.spread(t, m)
 			x := func(value float64) float64 { return labelWidth + value/longest*barsWidth }
 			colour := "#a8b0b9"
-			if strings.HasPrefix(string(t.Peer), string(gords)) {
+			if t.Peer.isGords() {
 				colour = "#1f77b4"
 			}
 			fmt.Fprintf(&body, `<text x="%d" y="%d" text-anchor="end">%s</text>`, labelWidth-8, y+13, t.Peer)
@@ -53,8 +52,12 @@ func drawChart(r results) []byte {
 			y += rowHeight
 		}
 	}
+	return svg(y+16, &body)
+}
+
+func svg(height int, body *bytes.Buffer) []byte {
 	return fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="13">
 <rect width="100%%" height="100%%" fill="white"/>
 %s</svg>
-`, chartWidth, y+16, &body)
+`, chartWidth, height, body)
 }

@@ -14,22 +14,42 @@ func listenGords(j job, ip netip.Addr) (*msgChannel, error) {
 	if j.Trial.Work == register {
 		config.MaxRegions = 2 * liveRegions
 	}
-	s, err := config.Listen(netip.AddrPortFrom(ip, port).String())
-	c := &msgChannel{socket: s}
-	c.out.Addr = rds.Addr{IP: j.Server, Port: port}
-	if j.Role == roleServer {
-		c.out.Addr.IP = j.Server.Next()
+	if j.Role == roleClient && j.Trial.Work.costsCPU() {
+		config.Spin = -1 // it would take a core from the server
 	}
-	return c, err
+	if j.PEM != nil {
+		var err error
+		if config.TLS, err = j.tlsConfig(); err != nil {
+			return nil, err
+		}
+	}
+	local, remote := rds.Addr{IP: ip, Port: port}, rds.Addr{IP: j.Server, Port: port}
+	switch attached := j.Trial.Peer == gordsAttached; {
+	case attached && j.Role == roleServer:
+		remote.Port++
+	case attached:
+		local = rds.Addr{IP: j.Server, Port: port + 1}
+	case j.Role == roleServer:
+		remote.IP = j.Server.Next()
+	}
+	s, err := config.Listen(local.String())
+	return &msgChannel{socket: s, out: rds.Message{Addr: remote}}, err
+}
+
+// address is that of the job's own host.
+func (j job) address() netip.Addr {
+	ip := j.Server
+	for range j.Host {
+		ip = ip.Next()
+	}
+	return ip
 }
 
 func openGords(j job) (channel, error) {
-	ip := j.Server.Next()
 	if j.Role == roleServer {
-		ip = j.Server
 		defer ready()
 	}
-	c, err := listenGords(j, ip)
+	c, err := listenGords(j, j.address())
 	if err != nil {
 		return nil, err
 	}

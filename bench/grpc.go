@@ -37,13 +37,25 @@ func (rawCodec) Unmarshal(data mem.BufferSlice, v any) error {
 	return nil
 }
 
+func dialGRPC(j job) (*grpc.ClientConn, error) {
+	return grpc.NewClient(j.serverAddress(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+		grpc.WithStaticStreamWindowSize(grpcWindow), grpc.WithStaticConnWindowSize(grpcWindow),
+		grpc.WithWriteBufferSize(grpcBuffer), grpc.WithReadBufferSize(grpcBuffer))
+}
+
+func grpcServerOptions() []grpc.ServerOption {
+	return []grpc.ServerOption{
+		grpc.ForceServerCodecV2(rawCodec{}),
+		grpc.StaticStreamWindowSize(grpcWindow), grpc.StaticConnWindowSize(grpcWindow),
+		grpc.WriteBufferSize(grpcBuffer), grpc.ReadBufferSize(grpcBuffer),
+	}
+}
+
 func openGRPC(j job) (channel, error) {
 	if j.Role == roleServer {
 		return acceptGRPC(j)
 	}
-	conn, err := grpc.NewClient(j.serverAddress(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
-		grpc.WithStaticStreamWindowSize(grpcWindow), grpc.WithStaticConnWindowSize(grpcWindow),
-		grpc.WithWriteBufferSize(grpcBuffer), grpc.WithReadBufferSize(grpcBuffer))
+	conn, err := dialGRPC(j)
 	if err != nil {
 		return nil, err
 	}
@@ -58,14 +70,12 @@ func acceptGRPC(j job) (channel, error) {
 		return nil, err
 	}
 	streams, failed := make(chan grpc.ServerStream), make(chan error)
-	server := grpc.NewServer(grpc.ForceServerCodecV2(rawCodec{}),
-		grpc.StaticStreamWindowSize(grpcWindow), grpc.StaticConnWindowSize(grpcWindow),
-		grpc.WriteBufferSize(grpcBuffer), grpc.ReadBufferSize(grpcBuffer),
+	server := grpc.NewServer(append(grpcServerOptions(),
 		grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
 			streams <- stream
 			<-stream.Context().Done()
 			return nil
-		}))
+		}))...)
 	go func() { failed <- server.Serve(listener) }()
 	ready()
 	select {
@@ -74,6 +84,32 @@ func acceptGRPC(j job) (channel, error) {
 	case err := <-failed:
 		return nil, err
 	}
+}
+
+// serveUnary echoes unary calls, on a pool of goroutines, which is gRPC's faster way.
+func serveUnary(j job) error {
+	listener, err := net.Listen("tcp", j.serverAddress())
+	if err != nil {
+		return err
+	}
+	server := grpc.NewServer(append(grpcServerOptions(), grpc.NumStreamWorkers(callers))...)
+	server.RegisterService(&grpc.ServiceDesc{ServiceName: "bench", Methods: []grpc.MethodDesc{{
+		MethodName: "Echo",
+		Handler: func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+			request := make([]byte, j.Trial.Size)
+			return request, decode(request)
+		},
+	}}}, nil)
+	go server.Serve(listener) //nolint:errcheck // the client reports a server that has failed
+	return nil
+}
+
+func dialUnary(j job) (caller, error) {
+	conn, err := dialGRPC(j)
+	codec := grpc.ForceCodecV2(rawCodec{})
+	return func(request []byte) error {
+		return conn.Invoke(context.Background(), "/bench/Echo", request, request, codec)
+	}, err
 }
 
 func (c *grpcChannel) send(message []byte) error { return c.stream.SendMsg(message) }

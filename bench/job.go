@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 )
 
@@ -29,6 +30,7 @@ const (
 	roleServer role = "server"
 	roleClient role = "client"
 	roleHog    role = "hog"
+	roleRelay  role = "relay"
 )
 
 // job is the part of one process in a trial.
@@ -37,17 +39,26 @@ type job struct {
 	Role   role
 	Server netip.Addr
 	Time   time.Duration
+	// Host is 0 for the server, and counts the clients from 1.
+	Host int
+	// PEM is the certificate and key of both sides of a trial with TLS.
+	PEM []byte
 }
 
 func (j job) serverAddress() string { return netip.AddrPortFrom(j.Server, port).String() }
 
-func (j job) warmUp() time.Duration { return min(j.Time/4, 100*time.Millisecond) }
+func (j job) warmUp() time.Duration {
+	if j.Trial.Condition == delayed {
+		return 500 * time.Millisecond // for TCP's window to open
+	}
+	return min(j.Time/4, 100*time.Millisecond)
+}
 
 // The first byte of a message says what the server does with it.
 const (
 	swallow = iota
 	echo
-	warmedUp // echo, and start to count allocations
+	warmedUp // echo, and start to count allocations and CPU time
 	finished // echo, and report
 )
 
@@ -68,7 +79,11 @@ func runJob(encoded string) error {
 	if err := json.Unmarshal([]byte(encoded), &j); err != nil {
 		return err
 	}
+	goAhead := make(chan struct{})
 	go func() {
+		if _, err := os.Stdin.Read([]byte{0}); err == nil {
+			close(goAhead)
+		}
 		_, _ = io.Copy(io.Discard, os.Stdin)
 		os.Exit(0)
 	}()
@@ -81,7 +96,7 @@ func runJob(encoded string) error {
 			return err
 		}
 	}
-	s, err := j.run()
+	s, err := j.run(goAhead)
 	if err != nil {
 		return err
 	}
@@ -95,38 +110,64 @@ func runJob(encoded string) error {
 
 func ready() { fmt.Println("ready") }
 
-func (j job) run() (sample, error) {
+func (j job) run(goAhead <-chan struct{}) (sample, error) {
+	if j.Role == roleRelay {
+		return sample{}, relay()
+	}
 	if j.Role != roleServer {
 		ready()
 	}
-	switch {
+	switch w := j.Trial.Work; {
 	case j.Role == roleHog:
 		for {
 			_ = time.Now()
 		}
-	case j.Trial.Work == fanIn || j.Trial.Work == idle:
+	case w == fanIn || w == idle:
 		return j.runMany()
-	case j.Trial.Work == register:
+	case w == register:
 		return j.runRegister()
+	case w == localPairs || w == linkedPairs:
+		return j.runPairs()
+	case w == idleStreams:
+		return j.runIdleStreams()
+	case w == incast && j.Role == roleServer:
+		return j.readIncast()
+	case w == incast:
+		<-goAhead // traffic would slow the start of the other senders
+	case w == herd && j.Role == roleServer:
+		return j.serveHerd()
+	case j.Trial.Peer == gordsCall || j.Trial.Peer == grpcUnary:
+		return j.runCalls()
 	}
-	open := map[peer]func(job) (channel, error){plainTCP: openTCP, natsCore: openNATS, grpcStream: openGRPC}[j.Trial.Peer]
+	open := map[peer]func(job) (channel, error){
+		plainTCP: openTCP, plainTLS: openTCP, unixDatagram: openUnix, gordsStream: openStream, natsCore: openNATS, grpcStream: openGRPC,
+	}[j.Trial.Peer]
 	if open == nil {
 		open = openGords
 	}
 	c, err := open(j)
-	switch {
+	switch w := j.Trial.Work; {
 	case err != nil:
 		return sample{}, err
 	case j.Role == roleServer:
-		return serve(c, make([]byte, j.Trial.Size))
-	case j.Trial.Work == roundTrip:
+		return serve(c, make([]byte, j.Trial.Size), new(usage))
+	case w == roundTrip:
 		return j.timeRoundTrips(c)
+	case w == pacedEcho || w == herd:
+		return j.pace(c)
+	case w == openLoop:
+		return j.offerLoad(c)
+	case w == incast:
+		_, err := pour(c, make([]byte, j.Trial.Size), time.Hour, finished)
+		return sample{}, err
 	}
 	return j.timeStream(c)
 }
 
-func serve(c channel, buf []byte) (sample, error) {
-	var before float64
+// usage is what a server had used when it was warmed up.
+type usage struct{ allocations, cpu atomic.Int64 }
+
+func serve(c channel, buf []byte, before *usage) (sample, error) {
 	for {
 		message, err := c.recv(buf)
 		if err != nil {
@@ -137,13 +178,15 @@ func serve(c channel, buf []byte) (sample, error) {
 			continue
 		}
 		if kind == warmedUp {
-			before = allocations()
+			before.allocations.Store(int64(allocations()))
+			before.cpu.Store(int64(cpuTime()))
 		}
 		if err := c.send(message); err != nil {
 			return sample{}, err
 		}
 		if kind == finished {
-			return sample{Allocations: allocations() - before}, nil
+			cpu := micros(cpuTime() - time.Duration(before.cpu.Load()))
+			return sample{CPU: cpu, Allocations: allocations() - float64(before.allocations.Load())}, nil
 		}
 	}
 }
@@ -172,9 +215,17 @@ func (j job) timeRoundTrips(c channel) (sample, error) {
 			times, total = append(times, now-total), now
 		}
 	}
+	return summarize(times), exchange(c, buf, finished)
+}
+
+// summarize sorts times, of which there is at least one.
+func summarize(times []time.Duration) sample {
 	slices.Sort(times)
-	s := sample{Micros: micros(total) / float64(len(times)), P99: micros(times[len(times)*99/100])}
-	return s, exchange(c, buf, finished)
+	var total time.Duration
+	for _, t := range times {
+		total += t
+	}
+	return sample{Micros: micros(total) / float64(len(times)), P50: micros(times[len(times)/2]), P99: micros(times[len(times)*99/100])}
 }
 
 func micros(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }

@@ -14,9 +14,13 @@ type results map[string][]sample
 // metric picks one number out of a sample.
 type metric func(sample) float64
 
-func meanTime(s sample) float64 { return s.Micros }
-func p99Time(s sample) float64  { return s.P99 }
-func rate(s sample) float64     { return s.Rate }
+func meanTime(s sample) float64   { return s.Micros }
+func p50Time(s sample) float64    { return s.P50 }
+func cpuCost(s sample) float64    { return s.CPU }
+func peerMemory(s sample) float64 { return s.PeerMemory / 1024 }
+func p99Time(s sample) float64    { return s.P99 }
+func leastShare(s sample) float64 { return s.LeastShare }
+func linkShare(s sample) float64  { return s.Rate * medium * 8 / shapedRate }
 
 // spread returns the lowest, median and highest value, or NaN if t did not run.
 func (r results) spread(t trial, m metric) (low, median, high float64) {
@@ -58,7 +62,13 @@ func (t trial) headline() (metric, string) {
 	switch {
 	case t.Work == roundTrip || t.Work == register:
 		return meanTime, "µs"
-	case t.Work == stress:
+	case t.Work == openLoop:
+		return p50Time, "µs"
+	case t.Work.costsCPU():
+		return cpuCost, "µs"
+	case t.Work == idle || t.Work == idleStreams:
+		return peerMemory, "KiB each"
+	case t.Work == stress || t.Work == localStress || t.Work == manyCallers:
 		return func(s sample) float64 { return s.Rate / 1e3 }, "k requests/s"
 	case t.Size == small:
 		return func(s sample) float64 { return s.Rate / 1e6 }, "M/s"
@@ -69,22 +79,24 @@ func (t trial) headline() (metric, string) {
 func printResults(w io.Writer, r results) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "TRIAL\tMEDIAN\tLOWEST\tHIGHEST\tP99")
-	for _, t := range allTrials() {
-		m, unit := t.headline()
-		if low, median, high := r.spread(t, m); !math.IsNaN(median) && t.Work != idle {
-			fmt.Fprintf(table, "%s\t%.3g %s\t%.3g\t%.3g\t", t.name(), median, unit, low, high)
-			if t.Work == roundTrip {
-				fmt.Fprintf(table, "%.3g µs", r.median(t, p99Time))
+	for _, present := range allTrials() {
+		for _, t := range []trial{present, present.atBase()} {
+			m, unit := t.headline()
+			if low, median, high := r.spread(t, m); !math.IsNaN(median) {
+				fmt.Fprintf(table, "%s\t%.4g %s\t%.4g\t%.4g\t", t.name(), median, unit, low, high)
+				if p99 := r.median(t, p99Time); p99 > 0 {
+					fmt.Fprintf(table, "%.4g µs", p99)
+				}
+				fmt.Fprintln(table)
 			}
-			fmt.Fprintln(table)
 		}
 	}
 	_ = table.Flush() // there is nowhere else to say that output failed
 
 	fmt.Fprintln(table, "\nTARGET\tMEASURED\tWANTED\t")
-	for _, t := range targets(r) {
+	for _, t := range r.targets() {
 		if !math.IsNaN(t.value) {
-			fmt.Fprintf(table, "%s\t%.3g\t%s\t%s\n", t.name, t.value, t.wanted(), t.verdict())
+			fmt.Fprintf(table, "%s\t%s\t%s\n", t.name(), threeDigits(t.value), t.verdict())
 		}
 	}
 	_ = table.Flush()

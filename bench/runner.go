@@ -22,34 +22,70 @@ type runner struct {
 	scratch    string
 	time       time.Duration
 	zeroMQPath string
+	networks   map[condition]*network
 }
 
 // available returns the chosen trials whose peer is installed, and names the
 // peers that are not.
-func (r *runner) available(ctx context.Context, only *regexp.Regexp) []trial {
-	missing := map[peer]error{zeroMQ: r.buildZeroMQ(ctx), ucx: findUCX()}
-	for p, err := range missing {
-		if err != nil {
-			fmt.Fprintf(os.Stderr, "%s is left out: %v\n", p, err)
-		}
-	}
+func (r *runner) available(ctx context.Context, only *regexp.Regexp, withBase bool) []trial {
+	noZeroMQ, noUCX, noNamespaces := r.buildZeroMQ(ctx), findUCX(), checkNamespaces()
+	missing := map[peer]error{zeroMQ: noZeroMQ, ucx: noUCX, ucxShared: noUCX}
 	var chosen []trial
 	for _, t := range allTrials() {
-		if t.Work != stress && missing[t.Peer] == nil && only.MatchString(t.name()) {
+		err := missing[t.Peer]
+		if err == nil && t.Condition.hosts() > 0 {
+			err = noNamespaces
+		}
+		switch {
+		case t.Work == stress || !only.MatchString(t.name()):
+		case err != nil:
+			fmt.Fprintf(os.Stderr, "%s is left out: %v\n", t.name(), err)
+		case withBase && t.hasBase():
+			chosen = append(chosen, t, t.atBase())
+		default:
 			chosen = append(chosen, t)
 		}
 	}
 	return chosen
 }
 
+func (r *runner) close() {
+	for _, n := range r.networks {
+		n.close()
+	}
+}
+
 // measure runs one trial on addresses of its own.
 func (r *runner) measure(ctx context.Context, t trial) (sample, error) {
-	ctx, cancel := context.WithTimeout(ctx, time.Minute+20*r.time)
-	defer cancel()
 	j := job{Trial: t, Time: r.time}
 	j.Server = netip.AddrFrom4([4]byte{127, byte(1 + rand.IntN(254)), byte(rand.IntN(256)), 1})
-	if t.Peer == ucx {
-		return measureUCX(ctx, j)
+	if t.Condition.hosts() > 0 {
+		if err := r.prepareNetwork(ctx, t.Condition); err != nil {
+			return sample{}, err
+		}
+	}
+	if t.Condition.hosts() > 1 {
+		j.Server = hostAddress(0)
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Minute+20*r.time)
+	defer cancel()
+	switch {
+	case t.Peer == ucx || t.Peer == ucxShared:
+		return r.measureUCX(ctx, j)
+	case t.Work == localStress:
+		return r.measureStress(ctx, j)
+	case t.Work == incast:
+		return r.measureIncast(ctx, j)
+	case t.Peer == gordsTLS || t.Peer == plainTLS:
+		if err := j.makeCertificate(); err != nil {
+			return sample{}, err
+		}
+	case t.needsDaemon():
+		stop, err := r.startDaemon(ctx, j)
+		if err != nil {
+			return sample{}, err
+		}
+		defer stop()
 	}
 	if t.Work == longRun {
 		j.Time *= 10
@@ -81,21 +117,25 @@ func (r *runner) measure(ctx context.Context, t trial) (sample, error) {
 	other, err := server.result()
 	s.Allocations = (s.Allocations + other.Allocations) / float64(max(s.Count, 1))
 	s.PeakMemory += other.PeakMemory
-	s.CoreShare, s.PeerMemory = other.CoreShare, other.PeerMemory
+	s.CoreShare, s.PeerMemory = other.CoreShare, max(s.PeerMemory, other.PeerMemory)
+	s.CPU = other.CPU / float64(max(s.Count, 1))
 	return s, err
 }
 
 // process is one side of a trial. It prints a line when it is ready, and one
-// with its sample when it is done. It exits when its input ends.
+// with its sample when it is done. It exits when its input ends. The senders of an
+// incast begin at the first byte of their input.
 type process struct {
 	cmd    *exec.Cmd
-	input  io.Closer
+	input  io.WriteCloser
 	output *bufio.Reader
 	errors bytes.Buffer
 }
 
 func (r *runner) start(ctx context.Context, j job, as role) (*process, error) {
-	j.Role = as
+	if j.Role = as; as == roleClient {
+		j.Host = max(j.Host, 1)
+	}
 	p := &process{}
 	if j.Trial.Peer == zeroMQ {
 		p.cmd = r.zeroMQCommand(ctx, j)
@@ -104,7 +144,10 @@ func (r *runner) start(ctx context.Context, j job, as role) (*process, error) {
 		if err != nil {
 			return nil, err
 		}
-		p.cmd = exec.CommandContext(ctx, "/proc/self/exe")
+		p.cmd = r.command(ctx, j, r.program(j.Trial, "bench"))
+		if as == roleRelay {
+			p.cmd.SysProcAttr = inNewNamespace
+		}
 		p.cmd.Env = append(os.Environ(), jobEnv+"="+string(encoded))
 		if j.Trial.Condition == oneThread {
 			p.cmd.Env = append(p.cmd.Env, string(oneThread))

@@ -3,15 +3,17 @@ package main
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/gords/gords/rds"
 )
 
-// The trials that only gords runs: many peers, and many regions.
+// The trials that only gords runs: many peers, sockets and regions.
 
 const (
 	liveRegions = 100_000
@@ -101,6 +103,72 @@ func cpuTime() time.Duration {
 	var usage syscall.Rusage
 	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it cannot fail for ourselves
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+// runPairs has two goroutines drive a pair of sockets each. The pairs share their nodes,
+// unless they are apart.
+func (j job) runPairs() (sample, error) {
+	if j.Role == roleServer {
+		ready()
+		return sample{}, nil
+	}
+	burst, ip := 1, j.Server
+	var pairs [2][2]*msgChannel
+	for i := range pairs {
+		if j.Trial.Peer == gordsApart {
+			ip = ip.Next().Next()
+		}
+		hosts := [2]netip.Addr{ip, ip}
+		if j.Trial.Work == linkedPairs {
+			burst, hosts[1] = 64, ip.Next()
+		}
+		for end, host := range hosts {
+			s, err := (&rds.Config{Transport: rds.TransportTCP}).Listen(rds.Addr{IP: host}.String())
+			if err != nil {
+				return sample{}, err
+			}
+			pairs[i][end] = &msgChannel{socket: s}
+		}
+		pairs[i][0].out.Addr = pairs[i][1].socket.Addr()
+	}
+	return j.timeLoops(len(pairs), func(i int) func() (int, error) {
+		buf := make([]byte, j.Trial.Size, 256) // on cache lines of its own
+		return func() (count int, err error) {
+			for ; count < 256 && err == nil; count += burst {
+				for n := 0; n < burst && err == nil; n++ {
+					err = pairs[i][0].send(buf)
+				}
+				for n := 0; n < burst && err == nil; n++ {
+					_, err = pairs[i][1].recv(buf)
+				}
+			}
+			return count, err
+		}
+	})
+}
+
+// timeLoops returns the rate of goroutines that each repeat a step of their own, which
+// says how much it has done.
+func (j job) timeLoops(goroutines int, stepOf func(int) func() (int, error)) (s sample, err error) {
+	for _, d := range []time.Duration{j.warmUp(), j.Time} {
+		var running sync.WaitGroup
+		var total atomic.Int64
+		errs, start := make([]error, goroutines), time.Now()
+		for i := range goroutines {
+			running.Go(func() {
+				var count, n int
+				var err error
+				for step := stepOf(i); err == nil && time.Since(start) < d; count += n {
+					n, err = step()
+				}
+				errs[i] = err
+				total.Add(int64(count))
+			})
+		}
+		running.Wait()
+		s, err = sample{Rate: float64(total.Load()) / time.Since(start).Seconds()}, errors.Join(err, errors.Join(errs...))
+	}
+	return s, err
 }
 
 func (j job) runRegister() (sample, error) {

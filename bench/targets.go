@@ -1,77 +1,160 @@
 package main
 
-import "fmt"
+import (
+	"fmt"
+	"math"
+	"strings"
+)
 
 // target is a figure, most often a ratio, and the bound that it should keep. The
 // value is NaN if a trial that it needs did not run.
 type target struct {
-	name   string
-	value  float64
-	bound  float64
-	atMost bool
+	// A ratio is of work ÷ against, whose medians are ours and theirs.
+	work, against string
+	ours, theirs  string
+	value         float64
+	bound         float64
+	atMost        bool
 }
 
-func (t target) wanted() string {
-	if t.atMost {
-		return fmt.Sprintf("at most %g", t.bound)
+// unbounded is the bound of a figure that is only reported.
+const unbounded = 0
+
+func (t target) name() string {
+	if t.against == "" {
+		return t.work
 	}
-	return fmt.Sprintf("at least %g", t.bound)
+	return t.work + " / " + t.against
 }
 
 func (t target) verdict() string {
-	if t.atMost && t.value <= t.bound || !t.atMost && t.value >= t.bound {
-		return "met"
+	wanted, met := "at least", t.value >= t.bound
+	if t.atMost {
+		wanted, met = "at most", t.value <= t.bound
 	}
-	return "MISSED"
+	switch {
+	case t.bound == unbounded:
+		return ""
+	case met:
+		return fmt.Sprintf("%s %g\tmet", wanted, t.bound)
+	}
+	return fmt.Sprintf("%s %g\tMISSED", wanted, t.bound)
 }
 
-func targets(r results) []target {
-	const atMost, atLeast = true, false
-	// ratio compares t with the best of the rivals at the same work.
-	ratio := func(t trial, m metric, rivals ...peer) float64 {
-		worst := r.ratio(t, t.with(rivals[0]), m)
-		for _, p := range rivals[1:] {
-			if t.Work == roundTrip {
-				worst = max(worst, r.ratio(t, t.with(p), m))
-			} else {
-				worst = min(worst, r.ratio(t, t.with(p), m))
-			}
-		}
-		return worst
+// threeDigits is %.3g without an exponent.
+func threeDigits(value float64) string {
+	if math.Abs(value) >= 999.5 {
+		return fmt.Sprintf("%.0f", value)
 	}
-	peakMemory := func(s sample) float64 { return s.PeakMemory }
-	busyTrip, batchStream, writeStream := smallTrip.with(gordsBusy), smallStream.with(gordsBatch), largeStream.with(gordsRDMA)
+	return fmt.Sprintf("%.3g", value)
+}
+
+// compareBy returns ours ÷ theirs. A rate should be at least the bound, and any other figure at most.
+func (r results) compareBy(m metric, unit, work, against string, ours, theirs trial, bound float64) target {
+	return target{
+		work: work, against: against, value: r.ratio(ours, theirs, m), bound: bound, atMost: !strings.HasSuffix(unit, "/s"),
+		ours: threeDigits(r.median(ours, m)) + " " + unit, theirs: threeDigits(r.median(theirs, m)) + " " + unit,
+	}
+}
+
+func (r results) compare(work, against string, ours, theirs trial, bound float64) target {
+	m, unit := ours.headline()
+	return r.compareBy(m, unit, work, against, ours, theirs, bound)
+}
+
+func (r results) targets() []target {
+	rival := func(work string, t trial, p peer, bound float64) target {
+		return r.compare(work, string(p), t, t.with(p), bound)
+	}
+	tail := func(work string, t trial, p peer, bound float64) target {
+		return r.compareBy(p99Time, "µs", work+", p99", string(p), t, t.with(p), bound)
+	}
+	atMost := func(work string, t trial, m metric, bound float64) target {
+		return target{work: work, value: r.median(t, m), bound: bound, atMost: true}
+	}
+	atLeast := func(work string, t trial, m metric, bound float64) target {
+		return target{work: work, value: r.median(t, m), bound: bound}
+	}
+	const tripName, busyName, embedded = "64 B round trip", "64 B round trip, BusyPoll", "embedded nodes"
+	busyTrip, localTrip := smallTrip.with(gordsBusy), smallTrip.with(gordsAttached)
 
 	all := []target{
-		{"round trip / net.TCPConn", ratio(smallTrip, meanTime, plainTCP), 0.7, atMost},
-		{"round trip p99 / net.TCPConn", ratio(smallTrip, p99Time, plainTCP), 1, atMost},
-		{"round trip, busy polling / UCX", ratio(busyTrip, meanTime, ucx), 1.05, atMost},
-		{"round trip, GOMAXPROCS=1 / net.TCPConn", ratio(oneThreadTrip, meanTime, plainTCP), 1.5, atMost},
-		{"round trip, all cores busy / net.TCPConn", ratio(crowdedTrip, meanTime, plainTCP), 1.5, atMost},
-		{"64 B rate / net.TCPConn", ratio(smallStream, rate, plainTCP), 10, atLeast},
-		{"64 B rate / ZeroMQ", ratio(smallStream, rate, zeroMQ), 2, atLeast},
-		{"64 B rate, batch calls / ZeroMQ", ratio(batchStream, rate, zeroMQ), 4, atLeast},
-		{"8 KiB rate / better of ZeroMQ and UCX", ratio(mediumStream, rate, zeroMQ, ucx), 2.5, atLeast},
-		{"1 MiB rate / ZeroMQ", ratio(largeStream, rate, zeroMQ), 1.3, atLeast},
-		{"1 MiB rate, RDMA writes / raw TCP stream", ratio(writeStream, rate, plainTCP), 0.9, atLeast},
+		rival(tripName, smallTrip, plainTCP, 0.6),
+		tail(tripName, smallTrip, plainTCP, 1),
+		rival(busyName, busyTrip, ucx, 1.05),
+		tail(busyName, busyTrip, ucx, 1.3),
+		rival(tripName+", GOMAXPROCS=1", oneThreadTrip, plainTCP, 1.5),
+		rival(tripName+", all cores busy", crowdedTrip, plainTCP, 1.5),
+		tail(tripName+", all cores busy", crowdedTrip, plainTCP, 1.5),
+		rival("CPU of an echo at 10,000/s", echoCost, plainTCP, 1.2),
+
+		rival("64 B one way", smallStream, plainTCP, 10),
+		rival("64 B one way", smallStream, zeroMQ, 2),
+		rival("64 B one way, batch calls", smallStream.with(gordsBatch), zeroMQ, 4),
+		rival("8 KiB one way", mediumStream, ucx, 1.6),
+		rival("8 KiB one way", mediumStream, zeroMQ, 1.6),
+		rival("1 MiB one way", largeStream, ucx, 0.95),
+		rival("1 MiB one way, Reno", renoStream, ucx, unbounded),
+		rival("1 MiB one way", largeStream, zeroMQ, 1.3),
+		rival("1 MiB RDMA writes", largeStream.with(gordsRDMA), plainTCP, 0.9),
+		rival("1 MiB one way, TLS", largeStream.with(gordsTLS), plainTLS, 0.9),
+		rival("64 KiB one way, veth", vethStream, plainTCP, 0.9),
+		rival("64 KiB one way, 1 ms of delay", delayedStream, plainTCP, 0.9),
+
+		rival(tripName+" on one rdsd", localTrip, unixDatagram, 0.5),
+		rival(tripName+" on one rdsd", localTrip, ucxShared, unbounded),
+		r.compare("64 B one way on one rdsd", embedded, smallStream.with(gordsAttached), smallStream, 0.8),
+		r.compare(tripName+", server attached", embedded, smallTrip.with(gordsServerAttached), smallTrip, unbounded),
+		r.compare("64 B one way, receiver attached", embedded, smallStream.with(gordsServerAttached), smallStream, unbounded),
+		r.compare("64 B one way, sender attached", embedded, smallStream.with(gordsClientAttached), smallStream, unbounded),
+		r.compare("CPU of an echo, 1,024 attached receivers", "one receiver", receiverCost.with(gordsHerd), receiverCost, 3),
+
+		rival("Stream, 64 B round trip", smallTrip.with(gordsStream), plainTCP, 0.7),
+		rival("Stream, 1 MiB writes", largeStream.with(gordsStream), plainTCP, 0.8),
+		rival("Stream, 64 KiB writes, veth", vethStream.with(gordsStream), plainTCP, unbounded),
+		rival("Stream, 64 KiB writes, 1 ms of delay", delayedStream.with(gordsStream), plainTCP, unbounded),
+		r.compare("64 B call", "a round trip of datagrams", smallTrip.with(gordsCall), smallTrip, 1.2),
+		rival("64 B calls from 64 callers", concurrentCalls, grpcUnary, 5),
+		atMost("KiB for each of 10,000 idle streams, at the costlier end", restingStreams, peerMemory, 2),
+
+		r.compare("64 B one way from 200 peers", "one peer", fanInStream, smallStream, 0.5),
+		r.compare("Two busy pairs of sockets within one node", "two nodes", pairsWithin, pairsWithin.with(gordsApart), 0.9),
+		r.compare("Two busy pairs of sockets across one link", "two links", pairsAcross, pairsAcross.with(gordsApart), 0.9),
+		atLeast("Incast, share of the link's rate that is delivered", incastStream, linkShare, 0.9),
+		atLeast("Incast, the least sender's share of the mean", incastStream, leastShare, 0.5),
+		atLeast("Incast of TCP connections, share of the link's rate", incastStream.with(plainTCP), linkShare, unbounded),
+		atLeast("Incast of TCP connections, the least sender's share", incastStream.with(plainTCP), leastShare, unbounded),
+		atMost("rds-stress --local -t 4 -d 16, p99 ÷ mean", stressTail, func(s sample) float64 { return s.P99 / s.Micros }, 4),
+		atMost("Idle with 200 peers, % of a core", idleNode, func(s sample) float64 { return 100 * s.CoreShare }, 1),
+		atMost("Idle with 200 peers, KiB of heap and stack for each", idleNode, peerMemory, 128),
+		atMost("Allocations in a million datagrams", longStream, func(s sample) float64 { return 1e6 * s.Allocations }, 1000),
+		r.compareBy(func(s sample) float64 { return s.PeakMemory / (1 << 20) }, "MiB",
+			"Peak memory in a run ten times as long", "a normal run", longStream, smallStream, 1.1),
+		r.compare("Register and free, among 100,000 regions", "a round trip", registration, smallTrip, 0.1),
+		r.compare(tripName+", ReadFrom and WriteTo", "RecvMsg and SendMsg", smallTrip.with(gordsConn), smallTrip, 1.25),
+		r.compare("64 B one way, ReadFrom and WriteTo", "RecvMsg and SendMsg", smallStream.with(gordsConn), smallStream, 0.75),
+
+		rival("TCP, -t 4 -d 16 -q 1k", guestStress, kernelRDS, 1.5),
+		rival("Soft-RoCE, -q 1k -d 8", roceRequests, kernelRDS, 1.2),
+		rival("Soft-RoCE, -D 256k -d 4", roceTransfers, kernelRDS, 1.2),
 	}
-	for _, t := range []trial{smallTrip, busyTrip} {
-		all = append(all, target{t.name() + " / better of NATS and gRPC", ratio(t, meanTime, natsCore, grpcStream), 1, atMost})
+	for _, t := range []trial{smallTrip, smallStream, mediumStream, largeStream} {
+		all = append(all, rival(t.group(), t, natsCore, 1), rival(t.group(), t, grpcStream, 1))
 	}
-	for _, t := range []trial{smallStream, batchStream, mediumStream, largeStream, writeStream} {
-		all = append(all, target{t.name() + " / better of NATS and gRPC", ratio(t, rate, natsCore, grpcStream), 1, atLeast})
+	return append(all, r.changes()...)
+}
+
+// changes compares each trial with itself on the library given with --base.
+func (r results) changes() (all []target) {
+	const tolerance = 0.05
+	for _, t := range allTrials() {
+		change := r.compare(t.name(), "base", t, t.atBase(), 1-tolerance)
+		if change.atMost {
+			change.bound = 1 + tolerance
+		}
+		if all = append(all, change); t.Work == roundTrip {
+			all = append(all, r.compareBy(p99Time, "µs", t.name()+", p99", "base", t, t.atBase(), 1+tolerance))
+		}
 	}
-	return append(all, []target{
-		{"round trip, ReadFrom and WriteTo / RecvMsg and SendMsg", ratio(smallTrip.with(gordsConn), meanTime, gords), 1.25, atMost},
-		{"64 B rate, ReadFrom and WriteTo / RecvMsg and SendMsg", ratio(smallStream.with(gordsConn), rate, gords), 0.75, atLeast},
-		{"rds-stress over TCP / kernel RDS", ratio(guestStress, rate, kernelRDS), 1.5, atLeast},
-		{"rds-stress requests on Soft-RoCE / kernel RDS", ratio(roceRequests, rate, kernelRDS), 0.8, atLeast},
-		{"rds-stress RDMA on Soft-RoCE / kernel RDS", ratio(roceTransfers, rate, kernelRDS), 0.8, atLeast},
-		{"rate from 200 peers / from one", r.ratio(fanInStream, smallStream, rate), 0.5, atLeast},
-		{"idle with 200 peers, % of a core", r.median(idleNode, func(s sample) float64 { return 100 * s.CoreShare }), 1, atMost},
-		{"idle with 200 peers, KiB for each", r.median(idleNode, func(s sample) float64 { return s.PeerMemory / 1024 }), 128, atMost},
-		{"allocations for 1,000 datagrams", r.median(longStream, func(s sample) float64 { return 1000 * s.Allocations }), 1, atMost},
-		{"peak memory, ten times as long / normal", r.ratio(longStream, smallStream, peakMemory), 1.1, atMost},
-		{"register and free / round trip", r.ratio(registration, smallTrip, meanTime), 0.1, atMost},
-	}...)
+	return all
 }

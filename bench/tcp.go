@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"crypto/tls"
 	"io"
 	"net"
 )
@@ -13,9 +14,20 @@ type tcpChannel struct {
 	reader *bufio.Reader
 }
 
+func newTCPChannel(conn net.Conn) *tcpChannel {
+	return &tcpChannel{conn, bufio.NewReaderSize(conn, 64<<10)}
+}
+
 func openTCP(j job) (channel, error) {
 	conn, err := connectTCP(j)
-	return &tcpChannel{conn, bufio.NewReaderSize(conn, 64<<10)}, err
+	if err != nil || j.PEM == nil {
+		return newTCPChannel(conn), err
+	}
+	config, err := j.tlsConfig()
+	if j.Role == roleServer {
+		return newTCPChannel(tls.Server(conn, config)), err
+	}
+	return newTCPChannel(tls.Client(conn, config)), err
 }
 
 func connectTCP(j job) (net.Conn, error) {

@@ -1,5 +1,10 @@
 package main
 
+import (
+	"fmt"
+	"strings"
+)
+
 // work is what a trial measures.
 type work string
 
@@ -11,10 +16,20 @@ const (
 	idle      work = "idle with 200 peers"
 	register  work = "register and free"
 	stress    work = "rds-stress in guests"
+
+	manyCallers work = "calls from 64 callers"
+	idleStreams work = "idle with 10,000 streams"
+	localPairs  work = "two pairs of sockets, each within a node"
+	linkedPairs work = "two pairs of sockets, each across a link"
+	incast      work = "incast from 200 hosts"
+	pacedEcho   work = "CPU of an echo at 10,000/s"
+	herd        work = "CPU of attached receivers"
+	localStress work = "rds-stress on one host"
+	openLoop    work = "open loop"
 )
 
 // slow work is measured in the first round only.
-func (w work) slow() bool { return w == idle || w == longRun }
+func (w work) slow() bool { return w == idle || w == longRun || w == idleStreams || w == incast }
 
 // peer is a library, or a way to use one.
 type peer string
@@ -31,7 +46,24 @@ const (
 	natsCore   peer = "NATS"
 	grpcStream peer = "gRPC"
 	kernelRDS  peer = "kernel RDS"
+
+	gordsStream peer = "gords stream"
+	gordsCall   peer = "gords call"
+	grpcUnary   peer = "gRPC unary"
+	gordsTLS    peer = "gords, TLS"
+	plainTLS    peer = "crypto/tls"
+
+	gordsAttached       peer = "gords, on one rdsd"
+	gordsServerAttached peer = "gords, server on rdsd"
+	gordsClientAttached peer = "gords, client on rdsd"
+	unixDatagram        peer = "Unix datagram socket"
+	ucxShared           peer = "UCX, shared memory"
+
+	gordsApart peer = "gords, on separate nodes"
+	gordsHerd  peer = "gords, 1,024 receivers"
 )
+
+func (p peer) isGords() bool { return strings.HasPrefix(string(p), string(gords)) }
 
 // condition is a circumstance in which a trial runs.
 type condition string
@@ -41,23 +73,35 @@ const (
 	busyCores condition = "all cores busy"
 	overTCP   condition = "TCP"
 	overRoCE  condition = "Soft-RoCE"
+	underReno condition = "Reno"
+	overVeth  condition = "veth"
+	delayed   condition = "1 ms of delay"
+	shaped    condition = "1 Gbit/s"
 )
 
 const (
 	small  = 64
 	medium = 8 << 10
+	bulk   = 64 << 10
 	large  = 1 << 20
 
 	manyPeers = 200
 )
 
-var sizeNames = map[int]string{small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", 256 << 10: "256 KiB", large: "1 MiB"}
+var sizeNames = map[int]string{small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", bulk: "64 KiB", 256 << 10: "256 KiB", large: "1 MiB"}
 
 type trial struct {
 	Peer      peer
 	Work      work
 	Size      int
 	Condition condition
+	Load      int // requests a second that an open loop offers
+	// Base says that the library is that of the commit given with --base.
+	Base bool
+}
+
+func newTrial(w work, size int, c condition) trial {
+	return trial{Peer: gords, Work: w, Size: size, Condition: c}
 }
 
 // group is the part of the name that trials which are compared share.
@@ -66,27 +110,63 @@ func (t trial) group() string {
 	if t.Condition != "" {
 		group += ", " + string(t.Condition)
 	}
+	if t.Load != 0 {
+		group += fmt.Sprintf(" at %d/s", t.Load)
+	}
 	return group
 }
 
-func (t trial) name() string { return t.group() + ": " + string(t.Peer) }
+func (t trial) name() string {
+	if t.Base {
+		return t.group() + ": " + string(t.Peer) + " (base)"
+	}
+	return t.group() + ": " + string(t.Peer)
+}
+
+func (t trial) atBase() trial { t.Base = true; return t }
+
+// hasBase reports whether the trial is compared with the library of an earlier commit.
+func (t trial) hasBase() bool {
+	return t.Peer.isGords() && t.Peer != gordsStream && t.Peer != gordsCall && t.Work != openLoop && t.Work != incast
+}
+
+func (t trial) at(load int) trial { t.Load = load; return t }
 
 func (t trial) with(p peer) trial { t.Peer = p; return t }
 
 var (
-	smallTrip     = trial{gords, roundTrip, small, ""}
-	oneThreadTrip = trial{gords, roundTrip, small, oneThread}
-	crowdedTrip   = trial{gords, roundTrip, small, busyCores}
-	smallStream   = trial{gords, oneWay, small, ""}
-	mediumStream  = trial{gords, oneWay, medium, ""}
-	largeStream   = trial{gords, oneWay, large, ""}
-	longStream    = trial{gords, longRun, small, ""}
-	fanInStream   = trial{gords, fanIn, small, ""}
-	idleNode      = trial{gords, idle, small, ""}
-	registration  = trial{gords, register, medium, ""}
-	guestStress   = trial{gords, stress, 1 << 10, overTCP}
-	roceRequests  = trial{gords, stress, 1 << 10, overRoCE}
-	roceTransfers = trial{gords, stress, 256 << 10, overRoCE}
+	smallTrip     = newTrial(roundTrip, small, "")
+	oneThreadTrip = newTrial(roundTrip, small, oneThread)
+	crowdedTrip   = newTrial(roundTrip, small, busyCores)
+	smallStream   = newTrial(oneWay, small, "")
+	mediumStream  = newTrial(oneWay, medium, "")
+	largeStream   = newTrial(oneWay, large, "")
+	longStream    = newTrial(longRun, small, "")
+	fanInStream   = newTrial(fanIn, small, "")
+	idleNode      = newTrial(idle, small, "")
+	registration  = newTrial(register, medium, "")
+	guestStress   = newTrial(stress, 1<<10, overTCP)
+	roceRequests  = newTrial(stress, 1<<10, overRoCE)
+	roceTransfers = newTrial(stress, 256<<10, overRoCE)
+
+	renoStream      = newTrial(oneWay, large, underReno)
+	vethStream      = newTrial(oneWay, bulk, overVeth)
+	delayedStream   = newTrial(oneWay, bulk, delayed)
+	incastStream    = newTrial(incast, medium, shaped)
+	concurrentCalls = newTrial(manyCallers, small, "").with(gordsCall)
+	restingStreams  = newTrial(idleStreams, small, "").with(gordsStream)
+	pairsWithin     = newTrial(localPairs, small, "")
+	pairsAcross     = newTrial(linkedPairs, small, "")
+	echoCost        = newTrial(pacedEcho, small, "")
+	receiverCost    = newTrial(herd, small, "")
+	stressTail      = newTrial(localStress, 1<<10, "")
+	offered         = newTrial(openLoop, small, "")
+)
+
+// The open loop's loads, and who bears them.
+var (
+	loads       = []int{5_000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000, 1_000_000}
+	loadedPeers = []peer{gords, plainTCP, grpcStream}
 )
 
 func allTrials() []trial {
@@ -98,16 +178,30 @@ func allTrials() []trial {
 		}
 	}
 	rivals := []peer{plainTCP, zeroMQ, ucx, natsCore, grpcStream}
-	add(smallTrip, append([]peer{gordsBusy, gordsConn}, rivals...)...)
+	add(smallTrip, append([]peer{gordsBusy, gordsConn, gordsStream, gordsCall, gordsAttached, gordsServerAttached, unixDatagram, ucxShared}, rivals...)...)
 	add(oneThreadTrip, plainTCP)
 	add(crowdedTrip, plainTCP)
-	add(smallStream, append([]peer{gordsBatch, gordsConn}, rivals...)...)
+	add(smallStream, append([]peer{gordsBatch, gordsConn, gordsAttached, gordsServerAttached, gordsClientAttached}, rivals...)...)
 	add(fanInStream)
 	add(mediumStream, rivals...)
-	add(largeStream, append([]peer{gordsRDMA}, rivals...)...)
+	add(largeStream, append([]peer{gordsRDMA, gordsStream, gordsTLS, plainTLS}, rivals...)...)
+	add(renoStream, ucx)
 	add(registration)
 	add(longStream)
 	add(idleNode)
+	add(vethStream, gordsStream, plainTCP)
+	add(delayedStream, gordsStream, plainTCP)
+	add(incastStream, plainTCP)
+	add(concurrentCalls, grpcUnary)
+	add(restingStreams)
+	add(pairsWithin, gordsApart)
+	add(pairsAcross, gordsApart)
+	add(echoCost, plainTCP)
+	add(receiverCost, gordsHerd)
+	add(stressTail)
+	for _, load := range loads {
+		add(offered.at(load), loadedPeers[1:]...)
+	}
 	add(guestStress, kernelRDS)
 	add(roceRequests, kernelRDS)
 	add(roceTransfers, kernelRDS)
@@ -116,13 +210,15 @@ func allTrials() []trial {
 
 // sample is the result of one trial. A work fills only the fields that it has.
 type sample struct {
-	Micros float64 // mean time of one round trip or registration
-	P99    float64 // microseconds
-	Rate   float64 // datagrams or requests per second
-	Count  int     // datagrams in the timed part
+	Micros   float64 // mean time of one round trip or registration
+	P50, P99 float64 // microseconds
+	Rate     float64 // datagrams or requests per second
+	Count    int     // datagrams in the timed part
 
 	Allocations float64 // in the timed part; for each datagram once both sides are added up
 	PeakMemory  float64 // bytes resident; of both sides, once added up
 	CoreShare   float64
-	PeerMemory  float64 // bytes for each peer
+	PeerMemory  float64 // bytes for each peer or stream
+	CPU         float64 // microseconds of the server's for each request
+	LeastShare  float64 // of the mean, that any sender got
 }

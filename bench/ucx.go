@@ -18,6 +18,9 @@ const ucxTool = "ucx_perftest"
 // best: large segments and no rendezvous, and Nagle's algorithm for streams of
 // smaller messages, which UCX does not coalesce by itself.
 func ucxSettings(t trial) []string {
+	if t.Peer == ucxShared {
+		return []string{"UCX_TLS=posix"}
+	}
 	settings := []string{
 		"UCX_TLS=tcp", "UCX_NET_DEVICES=lo", "UCX_TCP_TX_SEG_SIZE=256k", "UCX_TCP_RX_SEG_SIZE=256k", "UCX_RNDV_THRESH=inf",
 	}
@@ -36,14 +39,17 @@ func findUCX() error {
 
 // measureUCX runs UCX's own benchmark. That counts iterations, not time, so the
 // count is set for a rough guess of what one takes.
-func measureUCX(ctx context.Context, j job) (sample, error) {
+func (r *runner) measureUCX(ctx context.Context, j job) (sample, error) {
 	test, guess := "tag_bw", 3*time.Microsecond+time.Duration(j.Trial.Size/8)
 	if j.Trial.Work == roundTrip {
 		test, guess = "tag_lat", 8*time.Microsecond
 	}
+	if j.Trial.Peer == ucxShared {
+		guess = time.Microsecond
+	}
 	controlPort := strconv.Itoa(20000 + rand.IntN(10000))
 	command := func(args ...string) *exec.Cmd {
-		cmd := exec.CommandContext(ctx, ucxTool, append(args, "-p", controlPort)...)
+		cmd := r.command(ctx, j, ucxTool, append(args, "-p", controlPort)...)
 		cmd.Env = append(ucxSettings(j.Trial), os.Environ()...) // the user's settings win
 		return cmd
 	}

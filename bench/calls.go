@@ -1,0 +1,31 @@
+package main
+
+const callers = 64
+
+// caller makes one call. As a channel, it has made the whole round trip when send returns.
+type caller func(request []byte) error
+
+func (c caller) send(message []byte) error     { return c(message) }
+func (caller) recv(buf []byte) ([]byte, error) { return buf, nil }
+
+func (j job) runCalls() (sample, error) {
+	serve, dial := serveCalls, dialCalls
+	if j.Trial.Peer == grpcUnary {
+		serve, dial = serveUnary, dialUnary
+	}
+	if j.Role == roleServer {
+		defer ready()
+		return sample{}, serve(j) // which goes on until the process is stopped
+	}
+	c, err := dial(j)
+	switch {
+	case err != nil:
+		return sample{}, err
+	case j.Trial.Work == roundTrip:
+		return j.timeRoundTrips(c)
+	}
+	return j.timeLoops(callers, func(int) func() (int, error) {
+		request := make([]byte, j.Trial.Size)
+		return func() (int, error) { return 1, c(request) }
+	})
+}

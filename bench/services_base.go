@@ -1,0 +1,12 @@
+//go:build base
+
+package main
+
+import "errors"
+
+// The commit given with --base may have no streams or calls, so its build leaves them out.
+
+func openStream(job) (channel, error)       { return nil, errors.ErrUnsupported }
+func (job) runIdleStreams() (sample, error) { return sample{}, errors.ErrUnsupported }
+func serveCalls(job) error                  { return errors.ErrUnsupported }
+func dialCalls(job) (caller, error)         { return nil, errors.ErrUnsupported }
