@@ -79,7 +79,7 @@ func Fetch(ctx context.Context, series string, progress io.Writer) (Kernel, erro
 	if err != nil {
 		return Kernel{}, err
 	}
-	k := Kernel{series, match[1], filepath.Join(cache, "gords", "linux-"+match[1])}
+	k := Kernel{series, match[1], filepath.Join(cache, "gords", "linux-"+match[1]+"-"+selection)}
 	if _, err := os.Stat(k.image()); err == nil {
 		return k, nil
 	}
@@ -162,12 +162,15 @@ func extract(files *tar.Reader, tree string) error {
 	}
 }
 
+// selection names what wanted takes. Change both, or cached kernels would lack the new.
+const selection = "2"
+
 // wanted leaves out the drivers of hardware that a guest lacks, which are most
 // of the package.
 func wanted(name string) bool {
 	if _, driver, ok := strings.Cut(path.Dir(name), "/kernel/drivers/"); ok {
 		switch driver {
-		case "char", "net", "virtio", "infiniband/core", "infiniband/sw/rxe", "infiniband/sw/siw":
+		case "char", "net", "net/bonding", "virtio", "infiniband/core", "infiniband/sw/rxe", "infiniband/sw/siw":
 			return true
 		}
 		return false
