@@ -13,6 +13,10 @@ var (
 	// was freed, spent, or never made. It matches EINVAL.
 	ErrUnknownKey error = &errnoError{"unknown or spent memory key", syscall.EINVAL}
 
+	// ErrDeclined is what a [Registrar] returns for a region whose key is to be
+	// made in software instead. No method of a [Table] returns it.
+	ErrDeclined error = &errnoError{"the device holds no keys", syscall.EOPNOTSUPP}
+
 	// ErrAccess means that an operation exceeds a region's bounds or rights. It
 	// matches EACCES.
 	ErrAccess error = &errnoError{"access outside a memory region's bounds or rights", syscall.EACCES}

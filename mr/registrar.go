@@ -6,7 +6,7 @@ type Registrar interface {
 	// Register opens exactly buf, at address iova, with exactly those rights.
 	// The caller keeps buf in place until the registration is closed, and
 	// gives an iova with the same offset in its page as buf. The rights never
-	// include RemoteAtomic.
+	// include RemoteAtomic. See also [ErrDeclined].
 	Register(buf []byte, iova uint64, access Access) (Registration, error)
 	// MaxRegions returns how many regions the device claims to hold.
 	MaxRegions() int

@@ -103,15 +103,15 @@ func NewTable(config Config) *Table {
 // returned cookie, which is never zero. The owner is a socket's port. A use-once
 // region lives until [Table.Spend] or [Table.Retire] names it.
 //
-// A device holds the key if there is one, unless the region's pages span more
-// than 256 MiB or its only right is [RemoteAtomic].
+// A device holds the key if there is one, unless it declines, the region's pages
+// span more than 256 MiB, or its only right is [RemoteAtomic].
 func (t *Table) Register(owner uint16, buf []byte, access Access, useOnce bool) (Cookie, error) {
 	if err := t.validate(buf, access); err != nil {
 		return 0, err
 	}
 	r := region{buf: buf, born: time.Since(t.epoch), owner: owner, access: access, useOnce: useOnce, state: reserved}
-	for flushed := false; ; {
-		cookie, request, err := t.reserve(r)
+	for flushed, declined := false, false; ; {
+		cookie, request, err := t.reserve(r, !declined && r.suitsDevice())
 		if request.device != nil {
 			cookie, err = t.registerOnDevice(request)
 		}
@@ -119,6 +119,8 @@ func (t *Table) Register(owner uint16, buf []byte, access Access, useOnce bool) 
 		case err == nil:
 			return cookie, nil
 		case errors.Is(err, errDeviceChanged):
+		case errors.Is(err, ErrDeclined):
+			declined = true
 		case !flushed && t.flush():
 			flushed = true
 		default:
@@ -150,14 +152,14 @@ func (t *Table) validate(buf []byte, access Access) error {
 func addressOf(buf []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(buf))) }
 
 // reserve finds room for r, and returns either its cookie or what to ask the device.
-func (t *Table) reserve(r region) (Cookie, request, error) {
+func (t *Table) reserve(r region, onDevice bool) (Cookie, request, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err := t.checkRoom(len(r.buf)); err != nil {
 		return 0, request{}, err
 	}
 	slot := t.pool.take(r)
-	if t.device != nil && r.suitsDevice() {
+	if t.device != nil && onDevice {
 		return 0, t.device.newRequest(slot, r), nil
 	}
 	for {

@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -89,6 +90,10 @@ type Config struct {
 	// as Linux does. Frees get cheaper, but a late operation can touch the
 	// memory until the next flush: see [Socket.FlushRegions].
 	LazyInvalidation bool
+	// RDMASendSlots and RDMARecvSlots are how many sends and receives each RDMA
+	// link has room for, from 4 to 4,096. The default is 128. A receive locks
+	// 4 KiB of memory, and a send 2 KiB.
+	RDMASendSlots, RDMARecvSlots int
 
 	// Shared makes [Listen] in other processes attach to this node, as it does
 	// to rdsd.
@@ -129,10 +134,15 @@ func (c *Config) validate(ip netip.Addr) error {
 	if c.SharedDir != "" && !c.Shared {
 		return endpoint.Errorf(syscall.EINVAL, "Config.SharedDir serves only a node that is shared; set Config.Shared")
 	}
+	for _, slots := range []int{c.RDMASendSlots, c.RDMARecvSlots} {
+		if slots != 0 && (slots < 4 || slots > 4096) {
+			return endpoint.Errorf(syscall.EINVAL, "Config.RDMASendSlots or Config.RDMARecvSlots is %d; give 4 to 4096, or 0 for the default", slots)
+		}
+	}
 	return c.validateAccess(ip)
 }
 
-func (c *Config) engine(ip netip.Addr, secure *nodeTLS) engine.Config {
+func (c *Config) engine(ip netip.Addr, secure *nodeTLS, distrust *atomic.Pointer[string]) engine.Config {
 	config := engine.Config{
 		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll,
 		Allow: c.Allow, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes,
@@ -151,9 +161,11 @@ func (c *Config) engine(ip netip.Addr, secure *nodeTLS) engine.Config {
 		config.TCP = func(h transport.Handler) (transport.Transport, error) { return tcp.Listen(settings, h) }
 	}
 	if c.Transport != TransportTCP {
-		config.RDMA = func(h transport.Handler) (transport.Transport, error) {
-			return ib.Listen(ib.Config{Addr: ip, Port: port}, h)
+		settings := ib.Config{
+			Addr: ip, Port: port, SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
+			Distrust: distrust,
 		}
+		config.RDMA = func(h transport.Handler) (transport.Transport, error) { return ib.Listen(settings, h) }
 	}
 	return config
 }

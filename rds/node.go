@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/gords/gords/internal/logqueue"
@@ -17,12 +18,13 @@ import (
 // their own: [Listen] starts and stops nodes as needed. A Node is safe for
 // concurrent use.
 type Node struct {
-	engine *engine.Node
-	ip     netip.Addr
-	port   uint16
-	access access
-	tls    *nodeTLS
-	log    *logqueue.Queue
+	engine   *engine.Node
+	ip       netip.Addr
+	port     uint16
+	access   access
+	tls      *nodeTLS
+	log      *logqueue.Queue
+	distrust *atomic.Pointer[string] // why the RDMA device holds no keys
 	// transport and lazy are kept for snapshots.
 	transport Transport
 	lazy      bool
@@ -172,12 +174,13 @@ func newNode(ip netip.Addr, config *Config) (*Node, error) {
 	logger, log := logqueue.Wrap(config.Logger)
 	config = new(*config)
 	config.Logger = logger
-	e, err := engine.New(config.engine(ip, secure))
+	distrust := new(atomic.Pointer[string])
+	e, err := engine.New(config.engine(ip, secure, distrust))
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{
-		engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(), tls: secure, log: log,
+		engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(), tls: secure, log: log, distrust: distrust,
 		transport: cmp.Or(config.Transport, TransportAuto), lazy: config.LazyInvalidation, stopped: make(chan struct{}),
 	}
 	n.prepareSharing(config, groups)

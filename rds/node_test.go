@@ -65,7 +65,7 @@ func TestListenExplainsBadAddresses(t *testing.T) {
 		_, err := rds.Listen(address)
 		wantError(t, err, want)
 	}
-	for _, config := range []rds.Config{{Transport: "udp"}, {MaxPeers: -1}, {Allow: []netip.Prefix{{}}}} {
+	for _, config := range []rds.Config{{Transport: "udp"}, {MaxPeers: -1}, {Allow: []netip.Prefix{{}}}, {RDMASendSlots: 3}, {RDMARecvSlots: 4097}} {
 		_, err := rds.NewNode(testnet.Addr(t).String(), &config)
 		wantError(t, err, syscall.EINVAL)
 	}

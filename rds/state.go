@@ -21,6 +21,9 @@ type NodeState struct {
 	LazyInvalidation bool      `json:"lazy_invalidation,omitempty"`
 	// RDMAError says why the node has no RDMA device. It is empty if it has one.
 	RDMAError string `json:"rdma_error,omitempty"`
+	// RDMAKeysError says why the node does not trust its device with keys, and
+	// makes them in software. It is empty if it does, or has no device.
+	RDMAKeysError string `json:"rdma_keys_error,omitempty"`
 	// TLSExpiresAt is when the node's certificate expires, or sooner an authority
 	// above it. It is zero with TLS off, or if callbacks supply the certificate.
 	TLSExpiresAt time.Time `json:"tls_expires_at,omitzero"`
@@ -169,6 +172,9 @@ func (n *Node) State(query StateQuery) NodeState {
 		Local: n.ip, Port: n.port, Transport: n.transport, LazyInvalidation: n.lazy,
 		RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
 		Sockets: make([]SocketState, len(s.Sockets)), Connections: make([]ConnectionState, len(s.Connections)),
+	}
+	if reason := n.distrust.Load(); reason != nil && s.RDMAError == "" {
+		state.RDMAKeysError = *reason
 	}
 	n.addSharingCounters(state.Counters)
 	state.TLSExpiresAt, state.Counters["log_dropped"] = n.tls.expiresAt(), n.log.Dropped()

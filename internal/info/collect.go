@@ -166,6 +166,7 @@ func describeNode(node control.Node, state *rds.NodeState, err error, known proc
 	n := Node{
 		Name: node.Addr.String(), Kind: "embedded", Status: Running, PID: node.PID, UID: node.UID,
 		Process: known.get(node.PID), RDMAError: state.RDMAError, TLSExpiresAt: state.TLSExpiresAt, Counters: state.Counters,
+		RDMAKeysError: state.RDMAKeysError,
 	}
 	if node.Daemon {
 		n.Kind = "rdsd"

@@ -55,9 +55,10 @@ type Node struct {
 	PID    int    `json:"pid"`
 	UID    int    `json:"uid"`
 	Process
-	RDMAError    string            `json:"rdma_error,omitempty"`
-	TLSExpiresAt time.Time         `json:"tls_expires_at,omitzero"`
-	Counters     map[string]uint64 `json:"counters,omitempty"`
+	RDMAError     string            `json:"rdma_error,omitempty"`
+	RDMAKeysError string            `json:"rdma_keys_error,omitempty"`
+	TLSExpiresAt  time.Time         `json:"tls_expires_at,omitzero"`
+	Counters      map[string]uint64 `json:"counters,omitempty"`
 }
 
 // Origin says whose row something is.

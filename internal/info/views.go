@@ -102,6 +102,8 @@ func (v *view) nodes() []string {
 			pid = "-"
 		case n.Status != Running:
 			counts = []string{"-", "-"}
+		case n.RDMAKeysError != "":
+			rdma = "yes, with keys in software: " + n.RDMAKeysError
 		case n.RDMAError == "":
 			rdma = "yes"
 		case v.Verbose:

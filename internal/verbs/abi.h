@@ -11,12 +11,24 @@
 enum {
 	G_IBV_QPT_RC = 2,
 	G_IBV_QP_MIN_RNR_TIMER = 32768,
+	G_IBV_QPS_RTS = 3,
+	G_IBV_REREG_MR_CHANGE_TRANSLATION = 1,
+	G_IBV_REREG_MR_CHANGE_ACCESS = 4,
+	G_IBV_EVENT_QP_FATAL = 1,
+	G_IBV_EVENT_COMM_EST = 4,
+	G_IBV_EVENT_PATH_MIG_ERR = 7,
+	G_IBV_PATH_FLAG_GMP = 1,
+	G_IBV_PATH_FLAG_PRIMARY = 2,
+	G_IBV_PATH_FLAG_BIDIRECTIONAL = 40,
 	G_IBV_PORT_ACTIVE = 4,
 	G_IBV_LINK_LAYER_ETHERNET = 2,
 	G_IBV_TRANSPORT_IWARP = 1,
 	G_RDMA_PS_TCP = 262,
 	G_RDMA_OPTION_ID = 0,
 	G_RDMA_OPTION_ID_TOS = 0,
+	G_RDMA_OPTION_ID_ACK_TIMEOUT = 3,
+	G_RDMA_OPTION_IB = 1,
+	G_RDMA_OPTION_IB_PATH = 1,
 	G_RDMA_MAX_RESP_RES = 255,
 	G_RDMA_MAX_INIT_DEPTH = 255,
 	G_RDMA_CM_EVENT_ADDR_RESOLVED = 0,
@@ -55,10 +67,17 @@ struct g_ibv_context {
 	struct g_ibv_context_ops ops;
 	int cmd_fd;
 	int async_fd;
+	int num_comp_vectors;
+};
+
+struct g_ibv_async_event { /* whole */
+	uintptr_t element; /* element.qp */
+	int event_type;
 };
 
 struct g_ibv_device_attr { /* whole */
-	uint64_t pad0[12];
+	char fw_ver[64];
+	uint64_t pad0[4];
 	int pad1[3];
 	int max_qp;
 	int max_qp_wr;
@@ -122,10 +141,13 @@ struct g_ibv_qp_init_attr { /* whole */
 };
 
 struct g_ibv_qp_attr { /* whole */
-	uint64_t pad0[15];
+	int qp_state;
+	uint64_t pad0[14];
 	uint8_t pad1[8];
 	uint8_t min_rnr_timer;
-	uint8_t pad2[15];
+	uint8_t port_num;
+	uint8_t timeout;
+	uint8_t pad2[13];
 };
 
 struct g_ibv_sge { /* whole */
@@ -163,8 +185,42 @@ struct g_ibv_wc { /* whole */
 };
 
 struct g_ibv_sa_path_rec {
-	uint8_t pad0[56];
+	uint8_t dgid[16];
+	uint8_t sgid[16];
+	uint8_t dlid[2];
+	uint8_t slid[2];
+	int raw_traffic;
+	uint8_t flow_label[4];
+	uint8_t hop_limit;
+	uint8_t traffic_class;
+	int reversible;
+	uint8_t pad0[2];
+	uint8_t pkey[2];
 	uint8_t sl;
+	uint8_t mtu_selector;
+	uint8_t mtu;
+	uint8_t rate_selector;
+	uint8_t rate;
+	uint8_t packet_life_time_selector;
+	uint8_t packet_life_time;
+};
+
+struct g_ibv_path_data { /* whole */
+	uint32_t flags;
+	uint32_t pad0[3];
+	uint8_t dgid[16]; /* path.dgid */
+	uint8_t sgid[16]; /* path.sgid */
+	uint8_t dlid[2]; /* path.dlid */
+	uint8_t slid[2]; /* path.slid */
+	uint8_t flow_and_hops[4]; /* path.flowlabel_hoplimit */
+	uint8_t tclass; /* path.tclass */
+	uint8_t reversible_numpath; /* path.reversible_numpath */
+	uint8_t pkey[2]; /* path.pkey */
+	uint8_t class_and_level[2]; /* path.qosclass_sl */
+	uint8_t mtu; /* path.mtu */
+	uint8_t rate; /* path.rate */
+	uint8_t packetlifetime; /* path.packetlifetime */
+	uint8_t pad1[7];
 };
 
 struct g_rdma_event_channel {

@@ -20,6 +20,9 @@ typedef struct g_rdma_cm_id g_id;
 	X(0, void *, ibv_alloc_pd, (g_context *c), (c)) \
 	X(0, int, ibv_dealloc_pd, (void *pd), (pd)) \
 	X(0, struct g_ibv_mr *, ibv_reg_mr_iova, (void *pd, uintptr_t a, size_t n, uint64_t iova, int rights), (pd, a, n, iova, rights)) \
+	X(0, int, ibv_rereg_mr, (struct g_ibv_mr *m, int flags, void *pd, uintptr_t a, size_t n, int rights), (m, flags, pd, a, n, rights)) \
+	X(0, int, ibv_get_async_event, (g_context *c, struct g_ibv_async_event *e), (c, e)) \
+	X(0, void, ibv_ack_async_event, (struct g_ibv_async_event *e), (e)) \
 	X(0, int, ibv_dereg_mr, (struct g_ibv_mr *m), (m)) \
 	X(0, struct g_ibv_comp_channel *, ibv_create_comp_channel, (g_context *c), (c)) \
 	X(0, int, ibv_destroy_comp_channel, (struct g_ibv_comp_channel *c), (c)) \
@@ -34,6 +37,9 @@ typedef struct g_rdma_cm_id g_id;
 	X(1, int, rdma_ack_cm_event, (struct g_rdma_cm_event *e), (e)) \
 	X(1, int, rdma_create_id, (struct g_rdma_event_channel *c, g_id **id, void *user, int ps), (c, id, user, ps)) \
 	X(1, int, rdma_destroy_id, (g_id *id), (id)) \
+	X(1, int, rdma_migrate_id, (g_id *id, struct g_rdma_event_channel *c), (id, c)) \
+	X(1, int, rdma_notify, (g_id *id, int event), (id, event)) \
+	X(1, int, rdma_init_qp_attr, (g_id *id, struct g_ibv_qp_attr *a, int *mask), (id, a, mask)) \
 	X(1, int, rdma_set_option, (g_id *id, int level, int name, void *v, size_t n), (id, level, name, v, n)) \
 	X(1, int, rdma_bind_addr, (g_id *id, void *a), (id, a)) \
 	X(1, int, rdma_listen, (g_id *id, int backlog), (id, backlog)) \

@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -15,11 +16,13 @@ import (
 
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/internal/verbs/keyproof"
+	"github.com/gords/gords/internal/verbs/softdev"
 	"github.com/gords/gords/internal/verbs/verbstest"
 )
 
 func TestAddressWithNoDeviceIsUnavailable(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		for _, address := range []string{"127.0.0.1", "::1", "198.51.100.77"} {
 			if _, err := rig.Provider.Open(netip.MustParseAddr(address)); !errors.Is(err, verbs.ErrUnavailable) {
 				t.Errorf("%s: got %v, want ErrUnavailable", address, err)
@@ -29,7 +32,7 @@ func TestAddressWithNoDeviceIsUnavailable(t *testing.T) {
 }
 
 func TestPortHasOneListenerAtATime(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		first, second := newSide(t, rig.Provider, rig.A), newSide(t, rig.Provider, rig.A)
 		listener, err := first.device.Listen(port)
 		must(t, err)
@@ -48,7 +51,7 @@ func TestPortHasOneListenerAtATime(t *testing.T) {
 }
 
 func TestHandshakeCarriesPrivateDataAndRoutes(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		question := bytes.Repeat([]byte("?"), verbs.MaxRequestData)
 		a, b, seen, replies := request(t, rig, question)
 		must(t, b.Accept(patiently(t), []byte("answer")))
@@ -62,6 +65,9 @@ func TestHandshakeCarriesPrivateDataAndRoutes(t *testing.T) {
 			x.LocalGID != y.RemoteGID || x.RemoteGID != y.LocalGID || x.RemoteQP != b.Number() || y.RemoteQP != a.Number() {
 			t.Errorf("the routes disagree:\n%+v\n%+v", x, y)
 		}
+		if roce := x.LocalGID.Unmap() == rig.A; roce && (x.AckTimeout != verbs.RoCEAckTimeout || y.AckTimeout != x.AckTimeout) {
+			t.Errorf("the ends resend after %v and %v, want %v", x.AckTimeout, y.AckTimeout, verbs.RoCEAckTimeout)
+		}
 	})
 }
 
@@ -74,7 +80,7 @@ func wantRejection(t *testing.T, err error, reason int, data []byte) {
 }
 
 func TestRejectionCarriesItsData(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		_, b, _, replies := request(t, rig, []byte{1})
 		data := bytes.Repeat([]byte("n"), verbs.MaxRejectData)
 		must(t, b.Reject(data))
@@ -83,7 +89,7 @@ func TestRejectionCarriesItsData(t *testing.T) {
 }
 
 func TestClosingAnUnansweredRequestRejectsIt(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		_, b, _, replies := request(t, rig, []byte{1})
 		must(t, b.Close())
 		b.Endpoint = nil
@@ -92,7 +98,7 @@ func TestClosingAnUnansweredRequestRejectsIt(t *testing.T) {
 }
 
 func TestAbandonedAcceptClosesWithoutWaitingForRetries(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		_, b, _, replies := request(t, rig, []byte{1})
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()
@@ -111,7 +117,7 @@ func TestAbandonedAcceptClosesWithoutWaitingForRetries(t *testing.T) {
 }
 
 func TestPortWithNoListenerRejects(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a := newSide(t, rig.Provider, rig.A)
 		endpoint, err := a.device.Resolve(patiently(t), netip.AddrPortFrom(rig.B, port), 8)
 		a.adopt(t, endpoint, err)
@@ -121,7 +127,7 @@ func TestPortWithNoListenerRejects(t *testing.T) {
 }
 
 func TestSendsWaitForReceivesAndKeepTheirOrder(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := connect(t, rig)
 		copy(a.memory, "abc")
 		must(t, a.PostSend([]verbs.Work{a.send(1, 1, 0), a.send(2, 2, verbs.Solicited), a.send(3, 3, verbs.Signaled)}))
@@ -137,7 +143,7 @@ func TestSendsWaitForReceivesAndKeepTheirOrder(t *testing.T) {
 }
 
 func TestFullSendQueueRefusesPosts(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a, _ := connect(t, rig)
 		for i := range 100 * slots {
 			if err := a.PostSend([]verbs.Work{a.send(0, 1, 0)}); err != nil {
@@ -152,7 +158,7 @@ func TestFullSendQueueRefusesPosts(t *testing.T) {
 }
 
 func TestArmingYieldsOneEvent(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := connect(t, rig)
 		fd := b.channel.Descriptor()
 		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err != nil || flags&unix.FD_CLOEXEC == 0 {
@@ -206,14 +212,18 @@ func TestRegionOpensExactlyItsBytesAndRights(t *testing.T) {
 		"closed":           {verbs.OpRead, all, start, true, verbs.RemoteAccess},
 	} {
 		t.Run(name, func(t *testing.T) {
-			verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+			verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 				a, b := connect(t, rig)
 				remote := mapMemory(t)[start:][:size]
 				copy(remote, bytes.Repeat([]byte("r"), size))
-				region, err := b.device.Register(remote, start, c.access)
+				var base uint64
+				if rig.Quirks.LargePages || rig.Quirks.IgnoresIOVA {
+					base = verbs.Address(remote) - start // such a device is right only at the real address
+				}
+				region, err := b.device.Register(remote, base+start, c.access)
 				must(t, err)
 				work := a.send(1, size, verbs.Signaled)
-				work.Op, work.RemoteKey, work.RemoteAddr = c.op, region.RemoteKey(), c.address
+				work.Op, work.RemoteKey, work.RemoteAddr = c.op, region.RemoteKey(), base+c.address
 				if c.closed {
 					must(t, region.Close())
 				} else {
@@ -231,7 +241,7 @@ func TestRegionOpensExactlyItsBytesAndRights(t *testing.T) {
 }
 
 func TestBadRegistrationIsInvalid(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a := newSide(t, rig.Provider, rig.A)
 		if _, err := a.device.Register(a.memory[8:], 0, verbs.RemoteRead); !errors.Is(err, unix.EINVAL) {
 			t.Errorf("iova at another offset in its page: got %v", err)
@@ -243,7 +253,7 @@ func TestBadRegistrationIsInvalid(t *testing.T) {
 }
 
 func TestFailureIsReportedUnsignaledAndFlushesTheRest(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := connect(t, rig)
 		a.await(t, 1)
 		b.await(t, 1)
@@ -257,7 +267,7 @@ func TestFailureIsReportedUnsignaledAndFlushesTheRest(t *testing.T) {
 }
 
 func TestDisconnectFlushesBothEndsAndWakesThem(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := connect(t, rig)
 		for _, s := range []*side{a, b} {
 			s.await(t, 2)
@@ -277,7 +287,7 @@ func TestDisconnectFlushesBothEndsAndWakesThem(t *testing.T) {
 }
 
 func TestClosingWithWorkPendingDisconnects(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := connect(t, rig)
 		a.await(t, slots)
 		must(t, a.PostSend([]verbs.Work{a.send(1, 1, verbs.Signaled)}))
@@ -285,4 +295,53 @@ func TestClosingWithWorkPendingDisconnects(t *testing.T) {
 		a.Endpoint = nil
 		testnet.WaitFor(t, "the peer to notice", func() bool { return errors.Is(b.Err(), verbs.ErrDisconnected) })
 	})
+}
+
+func TestParkedKeyOpensNothing(t *testing.T) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
+		a, b := connect(t, rig)
+		remote := mapMemory(t)
+		region, err := b.device.Register(remote, verbs.Address(remote), verbs.RemoteRead)
+		keep(t, region, err)
+		work := a.send(1, 1, verbs.Signaled)
+		work.Op, work.RemoteKey, work.RemoteAddr = verbs.OpRead, region.RemoteKey(), verbs.Address(remote)
+		if err := region.Park(remote[:4096]); err != nil {
+			if !errors.Is(err, unix.EOPNOTSUPP) {
+				t.Errorf("got %v, want success or EOPNOTSUPP", err)
+			}
+			return
+		}
+		must(t, a.PostSend([]verbs.Work{work}))
+		expect(t, a.sendCQ, 1, verbs.RemoteAccess)
+	})
+}
+
+func TestProofTellsSafeDevicesFromOthers(t *testing.T) {
+	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
+		result, err := keyproof.Run(t.Context(), newSide(t, rig.Provider, rig.A).device, rig.A)
+		if unsafe := rig.Quirks.LargePages || rig.Quirks.IgnoresIOVA; unsafe != errors.Is(err, keyproof.ErrUnsafe) || !unsafe && err != nil {
+			t.Errorf("got %v", err)
+		}
+		if rig.Quirks.ReissuesKeys && !result.ReissuesKeys {
+			t.Error("the reuse of keys went unnoticed")
+		}
+	})
+}
+
+func TestProofOfAnUnsafeDeviceDoesNoHarm(t *testing.T) {
+	for want, quirks := range map[string]softdev.Quirks{
+		"went to the wrong memory":        {LargePages: true},
+		"refused a read":                  {IgnoresIOVA: true},
+		"cannot be made to hold one back": {ReissuesKeys: true, CannotPark: true},
+		"mlx4_core":                       {Driver: "mlx4_core"},
+		"vmw_pvrdma":                      {Driver: "vmw_pvrdma"},
+	} {
+		fabric, address := verbstest.NewFabric(t), netip.MustParseAddr("192.0.2.1")
+		adapter := fabric.Attach(address)
+		adapter.SetQuirks(quirks)
+		_, err := keyproof.Run(t.Context(), newSide(t, fabric, address).device, address)
+		if !errors.Is(err, keyproof.ErrUnsafe) || !strings.Contains(err.Error(), want) || adapter.Stats().StrayWrites != 0 {
+			t.Errorf("got %v and %d stray writes, want %q", err, adapter.Stats().StrayWrites, want)
+		}
+	}
 }

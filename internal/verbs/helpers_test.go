@@ -2,6 +2,7 @@ package verbs_test
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net/netip"
 	"testing"
@@ -47,6 +48,7 @@ type side struct {
 	verbs.Endpoint
 	verbs.QP
 	device         verbs.Device
+	listener       verbs.Listener
 	channel        verbs.Channel
 	sendCQ, recvCQ verbs.CQ
 	memory         []byte
@@ -67,7 +69,7 @@ func newSide(t *testing.T, provider verbs.Provider, address netip.Addr) *side {
 	var err error
 	s.device, err = provider.Open(address)
 	keep(t, s.device, err)
-	s.channel, err = s.device.NewChannel()
+	s.channel, err = s.device.NewChannel(s.device.Attributes().Vectors - 1)
 	keep(t, s.channel, err)
 	s.sendCQ, err = s.channel.NewCQ(slots)
 	keep(t, s.sendCQ, err)
@@ -104,6 +106,7 @@ func request(t *testing.T, rig verbstest.Rig, data []byte) (a, b *side, seen []b
 	a, b = newSide(t, rig.Provider, rig.A), newSide(t, rig.Provider, rig.B)
 	listener, err := b.device.Listen(port)
 	keep(t, listener, err)
+	b.listener = listener
 	ctx := patiently(t)
 	endpoint, err := a.device.Resolve(ctx, netip.AddrPortFrom(rig.B, port), 0)
 	a.adopt(t, endpoint, err)
@@ -153,4 +156,48 @@ func expect(t *testing.T, cq verbs.CQ, id uint64, status verbs.Status) verbs.Com
 		t.Fatalf("request %d ended with %q, want %d with %q", got[0].ID, got[0].Status, id, status)
 	}
 	return got[0]
+}
+
+// redial replaces the connection of two sides, through the same listener. That
+// refuses requests for a moment after a failover, so it tries again, as a node does.
+func redial(t *testing.T, rig verbstest.Rig, a, b *side, tos uint8) {
+	t.Helper()
+	testnet.WaitFor(t, "a new connection", func() bool {
+		err := tryRedial(t, rig, a, b, tos)
+		if err != nil {
+			t.Log(err)
+		}
+		return err == nil
+	})
+}
+
+func tryRedial(t *testing.T, rig verbstest.Rig, a, b *side, tos uint8) (err error) {
+	for _, s := range []*side{a, b} {
+		if s.Endpoint != nil {
+			must(t, s.Close())
+			s.Endpoint = nil
+		}
+	}
+	createQP := func(s *side) (err error) {
+		s.QP, err = s.CreateQP(verbs.QPConfig{SendCQ: s.sendCQ, RecvCQ: s.recvCQ, SendSlots: slots, RecvSlots: slots})
+		return err
+	}
+	ctx, cancel := context.WithCancel(patiently(t))
+	defer cancel()
+	if a.Endpoint, err = a.device.Resolve(ctx, netip.AddrPortFrom(rig.B, port), tos); err != nil {
+		return err
+	}
+	must(t, createQP(a))
+	accepted := make(chan error, 1)
+	go func() {
+		var err error
+		if b.Endpoint, _, err = b.listener.Next(ctx); err == nil {
+			err = errors.Join(createQP(b), b.Accept(ctx, []byte{1}))
+		}
+		accepted <- err
+	}()
+	if _, err = a.Connect(ctx, []byte{1}); err != nil {
+		cancel()
+	}
+	return errors.Join(err, <-accepted)
 }

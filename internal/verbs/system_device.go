@@ -9,7 +9,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"sync"
+	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,11 +28,22 @@ type device struct {
 	local      netip.Addr
 	attributes Attributes
 	context    *C.g_context
+	shared     *sharedContext
 	pd         unsafe.Pointer
+	ethernet   bool
+	// setsLevel says that the service level of a route follows the type of
+	// service. On Ethernet the interface's own mapping decides.
+	setsLevel bool
 	// anchor is bound to the address. It keeps librdmacm's context alive, and
 	// hears of the device's removal.
-	anchor *C.g_id
-	cm     *manager
+	anchor *manager
+
+	events  chan Event
+	removed chan struct{}
+	gone    atomic.Bool // the adapter itself, and not only the address
+
+	mu        sync.Mutex            // guards the closing of removed, and endpoints
+	endpoints map[*endpoint]uintptr // with the addresses of their queue pairs
 }
 
 func (system) Open(local netip.Addr) (_ Device, err error) {
@@ -43,8 +58,8 @@ func (system) Open(local netip.Addr) (_ Device, err error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &device{local: local}
-	if d.cm, err = newManager(); err != nil {
+	d := &device{local: local, events: make(chan Event, 16), removed: make(chan struct{}), endpoints: map[*endpoint]uintptr{}}
+	if d.anchor, err = newManager(); err != nil {
 		return nil, err
 	}
 	defer func() {
@@ -52,17 +67,23 @@ func (system) Open(local netip.Addr) (_ Device, err error) {
 			_ = d.Close()
 		}
 	}()
-	d.anchor, err = d.cm.bind(netip.AddrPortFrom(local, 0))
-	if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.EADDRNOTAVAIL) || err == nil && d.anchor.verbs == nil {
+	d.anchor.id, err = d.anchor.bind(netip.AddrPortFrom(local, 0))
+	if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.EADDRNOTAVAIL) || err == nil && d.anchor.id.verbs == nil {
 		return nil, fmt.Errorf("%w: %v is on none of the RDMA devices %v; "+
 			"use an address of an interface that \"rdma link\" lists", ErrUnavailable, local, names)
 	}
 	if err != nil {
 		return nil, err
 	}
-	d.context = d.anchor.verbs
-	contexts.hold(d.context)
-	return d, d.setUp()
+	d.context = d.anchor.id.verbs
+	if d.shared, err = joinContext(d); err != nil {
+		return nil, err
+	}
+	if err := d.setUp(); err != nil {
+		return nil, err
+	}
+	d.anchor.serve(d.handle)
+	return d, nil
 }
 
 func (d *device) setUp() error {
@@ -74,7 +95,19 @@ func (d *device) setUp() error {
 	if err != nil {
 		return err
 	}
-	d.attributes = Attributes{Name: name, MaxWork: int(min(attr.max_qp_wr, attr.max_cqe)), MaxRegions: int(attr.max_mr)}
+	d.attributes = Attributes{
+		Name: name, Firmware: C.GoString(&attr.fw_ver[0]), Vectors: max(int(d.context.num_comp_vectors), 1),
+		MaxWork: int(min(attr.max_qp_wr, attr.max_cqe)), MaxRegions: int(attr.max_mr),
+	}
+	if driver, err := os.Readlink("/sys/class/infiniband/" + name + "/device/driver"); err == nil {
+		d.attributes.Driver = filepath.Base(driver)
+	}
+	var port C.struct_g_ibv_port_attr
+	if result, errno := C.g_ibv_query_port(d.context, d.anchor.id.port_num, &port); result != 0 {
+		return check("ibv_query_port", result, errno)
+	}
+	d.ethernet = port.link_layer == C.G_IBV_LINK_LAYER_ETHERNET
+	d.setsLevel = !d.ethernet
 	pd, errno := C.g_ibv_alloc_pd(d.context)
 	if pd == nil {
 		return failure("ibv_alloc_pd", errno)
@@ -89,62 +122,115 @@ func (d *device) Attributes() Attributes {
 	return attributes
 }
 
-func (d *device) Removed() <-chan struct{} { return d.cm.removed }
+func (d *device) Removed() <-chan struct{} { return d.removed }
+func (d *device) Events() <-chan Event     { return d.events }
+
+func (d *device) report(e Event) {
+	select {
+	case d.events <- e:
+	default:
+	}
+}
+
+// passToEndpoint hands an event to the endpoint of a queue pair, if that is ours.
+func (d *device) passToEndpoint(qp uintptr, e Event) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for endpoint, own := range d.endpoints {
+		if own == qp {
+			endpoint.handleQPEvent(e)
+		}
+	}
+}
+
+// handle takes the anchor's events. Listeners and endpoints get their own.
+func (d *device) handle(e event) {
+	switch e.kind {
+	case C.G_RDMA_CM_EVENT_DEVICE_REMOVAL:
+		d.lose(true)
+	case C.G_RDMA_CM_EVENT_ADDR_CHANGE:
+		d.renew(func() error {
+			next, err := d.bindHere(d.anchor, 0)
+			if err == nil {
+				d.anchor.replaceID(next)
+			}
+			return err
+		})
+	}
+}
+
+// bindHere binds a new identifier to the address, if that is still on this device.
+func (d *device) bindHere(m *manager, port uint16) (*C.g_id, error) {
+	id, err := m.bind(netip.AddrPortFrom(d.local, port))
+	if err == nil && id.verbs != d.context {
+		C.g_rdma_destroy_id(id)
+		return nil, ErrRemoved
+	}
+	return id, err
+}
+
+// renew binds again after a bond has failed over. The protection domain and its
+// keys stay, unless the address has moved to another device.
+func (d *device) renew(bind func() error) {
+	// The kernel updates the table of GIDs some time after it has told us.
+	const attempts, pause = 10, 100 * time.Millisecond
+	for range attempts {
+		if bind() == nil {
+			return
+		}
+		time.Sleep(pause)
+	}
+	d.lose(false)
+}
+
+func (d *device) isLost() bool {
+	select {
+	case <-d.removed:
+		return true
+	default:
+		return false
+	}
+}
+
+func (d *device) lose(gone bool) {
+	if gone {
+		d.gone.Store(true)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.isLost() {
+		return
+	}
+	close(d.removed)
+	for endpoint := range d.endpoints {
+		endpoint.endSoon(ErrRemoved)
+	}
+}
+
+func (d *device) newManager() (*manager, error) {
+	if d.isLost() {
+		return nil, ErrRemoved
+	}
+	return newManager()
+}
 
 func (d *device) Close() (err error) {
-	d.cm.stop()
+	d.anchor.stop()
+	for d.anchor.takeEvent(func(e event) {
+		if e.kind == C.G_RDMA_CM_EVENT_DEVICE_REMOVAL {
+			d.gone.Store(true)
+		}
+	}) {
+	}
 	if d.pd != nil {
 		result, errno := C.g_ibv_dealloc_pd(d.pd)
 		err = check("ibv_dealloc_pd", result, errno)
 	}
-	if d.context != nil {
-		contexts.release(d.context, d.cm.deviceGone)
+	if d.shared != nil {
+		d.shared.leave(d, d.gone.Load())
 	}
-	if d.anchor != nil {
-		C.g_rdma_destroy_id(d.anchor)
-	}
-	d.cm.close()
+	d.anchor.close()
 	return err
-}
-
-// contextUsers counts the devices that share each of librdmacm's contexts.
-type contextUsers struct {
-	mu    sync.Mutex
-	count map[*C.g_context]int
-}
-
-var contexts = contextUsers{count: map[*C.g_context]int{}}
-
-func (u *contextUsers) hold(context *C.g_context) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.count[context]++
-}
-
-// release lets go of a context, which the caller's anchor still keeps alive.
-//
-// The kernel finishes removing some devices, Soft-RoCE among them, only when
-// their last descriptor closes, and librdmacm closes a context only once it has
-// seen another device. So the last user of a removed device puts /dev/null in
-// the place of its descriptors, whose numbers remain librdmacm's to close.
-func (u *contextUsers) release(context *C.g_context, removed bool) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if u.count[context]--; u.count[context] > 0 {
-		return
-	}
-	delete(u.count, context)
-	if !removed {
-		return
-	}
-	null, err := unix.Open("/dev/null", unix.O_RDWR|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return
-	}
-	defer unix.Close(null)
-	for _, fd := range []C.int{context.cmd_fd, context.async_fd} {
-		_ = unix.Dup3(null, int(fd), unix.O_CLOEXEC)
-	}
 }
 
 type region struct {
@@ -162,6 +248,15 @@ func (d *device) Register(buf []byte, iova uint64, access Access) (Region, error
 
 func (r *region) LocalKey() uint32  { return r.localKey }
 func (r *region) RemoteKey() uint32 { return r.remoteKey }
+
+func (r *region) Park(page []byte) error {
+	const change = C.G_IBV_REREG_MR_CHANGE_TRANSLATION | C.G_IBV_REREG_MR_CHANGE_ACCESS
+	if result, errno := C.g_ibv_rereg_mr(r.mr, change, nil, C.uintptr_t(Address(page)), C.size_t(len(page)), 0); result != 0 {
+		return failure("ibv_rereg_mr", errno)
+	}
+	r.localKey, r.remoteKey = uint32(r.mr.lkey), uint32(r.mr.rkey)
+	return nil
+}
 
 func (r *region) Close() error {
 	result, errno := C.g_ibv_dereg_mr(r.mr)

@@ -11,14 +11,14 @@ import "C"
 import (
 	"context"
 	"fmt"
-	"net/netip"
+	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
 const (
-	resolveMilliseconds = 5000
 	// retries is the most that a queue pair can be told. For a receiver that
 	// is not ready it means no limit.
 	retries = 7
@@ -28,30 +28,46 @@ const (
 )
 
 type endpoint struct {
+	*manager
 	device *device
-	id     *C.g_id
 	events chan event // has room for all that one handshake yields
+	err    atomic.Pointer[error]
+	// chores are calls made for those who must not wait for the device. They
+	// start under the device's lock, while it tracks the endpoint.
+	chores sync.WaitGroup
 
 	// Guarded by the manager's lock.
 	qp       *queuePair
 	remoteQP uint32
 	accepted bool // our reply has left
-	err      error
 }
 
-// newEndpoint needs the manager's lock.
-func (d *device) newEndpoint(id *C.g_id) *endpoint {
-	e := &endpoint{device: d, id: id, events: make(chan event, 8)}
-	d.cm.endpoints[id] = e
+// newEndpoint takes over a manager that has its identifier.
+func (d *device) newEndpoint(m *manager, remoteQP uint32) *endpoint {
+	e := &endpoint{manager: m, device: d, events: make(chan event, 8), remoteQP: remoteQP}
+	d.track(e, 0)
+	m.serve(e.handle)
 	return e
 }
 
+func (d *device) track(e *endpoint, qp uintptr) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.endpoints[e] = qp
+}
+
+func (d *device) forget(e *endpoint) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.endpoints, e)
+}
+
 // handle needs the manager's lock.
-func (e *endpoint) handle(ev event, remoteQP uint32) {
+func (e *endpoint) handle(ev event) {
 	switch ev.kind {
 	case C.G_RDMA_CM_EVENT_ESTABLISHED:
 		if e.remoteQP == 0 {
-			e.remoteQP = remoteQP
+			e.remoteQP = ev.remoteQP
 		}
 		if e.id.qp != nil {
 			// A failure costs only speed, and only under overload.
@@ -59,6 +75,12 @@ func (e *endpoint) handle(ev event, remoteQP uint32) {
 		}
 	case C.G_RDMA_CM_EVENT_DISCONNECTED, C.G_RDMA_CM_EVENT_REJECTED:
 		e.end(ErrDisconnected)
+	case C.G_RDMA_CM_EVENT_ADDR_CHANGE, C.G_RDMA_CM_EVENT_UNREACHABLE:
+		// On an established connection the latter says that the next hop has a new
+		// hardware address. The queue pair would go on using the old one.
+		e.end(ErrRerouted)
+	case C.G_RDMA_CM_EVENT_DEVICE_REMOVAL:
+		e.device.lose(true)
 	}
 	select {
 	case e.events <- ev:
@@ -66,12 +88,28 @@ func (e *endpoint) handle(ev event, remoteQP uint32) {
 	}
 }
 
+// handleQPEvent needs the device's lock.
+func (e *endpoint) handleQPEvent(ev Event) {
+	if ev != C.G_IBV_EVENT_COMM_EST {
+		e.endSoon(ev)
+		return
+	}
+	// Data has overtaken the last message of the handshake, which may be lost.
+	e.chores.Go(func() {
+		_ = e.locked(func() error { C.g_rdma_notify(e.id, C.G_IBV_EVENT_COMM_EST); return nil })
+	})
+}
+
 // end needs the manager's lock.
 func (e *endpoint) end(cause error) {
-	if e.err == nil {
-		e.err = cause
-	}
+	e.err.CompareAndSwap(nil, &cause)
 	e.disconnect()
+}
+
+// endSoon needs the device's lock.
+func (e *endpoint) endSoon(cause error) {
+	e.err.CompareAndSwap(nil, &cause)
+	e.chores.Go(e.Disconnect)
 }
 
 // disconnect needs the manager's lock. It stops the queue pair even where
@@ -80,12 +118,6 @@ func (e *endpoint) disconnect() {
 	if e.id.qp != nil {
 		C.g_rdma_disconnect(e.id)
 	}
-}
-
-func (e *endpoint) locked(call func() error) error {
-	e.device.cm.mu.Lock()
-	defer e.device.cm.mu.Unlock()
-	return call()
 }
 
 // step makes a call, and waits for the event that means its success.
@@ -103,7 +135,7 @@ func (e *endpoint) step(ctx context.Context, name string, want C.int, call func(
 			return nil, ev.failure(name)
 		}
 		return ev.data, nil
-	case <-e.device.cm.removed:
+	case <-e.device.removed:
 		return nil, ErrRemoved
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
@@ -116,77 +148,14 @@ func (ev event) failure(call string) error {
 		return &RejectError{Reason: ev.status, Data: ev.data}
 	case ev.kind == C.G_RDMA_CM_EVENT_DISCONNECTED:
 		return ErrDisconnected
+	case ev.kind == C.G_RDMA_CM_EVENT_ADDR_CHANGE:
+		return ErrRerouted
+	case ev.kind == C.G_RDMA_CM_EVENT_DEVICE_REMOVAL:
+		return ErrRemoved
 	case ev.status < 0:
 		return failure(call, unix.Errno(-ev.status))
 	}
 	return fmt.Errorf("%s: rdma_cm event %d with status %d: %w", call, ev.kind, ev.status, unix.EHOSTUNREACH)
-}
-
-func (d *device) Resolve(ctx context.Context, peer netip.AddrPort, tos uint8) (Endpoint, error) {
-	source, err := encodeSockaddr(netip.AddrPortFrom(d.local, 0))
-	if err != nil {
-		return nil, err
-	}
-	destination, err := encodeSockaddr(peer)
-	if err != nil {
-		return nil, err
-	}
-	d.cm.mu.Lock()
-	id, err := d.cm.newID()
-	if err != nil {
-		d.cm.mu.Unlock()
-		return nil, err
-	}
-	e := d.newEndpoint(id)
-	d.cm.mu.Unlock()
-	if err := e.resolve(ctx, source, destination, tos); err != nil {
-		_ = e.Close()
-		return nil, err
-	}
-	return e, nil
-}
-
-func (e *endpoint) resolve(ctx context.Context, source, destination *sockaddr, tos uint8) error {
-	// Type 0 is left unset, so that the port's configured default applies.
-	if tos != 0 {
-		err := e.locked(func() error {
-			result, errno := C.g_rdma_set_option(e.id, C.G_RDMA_OPTION_ID, C.G_RDMA_OPTION_ID_TOS, unsafe.Pointer(&tos), 1)
-			return check("rdma_set_option", result, errno)
-		})
-		if err != nil {
-			return err
-		}
-	}
-	_, err := e.step(ctx, "rdma_resolve_addr", C.G_RDMA_CM_EVENT_ADDR_RESOLVED, func() (C.int, error) {
-		result, errno := C.g_rdma_resolve_addr(e.id, unsafe.Pointer(source), unsafe.Pointer(destination), resolveMilliseconds)
-		return result, errno
-	})
-	if err != nil {
-		return err
-	}
-	_, err = e.step(ctx, "rdma_resolve_route", C.G_RDMA_CM_EVENT_ROUTE_RESOLVED, func() (C.int, error) {
-		result, errno := C.g_rdma_resolve_route(e.id, resolveMilliseconds)
-		return result, errno
-	})
-	return err
-}
-
-func (e *endpoint) Route() Route {
-	e.device.cm.mu.Lock()
-	defer e.device.cm.mu.Unlock()
-	zone := e.device.local.Zone()
-	route := Route{
-		Local:     (*sockaddr)(unsafe.Pointer(&e.id.src)).decode(zone),
-		Remote:    (*sockaddr)(unsafe.Pointer(&e.id.dst)).decode(zone),
-		LocalGID:  netip.AddrFrom16(*(*[16]byte)(unsafe.Pointer(&e.id.sgid))),
-		RemoteGID: netip.AddrFrom16(*(*[16]byte)(unsafe.Pointer(&e.id.dgid))),
-		Port:      uint8(e.id.port_num),
-		RemoteQP:  e.remoteQP,
-	}
-	if e.id.path_rec != nil {
-		route.ServiceLevel = uint8(e.id.path_rec.sl)
-	}
-	return route
 }
 
 // parameters offers as many concurrent reads as the device and the peer allow.
@@ -209,6 +178,7 @@ func (e *endpoint) Connect(ctx context.Context, data []byte) ([]byte, error) {
 }
 
 func (e *endpoint) Accept(ctx context.Context, data []byte) error {
+	e.setAckTimeout()
 	param := parameters(data)
 	defer C.free(param.private_data)
 	_, err := e.step(ctx, "rdma_accept", C.G_RDMA_CM_EVENT_ESTABLISHED, func() (C.int, error) {
@@ -231,23 +201,24 @@ func (e *endpoint) Reject(data []byte) error {
 	})
 }
 
-func (e *endpoint) Disconnect() {
-	e.device.cm.mu.Lock()
-	defer e.device.cm.mu.Unlock()
-	e.disconnect()
+func (e *endpoint) Disconnect() { _ = e.locked(func() error { e.disconnect(); return nil }) }
+
+func (e *endpoint) Err() error {
+	if err := e.err.Load(); err != nil {
+		return *err
+	}
+	return nil
 }
 
-func (e *endpoint) Err() error { return e.locked(func() error { return e.err }) }
-
 func (e *endpoint) Close() error {
-	return e.locked(func() error {
-		delete(e.device.cm.endpoints, e.id)
-		if e.qp != nil {
-			e.disconnect()
-			C.g_rdma_destroy_qp(e.id)
-			e.qp.free()
-		}
-		result, errno := C.g_rdma_destroy_id(e.id)
-		return check("rdma_destroy_id", result, errno)
-	})
+	e.stop()
+	e.device.forget(e)
+	e.chores.Wait()
+	if e.qp != nil {
+		e.disconnect()
+		C.g_rdma_destroy_qp(e.id)
+		e.qp.free()
+	}
+	e.close()
+	return nil
 }

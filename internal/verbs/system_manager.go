@@ -6,38 +6,72 @@ package verbs
 import "C"
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"sync"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// manager is an rdma_cm event channel and the goroutine that reads it.
-type manager struct {
-	channel *C.struct_g_rdma_event_channel
-	file    *os.File // a duplicate of the channel's descriptor, on Go's poller
-	done    chan struct{}
-	removed chan struct{}
+// watch is a goroutine that reads the events of one descriptor.
+type watch struct {
+	file *os.File
+	done sync.WaitGroup
+}
 
-	// mu guards the fields below, and is held for every call on an identifier,
-	// because taking an event changes the identifier and its queue pair.
-	mu         sync.Mutex
-	endpoints  map[*C.g_id]*endpoint
-	listeners  map[*C.g_id]*listener
-	lost       bool // removed is closed
-	deviceGone bool // and not for a mere change of address
+// newWatch takes over fd, unless it fails.
+func newWatch(fd int) (*watch, error) {
+	if err := unix.SetNonblock(fd, true); err != nil {
+		return nil, fmt.Errorf("watch for RDMA events: %w", err)
+	}
+	return &watch{file: os.NewFile(uintptr(fd), "RDMA events")}, nil
+}
+
+// start calls take whenever there may be an event, until it reports that there was none.
+func (w *watch) start(take func() bool) {
+	w.done.Go(func() {
+		raw, err := w.file.SyscallConn()
+		if err != nil {
+			return
+		}
+		_ = raw.Read(func(uintptr) bool {
+			for take() {
+			}
+			return false // until the deadline
+		})
+	})
+}
+
+// stop ends the goroutine, and leaves the descriptor open.
+func (w *watch) stop() {
+	_ = w.file.SetReadDeadline(time.Unix(1, 0))
+	w.done.Wait()
+}
+
+// manager is an rdma_cm event channel, with one identifier on it.
+//
+// Identifiers do not share channels, because taking an event may change the
+// identifier and command the device to change its queue pair. So no other call on
+// the identifier may run meanwhile, and no other event can be taken.
+type manager struct {
+	*watch
+	channel *C.struct_g_rdma_event_channel
+
+	mu sync.Mutex // held for every call on id, and while an event is handled
+	id *C.g_id
 }
 
 // event is the part of an rdma_cm event that outlives its acknowledgement.
 type event struct {
-	kind   C.int
-	status int
-	data   []byte
+	id       *C.g_id
+	kind     C.int
+	status   int
+	data     []byte
+	remoteQP uint32
 }
 
 func newManager() (*manager, error) {
@@ -45,91 +79,46 @@ func newManager() (*manager, error) {
 	if err != nil {
 		return nil, err
 	}
-	fd := -1
-	if err = unix.SetNonblock(int(channel.fd), true); err == nil {
-		fd, err = unix.FcntlInt(uintptr(channel.fd), unix.F_DUPFD_CLOEXEC, 0)
-	}
+	w, err := newWatch(int(channel.fd))
 	if err != nil {
 		C.g_rdma_destroy_event_channel(channel)
-		return nil, fmt.Errorf("watch rdma_cm: %w", err)
+		return nil, err
 	}
-	m := &manager{
-		channel: channel, file: os.NewFile(uintptr(fd), "rdma_cm"),
-		done: make(chan struct{}), removed: make(chan struct{}),
-		endpoints: map[*C.g_id]*endpoint{}, listeners: map[*C.g_id]*listener{},
-	}
-	go m.run()
-	return m, nil
+	return &manager{watch: w, channel: channel}, nil
 }
 
-func (m *manager) run() {
-	defer close(m.done)
-	raw, err := m.file.SyscallConn()
-	if err != nil {
-		return
-	}
-	_ = raw.Read(func(uintptr) bool {
-		for m.takeEvent() {
-		}
-		return false // until the file is closed
-	})
-}
-
-// stop ends the goroutine, and takes the events that it has not seen.
-func (m *manager) stop() {
-	_ = m.file.Close()
-	<-m.done
-	for m.takeEvent() {
-	}
-}
-
-func (m *manager) close() { C.g_rdma_destroy_event_channel(m.channel) }
+// serve passes each event to handle, with mu held.
+func (m *manager) serve(handle func(event)) { m.start(func() bool { return m.takeEvent(handle) }) }
 
 // takeEvent reports whether there may be more events.
-func (m *manager) takeEvent() bool {
+func (m *manager) takeEvent(handle func(event)) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	var raw *C.struct_g_rdma_cm_event
 	if result, errno := C.g_rdma_get_cm_event(m.channel, &raw); result != 0 {
 		return errors.Is(errno, unix.EINTR)
 	}
-	id, listenID, param := raw.id, raw.listen_id, raw.conn
-	e := event{kind: raw.event, status: int(raw.status)}
+	param := raw.conn
+	e := event{id: raw.id, kind: raw.event, status: int(raw.status), remoteQP: uint32(param.qp_num)}
 	if param.private_data != nil {
 		e.data = C.GoBytes(param.private_data, C.int(param.private_data_len))
 	}
 	C.g_rdma_ack_cm_event(raw)
-
-	switch e.kind {
-	case C.G_RDMA_CM_EVENT_CONNECT_REQUEST:
-		m.listeners[listenID].enqueue(id, e.data, uint32(param.qp_num))
-	case C.G_RDMA_CM_EVENT_DEVICE_REMOVAL, C.G_RDMA_CM_EVENT_ADDR_CHANGE:
-		m.deviceGone = m.deviceGone || e.kind == C.G_RDMA_CM_EVENT_DEVICE_REMOVAL
-		m.lose()
-	default:
-		if endpoint := m.endpoints[id]; endpoint != nil {
-			endpoint.handle(e, uint32(param.qp_num))
-		}
-	}
+	handle(e)
 	return true
 }
 
-func (m *manager) lose() {
-	if m.lost {
-		return
+// locked makes a call on the identifier, unless that is gone.
+func (m *manager) locked(call func() error) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.id == nil {
+		return os.ErrClosed
 	}
-	m.lost = true
-	close(m.removed)
-	for _, endpoint := range m.endpoints {
-		endpoint.end(ErrRemoved)
-	}
+	return call()
 }
 
-// newID needs mu.
 func (m *manager) newID() (id *C.g_id, err error) {
-	if m.lost {
-		return nil, ErrRemoved
-	}
 	result, errno := C.g_rdma_create_id(m.channel, &id, nil, C.G_RDMA_PS_TCP)
 	return id, check("rdma_create_id", result, errno)
 }
@@ -139,8 +128,6 @@ func (m *manager) bind(local netip.AddrPort) (*C.g_id, error) {
 	if err != nil {
 		return nil, err
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
 	id, err := m.newID()
 	if err != nil {
 		return nil, err
@@ -152,66 +139,20 @@ func (m *manager) bind(local netip.AddrPort) (*C.g_id, error) {
 	return id, nil
 }
 
-// backlog is how many requests wait for [Listener.Next] before more are refused.
-const backlog = 1024
-
-type listener struct {
-	device   *device
-	id       *C.g_id
-	requests chan request
-}
-
-type request struct {
-	endpoint *endpoint
-	data     []byte
-}
-
-func (d *device) Listen(port uint16) (Listener, error) {
-	id, err := d.cm.bind(netip.AddrPortFrom(d.local, port))
-	if err != nil {
-		return nil, err
+// replaceID destroys the identifier. It needs mu.
+func (m *manager) replaceID(next *C.g_id) {
+	if m.id != nil {
+		C.g_rdma_destroy_id(m.id)
 	}
-	d.cm.mu.Lock()
-	defer d.cm.mu.Unlock()
-	if result, errno := C.g_rdma_listen(id, backlog); result != 0 {
-		C.g_rdma_destroy_id(id)
-		return nil, failure("rdma_listen", errno)
-	}
-	l := &listener{d, id, make(chan request, backlog)}
-	d.cm.listeners[id] = l
-	return l, nil
+	m.id = next
 }
 
-// enqueue needs the manager's lock. Destroying an identifier refuses its request.
-func (l *listener) enqueue(id *C.g_id, data []byte, remoteQP uint32) {
-	if l == nil || len(l.requests) == cap(l.requests) {
-		C.g_rdma_destroy_id(id)
-		return
-	}
-	endpoint := l.device.newEndpoint(id)
-	endpoint.remoteQP = remoteQP
-	l.requests <- request{endpoint, data}
-}
-
-func (l *listener) Next(ctx context.Context) (Endpoint, []byte, error) {
-	select {
-	case r := <-l.requests:
-		return r.endpoint, r.data, nil
-	case <-l.device.cm.removed:
-		return nil, nil, ErrRemoved
-	case <-ctx.Done():
-		return nil, nil, context.Cause(ctx)
-	}
-}
-
-func (l *listener) Close() error {
-	m := l.device.cm
+func (m *manager) close() {
+	m.stop()
 	m.mu.Lock()
-	delete(m.listeners, l.id)
-	C.g_rdma_destroy_id(l.id)
-	m.mu.Unlock()
-	for len(l.requests) > 0 {
-		_ = (<-l.requests).endpoint.Close()
-	}
-	return nil
+	defer m.mu.Unlock()
+	m.replaceID(nil)
+	_ = m.file.Close()
+	m.channel.fd = -1 // or it would be closed twice
+	C.g_rdma_destroy_event_channel(m.channel)
 }

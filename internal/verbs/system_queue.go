@@ -22,18 +22,19 @@ import (
 )
 
 type channel struct {
-	raw *C.struct_g_ibv_comp_channel
+	raw    *C.struct_g_ibv_comp_channel
+	vector int
 
 	mu     sync.Mutex
 	queues []*completionQueue
 }
 
-func (d *device) NewChannel() (Channel, error) {
+func (d *device) NewChannel(vector int) (Channel, error) {
 	raw, errno := C.g_ibv_create_comp_channel(d.context)
 	if raw == nil {
 		return nil, failure("ibv_create_comp_channel", errno)
 	}
-	c := &channel{raw: raw}
+	c := &channel{raw: raw, vector: vector}
 	if err := unix.SetNonblock(c.Descriptor(), true); err != nil {
 		_ = c.Close()
 		return nil, failure("fcntl", err)
@@ -72,7 +73,7 @@ type completionQueue struct {
 const pollBatch = 32
 
 func (c *channel) NewCQ(entries int) (CQ, error) {
-	raw, errno := C.g_ibv_create_cq(c.raw.context, C.int(entries), nil, c.raw, 0)
+	raw, errno := C.g_ibv_create_cq(c.raw.context, C.int(entries), nil, c.raw, C.int(c.vector))
 	if raw == nil {
 		return nil, failure("ibv_create_cq", errno)
 	}
@@ -151,6 +152,7 @@ func (e *endpoint) CreateQP(config QPConfig) (QP, error) {
 			return failure("rdma_create_qp", errno)
 		}
 		qp.raw, e.qp = e.id.qp, qp
+		e.device.track(e, uintptr(unsafe.Pointer(qp.raw)))
 		return nil
 	})
 	if err != nil {

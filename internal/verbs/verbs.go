@@ -5,6 +5,11 @@
 // Package softdev holds a second implementation for tests, and one conformance
 // suite keeps the two alike. Failures match the errno of the underlying call.
 //
+// Calls that create, change or destroy something are commands to the device's
+// firmware, and may take a minute. They delay only their caller, and other
+// commands on the same endpoint. Posting, polling, arming, taking events and
+// [Endpoint.Err] never wait for a command.
+//
 // Everything is safe for concurrent use, except that posts to one queue, and
 // polls of one completion queue, come from one goroutine at a time, and that
 // nothing is used during or after its Close. Close things in the reverse order
@@ -16,6 +21,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 )
 
 // ErrUnavailable means that this program or host has no RDMA for an address.
@@ -26,6 +32,10 @@ var ErrRemoved = errors.New("the RDMA device was removed")
 
 // ErrDisconnected means that the peer ended the connection.
 var ErrDisconnected = errors.New("the peer disconnected")
+
+// ErrRerouted means that the hardware address of one end has changed, as when a
+// bond fails over. A new connection will work.
+var ErrRerouted = errors.New("the path to the peer changed")
 
 // Provider finds devices.
 type Provider interface {
@@ -40,8 +50,12 @@ type Device interface {
 	// Removed is closed when the device goes away. Its user must then close
 	// everything, since the removal waits for that.
 	Removed() <-chan struct{}
+	// Events reports what happens to the device and its ports. Those that are
+	// not taken in time are dropped.
+	Events() <-chan Event
 
-	// Listen receives requests for connections to an rdma_cm port.
+	// Listen receives requests for connections to an rdma_cm port, or to any
+	// free one for 0. It outlasts a failover that leaves the address on this device.
 	Listen(port uint16) (Listener, error)
 	// Resolve finds a route to a peer, and with it the GIDs to use.
 	Resolve(ctx context.Context, peer netip.AddrPort, tos uint8) (Endpoint, error)
@@ -50,7 +64,9 @@ type Device interface {
 	// Work requests address its first byte as iova, whose offset in its page
 	// must be that of buf.
 	Register(buf []byte, iova uint64, access Access) (Region, error)
-	NewChannel() (Channel, error)
+	// NewChannel makes a channel whose queues use an interrupt vector, from 0 to
+	// Attributes.Vectors-1.
+	NewChannel(vector int) (Channel, error)
 
 	Close() error
 }
@@ -58,6 +74,9 @@ type Device interface {
 // Attributes are a device's name and limits.
 type Attributes struct {
 	Name       string
+	Driver     string // the kernel's, such as mlx5_core; empty if unknown
+	Firmware   string
+	Vectors    int // at least 1
 	MaxWork    int // requests in one queue of a queue pair
 	MaxRegions int
 	// LockedMemory is how many bytes this process may pin, or [Unlimited].
@@ -69,6 +88,7 @@ const Unlimited = ^uint64(0)
 
 // Listener queues requests for connections.
 type Listener interface {
+	Port() uint16
 	// Next waits for a request, and returns it with its private data, which
 	// may be padded with zeros. The caller accepts or rejects it, and closes it.
 	Next(ctx context.Context) (Endpoint, []byte, error)
@@ -101,7 +121,7 @@ type Endpoint interface {
 
 	Disconnect()
 	// Err returns why the connection was ended from outside: nil,
-	// [ErrDisconnected] or [ErrRemoved].
+	// [ErrDisconnected], [ErrRerouted], [ErrRemoved] or an [Event].
 	Err() error
 	// Close destroys the queue pair too. Work that was pending yields no
 	// completion, and its memory is not touched afterwards.
@@ -115,7 +135,19 @@ type Route struct {
 	Port                uint8 // of the device
 	ServiceLevel        uint8
 	RemoteQP            uint32 // once it is known
+	// AckTimeout is how long an established connection waits before it sends
+	// a packet again.
+	AckTimeout time.Duration
 }
+
+// roceAckTimeout encodes 0.54 s, as Oracle's RDS sets it. Linux 6.1 would wait
+// four times as long for each lost packet.
+const roceAckTimeout = 17
+
+// RoCEAckTimeout is the [Route.AckTimeout] of connections over Ethernet.
+const RoCEAckTimeout = ackTimeoutUnit << roceAckTimeout
+
+const ackTimeoutUnit = 4096 * time.Nanosecond
 
 // RejectError is a peer's refusal to connect.
 type RejectError struct {
@@ -149,6 +181,10 @@ const (
 type Region interface {
 	LocalKey() uint32
 	RemoteKey() uint32
+	// Park moves the region to page and takes away its rights, so that the key
+	// opens nothing and yet is not issued again. Not every device can, and one
+	// that can may change the key. Whatever the result, Close is still needed.
+	Park(page []byte) error
 	// Close returns when the keys no longer work.
 	Close() error
 }

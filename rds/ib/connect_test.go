@@ -56,7 +56,7 @@ func dialAsForeign(t *testing.T, rig verbstest.Rig, request []byte) (_ *foreign,
 	f := new(foreign)
 	device, err := rig.Provider.Open(rig.A)
 	keep(device, err)
-	channel, err := device.NewChannel()
+	channel, err := device.NewChannel(0)
 	keep(channel, err)
 	sendCQ, err := channel.NewCQ(foreignSlots)
 	keep(sendCQ, err)
@@ -192,9 +192,10 @@ func TestBrokenFramingEndsTheLinkAndIsCounted(t *testing.T) {
 			far := newEnd(t, receive(t, b.accepted))
 			peer.send(t, frame(1, 10), c.fragment)
 			wantError(t, far.failure(), c.want)
-			if !bytes.Equal(far.inbox.Bytes(), frame(1, 10)) || b.count(c.counter) != 1 || peer.endpoint.Err() == nil {
-				t.Errorf("delivered %x, counted %d, peer's error %v", far.inbox.Bytes(), b.count(c.counter), peer.endpoint.Err())
+			if !bytes.Equal(far.inbox.Bytes(), frame(1, 10)) || b.count(c.counter) != 1 {
+				t.Errorf("delivered %x, counted %d", far.inbox.Bytes(), b.count(c.counter))
 			}
+			testnet.WaitFor(t, "the peer to be disconnected", func() bool { return peer.endpoint.Err() != nil })
 		})
 	}
 }

@@ -34,6 +34,9 @@ const (
 	smallRings
 	bytesBounced
 	framesPacked
+	failedProofs
+	deviceEvents
+	deviceFaults
 	counterCount
 )
 
@@ -62,6 +65,9 @@ var counterNames = [counterCount]string{
 	smallRings:            "ib_setup_ring_shrunk",
 	bytesBounced:          "ib_rdma_bounced_bytes",
 	framesPacked:          "ib_tx_packed_frames",
+	failedProofs:          "ib_key_proof_failed",
+	deviceEvents:          "ib_device_events",
+	deviceFaults:          "ib_device_faults",
 }
 
 // reportDelay is the most by which the handler's counters lag.

@@ -3,14 +3,12 @@ package ib
 import (
 	"errors"
 	"fmt"
-	"net"
-	"sync"
+	"math/rand/v2"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/mr"
 )
 
 // domain is the open device. The transport, each link and each registration
@@ -20,6 +18,7 @@ type domain struct {
 	attributes verbs.Attributes
 	windows    windows
 	holders    atomic.Int64
+	turn       atomic.Uint32 // of interrupt vectors
 
 	// What is in use, for the text of errors.
 	links, regions, pinned atomic.Int64
@@ -29,6 +28,7 @@ func newDomain(device verbs.Device) *domain {
 	d := &domain{device: device, attributes: device.Attributes()}
 	d.windows = windows{domain: d, byPlace: map[place]region{}}
 	d.holders.Store(1)
+	d.turn.Store(rand.Uint32()) //nolint:gosec // so that processes differ
 	return d
 }
 
@@ -82,7 +82,16 @@ func (d *domain) explain(size int, err error) error {
 		"service manager or container sets in place of the shell's (LimitMEMLOCK=, --ulimit memlock=)", err, limit)
 }
 
-func (r region) Close() error {
+func (r *region) park(page []byte) error {
+	if err := r.Park(page); err != nil {
+		return err
+	}
+	r.domain.pinned.Add(int64(len(page) - r.size))
+	r.size = len(page)
+	return nil
+}
+
+func (r *region) Close() error {
 	r.domain.regions.Add(-1)
 	r.domain.pinned.Add(-int64(r.size))
 	return r.Region.Close()
@@ -109,35 +118,7 @@ func (d *domain) newBuffers(size int) (*buffers, error) {
 
 func (b *buffers) Close() error { return errors.Join(b.region.Close(), unix.Munmap(b.memory)) }
 
-func (d *domain) MaxRegions() int { return d.attributes.MaxRegions }
-
-func (d *domain) Register(buf []byte, iova uint64, access mr.Access) (mr.Registration, error) {
-	var rights verbs.Access
-	if access&mr.RemoteRead != 0 {
-		rights |= verbs.RemoteRead
-	}
-	if access&mr.RemoteWrite != 0 {
-		rights |= verbs.RemoteWrite | verbs.LocalWrite
-	}
-	if !d.hold() {
-		return nil, net.ErrClosed
-	}
-	registered, err := d.register(buf, iova, rights)
-	if err != nil {
-		_ = d.release()
-		return nil, err
-	}
-	return &registration{region: registered}, nil
-}
-
-type registration struct {
-	region
-	once sync.Once
-}
-
-func (r *registration) Key() uint32 { return r.RemoteKey() }
-
-func (r *registration) Close() (err error) {
-	r.once.Do(func() { err = errors.Join(r.region.Close(), r.domain.release()) })
-	return err
+// newChannel takes the interrupt vectors in turn, so that no CPU serves all links.
+func (d *domain) newChannel() (verbs.Channel, error) {
+	return d.device.NewChannel(int(d.turn.Add(1) % uint32(d.attributes.Vectors)))
 }

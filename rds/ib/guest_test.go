@@ -21,14 +21,6 @@ import (
 	"github.com/gords/gords/mr"
 )
 
-func guestRig(t *testing.T) verbstest.Rig {
-	t.Helper()
-	if os.Getenv("GORDS_GUEST") == "" {
-		testnet.Skip(t, "needs a guest with Soft-RoCE; run \"go run ./test/kernel ib\"")
-	}
-	return verbstest.Real(t)
-}
-
 func shell(ctx context.Context, script string) error {
 	if output, err := exec.CommandContext(ctx, "sh", "-ec", script).CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w: %s", script, err, output)
@@ -45,7 +37,7 @@ func exchange(t *testing.T, a, b *host) (near, far *end) {
 }
 
 func TestDeviceCanBeDeletedAndUsedAgain(t *testing.T) {
-	rig := guestRig(t)
+	rig := verbstest.Guest(t)
 	for range 2 {
 		a, b := startHosts(t, rig, 0)
 		near, far := exchange(t, a, b)
@@ -79,7 +71,7 @@ func gidIndex(rig verbstest.Rig) int {
 }
 
 func TestLinksResumeWhenTheAddressMovesInTheGIDTable(t *testing.T) {
-	rig := guestRig(t)
+	rig := verbstest.Guest(t)
 	a, b := startHosts(t, rig, 0)
 	near, far := exchange(t, a, b)
 	must(t, errors.Join(near.Close(), far.Close()))
@@ -102,7 +94,7 @@ func TestLinksResumeWhenTheAddressMovesInTheGIDTable(t *testing.T) {
 }
 
 func TestLockedMemoryErrorGivesTheLimitOfThisProcess(t *testing.T) {
-	rig := guestRig(t)
+	rig := verbstest.Guest(t)
 	const child = "GORDS_TEST_LOCKED_MEMORY"
 	if os.Getenv(child) != "" {
 		must(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 65536, Max: 65536}))
@@ -119,7 +111,7 @@ func TestLockedMemoryErrorGivesTheLimitOfThisProcess(t *testing.T) {
 }
 
 func TestSubprocessGetsNoDescriptorAndDisturbsNoLink(t *testing.T) {
-	a, b := startHosts(t, guestRig(t), 0)
+	a, b := startHosts(t, verbstest.Guest(t), 0)
 	near, far := exchange(t, a, b)
 	output, err := exec.CommandContext(t.Context(), "ls", "-l", "/proc/self/fd").Output()
 	if must(t, err); strings.Contains(string(output), "infiniband") {

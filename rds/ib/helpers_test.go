@@ -94,6 +94,7 @@ func startHost(t testing.TB, config Config) *host {
 	var err error
 	h.service, err = listen(config, h)
 	must(t, err)
+	<-h.keys.judged
 	t.Cleanup(func() {
 		must(t, h.Close())
 		for len(h.accepted) > 0 {

@@ -13,8 +13,10 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/verbs"
@@ -44,6 +46,12 @@ type Config struct {
 	// SendSlots and RecvSlots are the sizes of each queue pair, from 4 to 4096.
 	// Zero means 128. A link gets less if the device has no room for them.
 	SendSlots, RecvSlots int
+	// Logger receives the device's faults, and the reason if it holds no keys.
+	// Nil means silence.
+	Logger *zap.Logger
+	// Distrust, if set, is kept at the reason why the device is not trusted with
+	// keys: nil until it has been tried, and empty if it is trusted.
+	Distrust *atomic.Pointer[string]
 	// Provider stands in for this host's devices in the project's tests.
 	Provider verbs.Provider
 }
@@ -55,6 +63,8 @@ type service struct {
 	size     ringSize
 	handler  transport.Handler
 	domain   *domain
+	keys     *keys
+	logger   *zap.Logger
 	listener verbs.Listener
 	counters *counters
 
@@ -93,6 +103,8 @@ func listen(config Config, handler transport.Handler) (*service, error) {
 		return nil, err
 	}
 	s.domain = newDomain(device)
+	s.keys = newKeys(s.domain)
+	s.logger = cmp.Or(config.Logger, zap.NewNop()).With(zap.String("device", s.domain.attributes.Name))
 	s.size = s.size.atMost(s.domain.attributes.MaxWork)
 	if err := s.bind(); err != nil {
 		_ = s.domain.release()
@@ -101,7 +113,15 @@ func listen(config Config, handler transport.Handler) (*service, error) {
 	s.counters = &counters{handler: handler}
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	s.close = sync.OnceValue(s.stop)
+	distrust := cmp.Or(config.Distrust, new(atomic.Pointer[string]))
+	distrust.Store(nil)
+	s.running.Go(func() { s.proveKeys(distrust) })
+	select {
+	case <-s.keys.judged:
+	case <-time.After(proofWait):
+	}
 	s.running.Go(s.serve)
+	s.running.Go(s.watchDevice)
 	return s, nil
 }
 
@@ -144,7 +164,22 @@ func (s *service) serve() {
 	}
 }
 
-func (s *service) Registrar() mr.Registrar { return s.domain }
+// watchDevice names what the device reports, which links would know only by its effects.
+func (s *service) watchDevice() {
+	for {
+		select {
+		case event := <-s.domain.device.Events():
+			if s.counters.add(deviceEvents, 1); event.IsFault() {
+				s.counters.add(deviceFaults, 1)
+				s.logger.Warn("the RDMA device reports a fault", zap.Error(event))
+			}
+		case <-s.ctx.Done():
+			return
+		}
+	}
+}
+
+func (s *service) Registrar() mr.Registrar { return s.keys }
 
 // Close releases the device as soon as the last link and registration has gone.
 func (s *service) Close() error { return s.close() }
@@ -153,5 +188,7 @@ func (s *service) stop() error {
 	s.cancel(net.ErrClosed)
 	s.running.Wait()
 	s.counters.stop()
+	s.domain.windows.stop()
+	s.keys.stop()
 	return errors.Join(s.listener.Close(), s.domain.release())
 }

@@ -43,7 +43,9 @@ type link struct {
 	idleReads uint
 	readErr   error
 
-	close func() error
+	disconnecting sync.Once
+	disconnected  sync.WaitGroup
+	close         func() error
 }
 
 var _ transport.Verbs = (*link)(nil)
@@ -100,7 +102,7 @@ func (l *link) Read(bufs [][]byte) (int, error) {
 	dst := vector{rest: bufs}
 	if err := l.read(&dst); err != nil {
 		l.readErr = l.cause(err)
-		l.endpoint.Disconnect()
+		l.disconnect()
 	}
 	return dst.moved, l.readErr
 }
@@ -178,10 +180,17 @@ func (l *link) cause(err error) error {
 		return outside
 	case failure != nil && !errors.Is(failure, errFlushed):
 		return failure
+	case outside != nil && !errors.Is(outside, verbs.ErrDisconnected):
+		return outside
 	case finished || outside != nil:
 		return io.EOF
 	}
 	return err
+}
+
+// disconnect stops the queue pair. That is a command, for which only Close may wait.
+func (l *link) disconnect() {
+	l.disconnecting.Do(func() { l.disconnected.Go(l.endpoint.Disconnect) })
 }
 
 func (l *link) Close() error { return l.close() }
@@ -190,7 +199,8 @@ func (l *link) Close() error { return l.close() }
 // destroyed, the device has let go of every buffer.
 func (l *link) tearDown() error {
 	if l.qp != nil {
-		l.endpoint.Disconnect()
+		l.disconnecting.Do(l.endpoint.Disconnect)
+		l.disconnected.Wait()
 		_, _ = l.send.outcome()
 	}
 	err := l.endpoint.Close()

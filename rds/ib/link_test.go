@@ -13,10 +13,13 @@ import (
 	"github.com/gords/gords/rds/internal/wire"
 )
 
+// oraclePayload is the most that Oracle's kernel sends, where pages have 64 KiB.
+const oraclePayload = wire.MaxPayload + 64<<10
+
 func TestFramesArriveAsWritten(t *testing.T) {
 	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
 		var stream []byte
-		for i, size := range []int{0, 1, 4095, 4096, 4097, 8192, 8193, wire.MaxPayload, 0} {
+		for i, size := range []int{0, 1, 4095, 4096, 4097, 8192, 8193, wire.MaxPayload, oraclePayload, 0} {
 			stream = append(stream, frame(uint64(i+1), size)...)
 		}
 		stream = (&wire.Header{Flags: wire.FlagMap}).Append(stream) // an empty control frame

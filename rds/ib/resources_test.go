@@ -316,7 +316,8 @@ func TestBatchOfFramesCostsOnePostAndNothingElse(t *testing.T) {
 	})
 	for i, after := range [...]softdev.Stats{adapter.Stats(), other.Stats()} {
 		want := before[i]
-		want.Posts, want.Requests = batches, batches*3
+		want.Posts += batches
+		want.Requests += batches * 3
 		if after != want || allocations != 0 {
 			t.Errorf("%v allocations a round, and %+v; want none, and %+v", allocations, after, want)
 		}

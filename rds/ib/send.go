@@ -117,7 +117,7 @@ func (s *sender) flush() {
 func (s *sender) fail(err error) {
 	if s.err == nil {
 		s.err = err
-		s.link.endpoint.Disconnect()
+		s.link.disconnect()
 	}
 }
 
@@ -201,7 +201,7 @@ func (s *sender) settle() {
 		s.watch()
 		s.reap()
 		if s.finished = unblocked && s.freed == s.queued; s.finished {
-			s.link.endpoint.Disconnect()
+			s.link.disconnect()
 		}
 	}
 	s.waiting.Store(!unblocked)

@@ -49,7 +49,7 @@ func (r ringSize) bytes() int { return r.recvBytes() + r.sendBytes() + r.updateB
 // setUp gives the link its queues and memory, with all receives posted. Devices
 // promise more than they can always give, so it halves the size until it fits.
 func (l *link) setUp(size ringSize) error {
-	channel, err := l.domain.device.NewChannel()
+	channel, err := l.domain.newChannel()
 	if err != nil {
 		l.counters.add(channelFailures, 1)
 		return fmt.Errorf("create a completion channel (%d links in use): %w", l.domain.links.Load(), err)

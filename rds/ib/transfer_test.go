@@ -166,19 +166,22 @@ func TestEachTransferEndsOnceWhenTheLinkBreaks(t *testing.T) {
 	}
 }
 
-func TestAllocatorMemoryIsRegisteredOnceAndNeverCopied(t *testing.T) {
+func TestAllocatorMemoryIsRegisteredOnceAndThenNotCopied(t *testing.T) {
 	rig, adapter, _ := softRig(t)
 	a, b := startHosts(t, rig, 0)
 	near, _ := connect(t, a, b)
 	transfer, _ := expose(t, b, allocate(t, 1<<16), mr.RemoteWrite)
 	transfer.Write, transfer.Local = true, [][]byte{allocate(t, 1<<16)}
-	before := adapter.Stats()
+	start := adapter.Stats()
+	must(t, near.carryOut(t, transfer))
+	a.domain.windows.opener.Wait()
+	before, first := adapter.Stats(), a.count("ib_rdma_bounced_bytes")
 	for range 100 {
 		must(t, near.carryOut(t, transfer))
 	}
 	after := adapter.Stats()
-	if n, requests, copied := after.Registrations-before.Registrations, after.Requests-before.Requests,
-		a.count("ib_rdma_bounced_bytes"); n != 1 || requests != 100 || copied != 0 {
+	if n, requests, copied := after.Registrations-start.Registrations, after.Requests-before.Requests,
+		a.count("ib_rdma_bounced_bytes")-first; n != 1 || requests != 100 || copied != 0 {
 		t.Errorf("%d registrations, %d requests and %d bytes copied; want 1, 100 and 0", n, requests, copied)
 	}
 }

@@ -21,11 +21,17 @@ const (
 // side of a transfer needs neither a copy nor a registration. Arenas are sparse,
 // so only the parts that transfers use are pinned. A window gives peers no
 // rights. It cannot go stale, because a held arena keeps its pages for good.
+//
+// No transfer waits for a window: it is copied while that is being registered.
 type windows struct {
 	domain *domain
 
-	mu      sync.Mutex
+	opener sync.WaitGroup
+
+	mu      sync.Mutex // never held while the device works
 	byPlace map[place]region
+	opening bool // one at a time, so that a stuck device ties up one thread
+	stopped bool
 	resume  time.Time
 }
 
@@ -49,29 +55,41 @@ func (w *windows) find(buf []byte) (key uint32, n int) {
 	defer w.mu.Unlock()
 	window, ok := w.byPlace[at]
 	if !ok {
-		if window, ok = w.open(at); !ok {
-			return 0, 0
+		if w.mayOpen() {
+			w.opening = true
+			w.opener.Go(func() { w.open(at) })
 		}
+		return 0, 0
 	}
 	return window.LocalKey(), min(len(buf), windowSize-offset%windowSize)
 }
 
-// open needs the lock. Windows take at most a quarter of the locked memory and
+// mayOpen needs the lock. Windows take at most a quarter of the locked memory and
 // of the regions, and leave the rest to links and to the program.
-func (w *windows) open(at place) (region, bool) {
+func (w *windows) mayOpen() bool {
 	limits := w.domain.attributes
 	budget := min(maxWindows, limits.LockedMemory/4/windowSize, uint64(limits.MaxRegions/4))
-	if uint64(len(w.byPlace)) >= budget || time.Now().Before(w.resume) {
-		return region{}, false
-	}
+	return !w.opening && !w.stopped && uint64(len(w.byPlace)) < budget && !time.Now().Before(w.resume)
+}
+
+func (w *windows) open(at place) {
 	memory := at.arena.Hold()[at.index*windowSize:][:windowSize]
 	window, err := w.domain.register(memory, verbs.Address(memory), verbs.LocalWrite)
-	if err != nil {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.opening = false; err != nil {
 		w.resume = time.Now().Add(windowPause)
-		return region{}, false
+		return
 	}
 	w.byPlace[at] = window
-	return window, true
+}
+
+// stop returns when no window is being opened, or will be.
+func (w *windows) stop() {
+	w.mu.Lock()
+	w.stopped = true
+	w.mu.Unlock()
+	w.opener.Wait()
 }
 
 // close is for the domain's last holder.

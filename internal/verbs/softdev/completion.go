@@ -40,11 +40,15 @@ type channel struct {
 	token  [1]byte
 }
 
-func (d *device) NewChannel() (verbs.Channel, error) {
+func (d *device) NewChannel(vector int) (verbs.Channel, error) {
 	if err := d.enter(CallNewChannel, netip.Addr{}); err != nil {
 		return nil, err
 	}
 	defer d.unlock()
+	if vector < 0 || vector >= vectors {
+		return nil, unix.EINVAL
+	}
+	d.stats.Vectors[vector]++
 	c := &channel{device: d}
 	if err := unix.Pipe2(c.pipe[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
 		return nil, err
@@ -150,6 +154,7 @@ func (q *completionQueue) Arm() error {
 }
 
 func (q *completionQueue) Close() error {
+	_ = q.command(CallDestroy, netip.Addr{})
 	q.lock()
 	defer q.unlock()
 	if err := q.release(); err != nil {

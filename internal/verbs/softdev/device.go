@@ -3,6 +3,7 @@ package softdev
 import (
 	"cmp"
 	"fmt"
+	"math/bits"
 	"net/netip"
 	"os"
 
@@ -53,6 +54,7 @@ func (r *resource) release() error {
 type device struct {
 	resource
 	removed chan struct{}
+	events  chan verbs.Event
 }
 
 // Open returns a device on the adapter of an address.
@@ -64,18 +66,20 @@ func (f *Fabric) Open(local netip.Addr) (verbs.Device, error) {
 	if absent {
 		return nil, fmt.Errorf("%w: %v is on no RDMA device", verbs.ErrUnavailable, local)
 	}
-	if err := a.called(CallOpen, netip.Addr{}); err != nil {
+	if err := a.command(CallOpen, netip.Addr{}); err != nil {
 		return nil, err
 	}
 	a.lock()
 	defer a.unlock()
 	root := &resource{Adapter: a}
-	return &device{root.child("device", &a.usage.Devices), a.removed}, nil
+	d := &device{root.child("device", &a.usage.Devices), a.removed, make(chan verbs.Event, 16)}
+	a.devices[d] = struct{}{}
+	return d, nil
 }
 
 // enter starts a call that creates something. On success the lock is held.
 func (d *device) enter(call Call, peer netip.Addr) error {
-	if err := d.called(call, peer); err != nil {
+	if err := d.command(call, peer); err != nil {
 		return err
 	}
 	d.lock()
@@ -91,17 +95,21 @@ func (d *device) Attributes() verbs.Attributes {
 	defer d.unlock()
 	return verbs.Attributes{
 		Name:         "soft0",
+		Driver:       d.quirks.Driver,
+		Vectors:      vectors,
 		MaxWork:      cmp.Or(d.limits.ClaimedWork, d.limits.Work, 1<<14),
 		MaxRegions:   cmp.Or(d.limits.ClaimedRegions, d.limits.Regions, 1<<20),
 		LockedMemory: cmp.Or(d.limits.LockedMemory, verbs.Unlimited),
 	}
 }
 
-func (d *device) Removed() <-chan struct{} { return d.removed }
+func (d *device) Removed() <-chan struct{}   { return d.removed }
+func (d *device) Events() <-chan verbs.Event { return d.events }
 
 func (d *device) Close() error {
 	d.lock()
 	defer d.unlock()
+	delete(d.devices, d)
 	return d.release()
 }
 
@@ -113,6 +121,8 @@ type region struct {
 	iova   uint64
 	access verbs.Access
 	pinned uint64
+	class  int // of size, when it was made
+	skew   int // how far from its address a byte is found
 }
 
 func (d *device) Register(buf []byte, iova uint64, access verbs.Access) (verbs.Region, error) {
@@ -130,8 +140,22 @@ func (d *device) Register(buf []byte, iova uint64, access verbs.Access) (verbs.R
 		d.limits.LockedMemory > 0 && d.usage.Pinned+pinned > d.limits.LockedMemory:
 		return nil, unix.ENOMEM
 	}
-	d.nextKey++
-	r := &region{d.child("region", &d.usage.Regions), d, d.nextKey, buf, iova, access, pinned}
+	r := &region{
+		resource: d.child("region", &d.usage.Regions), device: d,
+		buf: buf, iova: iova, access: access, pinned: pinned, class: bits.Len64(pinned - 1),
+	}
+	if free := d.freeKeys[r.class]; len(free) > 0 {
+		r.key, d.freeKeys[r.class] = free[len(free)-1], free[:len(free)-1]
+	} else {
+		d.nextKey++
+		r.key = d.nextKey
+	}
+	if d.quirks.IgnoresIOVA {
+		r.iova = verbs.Address(buf)
+	}
+	if d.quirks.LargePages {
+		r.skew = int(iova%(2*page)) - int(verbs.Address(buf)%(2*page))
+	}
 	d.regions[r.key] = r
 	d.usage.Pinned += pinned
 	d.stats.Registrations++
@@ -141,7 +165,21 @@ func (d *device) Register(buf []byte, iova uint64, access verbs.Access) (verbs.R
 func (r *region) LocalKey() uint32  { return r.key }
 func (r *region) RemoteKey() uint32 { return r.key }
 
+func (r *region) Park(page []byte) error {
+	if err := r.device.enter(CallPark, netip.Addr{}); err != nil {
+		return err
+	}
+	defer r.unlock()
+	if r.quirks.CannotPark {
+		return unix.EOPNOTSUPP
+	}
+	r.usage.Pinned += uint64(len(page)) - r.pinned
+	r.buf, r.iova, r.access, r.pinned = page, verbs.Address(page), 0, uint64(len(page))
+	return r.usable()
+}
+
 func (r *region) Close() error {
+	_ = r.command(CallDestroy, netip.Addr{})
 	r.lock()
 	defer r.unlock()
 	if err := r.release(); err != nil {
@@ -149,6 +187,9 @@ func (r *region) Close() error {
 	}
 	delete(r.regions, r.key)
 	r.usage.Pinned -= r.pinned
+	if r.quirks.ReissuesKeys {
+		r.freeKeys[r.class] = append(r.freeKeys[r.class], r.key)
+	}
 	return nil
 }
 
@@ -162,5 +203,11 @@ func (d *device) memory(key uint32, address uint64, size int, need verbs.Access)
 	if size > len(r.buf) || start > uint64(len(r.buf)-size) {
 		return nil
 	}
-	return r.buf[start:][:size]
+	if at := int(start) + r.skew; at >= 0 && at+size <= len(r.buf) {
+		return r.buf[at:][:size]
+	}
+	if need == verbs.RemoteWrite {
+		d.stats.StrayWrites++
+	}
+	return make([]byte, size) // somebody else's page
 }

@@ -30,6 +30,9 @@ func (d *device) Listen(port uint16) (verbs.Listener, error) {
 		return nil, err
 	}
 	defer d.unlock()
+	if port == 0 {
+		port = d.freePort()
+	}
 	if d.listeners[port] != nil {
 		return nil, unix.EADDRINUSE
 	}
@@ -37,6 +40,13 @@ func (d *device) Listen(port uint16) (verbs.Listener, error) {
 	d.listeners[port] = l
 	return l, nil
 }
+
+func (a *Adapter) freePort() uint16 {
+	a.nextPort = max(a.nextPort+1, 32768)
+	return a.nextPort
+}
+
+func (l *listener) Port() uint16 { return l.port }
 
 func (l *listener) Next(ctx context.Context) (verbs.Endpoint, []byte, error) {
 	select {
@@ -81,7 +91,7 @@ func (d *device) newEndpoint(port uint16, peer netip.AddrPort) *endpoint {
 	return &endpoint{
 		resource: d.child("endpoint", &d.usage.Endpoints), device: d,
 		route: verbs.Route{
-			Local: netip.AddrPortFrom(d.address, port), Remote: peer, Port: 1,
+			Local: netip.AddrPortFrom(d.address, port), Remote: peer, Port: 1, AckTimeout: verbs.RoCEAckTimeout,
 			LocalGID: netip.AddrFrom16(d.address.As16()), RemoteGID: netip.AddrFrom16(peer.Addr().As16()),
 		},
 	}
@@ -92,8 +102,7 @@ func (d *device) Resolve(_ context.Context, peer netip.AddrPort, _ uint8) (verbs
 		return nil, err
 	}
 	defer d.unlock()
-	d.nextPort = max(d.nextPort+1, 32768)
-	e := d.newEndpoint(d.nextPort, peer)
+	e := d.newEndpoint(d.freePort(), peer)
 	e.answers = make(chan answer, 1)
 	return e, nil
 }
@@ -162,8 +171,10 @@ func (e *endpoint) Accept(_ context.Context, data []byte) error {
 	}
 	e.qp.peer, e.peer.qp.peer = e.peer.qp, e.qp
 	e.peer.route.RemoteQP = e.qp.number
-	e.stats.Connections++
-	e.peer.stats.Connections++
+	if e.Adapter != e.peer.Adapter {
+		e.stats.Connections++
+		e.peer.stats.Connections++
+	}
 	e.answer(answer{data: padded(data, maxReplyData)})
 	return nil
 }
@@ -183,6 +194,7 @@ func (e *endpoint) reject(data []byte) {
 }
 
 func (e *endpoint) Disconnect() {
+	_ = e.command(CallDisconnect, netip.Addr{})
 	e.lock()
 	defer e.unlock()
 	if e.usable() == nil {
@@ -215,6 +227,7 @@ func (e *endpoint) Err() error {
 }
 
 func (e *endpoint) Close() error {
+	_ = e.command(CallDestroy, netip.Addr{})
 	e.lock()
 	defer e.unlock()
 	return e.close()

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"time"
 
 	"github.com/gords/gords/internal/verbs"
 )
@@ -33,6 +34,7 @@ func (f *Fabric) Attach(address netip.Addr) *Adapter {
 	a := &Adapter{
 		fabric: f, address: address, removed: make(chan struct{}), nextPort: 32768,
 		listeners: map[uint16]*listener{}, regions: map[uint32]*region{}, queuePairs: map[uint32]*queuePair{},
+		freeKeys: map[int][]uint32{}, devices: map[*device]struct{}{}, hurry: make(chan struct{}),
 	}
 	f.adapters[address] = a
 	return a
@@ -63,6 +65,25 @@ type Limits struct {
 	NoRNRRetry bool
 }
 
+// vectors is how many interrupt vectors an adapter has.
+const vectors = 4
+
+// Quirks make an adapter behave as some real one does.
+type Quirks struct {
+	Driver string // that it names
+	// LargePages maps regions in pages of twice the host's size, chosen by their
+	// real address, as mlx4 does. Another iova may then lead to the wrong page.
+	LargePages bool
+	// IgnoresIOVA puts regions at their real address, as vmw_pvrdma does.
+	IgnoresIOVA bool
+	// ReissuesKeys keeps freed keys on a stack for each size class, as mlx5 does.
+	ReissuesKeys bool
+	// CannotPark refuses to change a region, as Soft-RoCE does.
+	CannotPark bool
+	// CommandTime is how long each call takes that needs a real device's firmware.
+	CommandTime time.Duration
+}
+
 // Usage is what is open on an adapter.
 type Usage struct {
 	Devices, Listeners, Endpoints int
@@ -72,12 +93,16 @@ type Usage struct {
 
 // Stats counts what an adapter has done.
 type Stats struct {
-	Connections   int // that were established
+	Connections   int // that were established with other adapters
 	Registrations int
 	Posts         int // calls of PostSend
 	FailedPosts   int // of sends or receives, to a full queue
 	Requests      int // on send queues
 	Arms          int
+	// StrayWrites is how many writes through a key missed its region.
+	StrayWrites int
+	// Vectors counts the channels that were made, by interrupt vector.
+	Vectors [vectors]int
 	// NotReady is how often a send from this adapter found no receive posted.
 	NotReady int
 }
@@ -96,6 +121,9 @@ const (
 	CallCreateQP   Call = "CreateQP"
 	CallConnect    Call = "Connect"
 	CallAccept     Call = "Accept"
+	CallDisconnect Call = "Disconnect" // cannot fail
+	CallDestroy    Call = "Destroy"    // of a region, a queue or an endpoint; cannot fail
+	CallPark       Call = "Park"
 	CallPostSend   Call = "PostSend"
 	CallPostRecv   Call = "PostRecv"
 	CallArmSend    Call = "Arm the send queue"
@@ -123,6 +151,8 @@ type Adapter struct {
 	address netip.Addr
 
 	limits    Limits
+	quirks    Quirks
+	hurry     chan struct{} // closed to end the commands that are taking their time
 	onCall    func(Call, netip.Addr) error
 	onWork    func(netip.Addr, verbs.Work) Verdict
 	holdSends bool
@@ -136,6 +166,8 @@ type Adapter struct {
 	queuePairs map[uint32]*queuePair
 	nextPort   uint16
 	nextKey    uint32
+	freeKeys   map[int][]uint32 // by size class
+	devices    map[*device]struct{}
 }
 
 func (a *Adapter) lock()   { a.fabric.mu.Lock() }
@@ -152,6 +184,30 @@ func (a *Adapter) SetLimits(limits Limits) {
 	a.lock()
 	defer a.unlock()
 	a.limits = limits
+}
+
+// SetQuirks applies to what is done from now on, and lets commands that are
+// taking their time finish.
+func (a *Adapter) SetQuirks(quirks Quirks) {
+	a.lock()
+	defer a.unlock()
+	close(a.hurry)
+	a.quirks, a.hurry = quirks, make(chan struct{})
+}
+
+// command starts a call that needs a real device's firmware.
+func (a *Adapter) command(call Call, peer netip.Addr) error {
+	err := a.called(call, peer)
+	a.lock()
+	delay, hurry := a.quirks.CommandTime, a.hurry
+	a.unlock()
+	if delay > 0 {
+		select {
+		case <-time.After(delay):
+		case <-hurry:
+		}
+	}
+	return err
 }
 
 // OnCall runs hook, with no lock held, at the start of each call, and fails the
@@ -202,6 +258,54 @@ func (a *Adapter) Break() {
 		if q.peer != nil {
 			q.sever()
 		}
+	}
+}
+
+// FailOver gives the adapter a new hardware address, as a bond's failover does.
+// Its connections end, and its keys and listeners stay. Peers that dialled it are
+// told that it is unreachable, and the others find out when they send.
+func (a *Adapter) FailOver() {
+	a.lock()
+	defer a.unlock()
+	for _, q := range a.queuePairs {
+		q.endpoint.end(verbs.ErrRerouted)
+		if q.peer != nil && !q.peer.closed && q.peer.endpoint.request == nil {
+			q.peer.endpoint.end(verbs.ErrRerouted)
+		}
+	}
+}
+
+// MoveNextHop ends the connections that the adapter has dialled, as a new
+// hardware address of the peer or of a router does.
+func (a *Adapter) MoveNextHop() {
+	a.lock()
+	defer a.unlock()
+	for _, q := range a.queuePairs {
+		if q.peer != nil && q.endpoint.request == nil {
+			q.endpoint.end(verbs.ErrRerouted)
+			q.peer.endpoint.end(verbs.ErrDisconnected)
+		}
+	}
+}
+
+// Raise reports an event to all who have the adapter open.
+func (a *Adapter) Raise(event verbs.Event) {
+	a.lock()
+	defer a.unlock()
+	for d := range a.devices {
+		select {
+		case d.events <- event:
+		default:
+		}
+	}
+}
+
+// FailQueuePairs ends the adapter's connections with an event.
+func (a *Adapter) FailQueuePairs(event verbs.Event) {
+	a.lock()
+	defer a.unlock()
+	for _, q := range a.queuePairs {
+		q.endpoint.end(event)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -24,6 +25,8 @@ import (
 type Rig struct {
 	Provider verbs.Provider
 	A, B     netip.Addr
+	// Quirks are those of the in-process device.
+	Quirks softdev.Quirks
 }
 
 // Real returns the rig of this host's device, or skips the test.
@@ -39,7 +42,7 @@ func Real(t testing.TB) Rig {
 	if errA != nil || errB != nil {
 		t.Fatalf("GORDS_RDMA_ADDRESSES is %q; want two addresses and a comma between them", addresses)
 	}
-	return Rig{verbs.System(), a, b}
+	return Rig{Provider: verbs.System(), A: a, B: b}
 }
 
 // NewFabric returns a fabric that fails the test if anything on it is left
@@ -55,20 +58,48 @@ func NewFabric(t testing.TB) *softdev.Fabric {
 	return fabric
 }
 
+// Guest returns the rig of a guest of the kernel suite, where a test may change
+// the network and both addresses are on rxe0 over eth0. Elsewhere it skips the test.
+func Guest(t testing.TB) Rig {
+	t.Helper()
+	if os.Getenv("GORDS_GUEST") == "" {
+		testnet.Skip(t, "needs a guest with Soft-RoCE; run \"go run ./test/kernel verbs ib\"")
+	}
+	return Real(t)
+}
+
+// Modes are the ways in which real adapters differ from the plain in-process one.
+var Modes = map[string]softdev.Quirks{
+	"large pages":   {LargePages: true},
+	"ignores iova":  {IgnoresIOVA: true},
+	"reissues keys": {ReissuesKeys: true},
+	"slow commands": {CommandTime: 100 * time.Microsecond},
+}
+
+func soft(first, second string, quirks softdev.Quirks, test func(*testing.T, Rig)) func(*testing.T) {
+	return func(t *testing.T) {
+		fabric, a, b := NewFabric(t), netip.MustParseAddr(first), netip.MustParseAddr(second)
+		fabric.Attach(a).SetQuirks(quirks)
+		fabric.Attach(b).SetQuirks(quirks)
+		test(t, Rig{fabric, a, b, quirks})
+	}
+}
+
 // Each runs test on the in-process device, with IPv4 and IPv6, and on a real one.
 func Each(t *testing.T, test func(*testing.T, Rig)) {
 	t.Helper()
-	soft := func(first, second string) func(*testing.T) {
-		return func(t *testing.T) {
-			fabric, a, b := NewFabric(t), netip.MustParseAddr(first), netip.MustParseAddr(second)
-			fabric.Attach(a)
-			fabric.Attach(b)
-			test(t, Rig{fabric, a, b})
-		}
-	}
-	t.Run("soft4", soft("192.0.2.1", "192.0.2.2"))
-	t.Run("soft6", soft("2001:db8::1", "2001:db8::2"))
+	t.Run("soft4", soft("192.0.2.1", "192.0.2.2", softdev.Quirks{}, test))
+	t.Run("soft6", soft("2001:db8::1", "2001:db8::2", softdev.Quirks{}, test))
 	t.Run("real", func(t *testing.T) { test(t, Real(t)) })
+}
+
+// EachMode is [Each], and runs test in all [Modes] too.
+func EachMode(t *testing.T, test func(*testing.T, Rig)) {
+	t.Helper()
+	Each(t, test)
+	for name, quirks := range Modes {
+		t.Run(name, soft("192.0.2.1", "192.0.2.2", quirks, test))
+	}
 }
 
 // Readable reports whether a poller would find a descriptor readable now.

@@ -92,7 +92,12 @@ func (n *node) tryStart() (err error) {
 		}
 		n.stop()
 	})
-	return n.Start()
+	// Faults that a test sets from now on must not reach the proof of the keys.
+	n.ib.Distrust = new(atomic.Pointer[string])
+	if err = n.Start(); err == nil && n.State(false).RDMAError == "" {
+		testnet.WaitFor(n.t, "the proof", func() bool { return n.ib.Distrust.Load() != nil })
+	}
+	return err
 }
 
 func start(nodes ...*node) {
@@ -135,9 +140,10 @@ func (n *node) awaitLink(peer *node, kind string) {
 	})
 }
 
+// failCalls spares the connection that the node makes to itself to try its keys.
 func (n *node) failCalls(which softdev.Call, fails func(peer netip.Addr) error) {
 	n.OnCall(func(call softdev.Call, peer netip.Addr) error {
-		if call == which {
+		if call == which && peer != n.config.Addr {
 			return fails(peer)
 		}
 		return nil
