@@ -124,7 +124,8 @@ func TestGuestKernelIsListedAndTraced(t *testing.T) {
 
 func TestGuestCheckFindsSoftRoCE(t *testing.T) {
 	needGuest(t)
-	expect(t, "--check", 0, `^ok +library +libibverbs.so.1 is /`, `^ok +gid +rxe0/1 192.0.2.1 RoCE v2 eth0`, "can do RDMA")
+	expect(t, "--check", 0, `^ok +library +libibverbs.so.1 is /`, `^ok +gid +rxe0/1 192.0.2.1 RoCE v2 eth0`, "can do RDMA",
+		`^ok +keys +rxe0 at 192.0.2.1: reads and writes`)
 }
 
 func TestGuestUserIsToldWhatPrivilegeIsMissing(t *testing.T) {

@@ -1,5 +1,6 @@
 // Package rdmacheck answers whether gords can use RDMA on this host, and says
-// what to do if not. It only looks: it binds no port and loads no RDS module.
+// what to do if not. It binds no port of RDS, loads no RDS module, and connects a
+// device only to itself.
 package rdmacheck
 
 import (
@@ -52,6 +53,9 @@ func Run(port uint16) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
+	if h.Err == nil {
+		h.trials = tryDevices(verbs.System(), h.addresses)
+	}
 	return h.judge(), nil
 }
 
@@ -63,6 +67,7 @@ func (h *host) judge() Result {
 	var r Result
 	h.judgeLibraries(&r)
 	h.judgeDevices(&r)
+	h.judgeKeys(&r)
 	h.judgeLockedMemory(&r)
 	h.judgePorts(&r)
 	r.RDMA = !slices.ContainsFunc(r.Items, func(i Item) bool { return i.Level == Fail })

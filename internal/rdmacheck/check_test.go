@@ -11,6 +11,8 @@ import (
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/internal/verbs/softdev"
+	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/rds"
 )
 
@@ -73,5 +75,24 @@ func TestListenerOnTheNodePortIsFound(t *testing.T) {
 	addr := netip.MustParseAddrPort(listener.Addr().String())
 	if h, err := readHost(addr.Port()); err != nil || !slices.Contains(h.listeners, addr) {
 		t.Errorf("want %v in %+v, %v", addr, h, err)
+	}
+}
+
+func TestReportGivesTheVerdictOnEachDevice(t *testing.T) {
+	for want, quirks := range map[string]softdev.Quirks{
+		"ok   keys     soft0 at 192.0.2.1: reads and writes through 17 keys": {},
+		"a freed key is dead, and held back":                                 {ReissuesKeys: true},
+		"wrong memory; nodes make keys in software":                          {LargePages: true},
+		"soft0: driver mlx4_core, firmware":                                  {Driver: "mlx4_core"},
+	} {
+		h, fabric, second := capableHost(), verbstest.NewFabric(t), netip.MustParseAddr("192.0.2.2")
+		fabric.Attach(h.addresses[0]).SetQuirks(quirks)
+		fabric.Attach(second)
+		h.trials = tryDevices(fabric, []netip.Addr{netip.IPv6Loopback(), h.addresses[0], second})
+		result := h.judge()
+		var text strings.Builder
+		if err := result.WriteText(&text); err != nil || !result.RDMA || len(h.trials) != 1 || !strings.Contains(text.String(), want) {
+			t.Errorf("RDMA is %v, and want %q in\n%s", result.RDMA, want, &text)
+		}
 	}
 }

@@ -22,6 +22,7 @@ type host struct {
 	addresses  []netip.Addr
 	hasIPoIB   bool
 	mayLockAll bool
+	trials     []trial
 
 	port                  uint16
 	listeners             []netip.AddrPort // on that TCP port
