@@ -85,6 +85,7 @@ func runJob(encoded string) error {
 			close(goAhead)
 		}
 		_, _ = io.Copy(io.Discard, os.Stdin)
+		pprof.StopCPUProfile()
 		os.Exit(0)
 	}()
 	if prefix := os.Getenv(profileEnv); prefix != "" && j.Role != roleHog {
@@ -100,7 +101,6 @@ func runJob(encoded string) error {
 	if err != nil {
 		return err
 	}
-	pprof.StopCPUProfile()
 	s.PeakMemory = peakMemory()
 	if err := json.NewEncoder(os.Stdout).Encode(s); err != nil {
 		return err
