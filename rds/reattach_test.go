@@ -40,10 +40,12 @@ func TestAttachOnly(t *testing.T) {
 		wantError(t, err, want)
 	}
 	refused(&rds.Config{AttachOnly: true}, syscall.ENETDOWN, "Config.AttachOnly")
-	for value, want := range map[string]error{"1": syscall.ENETDOWN, " True\r": syscall.ENETDOWN, "2": syscall.EINVAL} {
+	for _, value := range []string{"1", " True\r"} {
 		t.Setenv("GORDS_ATTACH_ONLY", value)
-		refused(nil, want, "GORDS_ATTACH_ONLY")
+		refused(nil, syscall.ENETDOWN, "GORDS_ATTACH_ONLY")
 	}
+	t.Setenv("GORDS_ATTACH_ONLY", "2")
+	refused(nil, syscall.EINVAL, "GORDS_ATTACH_ONLY")
 	t.Setenv("GORDS_ATTACH_ONLY", "1")
 	daemon := daemonHost(t, ips[2], &rds.Config{})
 	if listen(t, nil, ips[2], 0); daemon.counter("attach_opened") != 1 {

@@ -14,6 +14,8 @@ type Terms struct {
 	Region bool
 	// Writable means that the node may change the memory.
 	Writable bool
+	// Counters means that both sides may add to its words.
+	Counters bool
 	// Remote means that the node is in another process. Memory that is in no
 	// arena's file is then lent as a copy, whose changes come back at the end.
 	Remote bool
@@ -59,6 +61,7 @@ type lease struct {
 	loan
 	sibling  *lease // in the loan
 	writable bool
+	counters bool
 	revoked  bool
 
 	// arena is nil unless the buffer is from Alloc. The links are those of its block's list.
@@ -81,7 +84,7 @@ func (r *Lender) Lend(id uint64, buf []byte, terms Terms) (Place, error) {
 		return Place{}, nil
 	}
 	l := spareLeases.Get().(*lease)
-	l.loan, l.writable = loan{r, id, terms.Region}, terms.Writable
+	l.loan, l.writable, l.counters = loan{r, id, terms.Region}, terms.Writable, terms.Counters
 	l.arena, l.span = a, span{offset, offset + len(buf)}
 	shared, err := r.add(l, terms.Remote)
 	if err != nil || shared || !terms.Remote {
@@ -98,7 +101,7 @@ func (r *Lender) Lend(id uint64, buf []byte, terms Terms) (Place, error) {
 	if l.storage, err = alloc(size, true); err != nil {
 		return Place{}, err
 	}
-	m := mirror{own: buf, lent: l.storage[skew:][:len(buf)]}
+	m := mirror{own: buf, lent: l.storage[skew:][:len(buf)], counters: terms.Counters}
 	if terms.Writable {
 		m.last = l.storage[stride+skew:][:len(buf)]
 	}

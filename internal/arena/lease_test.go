@@ -159,3 +159,26 @@ func TestLargeBufferIsLentWithoutTouchingIt(t *testing.T) {
 		t.Errorf("Lend = %+v, %v, and %d blocks are in use", place, err, file.Blocks)
 	}
 }
+
+func TestAdditionsOfBothSidesToACopyAddUp(t *testing.T) {
+	const each = 10_000
+	buf, r, terms := make([]byte, 64)[3:29], &Lender{}, remoteRegion
+	terms.Counters = true
+	lent := lendTo(t, r, 1, buf, terms)
+	word := func(memory []byte) *uint64 { return (*uint64)(unsafe.Pointer(&memory[5])) }
+	for range each {
+		atomic.AddUint64(word(buf), 1)
+		atomic.AddUint64(word(lent), 3)
+		r.Push()
+		atomic.AddUint64(word(buf), 5)
+		r.Pull()
+	}
+	buf[0], lent[1], buf[13], lent[14], buf[24], lent[25] = 1, 2, 3, 4, 5, 6
+	r.Push()
+	r.Pull()
+	if got := []byte{lent[0], buf[1], lent[13], buf[14], lent[24], buf[25]}; *word(buf) != 9*each ||
+		!bytes.Equal(buf, lent) || !bytes.Equal(got, []byte{1, 2, 3, 4, 5, 6}) {
+		t.Errorf("the sum is %d, and the two sides hold %v and %v", *word(buf), buf, lent)
+	}
+	r.End(1)
+}

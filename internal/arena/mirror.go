@@ -1,6 +1,9 @@
 package arena
 
-import "unsafe"
+import (
+	"sync/atomic"
+	"unsafe"
+)
 
 // mirror keeps memory of the program in step with the copy that a node uses in
 // its place. Both sides may be writing, so only the bytes that one of them has
@@ -10,6 +13,8 @@ type mirror struct {
 	// last is what both held when they were last in step. It is nil if the node
 	// only reads.
 	last []byte
+	// counters means that the changes of both sides to one word add up.
+	counters bool
 }
 
 // push shows the node what the program has written.
@@ -17,14 +22,40 @@ func (m *mirror) push() {
 	if m.last == nil {
 		carry(m.lent, m.own, m.lent)
 	} else {
-		carry(m.lent, m.own, m.last)
+		m.merge(m.lent, m.own)
 	}
 }
 
 // pull shows the program what the node has written.
 func (m *mirror) pull() {
 	if m.last != nil {
-		carry(m.own, m.lent, m.last)
+		m.merge(m.own, m.lent)
+	}
+}
+
+func (m *mirror) merge(dst, src []byte) {
+	if !m.counters {
+		carry(dst, src, m.last)
+		return
+	}
+	start := min(int(-address(src)&7), len(src))
+	end := start + (len(src)-start)&^7
+	carry(dst[:start], src[:start], m.last)
+	add(dst[start:end], src[start:end], m.last[start:])
+	carry(dst[end:], src[end:], m.last[end:])
+}
+
+// add is carry for aligned words, in one atomic step each. Where the two sides have
+// changed different bytes of a word, the result is the same.
+//
+//go:norace
+//go:nocheckptr
+func add(dst, src, last []byte) {
+	for i := 0; i < len(src); i += 8 {
+		if now, known := *(*uint64)(unsafe.Pointer(&src[i])), (*uint64)(unsafe.Pointer(&last[i])); now != *known {
+			atomic.AddUint64((*uint64)(unsafe.Pointer(&dst[i])), now-*known)
+			*known = now
+		}
 	}
 }
 

@@ -94,8 +94,8 @@ func (a *Arena) unshare(s span) (err error) {
 func (a *Arena) mirrorLeases(pages span) {
 	for _, first := range a.leases {
 		for l := first; l != nil; l = l.next {
-			if s := l.span.intersect(pages); !l.revoked && !s.empty() {
-				m := mirror{own: a.memory[s.start:s.end], lent: a.file[s.start:s.end]}
+			if s := l.intersect(pages); !l.revoked && !s.empty() {
+				m := mirror{own: a.memory[s.start:s.end], lent: a.file[s.start:s.end], counters: l.counters}
 				if l.writable {
 					m.last = slices.Clone(m.lent)
 				}
