@@ -14,7 +14,9 @@ import (
 	"github.com/gords/gords/rds/ib"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/peer"
 	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/rds/internal/wire"
 	"github.com/gords/gords/rds/tcp"
 )
 
@@ -44,6 +46,10 @@ type Config struct {
 	// set. Another one lets gords run beside the kernel's rds_tcp, but no
 	// kernel can be a peer then. It also replaces the port of RDMA links.
 	Port uint16
+	// Paths is over how many TCP streams, from 1 to 8, the node spreads its pairs of
+	// sockets to one peer and type of service. The default is 1. With more, it also
+	// invites a kernel to use its own eight.
+	Paths int
 	// Logger receives changes of links and transports. Nil means silence. Nothing
 	// waits for it: lines that it is too slow for are dropped and counted.
 	Logger *zap.Logger
@@ -127,6 +133,9 @@ func (c *Config) validate(ip netip.Addr) error {
 	if c.PeerTimeout < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 || c.MaxAttached < 0 {
 		return endpoint.Errorf(syscall.EINVAL, "a limit or timeout in Config is negative; leave it 0 for the default")
 	}
+	if c.Paths < 0 || c.Paths > wire.MaxPaths {
+		return endpoint.Errorf(syscall.EINVAL, "Config.Paths is %d; choose from 1 to %d", c.Paths, wire.MaxPaths)
+	}
 	if c.PeerTimeout != 0 && c.PeerTimeout < minPeerTimeout {
 		return endpoint.Errorf(syscall.EINVAL, "Config.PeerTimeout is %v, in which no peer can answer; give at least %v, such as 10s",
 			c.PeerTimeout, minPeerTimeout)
@@ -145,27 +154,31 @@ func (c *Config) validate(ip netip.Addr) error {
 func (c *Config) engine(ip netip.Addr, secure *nodeTLS, distrust *atomic.Pointer[string]) engine.Config {
 	config := engine.Config{
 		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll,
-		Allow: c.Allow, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes,
-		TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
+		Peers: peer.Config{
+			Allow: c.Allow, TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
+			MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,
+		},
 		Regions: mr.Config{Limit: c.MaxRegions, MaxPinnedBytes: c.MaxPinnedBytes, Lazy: c.LazyInvalidation},
 	}
 	port := c.Port
 	if port == DefaultPort {
 		port = 0 // each transport has its own
 	}
-	if c.Transport != TransportRDMA {
-		settings := tcp.Config{Addr: ip, Port: port, Plaintext: config.Plaintext}
-		if secure != nil {
-			settings.CurrentTLS = secure.current.Load
-		}
-		config.TCP = func(h transport.Handler) (transport.Transport, error) { return tcp.Listen(settings, h) }
-	}
 	if c.Transport != TransportTCP {
 		settings := ib.Config{
 			Addr: ip, Port: port, SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
 			Distrust: distrust,
 		}
-		config.RDMA = func(h transport.Handler) (transport.Transport, error) { return ib.Listen(settings, h) }
+		open := func(h transport.Handler) (transport.Transport, error) { return ib.Listen(settings, h) }
+		config.Peers.Transports = append(config.Peers.Transports, transport.RDMA(open))
+	}
+	if c.Transport != TransportRDMA {
+		settings := tcp.Config{Addr: ip, Port: port, Plaintext: config.Peers.Plaintext}
+		if secure != nil {
+			settings.CurrentTLS = secure.current.Load
+		}
+		open := func(h transport.Handler) (transport.Transport, error) { return tcp.Listen(settings, h) }
+		config.Peers.Transports = append(config.Peers.Transports, transport.TCP(open))
 	}
 	return config
 }

@@ -32,9 +32,17 @@ var (
 	// freed during a write. It matches EREMOTEIO.
 	ErrRemoteAccess = reason(syscall.EREMOTEIO,
 		"the peer refused the RDMA operation; check that the key is live and its own, and the range and rights")
-	// ErrDropped means that a link broke during an RDMA operation. It may have
-	// moved all, some or none of its data, and is not repeated. It matches
-	// ECONNABORTED.
+	// ErrExpired means that the datagram had not left by its [Message.Expiry], and
+	// will never arrive. A send that is still waiting for room then returns it. It
+	// matches ETIME.
+	ErrExpired error = endpoint.ErrExpired
+	// ErrUnreachable means that the peer is down, and that the socket holds all that
+	// it may for such peers. The datagram will not arrive, unless it had left before.
+	// A send that would wait in vain returns it. It matches EHOSTUNREACH.
+	ErrUnreachable error = endpoint.ErrUnreachable
+	// ErrDropped means that a link to a kernel, or to the first release of gords,
+	// broke during an RDMA operation. It may have moved all, some or none of its
+	// data, and is not repeated. It matches ECONNABORTED.
 	ErrDropped = reason(syscall.ECONNABORTED,
 		"the link broke during the RDMA operation; ask the peer for a new key and repeat it")
 )
@@ -61,6 +69,12 @@ func statusError(status endpoint.Status) error {
 		return ErrDropped
 	case endpoint.NodeRestarted:
 		return ErrNodeRestarted
+	case endpoint.Expired:
+		return ErrExpired
+	case endpoint.Unreachable:
+		return ErrUnreachable
+	case endpoint.Outdated:
+		return endpoint.ErrOutdated
 	case endpoint.Unsupported:
 		return endpoint.ErrNoRDMA
 	default:

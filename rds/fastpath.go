@@ -11,7 +11,7 @@ import (
 // would block or fail, go through endpoint.Port.
 
 func (m *Message) sendsPlain() bool {
-	return m.Flags&^DontWait == 0 && len(m.More) == 0 && m.Cookie == 0 && m.Map == nil && m.RDMA == nil
+	return m.Flags&^DontWait == 0 && len(m.More) == 0 && m.Cookie == 0 && m.Map == nil && m.RDMA == nil && m.Expiry.IsZero()
 }
 
 func (m *Message) receivesPlain() bool { return m.Flags&^DontWait == 0 && len(m.More) == 0 }

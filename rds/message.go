@@ -9,8 +9,8 @@ import (
 	"github.com/gords/gords/rds/internal/wire"
 )
 
-// MaxDatagram is the size in bytes of the largest datagram, memory region and
-// RDMA operation.
+// MaxDatagram is the size in bytes of the largest datagram, and of the largest
+// RDMA operation with a kernel or the first release of gords.
 const MaxDatagram = wire.MaxPayload
 
 // Flags modify one send or receive.
@@ -57,6 +57,9 @@ type Message struct {
 	RDMA *RDMA
 	// Token comes back in the notification of a send with [Notify].
 	Token uint64
+	// Expiry, if not zero, makes a send fail with [ErrExpired] unless it has left by
+	// then. Once it has, it is delivered like any other, however late.
+	Expiry time.Time
 }
 
 func (m *Message) payload() endpoint.Payload { return endpoint.Payload{Data: m.Data, More: m.More} }
@@ -65,7 +68,7 @@ func (m *Message) outgoing(out *endpoint.Outgoing) {
 	out.Data, out.More = m.Data, m.More
 	out.To = m.Addr.AddrPort()
 	out.Flags = endpoint.Flags(m.Flags)
-	out.Token, out.Cookie = m.Token, m.Cookie
+	out.Token, out.Cookie, out.Expiry = m.Token, m.Cookie, m.Expiry
 	out.Transfer = (*endpoint.Transfer)(m.RDMA)
 }
 

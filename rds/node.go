@@ -175,7 +175,7 @@ func newNode(ip netip.Addr, config *Config) (*Node, error) {
 	config = new(*config)
 	config.Logger = logger
 	distrust := new(atomic.Pointer[string])
-	e, err := engine.New(config.engine(ip, secure, distrust))
+	e, err := engine.New(config.engine(ip, secure, distrust), engine.Native())
 	if err != nil {
 		return nil, err
 	}
@@ -250,9 +250,9 @@ func (n *Node) socketClosed() {
 }
 
 // Reset breaks the node's link to a peer for one type of service, as a fault in
-// the network would. The connection recovers by itself and loses no datagram,
-// but RDMA operations in flight may be dropped. If no such link is up, the
-// error matches ENOTCONN.
+// the network would. The connection recovers by itself and loses nothing, but
+// for RDMA operations in flight to a kernel or to the first release. If no such
+// link is up, the error matches ENOTCONN.
 func (n *Node) Reset(peer netip.Addr, tos uint8) error {
 	return opError("reset", Addr{IP: n.ip}, Addr{IP: peer}, n.engine.Reset(peer.Unmap(), tos))
 }

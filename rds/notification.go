@@ -18,10 +18,21 @@ const (
 	Uncongested
 )
 
+// These are the news of peers: see [Socket.SetPeerMonitor].
+const (
+	// PeerUp says that a link to the peer has come up, after none was known to be.
+	PeerUp NotificationKind = iota + 3
+	// PeerDown says that the peer has stopped or refuses links, or has not been
+	// heard for [Config.PeerTimeout]. A link that breaks and comes back is no news.
+	PeerDown
+	// PeerRestarted says that the peer's node has lost all that it had received.
+	PeerRestarted
+)
+
 // Notification is an event that a socket asked for.
 type Notification struct {
 	Kind NotificationKind
-	// Addr is the destination concerned.
+	// Addr is the destination concerned. For news of a peer its port is 0.
 	Addr Addr
 	// Token is that of the completed message.
 	Token uint64
@@ -45,6 +56,9 @@ func (s *Socket) RecvNotification(ctx context.Context, flags Flags) (Notificatio
 	if n.Uncongested {
 		kind = Uncongested
 	}
+	if n.News != 0 {
+		kind = PeerUp + NotificationKind(n.News-endpoint.Up)
+	}
 	if n.RegionLost {
 		kind = RegionLost
 	}
@@ -57,3 +71,11 @@ func (s *Socket) RecvNotification(ctx context.Context, flags Flags) (Notificatio
 func (s *Socket) SetCongestionMonitor(on bool) error {
 	return s.setFlag(endpoint.CongestionMonitor, on)
 }
+
+// SetPeerMonitor turns news of peers on or off, for the nodes that the socket has
+// sent to or heard from. While it is on, the socket gets the state of each that is
+// known, as [PeerUp] or [PeerDown], and then each change and each [PeerRestarted];
+// and the node goes on dialling those that are down, for ten minutes.
+//
+// Of a peer's unread news the latest four are kept, and always a restart.
+func (s *Socket) SetPeerMonitor(on bool) error { return s.setFlag(endpoint.PeerMonitor, on) }

@@ -20,11 +20,14 @@ type Access = mr.Access
 const (
 	RemoteRead  = mr.RemoteRead
 	RemoteWrite = mr.RemoteWrite
+	// RemoteAtomic allows [Socket.FetchAdd] and [Socket.CompareSwap]. The region
+	// must start at a multiple of 8 bytes in memory.
+	RemoteAtomic = mr.RemoteAtomic
 )
 
 // Region is memory to open to peers.
 type Region struct {
-	// Data is the memory, from 1 byte to [MaxDatagram]. Memory from [Alloc] is
+	// Data is the memory, from 1 byte to under 4 GiB. Memory from [Alloc] is
 	// the fastest. A socket attached to rdsd copies any other: what the program
 	// writes reaches peers with its next send, and what they write shows after its
 	// next receive, or when the region ends.
@@ -44,7 +47,8 @@ type RDMA struct {
 	// Offset is where in the region the operation starts.
 	Offset uint64
 	// Local is the memory on this side: up to 1,024 segments, and from 1 byte
-	// to [MaxDatagram] in all. It is borrowed until the message's notification,
+	// to 1 GiB in all, or [MaxDatagram] with a kernel or the first release of gords.
+	// It is borrowed until the message's notification,
 	// or until a later Flush has completed or Close has returned. A socket
 	// attached to rdsd copies memory that is not from [Alloc].
 	Local [][]byte

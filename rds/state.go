@@ -64,12 +64,17 @@ type SocketState struct {
 	Congested      bool `json:"congested"`
 	// CongestedFor is how long the port has been congested, if it is.
 	CongestedFor time.Duration `json:"congested_for_ns"`
+	// WaitingSenders counts the sockets that have asked for room and not got it yet.
+	WaitingSenders int `json:"waiting_senders,omitempty"`
 }
 
-// ConnectionState describes the node's connection to one peer for one type of service.
+// ConnectionState describes the node's connection to one peer for one type of
+// service, or one of its paths if it has several.
 type ConnectionState struct {
 	Peer netip.Addr `json:"peer"`
 	TOS  uint8      `json:"tos"`
+	// Path tells several TCP streams apart: see [Config.Paths].
+	Path uint8 `json:"path,omitempty"`
 	// State is "up", "connecting" or "down".
 	State string `json:"state"`
 	// Transport is "tcp" or "rdma": that of the link, or of the last one.
@@ -81,6 +86,8 @@ type ConnectionState struct {
 	// Version, such as "3.1", and Features are those agreed on the present link.
 	Version  string   `json:"version,omitempty"`
 	Features []string `json:"features,omitempty"`
+	// Revision is that of the control frames between gords nodes.
+	Revision uint8 `json:"revision,omitempty"`
 
 	// NextSend and NextRecv are sequence numbers.
 	NextSend uint64 `json:"next_send"`
@@ -95,6 +102,8 @@ type ConnectionState struct {
 	RoundTrip time.Duration `json:"round_trip_ns"`
 	// CongestedPorts are the peer's.
 	CongestedPorts []uint16 `json:"congested_ports,omitempty"`
+	// AwaitingGrants counts the pairs of sockets that have asked the peer for room.
+	AwaitingGrants int `json:"awaiting_grants,omitempty"`
 
 	// Attempts counts dials since a link was last up.
 	Attempts    int       `json:"attempts"`
@@ -108,6 +117,8 @@ type ConnectionState struct {
 	// PeerStopped means that the last link ended because the peer's node was
 	// closed in order, and not through a fault or a reset.
 	PeerStopped bool `json:"peer_stopped,omitempty"`
+	// PeerDown means that the last news of the peer is [PeerDown].
+	PeerDown bool `json:"peer_down,omitempty"`
 
 	// Link is the zero value unless State is "up".
 	Link LinkState `json:"link,omitzero"`
@@ -208,6 +219,7 @@ func connectionState(c *engine.ConnectionState) ConnectionState {
 		OldestAge: c.OldestAge, RoundTrip: c.RoundTrip, CongestedPorts: c.CongestedPorts,
 		Attempts: c.Attempts, AttemptedAt: c.AttemptedAt, ConnectedAt: c.ConnectedAt, DroppedAt: c.DroppedAt,
 		DropReason: c.DropReason, ConnectError: c.ConnectError, PeerStopped: c.PeerStopped,
+		Path: c.Path, Revision: c.Revision, AwaitingGrants: c.AwaitingGrants, PeerDown: c.PeerDown,
 		Link: LinkState{
 			LocalPort: l.LocalPort, RemotePort: l.RemotePort, Unconfirmed: l.Unconfirmed, TLS: l.TLS, ReducedMSS: l.ReducedMSS,
 			Device: l.Device, LocalGID: l.LocalGID, RemoteGID: l.RemoteGID, LocalQP: l.LocalQP, RemoteQP: l.RemoteQP,

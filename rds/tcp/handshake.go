@@ -39,6 +39,9 @@ func (p pending) Handshake(ctx context.Context) (transport.Link, error) {
 	return nil, fmt.Errorf("%w: it speaks plain text; give it a certificate, or list it in Config.Plaintext", transport.ErrUntrusted)
 }
 
+// Plain implements [transport.Pending].
+func (p pending) Plain() transport.Link { return p.link }
+
 // beginsWithTLS waits for the first byte of the stream, and leaves it there.
 func (l *link) beginsWithTLS(ctx context.Context) (bool, error) {
 	for {
@@ -69,8 +72,16 @@ func (l secureListener) Dial(ctx context.Context, peer netip.Addr, tos uint8) (t
 	return l.DialTLS(ctx, peer)
 }
 
+// DialPath binds no port under TLS, which no kernel speaks.
+func (l secureListener) DialPath(ctx context.Context, peer netip.Addr, path uint8) (transport.Link, error) {
+	if transport.Listed(l.config.Plaintext, peer) {
+		return l.listener.DialPath(ctx, peer, path)
+	}
+	return l.DialTLS(ctx, peer)
+}
+
 func (l secureListener) DialTLS(ctx context.Context, peer netip.Addr) (transport.Link, error) {
-	plain, err := l.connect(ctx, peer)
+	plain, err := l.connect(ctx, peer, 0)
 	if err != nil {
 		return nil, err
 	}

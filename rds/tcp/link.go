@@ -93,6 +93,11 @@ func (l *link) Wait(ctx context.Context, write bool) error {
 	return err
 }
 
+// LimitUnsent implements [transport.Limiter].
+func (l *link) LimitUnsent(bytes int) {
+	_ = unix.SetsockoptInt(l.fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes) // without it, small messages only wait longer
+}
+
 func (l *link) Shutdown() { _ = unix.Shutdown(l.fd, unix.SHUT_WR) } // if it fails, Read says why
 
 func (l *link) Close() error {

@@ -10,6 +10,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"sync"
@@ -20,6 +21,7 @@ import (
 
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/rds/internal/wire"
 )
 
 const defaultPort = 16385
@@ -119,14 +121,30 @@ func (l *listener) acceptOne() error {
 }
 
 func (l *listener) Dial(ctx context.Context, peer netip.Addr, _ uint8) (transport.Link, error) {
-	link, err := l.connect(ctx, peer)
+	return l.dialFrom(ctx, peer, 0)
+}
+
+// DialPath implements [transport.PathDialer]. If it finds no such port free, any has to do.
+func (l *listener) DialPath(ctx context.Context, peer netip.Addr, path uint8) (transport.Link, error) {
+	const tries, first, last = 16, 32768, 60999 // Linux's usual range
+	for range tries {
+		port := first + rand.N[uint16]((last-first)/wire.MaxPaths)*wire.MaxPaths + uint16(path)
+		if link, err := l.dialFrom(ctx, peer, port); !errors.Is(err, unix.EADDRINUSE) {
+			return link, err
+		}
+	}
+	return l.dialFrom(ctx, peer, 0)
+}
+
+func (l *listener) dialFrom(ctx context.Context, peer netip.Addr, port uint16) (transport.Link, error) {
+	link, err := l.connect(ctx, peer, port)
 	if err != nil {
 		return nil, err
 	}
 	return &plainLink{link: link}, nil
 }
 
-func (l *listener) connect(ctx context.Context, peer netip.Addr) (*link, error) {
+func (l *listener) connect(ctx context.Context, peer netip.Addr, port uint16) (*link, error) {
 	local, err := numberZone(l.config.Addr)
 	if err != nil {
 		return nil, err
@@ -148,7 +166,7 @@ func (l *listener) connect(ctx context.Context, peer netip.Addr) (*link, error) 
 			}
 		})
 	}}
-	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(local, 0), netip.AddrPortFrom(remote, l.config.Port))
+	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(local, port), netip.AddrPortFrom(remote, l.config.Port))
 	if err != nil {
 		return nil, explainDial(l.config.Addr, peer, err)
 	}

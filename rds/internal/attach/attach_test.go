@@ -21,6 +21,7 @@ import (
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -48,7 +49,7 @@ type host struct {
 func newHost(tb testing.TB) *host {
 	h := &host{addr: netip.AddrPortFrom(testnet.Addr(tb), 16385)}
 	var err error
-	h.node, err = engine.New(engine.Config{Addr: h.addr.Addr(), Allow: []netip.Prefix{netip.PrefixFrom(h.addr.Addr(), 32)}})
+	h.node, err = enginetest.New(enginetest.Config{Addr: h.addr.Addr(), Allow: []netip.Prefix{netip.PrefixFrom(h.addr.Addr(), 32)}})
 	check(tb, err)
 	h.server = NewServer(h.node, DefaultLimit, zap.NewNop())
 	socket, err := control.Listen(control.Service[int, int]{Addr: h.addr, Daemon: true, Attach: h.server.Attach})

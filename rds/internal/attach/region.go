@@ -182,3 +182,8 @@ func (a *attachment) shareArena(w patience, wanted *arena.Arena) (abandoned bool
 	}
 	return false, err
 }
+
+// Atomic implements [endpoint.Port].
+func (*Port) Atomic(context.Context, endpoint.Atomic) (uint64, endpoint.Status, error) {
+	return 0, endpoint.Outdated, nil
+}

@@ -48,6 +48,8 @@ type Port interface {
 	Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, error)
 	Unregister(cookie mr.Cookie) error
 	FlushRegions() error
+	// Atomic returns the value that the word had, if the status is Delivered.
+	Atomic(ctx context.Context, a Atomic) (old uint64, status Status, err error)
 }
 
 // Flags modify one call.
@@ -71,6 +73,7 @@ const (
 	TOS                                 // 0 to 255
 	Timestamps                          // 0 or 1
 	CongestionMonitor                   // 0 or 1
+	PeerMonitor                         // 0 or 1
 )
 
 // These options are answered by whoever holds the port, and never reach the engine.
@@ -119,6 +122,7 @@ type Outgoing struct {
 	Token    uint64
 	Cookie   mr.Cookie
 	Transfer *Transfer
+	Expiry   time.Time // the zero value means never
 }
 
 // Transfer is an RDMA operation. The port copies it and the list Local, and
@@ -130,6 +134,16 @@ type Transfer struct {
 	Local   [][]byte
 	NoFence bool
 	Silent  bool
+}
+
+// Atomic is an operation on one word of a region.
+type Atomic struct {
+	To     netip.AddrPort
+	Cookie mr.Cookie
+	Offset uint64
+	// Operand is added to the word or, with Swap, replaces it if it equals Compare.
+	Operand, Compare uint64
+	Swap             bool
 }
 
 // Receipt describes a received datagram.
@@ -147,7 +161,7 @@ type Incoming struct {
 }
 
 // Notification is the end of a send that asked for one or, if Uncongested is
-// set, word that Peer takes datagrams again.
+// set, word that Peer takes datagrams again or, if News is, word of Peer's node.
 type Notification struct {
 	Peer        netip.AddrPort
 	Token       uint64
@@ -155,7 +169,19 @@ type Notification struct {
 	Uncongested bool
 	// RegionLost means that the region whose cookie is Token has ended with its node.
 	RegionLost bool
+	News       News
+	Value      uint64 // that an atomic operation found
 }
+
+// News is what has become of a peer.
+type News uint8
+
+// The news.
+const (
+	Up News = iota + 1
+	Down
+	Restarted
+)
 
 // Status is the fate of a datagram.
 type Status uint8
@@ -170,6 +196,9 @@ const (
 	RemoteError // the RDMA operation was refused
 	Dropped     // the RDMA operation was cut off
 	Unsupported // the peer cannot do RDMA on this link
+	Expired
+	Unreachable // given up, because too much waited for peers that are down
+	Outdated    // the peer knows no atomics or large operations
 )
 
 // Failure counts datagrams to one destination that shared a fate. Where too

@@ -36,3 +36,15 @@ var (
 // do nothing with it.
 var ErrNoRDMA = &Error{syscall.EOPNOTSUPP, "the peer is a kernel, which does RDMA only on a device and with keys that " +
 	"a device holds; give both hosts an RDMA device, or run gords on the peer"}
+
+// ErrOutdated is the answer to an operation that only newer peers know.
+var ErrOutdated = &Error{syscall.EOPNOTSUPP, "the peer is a kernel or runs the first release of gords, which take " +
+	"no atomics and no RDMA operation over 1 MiB; upgrade the peer, or split the operation"}
+
+// ErrExpired is the fate of a datagram that had not left by its expiry.
+var ErrExpired = &Error{syscall.ETIME, "it had not left by its Expiry; send a fresh one, and check that the peer runs and reads"}
+
+// ErrUnreachable is the answer to a datagram for which there is no room, and no
+// prospect of any.
+var ErrUnreachable = &Error{syscall.EHOSTUNREACH, "the peer is down, and the socket holds all that it may for such peers; " +
+	"send again after PeerUp, and free the room with CancelSentTo or Message.Expiry"}

@@ -11,7 +11,7 @@ import (
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 )
 
 func awaitCongestedPorts(from, to *socket, want ...uint16) {
@@ -30,7 +30,7 @@ func congest(from, to *socket) {
 
 func TestAdjacentPortsFillAndDrainTogether(t *testing.T) {
 	t.Parallel()
-	p, a, b := relayedPair(t, engine.Config{})
+	p, a, b := relayedPair(t, enginetest.Config{})
 	p.higher.injectAlways(fault{chunk: 3001}) // splits every map
 	var streams []stream
 	for port := range uint16(64) {
@@ -49,7 +49,7 @@ func TestAdjacentPortsFillAndDrainTogether(t *testing.T) {
 func TestALostClearingUpdateIsMadeUpFor(t *testing.T) {
 	t.Parallel()
 	for _, passed := range []int{0, 30, 500, greetingLen - 1} {
-		p, lower, higher := relayedPair(t, engine.Config{})
+		p, lower, higher := relayedPair(t, enginetest.Config{})
 		for e, pair := range map[*end][2]*socket{p.higher: {lower, higher}, p.lower: {higher, lower}} {
 			a, b := pair[0], pair[1]
 			congest(a, b)
@@ -68,7 +68,7 @@ func TestALostClearingUpdateIsMadeUpFor(t *testing.T) {
 
 func TestClosingAFullSocketWakesItsSenders(t *testing.T) {
 	t.Parallel()
-	_, a, b := relayedPair(t, engine.Config{})
+	_, a, b := relayedPair(t, enginetest.Config{})
 	congest(a, b)
 	wait := background(t, func(ctx context.Context) error { return a.Send(ctx, datagram(b.Addr(), nil)) })
 	a.host.awaitCounter("cong_send_blocked", 1)
@@ -106,7 +106,7 @@ func TestDeferredDatagramsArriveInOrder(t *testing.T) {
 	for _, cutWhen := range []string{"never", "before the verdict", "while parked", "in the resume", "in the repeat"} {
 		t.Run("cut "+cutWhen, func(t *testing.T) {
 			t.Parallel()
-			p, a, b := relayedPair(t, engine.Config{})
+			p, a, b := relayedPair(t, enginetest.Config{})
 			s := overflow(p, a, b)
 			if cutWhen == "before the verdict" {
 				p.cutAll()
@@ -131,8 +131,8 @@ func TestDeferredDatagramsArriveInOrder(t *testing.T) {
 func TestAStuckPortStopsNobodyElse(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 3)
-	a, stuck, far := startSocket(t, engine.Config{Addr: addrs[0]}), startSocket(t, engine.Config{Addr: addrs[1]}),
-		startSocket(t, engine.Config{Addr: addrs[2]})
+	a, stuck, far := startSocket(t, enginetest.Config{Addr: addrs[0]}), startSocket(t, enginetest.Config{Addr: addrs[1]}),
+		startSocket(t, enginetest.Config{Addr: addrs[2]})
 	stuck.set(endpoint.ReadBuffer, 1)
 	slow := stream{a, stuck, 300, []int{32 << 10}}
 	wait := background(t, slow.send)
@@ -156,7 +156,7 @@ func TestDeferredDatagramsCanBeCanceled(t *testing.T) {
 	for _, when := range []string{"before the verdict", "while parked"} {
 		t.Run(when, func(t *testing.T) {
 			t.Parallel()
-			p, a, b := relayedPair(t, engine.Config{})
+			p, a, b := relayedPair(t, enginetest.Config{})
 			s := overflow(p, a, b)
 			canceled := s.count
 			if when == "while parked" {
@@ -183,14 +183,14 @@ func TestDeferredDatagramsCanBeCanceled(t *testing.T) {
 
 func TestDeferredDatagramsGoToARestartedPeer(t *testing.T) {
 	t.Parallel()
-	p, a, b := relayedPair(t, engine.Config{})
+	p, a, b := relayedPair(t, enginetest.Config{})
 	s := overflow(p, a, b)
 	awaitDeferral(p, a)
 	p.higher.injectAlways(fault{action: discard}) // the old process is not heard to clear its map
 	b.host.stop()
 	p.lower.injectAlways(fault{action: hold})
 	p.cutAll()
-	heir := p.higher.start(engine.Config{}).host.bind(s.to.Addr().Port())
+	heir := p.higher.start(enginetest.Config{}).host.bind(s.to.Addr().Port())
 	p.higher.injectAlways(fault{})
 	p.lower.injectAlways(fault{})
 	for i := overflowTaken; i < s.count; i++ {
@@ -200,16 +200,15 @@ func TestDeferredDatagramsGoToARestartedPeer(t *testing.T) {
 	heir.expectNothing()
 }
 
-// The sender resumes only when all that it queued before the deferral has left
-// its queue. An RDMA read may leave without an acknowledgement.
+// The sender resumes only when nothing from before the deferral is in flight. An RDMA read may leave without an acknowledgement.
 func TestADeferralEndsHoweverTheQueueEmpties(t *testing.T) {
 	t.Parallel()
 	for _, how := range []string{"read completes", "read is canceled"} {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
-			p, a, b := relayedPair(t, engine.Config{})
+			p, a, b := relayedPair(t, enginetest.Config{})
 			s := overflow(p, a, b)
-			reader, blocked := a.host.bind(0), a.host.bind(0)
+			reader, later := a.host.bind(0), a.host.bind(0)
 			op := newOperation(reader, b, mr.RemoteRead)
 			op.Transfer.Silent = how == "read completes"
 			p.lower.inject(fault{action: hold})
@@ -217,23 +216,21 @@ func TestADeferralEndsHoweverTheQueueEmpties(t *testing.T) {
 			awaitDeferral(p, a)
 			s.to.set(endpoint.ReadBuffer, 64*mebibyte)
 			awaitCongestedPorts(a, b)
-			wait := background(t, func(ctx context.Context) error { return blocked.Send(ctx, datagram(s.to.Addr(), nil)) })
-			a.host.awaitCounter("cong_send_blocked", 1)
 
 			if how == "read is canceled" {
 				must(t, reader.Cancel(b.Addr()))
 			}
 			p.lower.inject(fault{})
 			must(t, s.receive(patient(t)))
-			must(t, wait())
-			s.to.expect(blocked.Addr(), nil)
+			later.send(s.to.Addr(), nil)
+			s.to.expect(later.Addr(), nil)
 		})
 	}
 }
 
 func TestCloseEndsEveryWaitAndReportsWhatIsLeft(t *testing.T) {
 	t.Parallel()
-	p, a, b := relayedPair(t, engine.Config{})
+	p, a, b := relayedPair(t, enginetest.Config{})
 	congest(a, b)
 	a.flush()
 	silent := b.host.bind(0)

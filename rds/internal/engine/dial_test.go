@@ -12,7 +12,7 @@ import (
 
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
 )
 
@@ -81,7 +81,7 @@ func TestRedialsSpreadOutAndNeverStop(t *testing.T) {
 		for i := range nodes {
 			o := newOutage(syscall.ECONNREFUSED)
 			all = append(all, o)
-			s := startSocket(t, engine.Config{
+			s := startSocket(t, enginetest.Config{
 				Addr: netip.AddrFrom4([4]byte{127, 0, 1, byte(1 + i)}), Poller: o, TCP: o.open, Seed: seed + uint64(i),
 			})
 			must(t, s.Send(t.Context(), datagram(netip.MustParseAddrPort("127.0.2.1:4000"), nil)))
@@ -126,7 +126,7 @@ func TestOnlyAKnockMayBeAbortedWithoutFailing(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			o := newOutage(c.err)
-			s := startSocket(t, engine.Config{Addr: c.from, Poller: o, TCP: o.open, Seed: testnet.Seed(t)})
+			s := startSocket(t, enginetest.Config{Addr: c.from, Poller: o, TCP: o.open, Seed: testnet.Seed(t)})
 			s.send(netip.AddrPortFrom(c.to, 4000), nil)
 			dials := len(o.dialsWithin(time.Second))
 			if failed := s.host.counter("conn_dial_failed") > 0; dials < 2 || failed != c.fails {
@@ -142,7 +142,7 @@ func TestNoQueuePairIsDialledWhileAnAcceptedOneComesUp(t *testing.T) {
 	for from, to := range map[netip.Addr]netip.Addr{lowerAddr: higherAddr, higherAddr: lowerAddr} {
 		synctest.Test(t, func(t *testing.T) {
 			tcp, rdma := newOutage(syscall.ECONNREFUSED), newOutage(syscall.ECONNREFUSED)
-			s := startSocket(t, engine.Config{Addr: from, Poller: tcp, TCP: tcp.open, RDMA: rdma.open, Seed: testnet.Seed(t)})
+			s := startSocket(t, enginetest.Config{Addr: from, Poller: tcp, TCP: tcp.open, RDMA: rdma.open, Seed: testnet.Seed(t)})
 			s.send(netip.AddrPortFrom(to, 4000), nil)
 			before := len(rdma.dialsWithin(time.Second))
 			must(t, rdma.handler.Admit(to, 0))
@@ -161,12 +161,12 @@ func TestManyNodesReturnToAPeerAfterItsOutage(t *testing.T) {
 	server := netip.AddrPortFrom(addrs[10], 4000)
 	var clients []*socket
 	for _, addr := range slices.Delete(addrs, 10, 11) {
-		s := startSocket(t, engine.Config{Addr: addr})
+		s := startSocket(t, enginetest.Config{Addr: addr})
 		s.send(server, nil)
 		clients = append(clients, s)
 	}
 	clients[len(clients)-1].host.awaitCounter("conn_dial_failed", 7)
-	s := startSocket(t, engine.Config{Addr: server.Addr()})
+	s := startSocket(t, enginetest.Config{Addr: server.Addr()})
 	for _, client := range clients {
 		client.flush()
 	}

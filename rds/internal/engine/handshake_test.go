@@ -14,6 +14,7 @@ import (
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
@@ -52,8 +53,8 @@ func TestAllPairsOfVersionsUseTheHighestInCommon(t *testing.T) {
 			t.Run(lower+" with "+higher, func(t *testing.T) {
 				t.Parallel()
 				addrs := testnet.Addrs(t, 2)
-				a := startSocket(t, engine.Config{Addr: addrs[0], Offer: offers[lower]})
-				b := startSocket(t, engine.Config{Addr: addrs[1], Offer: offers[higher]})
+				a := startSocket(t, enginetest.Config{Addr: addrs[0], Offer: offers[lower]})
+				b := startSocket(t, enginetest.Config{Addr: addrs[1], Offer: offers[higher]})
 				startStreams(t, stream{a, b, 50, []int{0, 8192, 70_000}}, stream{b, a, 50, []int{0, 8192}})()
 				wantAgreement(t, a, b, lower, higher)
 			})
@@ -65,9 +66,9 @@ func TestEachLinkNegotiatesAfresh(t *testing.T) {
 	t.Parallel()
 	for ours := range 2 {
 		addrs := testnet.Addrs(t, 2)
-		a := startSocket(t, engine.Config{Addr: addrs[ours]})
+		a := startSocket(t, enginetest.Config{Addr: addrs[ours]})
 		for i, name := range []string{"old", "newer", "old", "unannounced", "current"} {
-			b := startSocket(t, engine.Config{Addr: addrs[1-ours], Offer: offers[name]})
+			b := startSocket(t, enginetest.Config{Addr: addrs[1-ours], Offer: offers[name]})
 			greet(a, b)
 			wantAgreement(t, a, b, "current", name)
 			b.host.stop()
@@ -80,8 +81,8 @@ func TestEachLinkNegotiatesAfresh(t *testing.T) {
 func TestBothEndsNameBothVersionsWhenNoneIsCommon(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 2)
-	a := startSocket(t, engine.Config{Addr: addrs[0]})
-	b := startSocket(t, engine.Config{Addr: addrs[1], Offer: &ext.Offer{Version: 0x0502, Features: ext.FeatureReliable}})
+	a := startSocket(t, enginetest.Config{Addr: addrs[0]})
+	b := startSocket(t, enginetest.Config{Addr: addrs[1], Offer: &ext.Offer{Version: 0x0502, Features: ext.FeatureReliable}})
 	a.send(b.Addr(), nil)
 	for s, peer := range map[*socket]netip.Addr{a: addrs[1], b: addrs[0]} {
 		testnet.WaitFor(t, "both versions in the error", func() bool {
@@ -91,13 +92,13 @@ func TestBothEndsNameBothVersionsWhenNoneIsCommon(t *testing.T) {
 		s.host.awaitCounter("conn_drop_version", 1)
 	}
 	b.host.stop()
-	startSocket(t, engine.Config{Addr: addrs[1]}).expect(a.Addr(), nil)
+	startSocket(t, enginetest.Config{Addr: addrs[1]}).expect(a.Addr(), nil)
 }
 
 func TestStrangersAreDroppedAndCounted(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 4)
-	a, b := startSocket(t, engine.Config{Addr: addrs[1]}), startSocket(t, engine.Config{Addr: addrs[2]})
+	a, b := startSocket(t, enginetest.Config{Addr: addrs[1]}), startSocket(t, enginetest.Config{Addr: addrs[2]})
 	greet(a, b)
 	finish := startStreams(t, stream{a, b, 20_000, []int{30}}, stream{b, a, 20_000, []int{30}})
 	greeting := (&wire.Header{Len: 8192, Flags: wire.FlagMap}).Append(nil)
@@ -130,18 +131,18 @@ func TestStrangersAreDroppedAndCounted(t *testing.T) {
 func TestSilentLinksDoNotKeepAPeerOut(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 3)
-	b := startSocket(t, engine.Config{Addr: addrs[2], MaxHandshakes: 50, PeerTimeout: 10 * testnet.Patience})
+	b := startSocket(t, enginetest.Config{Addr: addrs[2], MaxHandshakes: 50, PeerTimeout: 10 * testnet.Patience})
 	for range 200 {
 		dialTCP(t, addrs[0], addrs[2])
 	}
 	b.host.awaitCounter("conn_drop_handshake_limit", 150)
-	greet(startSocket(t, engine.Config{Addr: addrs[1]}), b)
+	greet(startSocket(t, enginetest.Config{Addr: addrs[1]}), b)
 }
 
 func TestAHandshakeHasADeadline(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 3)
-	a := startSocket(t, engine.Config{Addr: addrs[1], PeerTimeout: 300 * time.Millisecond})
+	a := startSocket(t, enginetest.Config{Addr: addrs[1], PeerTimeout: 300 * time.Millisecond})
 	if answer, err := io.ReadAll(dialTCP(t, addrs[0], addrs[1])); err != nil || len(answer) > 0 {
 		t.Errorf("a silent link got %d bytes and error %v, want to be closed", len(answer), err)
 	}
@@ -152,13 +153,13 @@ func TestAHandshakeHasADeadline(t *testing.T) {
 	a.send(netip.AddrPortFrom(addrs[2], 4000), nil)
 	a.host.awaitCounter("conn_dial_failed", 2)
 	must(t, mute.Close())
-	startSocket(t, engine.Config{Addr: addrs[2]}).expect(a.Addr(), nil)
+	startSocket(t, enginetest.Config{Addr: addrs[2]}).expect(a.Addr(), nil)
 }
 
 func TestANodeClosesWhileItDials(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 3)
-	a := startSocket(t, engine.Config{Addr: addrs[0], PeerTimeout: 100 * testnet.Patience})
+	a := startSocket(t, enginetest.Config{Addr: addrs[0], PeerTimeout: 100 * testnet.Patience})
 	mute, err := net.ListenTCP("tcp", tcpAddr(addrs[1], tcpPort))
 	must(t, err)
 	defer mute.Close()

@@ -16,6 +16,7 @@ import (
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/internal/wire"
 	"github.com/gords/gords/rds/tcp"
@@ -38,14 +39,14 @@ type host struct {
 
 // startHost starts a node, on plain TCP unless config has an opener. Like a
 // program that calls Listen, it has bound the given ports before peers reach it.
-func startHost(t *testing.T, config engine.Config, ports ...uint16) (*host, []*socket) {
+func startHost(t *testing.T, config enginetest.Config, ports ...uint16) (*host, []*socket) {
 	t.Helper()
 	if config.TCP == nil {
 		config.TCP = func(h transport.Handler) (transport.Transport, error) {
 			return tcp.Listen(tcp.Config{Addr: config.Addr}, h)
 		}
 	}
-	node, err := engine.New(config)
+	node, err := enginetest.New(config)
 	must(t, err)
 	h := &host{node, t, config.Addr, sync.OnceFunc(node.Close)}
 	t.Cleanup(h.stop)
@@ -58,7 +59,7 @@ func startHost(t *testing.T, config engine.Config, ports ...uint16) (*host, []*s
 }
 
 // startSocket starts a node with one socket, on port 4000.
-func startSocket(t *testing.T, config engine.Config) *socket {
+func startSocket(t *testing.T, config enginetest.Config) *socket {
 	t.Helper()
 	_, sockets := startHost(t, config, 4000)
 	return sockets[0]

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 )
 
 func TestIPv6BetweenTwoNodes(t *testing.T) {
@@ -46,7 +46,7 @@ func TestIPv6BetweenTwoNodes(t *testing.T) {
 				os.Exit(exitUnsupported)
 			}
 			testnet.WaitFor(t, "the address to be usable", func() bool { return canBind(addr) })
-			ends[i] = startSocket(t, engine.Config{Addr: addr, PeerTimeout: time.Minute})
+			ends[i] = startSocket(t, enginetest.Config{Addr: addr, PeerTimeout: time.Minute})
 		}
 		a, b := ends[0], ends[1]
 		greet(b, a)

@@ -12,7 +12,7 @@ import (
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
@@ -36,7 +36,7 @@ func dialTCP(t *testing.T, from, to netip.Addr) *net.TCPConn {
 	return conn
 }
 
-func newScript(t *testing.T, config engine.Config) (*script, *socket) {
+func newScript(t *testing.T, config enginetest.Config) (*script, *socket) {
 	addrs := testnet.Addrs(t, 2)
 	config.Addr = addrs[1]
 	s := startSocket(t, config)
@@ -108,7 +108,7 @@ func (k *script) sync() {
 }
 
 // withoutFallback keeps a node from ever settling for TCP's acknowledgements.
-var withoutFallback = engine.Config{PeerTimeout: 10 * testnet.Patience}
+var withoutFallback = enginetest.Config{PeerTimeout: 10 * testnet.Patience}
 
 func TestOnlyItsPongReleasesWhatWasSentToAKernel(t *testing.T) {
 	t.Parallel()
@@ -158,7 +158,7 @@ func TestALongQueueDoesNotHoldBackTheConfirmationPing(t *testing.T) {
 
 func TestTCPsAcknowledgementsDoForAKernelThatAnswersNoPing(t *testing.T) {
 	t.Parallel()
-	k, s := newScript(t, engine.Config{PeerTimeout: time.Second})
+	k, s := newScript(t, enginetest.Config{PeerTimeout: time.Second})
 	k.dial()
 	for range 3 {
 		s.send(k.addr, payload(1, 100))
@@ -169,7 +169,7 @@ func TestTCPsAcknowledgementsDoForAKernelThatAnswersNoPing(t *testing.T) {
 
 func TestAKernelsRepeatsAreFilteredAndItsRestartIsNot(t *testing.T) {
 	t.Parallel()
-	k, s := newScript(t, engine.Config{})
+	k, s := newScript(t, enginetest.Config{})
 	k.seq = 100
 	k.dial()
 	repeat := k.next()
@@ -188,7 +188,7 @@ func TestAKernelThatIgnoresTheMapIsPausedAndResumed(t *testing.T) {
 	for _, how := range []string{"on one link", "with a new link waiting"} {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
-			k, s := newScript(t, engine.Config{})
+			k, s := newScript(t, enginetest.Config{})
 			s.set(endpoint.ReadBuffer, 1)
 			k.dial()
 			const size = 16 << 10
@@ -222,7 +222,7 @@ func TestAKernelThatIgnoresTheMapIsPausedAndResumed(t *testing.T) {
 
 func TestUnknownExtensionsAndControlFramesDoNoHarm(t *testing.T) {
 	t.Parallel()
-	k, s := newScript(t, engine.Config{})
+	k, s := newScript(t, enginetest.Config{})
 	offer := ext.Offer{Version: 0x0309, Revision: 9, Features: 0xffff_ffff}
 	k.dialWith(wire.Header{Seq: 77, Flags: wire.FlagMap, Ext: offer.Encode()})
 	must(t, k.write((&wire.Control{Op: 0xef}).Header(), payload(0, 500)))
@@ -238,7 +238,7 @@ func TestUnknownExtensionsAndControlFramesDoNoHarm(t *testing.T) {
 
 func TestAPeerThatBreaksTheProtocolLosesItsLink(t *testing.T) {
 	t.Parallel()
-	k, s := newScript(t, engine.Config{})
+	k, s := newScript(t, enginetest.Config{})
 	short := (&wire.Control{Op: wire.OpWrite, Seq: 1, Length: 100}).Header()
 	short.Len = 0
 	for i, h := range []wire.Header{

@@ -6,10 +6,12 @@ import (
 	"net/netip"
 	"testing"
 
+	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/tcp"
 )
@@ -24,6 +26,15 @@ func (deafOwner) Revoke()                                           {}
 func (deafOwner) Retry()                                            {}
 
 func TestDatagramsSentOnCreditStayBehindDeferredOnes(t *testing.T) {
+	sendOnCredit(t, &enginetest.FirstRelease, "send_deferred")
+}
+
+func TestDatagramsSentOnCreditWaitForGrants(t *testing.T) {
+	sendOnCredit(t, nil, "send_grant_requested")
+}
+
+// sendOnCredit starts to read once the sender has moved the given counter.
+func sendOnCredit(t *testing.T, offer *ext.Offer, counter string) {
 	check := func(err error) {
 		if t.Helper(); err != nil {
 			t.Fatal(err)
@@ -32,7 +43,7 @@ func TestDatagramsSentOnCreditStayBehindDeferredOnes(t *testing.T) {
 	var nodes [2]*engine.Node
 	var ports [2]*engine.Port
 	for i, ip := range testnet.Addrs(t, 2) {
-		node, err := engine.New(engine.Config{Addr: ip, TCP: func(h transport.Handler) (transport.Transport, error) {
+		node, err := enginetest.New(enginetest.Config{Addr: ip, Offer: offer, TCP: func(h transport.Handler) (transport.Transport, error) {
 			return tcp.Listen(tcp.Config{Addr: ip}, h)
 		}})
 		check(err)
@@ -60,7 +71,7 @@ func TestDatagramsSentOnCreditStayBehindDeferredOnes(t *testing.T) {
 			sender.SendOnCredit([]endpoint.Outgoing{m})
 		}
 		if want == 0 {
-			testnet.WaitFor(t, "a datagram to be deferred", func() bool { return nodes[0].State(false).Counters["send_deferred"] > 0 })
+			testnet.WaitFor(t, counter, func() bool { return nodes[0].State(false).Counters[counter] > 0 })
 		}
 		_, err := receiver.Recv(ctx, endpoint.Payload{Data: buf}, 0)
 		if check(err); binary.BigEndian.Uint64(buf) != want {

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/tcp"
 )
@@ -76,7 +76,7 @@ func newRelay(t *testing.T) *relay {
 }
 
 // relayedPair returns a socket on each of two nodes whose link is up.
-func relayedPair(t *testing.T, config engine.Config) (p *relay, lower, higher *socket) {
+func relayedPair(t *testing.T, config enginetest.Config) (p *relay, lower, higher *socket) {
 	p = newRelay(t)
 	lower, higher = p.lower.start(config), p.higher.start(config)
 	greet(lower, higher)
@@ -90,7 +90,7 @@ func (e *end) other() *end {
 	return e.relay.lower
 }
 
-func (e *end) start(config engine.Config) *socket {
+func (e *end) start(config enginetest.Config) *socket {
 	config.Addr = e.addr
 	config.TCP = func(h transport.Handler) (transport.Transport, error) {
 		inner, err := tcp.Listen(tcp.Config{Addr: e.addr}, narrowHandler{h})

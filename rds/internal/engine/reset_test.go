@@ -9,13 +9,13 @@ import (
 
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
 func TestACutAtAnyByteLosesNothing(t *testing.T) {
 	t.Parallel()
-	p, lower, higher := relayedPair(t, engine.Config{})
+	p, lower, higher := relayedPair(t, enginetest.Config{})
 	const size = 20
 	for offset := range wire.HeaderLen + size + 1 {
 		for _, from := range []*end{p.lower, p.higher} {
@@ -36,7 +36,7 @@ func TestACutAtAnyByteLosesNothing(t *testing.T) {
 
 func TestDatagramsThatOnlyTCPTookAreSentAgain(t *testing.T) {
 	t.Parallel()
-	p, a, b := relayedPair(t, engine.Config{})
+	p, a, b := relayedPair(t, enginetest.Config{})
 	p.lower.inject(fault{after: 100_000, action: discard})
 	finish := startStreams(t, stream{a, b, 50_000, []int{0, 9, 100}})
 	p.lower.awaitStrike()
@@ -47,7 +47,7 @@ func TestDatagramsThatOnlyTCPTookAreSentAgain(t *testing.T) {
 
 func TestDatagramsWhoseAcknowledgementWasLostArriveOnce(t *testing.T) {
 	t.Parallel()
-	p, a, b := relayedPair(t, engine.Config{})
+	p, a, b := relayedPair(t, enginetest.Config{})
 	p.higher.inject(fault{action: discard})
 	s := stream{a, b, 1000, []int{0, 9, 100, 2000}}
 	must(t, background(t, s.send, s.receive)())
@@ -62,7 +62,7 @@ func TestDatagramsWhoseAcknowledgementWasLostArriveOnce(t *testing.T) {
 
 func TestARefusalOutlivesTheLinkThatCarriedIt(t *testing.T) {
 	t.Parallel()
-	p, a, b := relayedPair(t, engine.Config{})
+	p, a, b := relayedPair(t, enginetest.Config{})
 	unbound := b.host.bind(0)
 	_, err := unbound.Close()
 	must(t, err)
@@ -79,7 +79,7 @@ func TestARefusalOutlivesTheLinkThatCarriedIt(t *testing.T) {
 
 func TestKnocksEndALinkThatOnlyTheLowerAddressBelievesIn(t *testing.T) {
 	t.Parallel()
-	p, lower, higher := relayedPair(t, engine.Config{PeerTimeout: time.Hour})
+	p, lower, higher := relayedPair(t, enginetest.Config{PeerTimeout: time.Hour})
 	p.lower.inject(fault{action: discard})
 	p.higher.inject(fault{action: discard})
 	must(t, higher.host.Reset(lower.host.addr, 0))
@@ -92,7 +92,7 @@ func TestKnocksEndALinkThatOnlyTheLowerAddressBelievesIn(t *testing.T) {
 
 func TestDialsThatCrossSettleOnOneLink(t *testing.T) {
 	t.Parallel()
-	p, lower, higher := relayedPair(t, engine.Config{})
+	p, lower, higher := relayedPair(t, enginetest.Config{})
 	up, down := stream{lower, higher, 2, []int{8}}, stream{higher, lower, 2, []int{8}}
 	for round := range 120 {
 		first, second := p.lower, p.higher
@@ -134,7 +134,7 @@ func TestASilentPathIsReplaced(t *testing.T) {
 		for state, action := range map[string]action{"idle": discard, "blocked in a write": hold} {
 			t.Run(name+", "+state, func(t *testing.T) {
 				t.Parallel()
-				p, a, b := relayedPair(t, engine.Config{PeerTimeout: 500 * time.Millisecond})
+				p, a, b := relayedPair(t, enginetest.Config{PeerTimeout: 500 * time.Millisecond})
 				for _, e := range ends(p) {
 					e.inject(fault{action: action})
 				}
@@ -153,7 +153,7 @@ func TestASilentPathIsReplaced(t *testing.T) {
 
 func TestHeartbeatsKeepAnIdleLinkUp(t *testing.T) {
 	t.Parallel()
-	_, a, b := relayedPair(t, engine.Config{PeerTimeout: 2 * time.Second})
+	_, a, b := relayedPair(t, enginetest.Config{PeerTimeout: 2 * time.Second})
 	written := a.host.connection(b.host.addr).Written
 	testnet.WaitFor(t, "more heartbeats than fit in a timeout", func() bool {
 		return a.host.counter("conn_reset") > 0 || a.host.connection(b.host.addr).Written >= written+5*wire.HeaderLen
@@ -166,7 +166,7 @@ func TestARestartFailsOnlyWhatWasInFlight(t *testing.T) {
 	for _, name := range []string{"lower", "higher"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			p, a, b := relayedPair(t, engine.Config{})
+			p, a, b := relayedPair(t, enginetest.Config{})
 			ours := p.lower
 			if name == "lower" {
 				ours, a, b = p.higher, b, a
@@ -178,7 +178,7 @@ func TestARestartFailsOnlyWhatWasInFlight(t *testing.T) {
 			a.host.awaitCounter("conn_reset", 1)
 			a.send(b.Addr(), []byte("never left"))
 
-			b = ours.other().start(engine.Config{})
+			b = ours.other().start(enginetest.Config{})
 			b.expect(a.Addr(), []byte("never left"))
 			a.flush(endpoint.Failure{To: b.Addr(), Status: endpoint.PeerRestarted, Count: 1})
 			greet(b, a)
@@ -202,12 +202,12 @@ var partOfFrame = fault{after: 100 << 10, action: hold}
 // halfFillLoan has part of payload 1 read into the buffer of b's blocked receiver.
 func halfFillLoan(t *testing.T, p *relay, a, b *socket) {
 	t.Helper()
-	testnet.WaitFor(t, "the buffer to be on loan", b.Lends)
+	testnet.WaitFor(t, "the buffer to be on loan", b.Posts)
 	p.lower.inject(partOfFrame)
 	a.send(b.Addr(), payload(1, mebibyte))
 	awaitHalfFrame(t, b, a)
 	p.lower.inject(fault{after: 1000, action: hold}) // the link borrows with its second read
-	testnet.WaitFor(t, "the link to take the loan", b.LoanTaken)
+	testnet.WaitFor(t, "the link to take the loan", b.PostClaimed)
 }
 
 func TestAReceiverThatGivesUpHalfwayLosesNothing(t *testing.T) {
@@ -215,7 +215,7 @@ func TestAReceiverThatGivesUpHalfwayLosesNothing(t *testing.T) {
 	for _, how := range []string{"cancel", "deadline", "other datagram", "cut"} {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
-			p, a, b := relayedPair(t, engine.Config{})
+			p, a, b := relayedPair(t, enginetest.Config{})
 			ctx, cancel := context.WithCancel(patient(t))
 			defer cancel()
 			buf, want := make([]byte, mebibyte), payload(1, mebibyte)
@@ -252,12 +252,12 @@ func TestAReceiverThatGivesUpHalfwayLosesNothing(t *testing.T) {
 
 func TestAPortThatIsBoundAgainGetsTheDatagramOfItsPredecessorsLoan(t *testing.T) {
 	t.Parallel()
-	p, a, b := relayedPair(t, engine.Config{})
+	p, a, b := relayedPair(t, enginetest.Config{})
 	wait := background(t, func(ctx context.Context) error {
 		return b.check(ctx, a.Addr(), nil, make([]byte, mebibyte))
 	})
 	halfFillLoan(t, p, a, b)
-	if b.CloseKeepsLoan() {
+	if b.CloseLeavesClaim() {
 		t.Error("the link still has the buffer of a closed port, and may finish before the receiver runs")
 	}
 	if err := wait(); err == nil || errors.Is(err, context.DeadlineExceeded) {

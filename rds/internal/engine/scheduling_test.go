@@ -10,20 +10,20 @@ import (
 
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 )
 
 // No heartbeat may come to the rescue of a call that missed its wake-up.
 func TestNoCallMissesItsWakeUp(t *testing.T) {
 	for name, c := range map[string]struct {
 		procs  int
-		config engine.Config
+		config enginetest.Config
 	}{
-		"default":                    {4, engine.Config{}},
-		"no spinning":                {4, engine.Config{Spin: -1}},
-		"one processor":              {1, engine.Config{}},
-		"busy polling":               {4, engine.Config{BusyPoll: true}},
-		"busy polling one processor": {1, engine.Config{BusyPoll: true}},
+		"default":                    {4, enginetest.Config{}},
+		"no spinning":                {4, enginetest.Config{Spin: -1}},
+		"one processor":              {1, enginetest.Config{}},
+		"busy polling":               {4, enginetest.Config{BusyPoll: true}},
+		"busy polling one processor": {1, enginetest.Config{BusyPoll: true}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(c.procs))

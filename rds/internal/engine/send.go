@@ -2,233 +2,158 @@ package engine
 
 import (
 	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
 	"syscall"
+	"time"
 
-	"github.com/gords/gords/ext"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/path"
+	"github.com/gords/gords/rds/internal/sendq"
+	"github.com/gords/gords/rds/internal/stats"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
-// overhead is what a datagram costs in a buffer besides its payload.
-const overhead = wire.HeaderLen
+// Run lays small datagrams into a flow's queue.
+type Run = sendq.Run
+
+// SendPlain implements [endpoint.Port].
+func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
+	f := p.knownFlow(to)
+	return f != nil && f.SendPlain(payload)
+}
+
+// SendRun is SendPlain for as many datagrams as fill can add, of which the first
+// has the given size. It calls fill under a lock, or not at all.
+func (p *Port) SendRun(to netip.AddrPort, size int, fill func(*Run)) {
+	if f := p.knownFlow(to); f != nil {
+		f.SendRun(size, path.Mode{}, fill)
+	}
+}
 
 // Send implements [endpoint.Port].
 func (p *Port) Send(ctx context.Context, m endpoint.Outgoing) error {
-	n := p.node
-	n.mu.Lock()
-	c, err := p.send(ctx, &m)
-	if c != nil {
-		c.push()
-	}
-	n.unlock()
+	_, err := p.send(ctx, &m, nil, nil)
 	return err
 }
 
 // SendBatch implements [endpoint.Port].
 func (p *Port) SendBatch(ctx context.Context, batch []endpoint.Outgoing) (sent int, err error) {
-	n := p.node
-	n.mu.Lock()
-	defer n.unlock()
-	var previous *conn
+	var held heldFlows
+	defer held.push()
 	for ; sent < len(batch); sent++ {
-		var c *conn
-		if c, err = p.send(ctx, &batch[sent]); err != nil {
+		if _, err = p.send(ctx, &batch[sent], nil, &held); err != nil {
 			break
 		}
-		// Scheduled, the datagram leaves even if the next one has to wait.
-		if c != nil && (c != previous || !c.dirty) {
-			c.schedule()
-			previous = c
-		}
-	}
-	if previous != nil {
-		n.pushBatch(previous)
 	}
 	return sent, err
 }
 
-// send queues one datagram, and returns the connection that has to write it, if
-// any. It unlocks.
-func (p *Port) send(ctx context.Context, m *endpoint.Outgoing) (*conn, error) {
-	n := p.node
-	size := m.Len()
-	var frame span // of a large datagram, once it is copied
-	for {
-		f, c, err := p.admit(ctx, m, size)
-		switch {
-		case err != nil:
-			if frame.block != nil {
-				frame.block.release()
-			}
-			return nil, err
-		case frame.block == nil && overhead+size > maxPacked:
-			frame = c.shelvedFrame(size)
-			n.unlock()
-			if frame.block == nil {
-				frame = newSpan(overhead + size)
-			}
-			m.Gather(frame.bytes()[overhead:])
-			n.mu.Lock()
-			continue
-		}
-		f.usedAt = n.clock
-		n.count(sendQueued)
-		n.counters.add(copyFromUser, size)
-		if c == nil {
-			p.sendLocally(f, m, frame)
-			return nil, nil
-		}
-		if frame.block == nil {
-			frame = c.packer.alloc(overhead + size)
-			m.Gather(frame.bytes()[overhead:])
-		}
-		p.enqueue(f, c, m, frame)
-		return c, nil
-	}
+// heldFlows is those that a batch has queued on and not pushed, so that their
+// datagrams share writes.
+type heldFlows struct {
+	flows [16]*path.Flow
+	count int
 }
 
-// admit waits until m may be queued. It unlocks.
-func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int) (*flow, *conn, error) {
-	n := p.node
-	polled := false
-	for {
-		if err := p.interrupted(ctx, &p.writeDeadline); err != nil {
-			return nil, nil, err
-		}
-		f, err := p.flowTo(m.To)
-		if err != nil {
-			n.count(sendRejected)
-			return nil, nil, err
-		}
-		c := f.route()
-		if size > min(wire.MaxPayload, p.writeBuffer) || m.Flags&^endpoint.DontWait != 0 || m.Cookie != 0 || m.Transfer != nil {
-			if err := p.check(m, size, c); err != nil {
-				n.count(sendRejected)
-				return nil, nil, err
-			}
-		}
-		congested := f.congested(c)
-		if !congested && f.hasRoom() || p.proxy != nil && p.proxy.covered {
-			return f, c, nil
-		}
+func (h *heldFlows) add(f *path.Flow) {
+	if slices.Contains(h.flows[:h.count], f) {
+		return
+	}
+	if h.count == len(h.flows) {
+		h.push()
+	}
+	h.flows[h.count], h.count = f, h.count+1
+}
 
-		if congested {
-			f.stall(c)
-		} else {
-			p.askAcks()
+func (h *heldFlows) push() {
+	for _, f := range h.flows[:h.count] {
+		f.Push()
+	}
+	h.count = 0
+}
+
+// send queues one datagram or, with a result, an atomic operation. Unless held is
+// nil, it leaves the write to that.
+func (p *Port) send(ctx context.Context, m *endpoint.Outgoing, result *sendq.Result, held *heldFlows) (*path.Flow, error) {
+	t := sendq.Ticket{Result: result}
+	if !m.Expiry.IsZero() {
+		t.Expiry = max(p.node.shards.Now()+min(time.Until(m.Expiry), 1<<62), 1)
+	}
+	return p.admit(ctx, m, m.Len(), func(f *path.Flow, mode path.Mode) error {
+		mode.Held = held != nil
+		err := f.Send(m, t, mode)
+		if held != nil && err == nil {
+			held.add(f)
+		} else if held != nil {
+			held.push()
+		}
+		return err
+	})
+}
+
+// admit checks a datagram of the given size, and waits until its flow takes it through queue.
+func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int, queue func(*path.Flow, path.Mode) error) (f *path.Flow, err error) {
+	counters, blocks := &p.node.counters, m.Flags&endpoint.DontWait == 0
+	var expiry *time.Timer
+	err = p.await(ctx, &p.writeDeadline, &p.account.Writers, m.Flags, func(again bool) (err error) {
+		for err = path.ErrRetired; errors.Is(err, path.ErrRetired); {
+			if f, err = p.flowTo(m.To); err == nil {
+				err = p.check(m, size)
+			}
+			if err == nil {
+				err = queue(f, path.Mode{Blocks: blocks, Monitor: !blocks && again && p.monitor.Load()})
+			}
 		}
 		switch {
-		case m.Flags&endpoint.DontWait == 0:
-			n.count(pick(congested, congSendBlocked, sendQueueFull))
-			if p.proxy != nil {
-				enlist(&p.writers, &p.proxy.writer)
-				return nil, nil, endpoint.ErrFull
+		case err == nil || errors.Is(err, net.ErrClosed):
+		case !wouldWait(err):
+			counters.Inc(stats.SendRejected)
+		case !m.Expiry.IsZero() && time.Until(m.Expiry) <= 0:
+			counters.Inc(stats.SendFailExpired)
+			return endpoint.ErrExpired
+		case blocks || again:
+			counters.Inc(waitCounter(err, blocks))
+			if t := f.Task(); t != nil {
+				p.inbox.Partner.Store(t)
 			}
-			n.wait(ctx, &p.writers, nil)
-		case !polled:
-			polled = true
-			n.pollOnce(func() bool { return !f.congested(f.route()) && f.hasRoom() })
-		case congested:
-			n.count(congSendError)
-			f.monitored = f.monitored || p.monitor
-			return nil, nil, endpoint.ErrCongested
-		default:
-			n.count(sendQueueFull)
-			return nil, nil, endpoint.ErrFull
+			if blocks && expiry == nil && !m.Expiry.IsZero() {
+				expiry = time.AfterFunc(time.Until(m.Expiry), p.account.Writers.WakeAll)
+			}
 		}
+		return err
+	})
+	if expiry != nil {
+		expiry.Stop()
 	}
+	return f, err
 }
 
-func pick[T any](first bool, a, b T) T {
-	if first {
-		return a
-	}
-	return b
-}
-
-// check judges what is unusual about m.
-func (p *Port) check(m *endpoint.Outgoing, size int, c *conn) error {
+func waitCounter(err error, blocks bool) stats.Counter {
 	switch {
+	case errors.Is(err, endpoint.ErrFull):
+		return stats.SendQueueFull
+	case blocks:
+		return stats.CongSendBlocked
+	}
+	return stats.CongSendError
+}
+
+func (p *Port) check(m *endpoint.Outgoing, size int) error {
+	switch buffer := p.account.Limit.Load(); {
 	case size > wire.MaxPayload:
 		return endpoint.Errorf(syscall.EMSGSIZE, "a datagram of %d bytes is over the limit of %d; split it", size, wire.MaxPayload)
-	case size > p.writeBuffer:
+	case int64(size) > buffer:
 		return endpoint.Errorf(syscall.EMSGSIZE,
-			"a datagram of %d bytes is larger than the send buffer of %d; raise that with SetWriteBuffer", size, p.writeBuffer)
+			"a datagram of %d bytes is larger than the send buffer of %d; raise that with SetWriteBuffer", size, buffer)
 	case m.Flags&^(endpoint.DontWait|endpoint.Notify) != 0:
 		return endpoint.Errorf(syscall.EOPNOTSUPP, "a send takes no flags but DontWait and Notify")
-	case m.Flags&endpoint.Notify != 0 && p.promised+p.notifications.Len() >= maxNotifications:
-		return endpoint.Errorf(syscall.ENOSPC,
-			"%d notifications are unread or still to come; read them with RecvNotification", maxNotifications)
-	}
-	return p.checkRDMA(m, size, c)
-}
-
-// askEvery is how many bytes a flow sends between requests for an acknowledgement.
-func (p *Port) askEvery() int { return p.writeBuffer / 8 }
-
-// enqueue writes the header in front of the payload in frame, and queues it.
-func (p *Port) enqueue(f *flow, c *conn, m *endpoint.Outgoing, frame span) {
-	e := c.append(frame, f.to.Port())
-	h := wire.Header{Seq: e.seq, Len: uint32(frame.len() - overhead), SrcPort: p.number, DstPort: e.port}
-	e.ticket = p.issue(f, frame.len())
-	urgent := m.Flags&endpoint.Notify != 0 || m.Transfer != nil
-	if urgent || m.Cookie != 0 {
-		e.note, e.ticket, h.Ext = p.node.newNote(e.ticket, m), ticket{}, rdmaExtension(m)
-	}
-	if f.unasked += frame.len(); urgent || f.unasked >= p.askEvery() {
-		f.unasked, h.Flags, c.askFor = 0, wire.FlagAckRequired, e.seq
-		p.node.count(sendAckRequired)
-	}
-	p.hasPinged = p.hasPinged || e.port == wire.PingPort
-	h.Put(frame.bytes())
-}
-
-// sendLocally delivers a datagram to a port of the same node. A large one is
-// already in frame.
-func (p *Port) sendLocally(f *flow, m *endpoint.Outgoing, frame span) {
-	n := p.node
-	status := endpoint.Delivered
-	if m.Transfer != nil {
-		status = n.transferLocally(f.to.Port(), m.Transfer)
-	}
-	a := arrival{port: p.number, cookie: m.Cookie}
-	target := n.port(f.to.Port())
-	switch {
-	case status != endpoint.Delivered || m.Transfer != nil && m.Transfer.Silent:
-	case f.to.Port() == wire.PingPort:
-		n.count(recvPing)
-		n.count(sendPong)
-		if p.accepts(n.config.Addr, wire.PingPort) && !n.congestion.Congested(p.number) {
-			p.queue(arrival{span: p.packer.alloc(0)})
+	case m.Flags&endpoint.Notify != 0:
+		if err := p.account.CheckPromise(); err != nil {
+			return err
 		}
-	case !n.takes(target, n.config.Addr, p.number):
-		status = endpoint.Refused
-	default:
-		if m.Transfer != nil {
-			n.spend(target.number, m.Transfer.Cookie.Key())
-		}
-		if frame.block != nil {
-			a.span, frame = span{frame.block, frame.start + overhead, frame.end}, span{}
-		} else {
-			a.span = target.packer.alloc(m.Len())
-			m.Gather(a.bytes())
-		}
-		target.queue(a)
 	}
-	if frame.block != nil {
-		frame.block.release()
-	}
-	p.report(f, status, m.Flags&endpoint.Notify != 0, m.Token)
-}
-
-func rdmaExtension(m *endpoint.Outgoing) ext.Area {
-	var h ext.Headers
-	if m.Transfer != nil {
-		h.Present, h.RDMAKey = h.Present.With(ext.TypeRDMA), m.Transfer.Cookie.Key()
-	}
-	if m.Cookie != 0 {
-		h.Present, h.DestKey, h.DestOffset = h.Present.With(ext.TypeRDMADest), m.Cookie.Key(), m.Cookie.Offset()
-	}
-	area, _ := h.Encode() // both together fit
-	return area
+	return p.checkRDMA(m, size)
 }

@@ -1,15 +1,12 @@
 package engine
 
 import (
-	"cmp"
-	"errors"
 	"net/netip"
-	"slices"
 	"time"
 
-	"github.com/gords/gords/ext"
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/rds/internal/inbox"
+	"github.com/gords/gords/rds/internal/path"
+	"github.com/gords/gords/rds/internal/peer"
 )
 
 // maxListed bounds the datagrams in a snapshot, for each kind of queue.
@@ -22,7 +19,7 @@ type State struct {
 	Sockets     []SocketState
 	Connections []ConnectionState
 	Datagrams   []DatagramState
-	Refusals    []Refusal
+	Refusals    []peer.Refusal
 }
 
 // SocketState describes a port.
@@ -35,29 +32,11 @@ type SocketState struct {
 	Unread, Unacknowledged  int
 	Congested               bool
 	CongestedFor            time.Duration
+	WaitingSenders          int
 }
 
-// ConnectionState describes a connection.
-type ConnectionState struct {
-	Peer                                netip.Addr
-	TOS                                 uint8
-	State, Transport, TransportReason   string
-	Stack, Version                      string
-	Features                            []string
-	NextSend, NextRecv                  uint64
-	Sending                             bool
-	Unacknowledged                      int
-	OldestAge, RoundTrip                time.Duration
-	CongestedPorts                      []uint16
-	Attempts                            int
-	AttemptedAt, ConnectedAt, DroppedAt time.Time
-	DropReason, ConnectError            string
-	PeerStopped                         bool
-
-	Link                     transport.LinkState
-	HeaderRemain, DataRemain int
-	Written                  uint64
-}
+// ConnectionState describes a path.
+type ConnectionState = peer.State
 
 // DatagramState describes a queued datagram.
 type DatagramState struct {
@@ -69,165 +48,64 @@ type DatagramState struct {
 	Size   int
 }
 
+// listing collects queued datagrams. Its methods report whether to go on with a queue.
+type listing struct {
+	datagrams []DatagramState
+	counts    map[string]int
+}
+
+func (l *listing) add(d DatagramState) bool {
+	if l.counts[d.Queue]++; l.counts[d.Queue] <= maxListed {
+		l.datagrams = append(l.datagrams, d)
+	}
+	return l.counts[d.Queue] < maxListed
+}
+
+func (l *listing) addSent(tos uint8, from uint16, to netip.AddrPort, seq uint64, size int) bool {
+	if seq == 0 {
+		return l.add(DatagramState{"send", from, to, tos, seq, size})
+	}
+	return l.add(DatagramState{"retransmit", from, to, tos, seq, size}) || l.counts["send"] < maxListed
+}
+
 // State returns a snapshot, which lists queued datagrams if asked to.
 func (n *Node) State(datagrams bool) State {
-	s := n.snapshot(datagrams)
-	slices.SortFunc(s.Sockets, func(a, b SocketState) int { return cmp.Compare(a.Port, b.Port) })
-	slices.SortFunc(s.Connections, func(a, b ConnectionState) int {
-		return cmp.Or(a.Peer.Compare(b.Peer), cmp.Compare(a.TOS, b.TOS), cmp.Compare(a.Transport, b.Transport))
-	})
-	return s
-}
-
-func (n *Node) snapshot(datagrams bool) State {
-	n.mu.Lock()
-	defer n.unlock()
-	for _, x := range n.proxies {
-		x.settle()
+	var l *listing
+	var listSent path.Lister
+	if datagrams {
+		l = &listing{counts: map[string]int{}}
+		listSent = l.addSent
 	}
-	s := State{RDMAError: errorText(n.networks[viaRDMA].err), Counters: n.counterSnapshot(), Refusals: slices.Clone(n.refusals)}
-	room := map[string]int{}
-	list := func(d DatagramState) bool {
-		if room[d.Queue]++; room[d.Queue] <= maxListed {
-			s.Datagrams = append(s.Datagrams, d)
-		}
-		return room[d.Queue] < maxListed
+	s := State{Refusals: n.peers.Refusals()}
+	if err := n.peers.TransportError("rdma"); err != nil {
+		s.RDMAError = err.Error()
 	}
-	for _, p := range n.ports {
-		s.Sockets = append(s.Sockets, p.state())
-		if datagrams {
-			p.listDatagrams(list)
-		}
+	for _, p := range n.allPorts() {
+		s.Sockets = append(s.Sockets, p.state(l, listSent))
 	}
-	for _, conns := range n.conns {
-		for _, c := range conns {
-			s.Connections = append(s.Connections, c.state())
-			if datagrams {
-				c.listDatagrams(list)
-			}
-		}
+	s.Connections = n.peers.States(listSent)
+	if s.Counters = n.counters.Snapshot(); datagrams { // the parts have just added theirs
+		s.Datagrams = l.datagrams
 	}
 	return s
 }
 
-func errorText(err error) string {
-	if err == nil {
-		return ""
-	}
-	return err.Error()
-}
-
-func (p *Port) state() SocketState {
-	s := SocketState{
-		Port: p.number, Remote: p.peer, TOS: p.tos, PID: p.pid, ReadBuffer: p.readBuffer, WriteBuffer: p.writeBuffer,
-		Unread: p.unread, Unacknowledged: p.unacknowledged, Congested: p.node.congestion.Congested(p.number),
-	}
-	if s.Congested {
-		s.CongestedFor = p.node.now() - p.congestedAt
-	}
-	return s
-}
-
-func (p *Port) listDatagrams(list func(DatagramState) bool) {
-	for i := range p.arrivals.Len() {
-		a := *p.arrivals.At(i)
-		d := DatagramState{Queue: "receive", Port: p.number, Remote: netip.AddrPortFrom(p.node.source(&a), a.port)}
-		if a.conn != nil {
-			d.TOS = a.conn.tos
-		}
-		for more := true; more; more = a.advance() {
-			if d.Seq, d.Size = a.seq, a.len(); !list(d) {
-				return
-			}
+func (p *Port) state(l *listing, listSent path.Lister) SocketState {
+	var listReceived func(*inbox.Source, uint16, uint64, int) bool
+	if l != nil {
+		listReceived = func(from *inbox.Source, port uint16, seq uint64, size int) bool {
+			return l.add(DatagramState{"receive", p.number, netip.AddrPortFrom(from.Addr, port), from.TOS, seq, size})
 		}
 	}
-}
-
-func (c *conn) listDatagrams(list func(DatagramState) bool) {
-	c.split()
-	add := func(e *entry, queue string) bool {
-		f := e.owner()
-		return f == nil || list(DatagramState{queue, f.port.number, f.to, c.tos, e.seq, e.len() - overhead})
+	in := p.inbox.State(listReceived)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.loopback != nil {
+		p.loopback.Snapshot(listSent)
 	}
-	for _, p := range c.parked {
-		for i := 0; i < len(p.entries) && add(&p.entries[i], "send"); i++ {
-		}
+	return SocketState{
+		Port: p.number, Remote: *p.remote.Load(), TOS: p.tos, PID: int(p.pid.Load()),
+		ReadBuffer: in.Limit, WriteBuffer: int(p.account.Limit.Load()), Unread: in.Unread, Unacknowledged: p.account.Unacknowledged(),
+		Congested: in.Congested, CongestedFor: in.CongestedFor, WaitingSenders: in.WaitingSenders,
 	}
-	for i := range c.queue.Len() {
-		if e := c.queue.At(i); !add(e, pick(e.started, "retransmit", "send")) && !e.started {
-			return
-		}
-	}
-}
-
-func (c *conn) state() ConnectionState {
-	s := ConnectionState{
-		Peer: c.peer, TOS: c.tos, State: "down", NextSend: c.lastSeq + 1, NextRecv: c.rx.Last() + 1,
-		RoundTrip: c.roundTrip, CongestedPorts: slices.Collect(c.congestion.Ports()),
-		Attempts: c.attempts, AttemptedAt: c.attemptedAt, ConnectedAt: c.connectedAt, DroppedAt: c.droppedAt,
-		DropReason: errorText(c.dropReason), ConnectError: errorText(c.connectError),
-		PeerStopped: errors.Is(c.dropReason, errPeerStopped),
-	}
-	s.Unacknowledged, s.OldestAge = c.waiting()
-	if c.stack != unheard {
-		s.Stack, s.Transport, s.TransportReason = pick(c.stack == gords, "gords", "kernel"), c.via.String(), c.transportReason()
-	}
-	if c.link != nil && c.link.unproven == nil {
-		c.link.describe(&s)
-	} else if c.link != nil || c.primary.needs(viaTCP) || c.primary.needs(viaRDMA) {
-		s.State = "connecting"
-	}
-	return s
-}
-
-// waiting returns how many datagrams wait, and for how long the oldest has.
-func (c *conn) waiting() (int, time.Duration) {
-	count, oldest := c.queue.Len()+c.extra-c.own, c.node.clock
-	for i := range c.queue.Len() {
-		if e := c.queue.At(i); e.owner() != nil {
-			oldest = e.at
-			break
-		}
-	}
-	for _, p := range c.parked {
-		if count += len(p.entries); len(p.entries) > 0 {
-			oldest = min(oldest, p.entries[0].at)
-		}
-	}
-	return count, time.Duration(c.node.clock-oldest) * c.node.tickPeriod()
-}
-
-func (c *conn) transportReason() string {
-	local, dial := c.node.networks[viaRDMA].err, c.primary.dialers[viaRDMA].err
-	switch {
-	case c.via == viaRDMA:
-		return "both ends have an RDMA device"
-	case c.node.config.demandsTLS(c.peer):
-		return errOnlyTLS.Error()
-	case local != nil:
-		return local.Error()
-	case dial != nil:
-		return "RDMA to the peer failed: " + dial.Error()
-	case c.link != nil && c.link.peerSynced && c.link.peerDomain == 0:
-		return "the peer has no RDMA device"
-	}
-	return "RDMA has not come up yet"
-}
-
-func (l *link) describe(s *ConnectionState) {
-	s.State, s.Sending, s.Link, s.Written = "up", l.writing || l.full, l.io.State(), l.written
-	if l.agreement.Version != 0 {
-		s.Version = l.agreement.Version.String()
-	} else if s.Link.Version != 0 {
-		s.Version = ext.Version(s.Link.Version).String()
-	}
-	if l.gords {
-		s.Features = []string{"reliable"}
-	}
-	if l.emulates() {
-		s.Features = append(s.Features, "rdma")
-	}
-	l.readMu.Lock()
-	defer l.readMu.Unlock()
-	s.HeaderRemain, s.DataRemain = pick(l.in.open, 0, wire.HeaderLen-l.in.rawLen), l.in.remaining
 }

@@ -5,10 +5,11 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
@@ -70,7 +71,7 @@ func wantUntouched(t *testing.T, buf []byte) {
 
 // halfway starts an operation whose data the returned end holds back in part.
 func halfway(t *testing.T, kind mr.Access) (*operation, *end) {
-	p, a, b := relayedPair(t, engine.Config{})
+	p, a, b := relayedPair(t, enginetest.Config{})
 	op, held, reader, writer := newOperation(a, b, kind), p.lower, b, a
 	if kind == mr.RemoteRead {
 		held, reader, writer = p.higher, a, b
@@ -153,34 +154,72 @@ func TestAWithdrawnOperationGivesBackItsMemory(t *testing.T) {
 	}
 }
 
-func TestAnOperationThatIsCutOffEndsOnceAndIsNotRepeated(t *testing.T) {
+// cuts are the places at which a link may break during an operation.
+var cuts = map[string]cutOff{
+	"before a write":                   {mr.RemoteWrite, false, 0, false},
+	"in a write":                       {mr.RemoteWrite, false, 5000, false},
+	"between a write and its datagram": {mr.RemoteWrite, false, header + mebibyte, false},
+	"before a write's acknowledgement": {mr.RemoteWrite, true, 0, true},
+	"in a read's request":              {mr.RemoteRead, false, 20, false},
+	"in a read's reply":                {mr.RemoteRead, true, 5000, false},
+	"between a read and its datagram":  {mr.RemoteRead, false, header, false},
+	"before a read's acknowledgement":  {mr.RemoteRead, true, header + mebibyte, true},
+}
+
+const header = wire.HeaderLen
+
+type cutOff struct {
+	kind      mr.Access
+	backwards bool // the cut strikes what the owner writes
+	after     int
+	delivered bool
+}
+
+// strike starts an operation between nodes that make the given offer, and cuts it off.
+func (c cutOff) strike(t *testing.T, offer *ext.Offer) (op *operation, a, b *socket) {
+	// Heartbeats would shift the offsets.
+	p, a, b := relayedPair(t, enginetest.Config{PeerTimeout: 10 * testnet.Patience, Offer: offer})
+	op, struck := newOperation(a, b, c.kind), p.lower
+	if c.backwards {
+		struck = p.higher
+	}
+	struck.inject(fault{after: c.after, action: cut})
+	op.start()
+	return op, a, b
+}
+
+func TestAnOperationThatIsCutOffCompletesOnce(t *testing.T) {
 	t.Parallel()
-	const header = wire.HeaderLen
-	for name, c := range map[string]struct {
-		kind      mr.Access
-		backwards bool // the cut strikes what the owner writes
-		after     int
-		delivered bool
-	}{
-		"before a write":                   {mr.RemoteWrite, false, 0, false},
-		"in a write":                       {mr.RemoteWrite, false, 5000, false},
-		"between a write and its datagram": {mr.RemoteWrite, false, header + mebibyte, false},
-		"before a write's acknowledgement": {mr.RemoteWrite, true, 0, true},
-		"in a read's request":              {mr.RemoteRead, false, 20, false},
-		"in a read's reply":                {mr.RemoteRead, true, 5000, false},
-		"between a read and its datagram":  {mr.RemoteRead, false, header, false},
-		"before a read's acknowledgement":  {mr.RemoteRead, true, header + mebibyte, true},
-	} {
+	for name, c := range cuts {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			// Heartbeats would shift the offsets.
-			p, a, b := relayedPair(t, engine.Config{PeerTimeout: 10 * testnet.Patience})
-			op, struck := newOperation(a, b, c.kind), p.lower
-			if c.backwards {
-				struck = p.higher
+			op, a, b := c.strike(t, nil)
+			b.expect(a.Addr(), nil)
+			if c.kind == mr.RemoteWrite { // the owner has its memory back, and no repeat may touch it
+				op.wantData()
+				clear(op.sink)
 			}
-			struck.inject(fault{after: c.after, action: cut})
-			op.start()
+			op.wantStatus(endpoint.Delivered)
+			if op.finish(); c.kind == mr.RemoteWrite {
+				wantUntouched(t, op.sink)
+			} else {
+				op.wantData()
+			}
+			a.host.awaitCounter("conn_reset", 1)
+			b.host.wantCounter("recv_rdma_refused", 0)
+			if b.Unregister(op.Transfer.Cookie) == nil {
+				t.Error("the key is not spent")
+			}
+		})
+	}
+}
+
+func TestWithTheFirstReleaseAnOperationThatIsCutOffEndsOnceAndIsNotRepeated(t *testing.T) {
+	t.Parallel()
+	for name, c := range cuts {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			op, a, b := c.strike(t, &enginetest.FirstRelease)
 			op.wantStatus(endpoint.Dropped)
 			if c.delivered {
 				b.expect(a.Addr(), nil)
@@ -201,7 +240,7 @@ func TestAnOperationThatIsCutOffEndsOnceAndIsNotRepeated(t *testing.T) {
 func TestCompletionsNeedNoLaterTraffic(t *testing.T) {
 	t.Parallel()
 	// Not even a heartbeat comes to the rescue.
-	_, a, b := relayedPair(t, engine.Config{PeerTimeout: 10 * testnet.Patience})
+	_, a, b := relayedPair(t, enginetest.Config{PeerTimeout: 10 * testnet.Patience})
 	cookie, err := b.Register(make([]byte, 8192), mr.RemoteRead|mr.RemoteWrite, false)
 	must(t, err)
 	for _, transfer := range []endpoint.Transfer{
@@ -230,7 +269,7 @@ func TestCompletionsNeedNoLaterTraffic(t *testing.T) {
 
 func TestASpentKeyStaysDeadWhileItsMemoryIsReused(t *testing.T) {
 	t.Parallel()
-	_, a, b := relayedPair(t, engine.Config{})
+	_, a, b := relayedPair(t, enginetest.Config{})
 	buf, data := make([]byte, 64), [][]byte{payload(1, 64)}
 	var first mr.Cookie
 	write := func(cookie mr.Cookie, want endpoint.Status) {

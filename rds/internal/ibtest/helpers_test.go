@@ -21,6 +21,7 @@ import (
 	"github.com/gords/gords/rds/ib"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/tcp"
 )
@@ -49,7 +50,7 @@ type node struct {
 	*softdev.Adapter
 	t      *testing.T
 	ctx    context.Context
-	config engine.Config
+	config enginetest.Config
 	ib     ib.Config
 	stop   func()
 }
@@ -64,7 +65,7 @@ func plan(t *testing.T, count int) []*node {
 	var nodes []*node
 	for _, address := range testnet.Addrs(t, count) {
 		n := &node{Adapter: fabric.Attach(address), t: t, ctx: ctx, ib: ib.Config{Addr: address, Provider: fabric}}
-		n.config = engine.Config{
+		n.config = enginetest.Config{
 			Addr: address, PeerTimeout: time.Hour,
 			TCP: func(h transport.Handler) (transport.Transport, error) {
 				return tcp.Listen(tcp.Config{Addr: address}, h)
@@ -77,7 +78,7 @@ func plan(t *testing.T, count int) []*node {
 }
 
 func (n *node) tryStart() (err error) {
-	n.Node, err = engine.New(n.config)
+	n.Node, err = enginetest.New(n.config)
 	must(n.t, err)
 	n.stop = sync.OnceFunc(func() {
 		n.ClosePorts()

@@ -4,16 +4,19 @@ import (
 	"bytes"
 	"errors"
 	"net/netip"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/internal/verbs/softdev"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 )
 
 const blockSize = 8192
@@ -26,8 +29,12 @@ type blocks struct {
 	token          uint64
 }
 
-func startBlocks(t *testing.T) *blocks {
+func startBlocks(t *testing.T) *blocks { return startBlocksOf(t, nil) }
+
+// startBlocksOf has the client make the given offer.
+func startBlocksOf(t *testing.T, offer *ext.Offer) *blocks {
 	nodes := plan(t, 2)
+	nodes[0].config.Offer = offer
 	start(nodes...)
 	b := &blocks{t: t, client: nodes[0], server: nodes[1], owner: nodes[0].bind(), worker: nodes[1].bind()}
 	b.settle()
@@ -112,7 +119,7 @@ func TestDeviceCarriesOutOperationsAndSpendsKeys(t *testing.T) {
 	}
 }
 
-func TestBrokenOperationIsReportedOnceAndNeverRepeated(t *testing.T) {
+func TestBrokenOperationCompletesOnceOrWithTheFirstReleaseIsDropped(t *testing.T) {
 	for name, c := range map[string]struct {
 		at               verbs.Opcode
 		fault            softdev.Verdict
@@ -123,10 +130,8 @@ func TestBrokenOperationIsReportedOnceAndNeverRepeated(t *testing.T) {
 		"between the two":        {verbs.OpSend, softdev.BreakBefore, true, false},
 		"after the send as well": {verbs.OpSend, softdev.BreakAfter, true, true},
 	} {
-		t.Run(name, func(t *testing.T) {
-			b := startBlocks(t)
-			block, cookie := b.expose(1)
-			writes, struck := 0, false
+		strike := func(b *blocks, cookie mr.Cookie) (status endpoint.Status, announced bool, writes int) {
+			struck := false
 			b.server.OnWork(func(_ netip.Addr, work verbs.Work) softdev.Verdict {
 				if work.Op == verbs.OpWrite {
 					writes++
@@ -138,8 +143,24 @@ func TestBrokenOperationIsReportedOnceAndNeverRepeated(t *testing.T) {
 				return softdev.Proceed
 			})
 			b.begin(mr.RemoteWrite, cookie, filled(2))
-			status, announced := b.outcome()
+			status, announced = b.outcome()
 			b.server.OnWork(nil)
+			return status, announced, writes
+		}
+		t.Run(name, func(t *testing.T) {
+			b := startBlocks(t)
+			block, cookie := b.expose(1)
+			if status, announced, _ := strike(b, cookie); status != endpoint.Delivered || !announced || !bytes.Equal(block, filled(2)) {
+				t.Errorf("status %d; datagram delivered %t, first byte %d", status, announced, block[0])
+			}
+			if b.owner.Unregister(cookie) == nil {
+				t.Error("the key is not spent")
+			}
+		})
+		t.Run(name+" with the first release", func(t *testing.T) {
+			b := startBlocksOf(t, &enginetest.FirstRelease)
+			block, cookie := b.expose(1)
+			status, announced, writes := strike(b, cookie)
 			// A datagram that reached the peer's device may or may not have been read.
 			if status != endpoint.Dropped || announced && !c.announced || bytes.Equal(block, filled(2)) != c.moved || writes != 1 {
 				t.Errorf("status %d after %d writes; datagram delivered %t, first byte %d", status, writes, announced, block[0])
@@ -151,11 +172,12 @@ func TestBrokenOperationIsReportedOnceAndNeverRepeated(t *testing.T) {
 	}
 }
 
-func TestRemovalFailsPendingOperationsAndKeysOutliveIt(t *testing.T) {
-	for _, side := range []string{"owner", "initiator"} {
+func TestOperationsAndKeysOutliveTheRemovalOfADevice(t *testing.T) {
+	for _, side := range []string{"owner", "initiator", "owner, first release", "initiator, first release"} {
 		t.Run(side, func(t *testing.T) {
-			b := startBlocks(t)
-			victim := map[string]*node{"owner": b.client, "initiator": b.server}[side]
+			role, _, first := strings.Cut(side, ",")
+			b := startBlocksOf(t, map[bool]*ext.Offer{true: &enginetest.FirstRelease}[first])
+			victim := map[string]*node{"owner": b.client, "initiator": b.server}[role]
 			block, cookie := b.expose(1)
 			later, laterCookie := b.expose(1)
 			held := make(chan struct{}, 1)
@@ -173,7 +195,14 @@ func TestRemovalFailsPendingOperationsAndKeysOutliveIt(t *testing.T) {
 			testnet.WaitFor(t, "the write to be posted", func() bool { return len(held) > 0 })
 			victim.Remove()
 			b.server.OnWork(nil)
-			b.wantOutcome(endpoint.Dropped)
+			if first {
+				b.wantOutcome(endpoint.Dropped)
+			} else {
+				if b.wantOutcome(endpoint.Delivered); !bytes.Equal(block, filled(2)) {
+					t.Error("the write did not go on over TCP")
+				}
+				block, cookie = b.expose(1)
+			}
 			b.client.awaitLink(b.server, "tcp")
 			testnet.WaitFor(t, "the device to be released", func() bool { return victim.Usage() == softdev.Usage{} })
 

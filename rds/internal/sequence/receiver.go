@@ -10,12 +10,14 @@ const (
 	Refused     Reason = iota + 1 // no socket takes it
 	Deferred                      // its socket is full; the sender keeps it
 	RemoteError                   // its RDMA operation was refused
+	Answered                      // it is an atomic operation, which found Value
 )
 
 // Verdict gives the reason for a run of datagrams.
 type Verdict struct {
 	First, Last uint64
 	Reason      Reason
+	Value       uint64
 }
 
 // MaxVerdicts is how many runs a [Receiver] keeps for its peer.
@@ -57,7 +59,13 @@ func (r *Receiver) Reject(reason Reason) {
 			return
 		}
 	}
-	r.verdicts = append(r.verdicts, Verdict{r.last, r.last, reason})
+	r.verdicts = append(r.verdicts, Verdict{First: r.last, Last: r.last, Reason: reason})
+}
+
+// Answer keeps the result of the frame that was accepted last as it would a
+// verdict, so that the sender gets it whatever becomes of the link.
+func (r *Receiver) Answer(value uint64) {
+	r.verdicts = append(r.verdicts, Verdict{r.last, r.last, Answered, value})
 }
 
 // Tell returns the verdicts that must go out before the next acknowledgement.

@@ -41,7 +41,7 @@ type flow struct {
 	peer     *host
 	messages []*message
 	// failures counts those that Flush and Close reported, which name no datagram.
-	failures              [endpoint.Unsupported + 1]int
+	failures              [endpoint.Outdated + 1]int
 	cancels               int // in progress
 	canceledAt            stamp
 	heldBackAt, clearedAt stamp
@@ -183,6 +183,8 @@ func (m *message) mayFail(status endpoint.Status) bool {
 		return s.closing
 	case endpoint.RemoteError:
 		return m.op != nil && m.op.mayBeRefused(s.process)
+	case endpoint.Expired, endpoint.Unreachable, endpoint.Outdated:
+		return false
 	}
 	return m.op != nil
 }
@@ -190,7 +192,8 @@ func (m *message) mayFail(status endpoint.Status) bool {
 var statusNames = [...]string{
 	endpoint.Delivered: "delivered", endpoint.Refused: "refused", endpoint.PeerRestarted: "peer restarted",
 	endpoint.Canceled: "canceled", endpoint.Undelivered: "undelivered", endpoint.RemoteError: "remote error",
-	endpoint.Dropped: "dropped", endpoint.Unsupported: "unsupported",
+	endpoint.Dropped: "dropped", endpoint.Unsupported: "unsupported", endpoint.Expired: "expired",
+	endpoint.Unreachable: "unreachable", endpoint.Outdated: "outdated",
 }
 
 // isFinal reports whether a status rules out that the datagram arrived. The

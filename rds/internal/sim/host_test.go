@@ -13,6 +13,7 @@ import (
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
 )
 
@@ -25,9 +26,9 @@ const (
 // The releases that a process may be of. Nil is this one.
 var (
 	reliableOffers = []*ext.Offer{
-		nil, nil, nil, nil,
+		nil, nil, nil, nil, &enginetest.FirstRelease,
 		{Version: 0x0300, Revision: 1, Features: ext.FeatureReliable},
-		{Version: 0x0302, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA | 1<<9},
+		{Version: 0x0302, Revision: 3, Features: ext.FeatureReliable | ext.FeatureRDMA | 1<<9},
 	}
 	plainOffers = []*ext.Offer{{}, {}, {Version: 0x0301, Revision: 1}}
 )
@@ -88,7 +89,7 @@ func (w *world) boot(r *rand.Rand, h *host) {
 }
 
 func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
-	config := engine.Config{
+	config := enginetest.Config{
 		Addr: h.addr, TCP: w.network.tcp(h.addr), Poller: w.network.newPoller(), Logger: w.logger,
 		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: offer,
 	}
@@ -101,7 +102,7 @@ func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 		}
 	}
 	w.logf("%v boots with offer %v, device %v", h.addr, config.Offer, h.hasDevice)
-	node, err := engine.New(config)
+	node, err := enginetest.New(config)
 	if err != nil {
 		panic(err)
 	}

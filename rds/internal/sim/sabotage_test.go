@@ -22,15 +22,15 @@ var sabotages = []struct {
 	rule                            string // that must be broken
 }{
 	{"DuplicateFilter", "../sequence", "Receiver.Accept", "mayRepeat = false", "once"},
-	{"EarlyAcknowledgement", "../engine", "link.receiveAck", "ack = l.conn.lastStarted", "silent loss"},
-	{"NoAcknowledgement", "../engine", "conn.acknowledge", "return", "drain"},
+	{"EarlyAcknowledgement", "../sendq", "Queue.Acknowledge", "ack = q.started", "silent loss"},
+	{"NoAcknowledgement", "../path", "link.receiveAck", "return", "drain"},
 	{"CongestionWakeUp", "../../../cong", "Waiters.Wake", "return", "drain"},
 	{"Refusals", "../sequence", "Receiver.Reject", "if reason == Refused { return }", "silent loss"},
 	{"RefusalsOnNewLink", "../sequence", "Receiver.Relink", "return", "silent loss"},
-	{"RestartDetection", "../engine", "conn.restart", "for i := range c.queue.Len() { c.queue.At(i).started = false }", "once"},
-	{"OrderAfterDeferral", "../engine", "conn.deferPort", "defer c.deferred.Set(port, false)", "order"},
-	{"Revocation", "../engine", "Node.revoke", "return", "memory"},
-	{"ReturnOfLocalMemory", "../engine", "link.detach", "return", "memory"},
+	{"RestartDetection", "../sendq", "Queue.Restart", "return", "once"},
+	{"OrderAfterDeferral", "../path", "link.deferPort", "defer l.deferred.Set(port, false)", "order"},
+	{"Revocation", "../path", "input.Return", "return", "memory"},
+	{"ReturnOfLocalMemory", "../path", "output.Return", "return", "memory"},
 }
 
 // sabotagedBinary builds this package's tests with all sabotages in place, of

@@ -146,6 +146,9 @@ func (w *world) rejected(messages []*message, err error, wait patience) {
 	s := first.flow.from
 	w.logf("did not send %v: %v", first, err)
 	allowed := wait.excuses(s)
+	if first.flow.peer.restartedAt != 0 {
+		allowed = append(allowed, endpoint.ErrUnreachable)
+	}
 	if first.op != nil {
 		allowed = append(allowed, endpoint.ErrNoRDMA)
 	}

@@ -44,6 +44,8 @@ func (r Rejection) Error() string {
 		why = ", because it demands TLS; set Config.TLS here, or list this address in its Config.Plaintext"
 	case wire.RejectHasNoTLS:
 		why = ", because it has TLS off; set Config.TLS there, or list it in Config.Plaintext here"
+	case wire.RejectAddressInUse:
+		why = ", because another node reaches it from the same address, as through NAT; give each node an address of its own"
 	}
 	return ErrRefused.Error() + why
 }

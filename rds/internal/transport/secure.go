@@ -13,6 +13,8 @@ type Pending interface {
 	// Handshake blocks until the peer is admitted, and returns the link to use
 	// from then on. If it fails, the caller closes the pending one.
 	Handshake(ctx context.Context) (Link, error)
+	// Plain stands in for Handshake, for a peer that needs no TLS and says nothing.
+	Plain() Link
 }
 
 // Securer is a transport that has TLS on.

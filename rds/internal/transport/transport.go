@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"time"
 
 	"github.com/gords/gords/mr"
 )
@@ -18,6 +19,36 @@ import (
 // Opener starts a transport on a node's address. The engine calls it again
 // some time after it failed, or after [Handler.Lost].
 type Opener func(Handler) (Transport, error)
+
+// Kind describes a transport to the engine, which takes a list of them, best
+// first, and knows nothing else of any.
+type Kind struct {
+	Name string
+	Open Opener
+	// Optional means that a node starts without it, if it has another, and looks
+	// for it again later.
+	Optional bool
+	// Streams means that links are byte streams as Linux's rds_tcp has them: the
+	// lower address dials, the higher knocks, and the type of service is in the
+	// greeting. Otherwise either end dials, after [Handler.Admit].
+	Streams bool
+	// Encrypts means that the transport demands TLS of the peers that need it.
+	// Others are not used with those.
+	Encrypts bool
+	// HeadStart is how long lesser transports wait for this one, and MinBackoff
+	// the pause after its first failure.
+	HeadStart, MinBackoff time.Duration
+}
+
+// TCP is the kind of package tcp.
+func TCP(open Opener) Kind {
+	return Kind{Name: "tcp", Open: open, Streams: true, Encrypts: true, MinBackoff: 2 * time.Millisecond}
+}
+
+// RDMA is the kind of package ib.
+func RDMA(open Opener) Kind {
+	return Kind{Name: "rdma", Open: open, Optional: true, HeadStart: time.Second, MinBackoff: 50 * time.Millisecond}
+}
 
 // Transport opens links from one local address. It is safe for concurrent use.
 type Transport interface {
@@ -31,10 +62,16 @@ type Transport interface {
 	Close() error
 }
 
+// PathDialer is a transport that can be one of the several paths of a kernel.
+type PathDialer interface {
+	// DialPath is Dial from a port that leaves path when divided by [wire.MaxPaths].
+	DialPath(ctx context.Context, peer netip.Addr, path uint8) (Link, error)
+}
+
 // Handler is the engine, as a transport sees it. Its methods are quick and safe
-// for concurrent use. All but Count take the engine's lock, under which the
-// engine closes links: call them with no lock held that Link.Close needs, and
-// never from a method of a link.
+// for concurrent use. All but Count take locks under which the engine calls
+// links: call them with no lock held that a link needs, and never from a method
+// of a link.
 type Handler interface {
 	// Admit says whether to accept a request for an RDMA link, whose sender
 	// can still be told no. TCP links are judged in Accept.
@@ -92,6 +129,13 @@ type Link interface {
 	// State describes the link for operators. It may be called at any time
 	// before Close.
 	State() LinkState
+}
+
+// Limiter is a link with a buffer in which nothing can overtake.
+type Limiter interface {
+	// LimitUnsent has the link count as full while more than so many bytes wait
+	// in that buffer. Zero lifts the limit.
+	LimitUnsent(bytes int)
 }
 
 // Splicer is a link that can send memory without copying it.

@@ -35,25 +35,53 @@ const (
 	OpReject
 )
 
+// The control frames of revision 2. OpAtomic and a silent OpWritePiece take a number.
+const (
+	// OpWritePiece and OpReadPiece are OpWrite and OpRead for part of an
+	// operation that ends at End, all of which the owner checks.
+	OpWritePiece Op = 0xe8 + iota
+	OpReadPiece
+	// OpFragment carries Length bytes, from Offset on, of a datagram of Value
+	// bytes. The rest follows under [FlagTail]. A Value of 0 withdraws it.
+	OpFragment
+	// OpRequest asks for room for Length bytes from port Value at Port, and gives
+	// back what was granted before.
+	OpRequest
+	// OpGrant answers it, with the same fields or the Code Unlimited.
+	OpGrant
+	// OpAtomic has [Operands] for the region whose cookie is Value.
+	OpAtomic
+	// OpResult is the verdict on the OpAtomic numbered Seq, which found Value.
+	OpResult
+)
+
 // The values of Code.
 const (
 	AckPlease   = 1 // OpAck
 	Farewell    = 2 // OpAck
 	Silent      = 1 // OpWrite
 	ReadRefused = 1 // OpReadReply
+	CheckWrite  = 1 // OpReadPiece: it asks for the right to write, and for no data
+	Unlimited   = 1 // OpGrant
+	Swap        = 1 // OpAtomic
+	padded      = 0x80
 
 	RejectNotAllowed   = 1 // OpReject
 	RejectTooManyPeers = 2 // OpReject
 	RejectNeedsTLS     = 3 // OpReject
 	RejectHasNoTLS     = 4 // OpReject
+	RejectAddressInUse = 5 // OpReject
 )
 
 // TLSHandshake is the first byte of a stream that uses TLS. A plain one begins
 // with the high byte of a sequence number, which is zero.
 const TLSHandshake = 0x16
 
-// maxField is the largest Offset or Length that the wire can hold.
-const maxField = 1<<24 - 1
+// MaxOffset is the largest Offset of OpWrite and OpRead. The next one stands for
+// all that are larger, and is refused.
+const MaxOffset = fieldMask - 1
+
+const fieldMask = 1<<24 - 1
 
 // Control is a frame between gords nodes. To a kernel it looks like a
 // congestion map of the wrong length, which it ignores.
@@ -63,9 +91,9 @@ type Control struct {
 	Port     uint16
 	Seq, Ack uint64
 	Value    uint64
-	// Offset is cut to 24 bits by saturation, which no region reaches.
-	Offset uint64
-	Length int
+	// Offset has 32 bits in a piece, as End has, and otherwise 24.
+	Offset, End uint64
+	Length      int
 }
 
 // Padding returns how many bytes follow the data of c, to keep its length from
@@ -79,16 +107,25 @@ func (c *Control) Padding() int {
 
 // DataLen returns how many bytes of data follow the header of c.
 func (c *Control) DataLen() int {
-	if c.Op == OpWrite || c.Op == OpReadReply {
+	switch c.Op {
+	case OpWrite, OpReadReply, OpWritePiece, OpFragment:
 		return c.Length
+	case OpReadPiece, OpAtomic:
+		return OperandsLen
 	}
 	return 0
 }
 
+func (op Op) isPiece() bool { return op == OpWritePiece || op == OpReadPiece }
+
 // Header returns the header that stands for c.
 func (c *Control) Header() Header {
 	h := Header{Seq: c.Seq, Ack: c.Ack, Len: uint32(c.DataLen() + c.Padding()), DstPort: c.Port, Flags: FlagMap}
-	binary.BigEndian.PutUint64(h.Ext[:], uint64(c.Op)<<56|uint64(c.Code)<<48|min(c.Offset, maxField)<<24|uint64(c.Length))
+	fields := min(c.Offset, fieldMask)<<24 | uint64(c.Length)
+	if c.Op.isPiece() {
+		fields, h.SrcPort = uint64(padded*c.Padding())<<48|c.Offset<<16|c.End>>16, uint16(c.End)
+	}
+	binary.BigEndian.PutUint64(h.Ext[:], uint64(c.Op)<<56|uint64(c.Code)<<48|fields)
 	binary.BigEndian.PutUint64(h.Ext[8:], c.Value)
 	return h
 }
@@ -102,8 +139,32 @@ func (c *Control) Append(b []byte) []byte {
 // ParseControl decodes a header that has FlagMap alone and is not a map.
 func ParseControl(h *Header) Control {
 	word := binary.BigEndian.Uint64(h.Ext[:])
-	return Control{
+	c := Control{
 		Op: Op(word >> 56), Code: uint8(word >> 48), Port: h.DstPort, Seq: h.Seq, Ack: h.Ack,
-		Value: binary.BigEndian.Uint64(h.Ext[8:]), Offset: word >> 24 & maxField, Length: int(word & maxField),
+		Value: binary.BigEndian.Uint64(h.Ext[8:]), Offset: word >> 24 & fieldMask, Length: int(word & fieldMask),
 	}
+	if c.Op.isPiece() {
+		c.Offset, c.End = uint64(uint32(word>>16)), uint64(uint16(word))<<16|uint64(h.SrcPort)
+		c.Length, c.Code = max(int(h.Len)-int(c.Code/padded), 0), c.Code&^padded
+	}
+	return c
+}
+
+// Operands is the data of OpAtomic, and of OpReadPiece, whose Operand is the
+// number of bytes to read.
+type Operands struct{ Offset, Operand, Compare uint64 }
+
+// OperandsLen is their size on the wire.
+const OperandsLen = 24
+
+// Append adds the wire form of o to b.
+func (o Operands) Append(b []byte) []byte {
+	be := binary.BigEndian
+	return be.AppendUint64(be.AppendUint64(be.AppendUint64(b, o.Offset), o.Operand), o.Compare)
+}
+
+// ParseOperands decodes the first OperandsLen bytes of b.
+func ParseOperands(b []byte) Operands {
+	be := binary.BigEndian
+	return Operands{be.Uint64(b), be.Uint64(b[8:]), be.Uint64(b[16:])}
 }

@@ -12,8 +12,12 @@ import (
 const (
 	// HeaderLen is the size of a header on the wire.
 	HeaderLen = 48
-	// MaxPayload is the size of the largest datagram and RDMA operation.
+	// MaxPayload is the size of the largest datagram, and piece of an RDMA operation.
 	MaxPayload = 1 << 20
+	// MaxTransfer is the size of the largest RDMA operation.
+	MaxTransfer = 1 << 30
+	// MaxPaths is how many TCP streams one type of service may have.
+	MaxPaths = 8
 )
 
 // Ports that belong to the stack.
@@ -33,6 +37,8 @@ const (
 	FlagAckRequired Flags = 0x02
 	// FlagRetransmitted marks a frame that was handed to an earlier link.
 	FlagRetransmitted Flags = 0x04
+	// FlagTail marks a datagram whose start came in fragments.
+	FlagTail Flags = 0x40
 )
 
 // Offsets of the fields that are patched in encoded frames.
@@ -98,6 +104,9 @@ func (h *Header) IsMap() bool { return h.Flags == FlagMap && h.Len == cong.Size 
 func (h *Header) IsBareAck() bool {
 	return h.Len == 0 && h.SrcPort == 0 && h.DstPort == 0 && h.Seq == 0 && h.Flags&FlagMap == 0
 }
+
+// Seq returns the sequence number of an encoded frame.
+func Seq(frame []byte) uint64 { return binary.BigEndian.Uint64(frame) }
 
 // SetSeq rewrites the sequence number of an encoded frame.
 func SetSeq(frame []byte, seq uint64) { binary.BigEndian.PutUint64(frame, seq) }
