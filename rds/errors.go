@@ -51,6 +51,8 @@ var (
 // may. Registering works again once some are freed or spent. It matches EAGAIN.
 var ErrPoolFull = mr.ErrPoolFull
 
+var errPeerGone = reason(syscall.ECONNREFUSED, "the peer's node has stopped or refuses links; check that it runs and allows this one")
+
 func reason(errno syscall.Errno, text string) error { return &endpoint.Error{Errno: errno, Text: text} }
 
 func statusError(status endpoint.Status) error {

@@ -24,6 +24,7 @@ const (
 	PeerUp NotificationKind = iota + 3
 	// PeerDown says that the peer has stopped or refuses links, or has not been
 	// heard for [Config.PeerTimeout]. A link that breaks and comes back is no news.
+	// The notification's Err matches ECONNREFUSED, or is nil if the peer is only silent.
 	PeerDown
 	// PeerRestarted says that the peer's node has lost all that it had received.
 	PeerRestarted
@@ -61,6 +62,9 @@ func (s *Socket) RecvNotification(ctx context.Context, flags Flags) (Notificatio
 	}
 	if n.RegionLost {
 		kind = RegionLost
+	}
+	if kind == PeerDown && n.Status == endpoint.Refused {
+		return Notification{Kind: kind, Addr: addrFrom(n.Peer), Err: errPeerGone}, nil
 	}
 	return Notification{kind, addrFrom(n.Peer), n.Token, statusError(n.Status)}, nil
 }

@@ -101,7 +101,9 @@ func (a *Account) NextNotification() (endpoint.Notification, error) {
 	if n.Uncongested {
 		delete(a.cleared, n.Peer)
 	} else if n.News != 0 {
-		n.News = a.nextNews(n.Peer.Addr())
+		if n.News = a.nextNews(n.Peer.Addr()); n.News == endpoint.Gone {
+			n.News, n.Status = endpoint.Down, endpoint.Refused
+		}
 	}
 	return n, nil
 }

@@ -181,6 +181,9 @@ const (
 	Up News = iota + 1
 	Down
 	Restarted
+	// Gone is Down for a peer that has stopped or refuses links. A notification has it
+	// as Down with the status Refused.
+	Gone
 )
 
 // Status is the fate of a datagram.

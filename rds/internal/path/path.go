@@ -253,6 +253,8 @@ func (p *Path) scheduleAt(at, now time.Duration) {
 // Absence is what is known of a peer that is down. The zero value is for one that is not.
 type Absence struct {
 	Down bool
+	// Gone means that it has stopped or refuses links, and is not merely silent.
+	Gone bool
 	// GiveUpAt, unless it is 0, is when senders stop waiting for room.
 	GiveUpAt time.Duration
 }

@@ -197,8 +197,10 @@ func (p *Peer) reviewPresence() {
 		p.linkedAt, p.contentAt = now, now
 	case p.absence.Down:
 	case errors.Is(why, path.ErrPeerStopped):
-		p.setAbsence(path.Absence{Down: true, GiveUpAt: p.env.Now() + restartGrace})
-	case errors.Is(why, path.ErrSilent), errors.Is(why, syscall.ECONNREFUSED), errors.Is(why, transport.ErrRefused):
+		p.setAbsence(path.Absence{Down: true, Gone: true, GiveUpAt: p.env.Now() + restartGrace})
+	case errors.Is(why, syscall.ECONNREFUSED), errors.Is(why, transport.ErrRefused):
+		p.setAbsence(path.Absence{Down: true, Gone: true})
+	case errors.Is(why, path.ErrSilent):
 		p.setAbsence(path.Absence{Down: true})
 	case !slices.ContainsFunc(p.connections, (*connection).wanted):
 		p.contentAt = now
@@ -213,7 +215,11 @@ func (p *Peer) setAbsence(a path.Absence) {
 	}
 	if p.absence = a; a.Down {
 		p.env.Counters.Inc(stats.PeerDown)
-		p.presence.Tell(endpoint.Down)
+		news := endpoint.Down
+		if a.Gone {
+			news = endpoint.Gone
+		}
+		p.presence.Tell(news)
 	}
 	for m := range p.members() {
 		m.SetAbsence(a)

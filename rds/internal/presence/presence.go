@@ -21,7 +21,7 @@ type Presence struct {
 	Watched func()
 
 	mu       sync.Mutex
-	state    endpoint.News     // Up, Down, or 0 while that is not known
+	state    endpoint.News     // Up, Down, Gone, or 0 while that is not known
 	monitors map[*Monitor]bool // and whether each is on
 	watchers int               // those that are
 }
