@@ -257,6 +257,7 @@ func TestCallsThatSurelyDidNotRun(t *testing.T) {
 	}
 	wantError(t, call(canceled, server.Addr(), "", 0), ErrNotRun, context.Canceled)
 	wantError(t, call(ctx, rds.Addr{IP: server.Addr().IP, Port: 9}, "", 0), ErrNotRun, syscall.ECONNREFUSED)
+	wantError(t, call(ctx, rds.Addr{IP: testnet.Addr(t), Port: 9}, "", 0), ErrNotRun, syscall.ECONNREFUSED)
 	wantError(t, call(ctx, rds.Addr{}, "", 0), ErrNotRun)
 	wantError(t, call(ctx, client.Addr(), "", 0), ErrNotRun, syscall.ECONNREFUSED)
 	wantError(t, call(ctx, server.Addr(), strings.Repeat("m", maxMethod+1), 0), ErrNotRun, syscall.EMSGSIZE)

@@ -242,6 +242,16 @@ func TestRefusedDials(t *testing.T) {
 	refused(server.Addr())
 }
 
+func TestDialIsRefusedUntilANodeRuns(t *testing.T) {
+	t.Parallel()
+	client, to := newSide(t, muxtest.Node(t), 0, Config{Timeout: time.Hour}), rds.Addr{IP: testnet.Addr(t), Port: 9}
+	for range 2 { // the second time, there is no more news of it
+		_, err := client.Dial(muxtest.Context(t), to.String())
+		wantError(t, err, syscall.ECONNREFUSED)
+	}
+	connect(t, client, newSide(t, muxtest.NodeAt(t, to.IP, rds.Config{Transport: rds.TransportTCP}), to.Port, Config{}))
+}
+
 func TestDialEndsWithItsContext(t *testing.T) {
 	t.Parallel()
 	client, server := twoSides(t, Config{})
@@ -258,6 +268,7 @@ func TestEndOfPeerIsNeverEndOfFile(t *testing.T) {
 	for name, end := range map[string]func(*testing.T, *side){
 		"endpoint closes": func(_ *testing.T, s *side) { s.Close() },
 		"program dies":    func(_ *testing.T, s *side) { s.socket.Close() },
+		"node stops":      func(_ *testing.T, s *side) { s.node.Close() },
 		"program restarts": func(t *testing.T, s *side) {
 			s.socket.Close()
 			newSide(t, s.node, s.Addr().Port, Config{})

@@ -21,6 +21,8 @@ var ErrNotOpened error = &Error{syscall.ECONNRESET, "the peer closed its socket"
 // The other ways in which a session ends.
 var (
 	errRefused  = &Error{syscall.ECONNREFUSED, "connection refused: no socket is bound to that port"}
+	errNoNode   = &Error{syscall.ECONNREFUSED, "connection refused: no node runs at that address"}
+	errDied     = &Error{syscall.ECONNRESET, "connection reset: the peer's node has stopped or died"}
 	errRejected = &Error{syscall.ECONNREFUSED, "connection refused: the socket there speaks another protocol or version, or has too many peers"}
 	errReset    = &Error{syscall.ECONNRESET, "connection reset: the peer closed its socket, restarted or gave up on us"}
 	errLost     = &Error{syscall.ECONNRESET, "connection reset: datagrams were lost when a node restarted"}

@@ -89,6 +89,7 @@ func (m *Mux) Start() {
 	if err := m.socket.SetDeadline(time.Time{}); err != nil {
 		m.fail(err)
 	}
+	_ = m.socket.SetPeerMonitor(true) // an earlier rdsd has none, and then Timeout finds the dead
 	m.reading = true
 	go m.readInBackground()
 	go m.runUpkeep()

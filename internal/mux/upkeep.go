@@ -3,6 +3,7 @@ package mux
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -20,6 +21,9 @@ const (
 	// graceTicks pass between bad news of a peer and the end of its sessions. What it
 	// sent last may still be unread, and the news may be out of date.
 	graceTicks = 5
+	// redialTicks is the same for a dial. A node that has just started is found only by
+	// our node's next attempt, which may be a second away.
+	redialTicks = 10 + graceTicks
 )
 
 // upkeep is the state of the goroutine that reads notifications and keeps time.
@@ -32,6 +36,8 @@ type upkeep struct {
 	// Guarded by Mux.mu.
 	expected  map[uint64]expectation // by token
 	lastToken uint64
+	// gone has the addresses at which, by the latest news, no node runs.
+	gone map[netip.Addr]bool
 }
 
 type expectation struct {
@@ -43,7 +49,7 @@ func newUpkeep(timeout time.Duration) upkeep {
 	tick := max(min(maxTick, timeout/(3*heartbeatTicks)), time.Millisecond)
 	return upkeep{
 		tick: tick, timeoutTicks: max(int(timeout/tick), 3*heartbeatTicks),
-		kick: make(chan struct{}, 1), upkeepDone: make(chan struct{}), expected: map[uint64]expectation{},
+		kick: make(chan struct{}, 1), upkeepDone: make(chan struct{}), expected: map[uint64]expectation{}, gone: map[netip.Addr]bool{},
 	}
 }
 
@@ -137,8 +143,16 @@ func (m *Mux) takeNotification(ctx context.Context, flags rds.Flags) bool {
 	}
 	var ended endings
 	m.mu.Lock()
-	if n.Kind == rds.Completed {
+	switch {
+	case n.Kind == rds.Completed:
 		m.settle(n.Token, n.Err, &ended)
+	case n.Kind == rds.PeerDown && errors.Is(n.Err, syscall.ECONNREFUSED):
+		if len(m.gone) == maxPeers {
+			clear(m.gone) // which leaves them to the timeout
+		}
+		m.gone[n.Addr.IP] = true
+	case n.Kind == rds.PeerUp: // a node that is merely silent may yet come back
+		delete(m.gone, n.Addr.IP)
 	}
 	m.mu.Unlock()
 	ended.report()
@@ -149,12 +163,13 @@ func (m *Mux) takeNotification(ctx context.Context, flags rds.Flags) bool {
 type health struct {
 	age, silent int
 	idle        int // without an exchange
+	nodeless    int // since the peer's node is known to be gone
 	// suspicion is why the peer seems to be gone, since suspected ticks.
 	suspicion error
 	suspected int
 }
 
-func (h *health) inDoubt() bool { return h.suspicion != nil || h.silent > doubtTicks }
+func (h *health) inDoubt() bool { return h.suspicion != nil || h.nodeless > 0 || h.silent > doubtTicks }
 
 func (h *health) suspect(err error) {
 	if h.suspicion == nil {
@@ -165,7 +180,7 @@ func (h *health) suspect(err error) {
 // hear notes a sign of life, and reports whether anyone may have waited for one.
 func (s *Session) hear() (news bool) {
 	news = !s.confirmed || s.inDoubt()
-	s.confirmed, s.silent, s.suspicion = true, 0, nil
+	s.confirmed, s.silent, s.nodeless, s.suspicion = true, 0, 0, nil
 	return news
 }
 
@@ -204,8 +219,18 @@ func (s *Session) check(ended *endings) (post func()) {
 	if s.idle++; len(s.exchanges) > 0 {
 		s.idle = 0
 	}
+	if p.mux.gone[p.addr.IP] {
+		s.nodeless++
+	} else if s.nodeless > 0 {
+		s.nodeless = 0
+		p.wakeWaiters()
+	}
 	switch {
 	case p.dropped:
+	case s.nodeless > redialTicks:
+		p.drop(errNoNode, ended)
+	case s.nodeless > graceTicks && s.confirmed:
+		p.drop(errDied, ended)
 	case s.suspicion != nil && s.suspected > graceTicks:
 		p.drop(s.suspicion, ended)
 	case s.silent > timeout:
