@@ -179,3 +179,13 @@ func (s *kernelSocket) Unregister(cookie rds.Cookie) error {
 func (s *kernelSocket) CancelSentTo(to rds.Addr) error { return s.socket.CancelSentTo(to.AddrPort()) }
 
 func (s *kernelSocket) Close() error { return s.socket.Close() }
+
+var errKernelAtomics = errors.New("atomics are not driven on the kernel's RDS; choose another transport")
+
+func (*kernelSocket) FetchAdd(context.Context, rds.Addr, rds.Cookie, uint64, uint64) (uint64, error) {
+	return 0, errKernelAtomics
+}
+
+func (*kernelSocket) CompareSwap(context.Context, rds.Addr, rds.Cookie, uint64, uint64, uint64) (uint64, error) {
+	return 0, errKernelAtomics
+}

@@ -80,6 +80,8 @@ type Socket interface {
 	Notification() (rds.Notification, bool)
 	Register(region rds.Region) (rds.Cookie, error)
 	Unregister(cookie rds.Cookie) error
+	FetchAdd(ctx context.Context, to rds.Addr, c rds.Cookie, offset, delta uint64) (old uint64, err error)
+	CompareSwap(ctx context.Context, to rds.Addr, c rds.Cookie, offset, compare, swap uint64) (old uint64, err error)
 	CancelSentTo(to rds.Addr) error
 	Close() error
 }

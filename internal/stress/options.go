@@ -25,6 +25,8 @@ const (
 	ModeAlternate = iota
 	ModeRead
 	ModeWrite
+	ModeFetchAdd
+	ModeCompareSwap
 )
 
 // Options describe a run. The active side sends them to the passive one.
@@ -100,6 +102,8 @@ func (o *Options) validateRDMA() error {
 	switch {
 	case o.CacheKeys && (o.UseOnce || !o.GetMR):
 		return errors.New("--rdma-cache-mrs keeps keys for reuse, so it needs --rdma-use-get-mr 1 and --rdma-use-once 0")
+	case o.atomics() && o.RDMASize > 0:
+		return fmt.Errorf("-M %d works on one word, and moves no other bytes; leave out -D", o.Mode)
 	case o.RDMASize == 0:
 		return nil
 	case o.Vector == 0 || o.Vector > MaxVector:

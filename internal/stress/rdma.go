@@ -228,8 +228,11 @@ func (t *task) finishRDMA(s *slot, ack rdmaFields) error {
 	return t.socket.Unregister(cookie)
 }
 
-// freeRegions frees the keys that are cached or whose requests got no ack.
+// freeRegions frees the keys that are kept for the run, or whose requests got no ack.
 func (t *task) freeRegions() error {
+	if t.wordKey != 0 {
+		return t.socket.Unregister(t.wordKey)
+	}
 	for i := range t.peers {
 		for _, s := range t.peers[i].slots {
 			if s.rdmaSlot == nil || s.cookie == 0 {

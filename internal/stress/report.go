@@ -39,6 +39,7 @@ type result struct {
 	// Only a summary has the rest.
 	Transport    string     `json:"transport,omitempty"`
 	RegionsAlive *int       `json:"regions_alive,omitempty"`
+	Additions    *uint64    `json:"atomic_additions,omitempty"`
 	Keys         *keyOMeter `json:"keys,omitempty"`
 	Histogram    []uint64   `json:"rtt_histogram,omitempty"`
 	Error        string     `json:"error,omitempty"`
@@ -181,6 +182,9 @@ func (r *reporter) summary(res *result) {
 	}
 	if res.RegionsAlive != nil {
 		fmt.Fprintf(r.Stdout, "memory regions alive: %d\n", *res.RegionsAlive)
+	}
+	if res.Additions != nil {
+		fmt.Fprintf(r.Stdout, "atomic additions: %d\n", *res.Additions)
 	}
 	if k := res.Keys; k != nil && k.Reused == 0 {
 		fmt.Fprintf(r.Stdout, "R_Keys: %d issued, none reused\n", k.Issued)

@@ -115,6 +115,9 @@ func (t *task) planPeer(index, n int) (int, hold, error) {
 		h := header{seq: seq, index: uint16(number % depth), op: opRequest}
 		s := &p.slots[h.index]
 		m := t.planMessage(n, p, s, opRequest, t.RequestSize)
+		if t.atomics() {
+			h.rdma = rdmaFields{op: t.Mode, key: t.wordKey}
+		}
 		// The first messages are plain, so that a link is up before a region needs it.
 		if s.rdmaSlot != nil && (seq > lastPlainSeq || number > lastPlainSeq) {
 			if err := t.planRegion(m, &h, s.rdmaSlot, number+uint64(index)); err != nil {

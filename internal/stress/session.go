@@ -55,6 +55,9 @@ func openSession(c *Config, control controlConn, active bool) (*session, error) 
 	if c.Async && c.Node.Transport == stack.TransportKernel {
 		return nil, errors.New("--async on the kernel's RDS needs an Oracle kernel and the C tool; leave it out, or use gords")
 	}
+	if c.atomics() && c.Node.Transport == stack.TransportKernel {
+		return nil, fmt.Errorf("-M %d needs gords on both sides; choose another --transport", c.Mode)
+	}
 	l := &load{
 		Options: &c.Options, requesting: active || !c.OneWay, epoch: time.Now(), outlier: c.Outlier,
 		local: rds.Addr{IP: c.Passive, Port: c.Port + 1}, remote: rds.Addr{IP: c.Active, Port: c.Port + 1},
@@ -66,7 +69,7 @@ func openSession(c *Config, control controlConn, active bool) (*session, error) 
 	if c.Verify {
 		l.pattern = payloadPattern(int(max(c.RequestSize, c.AckSize)))
 	}
-	if c.RDMASize > 0 {
+	if c.RDMASize > 0 || c.atomics() {
 		// Keys that await a lazy flush count too.
 		c.Node.MaxRegions = max(defaultRegions, 2*c.slots())
 	}
@@ -86,6 +89,9 @@ func openSession(c *Config, control controlConn, active bool) (*session, error) 
 }
 
 func (s *session) bind() error {
+	if err := s.load.allocateWord(); err != nil {
+		return err
+	}
 	inFlight := int(s.Tasks) * int(s.Depth) * int(s.RequestSize+s.AckSize+2*datagramOverhead)
 	settings := stack.Settings{TOS: s.TOS, Buffer: min(2*inFlight, 256<<20), CongestionMonitor: s.CongestionMonitor}
 	for i := range s.Tasks {
@@ -107,6 +113,9 @@ func (s *session) close() {
 		t.close()
 	}
 	s.stack.Close()
+	if s.load.word != nil {
+		_ = rds.Free(s.load.word) // fails only for memory that is not from Alloc
+	}
 }
 
 // run does everything that follows the handshake.
@@ -295,6 +304,9 @@ func (s *session) finish(err error) error {
 		if res.RegionsAlive = &alive; alive > 0 {
 			err = cmp.Or(err, fmt.Errorf("%d memory regions outlived their requests, which is a fault in this side or its peer", alive))
 		}
+	}
+	if s.atomics() {
+		res.Additions, err = new(s.load.additions.done.Load()), cmp.Or(err, s.load.additions.check())
 	}
 	if s.KeyOMeter {
 		res.Keys = &s.keys

@@ -78,16 +78,18 @@ func startSides(t *testing.T, active, passive *side) {
 
 func TestSidesAgreeOnEveryKindOfLoad(t *testing.T) {
 	for name, change := range map[string]func(*Options){
-		"many tasks":      func(o *Options) { o.Tasks, o.Depth = 5, 70 },
-		"largest":         func(o *Options) { o.RequestSize, o.AckSize, o.Depth = 1<<20, 1<<20, 5 },
-		"one way":         func(o *Options) { o.OneWay, o.TOS, o.RequestSize = true, 3, headerLen4 },
-		"async":           func(o *Options) { o.Async, o.Depth, o.RDMASize = true, 4, 100 },
-		"use once":        func(o *Options) { o.RDMASize, o.UseOnce, o.Tasks, o.Depth = 64<<10, true, 2, 3 },
-		"reads":           func(o *Options) { o.RDMASize, o.Mode, o.Vector, o.Alignment = 1001, ModeRead, MaxVector, 13 },
-		"one-way writes":  func(o *Options) { o.RDMASize, o.Mode, o.OneWay, o.GetMR = 1<<20, ModeWrite, true, true },
-		"cached keys":     func(o *Options) { o.RDMASize, o.GetMR, o.CacheKeys, o.Depth = 8<<10, true, true, 5 },
-		"software fence":  func(o *Options) { o.RDMASize, o.Fence, o.Depth = 8<<10, false, 4 },
-		"beyond the pool": func(o *Options) { o.RDMASize, o.Tasks, o.Depth = 8, 2, 600 },
+		"many tasks":       func(o *Options) { o.Tasks, o.Depth = 5, 70 },
+		"largest":          func(o *Options) { o.RequestSize, o.AckSize, o.Depth = 1<<20, 1<<20, 5 },
+		"one way":          func(o *Options) { o.OneWay, o.TOS, o.RequestSize = true, 3, headerLen4 },
+		"async":            func(o *Options) { o.Async, o.Depth, o.RDMASize = true, 4, 100 },
+		"use once":         func(o *Options) { o.RDMASize, o.UseOnce, o.Tasks, o.Depth = 64<<10, true, 2, 3 },
+		"reads":            func(o *Options) { o.RDMASize, o.Mode, o.Vector, o.Alignment = 1001, ModeRead, MaxVector, 13 },
+		"one-way writes":   func(o *Options) { o.RDMASize, o.Mode, o.OneWay, o.GetMR = 1<<20, ModeWrite, true, true },
+		"cached keys":      func(o *Options) { o.RDMASize, o.GetMR, o.CacheKeys, o.Depth = 8<<10, true, true, 5 },
+		"software fence":   func(o *Options) { o.RDMASize, o.Fence, o.Depth = 8<<10, false, 4 },
+		"fetch and add":    func(o *Options) { o.Mode, o.Tasks, o.Depth = ModeFetchAdd, 3, 2 },
+		"compare and swap": func(o *Options) { o.Mode, o.Tasks, o.OneWay = ModeCompareSwap, 3, true },
+		"beyond the pool":  func(o *Options) { o.RDMASize, o.Tasks, o.Depth = 8, 2, 600 },
 	} {
 		t.Run(name, func(t *testing.T) {
 			active, passive := newSides(t)
@@ -116,7 +118,7 @@ func TestSidesAgreeOnEveryKindOfLoad(t *testing.T) {
 					t.Fatal(err)
 				}
 				if sum.Type != "summary" || sum.Transport != "tcp" || (sum.RegionsAlive != nil) != (active.RDMASize > 0) ||
-					(s == passive && active.OneWay && sum.Sent > 0) {
+					(s == passive && active.atomics() && *sum.Additions == 0) || (s == passive && active.OneWay && sum.Sent > 0) {
 					t.Errorf("the summary is %s", lines[len(lines)-1])
 				}
 			}

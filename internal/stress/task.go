@@ -30,6 +30,9 @@ type load struct {
 	requesting bool
 	pattern    []byte
 	epoch      time.Time
+	// word is from [rds.Alloc], and begins with what the peer's atomics change.
+	word      []byte
+	additions additions
 	// stopping ends all sending. The tasks receive until their context ends.
 	stopping atomic.Bool
 	outlier  time.Duration
@@ -55,7 +58,8 @@ type task struct {
 	// These count the notifications that are to come.
 	completions, congested int
 	// memory is what the task has from [rds.Alloc].
-	memory [][]byte
+	memory  [][]byte
+	wordKey rds.Cookie
 
 	// recent gathers what has yet to reach the meter.
 	recent sample
@@ -98,7 +102,7 @@ func newTask(l *load, socket stack.Socket, index uint16) (*task, error) {
 		p.outward, p.inward = newRoute(self, p.addr, l.headerLen()), newRoute(p.addr, self, l.headerLen())
 		p.slots = make([]slot, l.Depth)
 	}
-	return t, t.allocateRDMA()
+	return t, errors.Join(t.allocateRDMA(), t.openWord())
 }
 
 // run works until ctx ends or something is wrong.
@@ -129,7 +133,7 @@ func (t *task) step(ctx context.Context) error {
 	}
 	now := t.now()
 	for i := range t.in[:n] {
-		if err := t.receive(&t.in[i], now); err != nil {
+		if err := t.receive(ctx, &t.in[i], now); err != nil {
 			return fmt.Errorf("datagram from %v: %w", t.in[i].Addr, err)
 		}
 	}
@@ -186,7 +190,7 @@ func (t *task) takeNotifications() error {
 }
 
 // receive checks one datagram and accounts for it.
-func (t *task) receive(m *rds.Message, now time.Duration) error {
+func (t *task) receive(ctx context.Context, m *rds.Message, now time.Duration) error {
 	if m.Size == 0 {
 		return nil // it answers a ping, or came with a read that is fenced in software
 	}
@@ -219,6 +223,9 @@ func (t *task) receive(m *rds.Message, now time.Duration) error {
 	if h.op == opRequest {
 		p.received++
 		t.recent.received++
+		if t.atomics() {
+			return t.addToWord(ctx, p, h.rdma)
+		}
 		return t.acceptRDMA(s, h.rdma, m.Cookie)
 	}
 	p.acked++

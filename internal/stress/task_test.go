@@ -30,10 +30,14 @@ func newLoneTask(t *testing.T, change func(*Options)) *task {
 	if err != nil {
 		t.Fatal(err)
 	}
-	lone, err := newTask(&load{
+	l := &load{
 		Options: &o, local: self, remote: self, requesting: true,
 		pattern: payloadPattern(int(o.RequestSize)), epoch: time.Now(), log: log.New(io.Discard, "", 0),
-	}, socket, 0)
+	}
+	if err := l.allocateWord(); err != nil {
+		t.Fatal(err)
+	}
+	lone, err := newTask(l, socket, 0)
 	if err != nil {
 		t.Fatal(err)
 	}
