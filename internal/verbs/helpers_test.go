@@ -125,6 +125,12 @@ func connect(t *testing.T, rig verbstest.Rig) (a, b *side) {
 	a, b, _, replies := request(t, rig, []byte{1})
 	must(t, b.Accept(patiently(t), []byte{1}))
 	must(t, (<-replies).err)
+	if rig.Reroute != nil {
+		if rig.Reroute(); !errors.Is(a.Err(), verbs.ErrRerouted) {
+			t.Fatalf("the first connection has %v, want ErrRerouted", a.Err())
+		}
+		redial(t, rig, a, b, 0)
+	}
 	return a, b
 }
 

@@ -27,6 +27,9 @@ type Rig struct {
 	A, B     netip.Addr
 	// Quirks are those of the in-process device.
 	Quirks softdev.Quirks
+	// Reroute, if set, ends the connections of A as a change in the network does.
+	// The test is to connect, call it, and work with the next connection.
+	Reroute func()
 }
 
 // Real returns the rig of this host's device, or skips the test.
@@ -68,37 +71,48 @@ func Guest(t testing.TB) Rig {
 	return Real(t)
 }
 
-// Modes are the ways in which real adapters differ from the plain in-process one.
-var Modes = map[string]softdev.Quirks{
-	"large pages":   {LargePages: true},
-	"ignores iova":  {IgnoresIOVA: true},
-	"reissues keys": {ReissuesKeys: true},
-	"slow commands": {CommandTime: 100 * time.Microsecond},
+// mode is a way in which real adapters differ from the plain in-process one.
+type mode struct {
+	quirks  softdev.Quirks
+	reroute func(*softdev.Adapter)
 }
 
-func soft(first, second string, quirks softdev.Quirks, test func(*testing.T, Rig)) func(*testing.T) {
+var modes = map[string]mode{
+	"large pages":   {quirks: softdev.Quirks{LargePages: true}},
+	"ignores iova":  {quirks: softdev.Quirks{IgnoresIOVA: true}},
+	"reissues keys": {quirks: softdev.Quirks{ReissuesKeys: true}},
+	"slow commands": {quirks: softdev.Quirks{CommandTime: 100 * time.Microsecond}},
+	"failover":      {reroute: (*softdev.Adapter).FailOver},
+	"new next hop":  {reroute: (*softdev.Adapter).MoveNextHop},
+}
+
+func soft(first, second string, m mode, test func(*testing.T, Rig)) func(*testing.T) {
 	return func(t *testing.T) {
 		fabric, a, b := NewFabric(t), netip.MustParseAddr(first), netip.MustParseAddr(second)
-		fabric.Attach(a).SetQuirks(quirks)
-		fabric.Attach(b).SetQuirks(quirks)
-		test(t, Rig{fabric, a, b, quirks})
+		rig, adapter := Rig{Provider: fabric, A: a, B: b, Quirks: m.quirks}, fabric.Attach(a)
+		adapter.SetQuirks(m.quirks)
+		fabric.Attach(b).SetQuirks(m.quirks)
+		if m.reroute != nil {
+			rig.Reroute = func() { m.reroute(adapter) }
+		}
+		test(t, rig)
 	}
 }
 
 // Each runs test on the in-process device, with IPv4 and IPv6, and on a real one.
 func Each(t *testing.T, test func(*testing.T, Rig)) {
 	t.Helper()
-	t.Run("soft4", soft("192.0.2.1", "192.0.2.2", softdev.Quirks{}, test))
-	t.Run("soft6", soft("2001:db8::1", "2001:db8::2", softdev.Quirks{}, test))
+	t.Run("soft4", soft("192.0.2.1", "192.0.2.2", mode{}, test))
+	t.Run("soft6", soft("2001:db8::1", "2001:db8::2", mode{}, test))
 	t.Run("real", func(t *testing.T) { test(t, Real(t)) })
 }
 
-// EachMode is [Each], and runs test in all [Modes] too.
+// EachMode is [Each], and runs test in all modes of the in-process device too.
 func EachMode(t *testing.T, test func(*testing.T, Rig)) {
 	t.Helper()
 	Each(t, test)
-	for name, quirks := range Modes {
-		t.Run(name, soft("192.0.2.1", "192.0.2.2", quirks, test))
+	for name, m := range modes {
+		t.Run(name, soft("192.0.2.1", "192.0.2.2", m, test))
 	}
 }
 
