@@ -81,9 +81,9 @@ type Path struct {
 
 	rx       sequence.Receiver
 	deferred cong.Map // ports that take nothing from this path until it resumes
-	// withheld lists the last numbers that may be acknowledged before a device has
-	// invalidated the key that the next one spent.
-	withheld   []uint64
+	// spending lists the datagrams whose keys a device is invalidating, oldest first.
+	spending   []spending
+	deviceLags bool
 	generation uint32 // a kernel's, if it sends one
 	kernelMap  uint32 // the version of Multipath's that was last applied
 

@@ -1,8 +1,6 @@
 package path
 
 import (
-	"slices"
-
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/buffer"
@@ -113,26 +111,6 @@ func (p *Path) deliver(h *wire.Header, d *inbox.Datagram, from *input) inbox.Out
 		}
 	}
 	return in.Deliver(d)
-}
-
-// withhold has a datagram neither read nor acknowledged until the device has
-// invalidated the key that it spent, for which nobody else waits.
-func (p *Path) withhold(in *inbox.Inbox, seq uint64, invalidate func()) *inbox.Gate {
-	gate := new(inbox.Gate)
-	p.withheld = append(p.withheld, seq-1)
-	p.env.Go(func() {
-		invalidate()
-		in.Open(gate)
-		p.mu.Lock()
-		i := slices.Index(p.withheld, seq-1)
-		p.withheld = slices.Delete(p.withheld, i, i+1)
-		if p.link != nil {
-			p.link.ackNow = true
-		}
-		p.mu.Unlock()
-		p.Write()
-	})
-	return gate
 }
 
 // receiveForNode handles pings and probes and their answers, and reports whether h

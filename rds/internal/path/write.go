@@ -77,6 +77,7 @@ func (p *Path) beginWrite() *link {
 			flowOf(f).share.Account.Writers.WakeAll()
 		}
 	}
+	p.watchInvalidations(now)
 	l := p.link
 	switch {
 	case p.loop != nil:
@@ -181,14 +182,6 @@ func (p *Path) Delayed() {
 	}
 }
 
-// acknowledgeable returns how much of what has been received up to seq is.
-func (p *Path) acknowledgeable(seq uint64) uint64 {
-	if len(p.withheld) > 0 {
-		return min(seq, p.withheld[0])
-	}
-	return seq
-}
-
 // compose fills the empty batch, whose lock is held. The order is what the promise
 // rests on: the map before the deferrals that it explains, and verdicts before the
 // acknowledgement that covers them.
@@ -235,7 +228,7 @@ func (l *link) compose(now time.Duration) {
 
 // takesFrames reports whether more than maps may be written. OpSync comes first, and must be exact.
 func (l *link) takesFrames() bool {
-	return l.unproven == nil && (l.synced || !l.dialect.Controls || len(l.withheld) == 0)
+	return l.unproven == nil && (l.synced || !l.dialect.Controls || !l.withholds())
 }
 
 // batchLimit keeps little in the link's own buffer too while the path is shared.
