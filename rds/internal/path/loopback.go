@@ -84,6 +84,7 @@ func (p *Path) controlLocally(it *sendq.Item) bool {
 	switch c := &it.Control; c.Op {
 	case wire.OpRequest:
 		p.loop.request(p.env.Inboxes.At(c.Port), c)
+		p.lookAtPort(c.Port) // or a port that has cleared would be asked again without end
 	case wire.OpWrite, wire.OpWritePiece:
 		data, l := p.resolve(c)
 		return l != nil && l.Use(func() { (&endpoint.Payload{More: it.Data}).Gather(data) })
