@@ -218,6 +218,10 @@ func (f *Flow) Credit(size int, mode Mode) (int, error) {
 // SendPlain queues a small datagram if there is room, and reports whether it did.
 func (f *Flow) SendPlain(payload []byte) bool {
 	p := f.lock()
+	if p.loop != nil && p.passThrough(f, payload) {
+		p.mu.Unlock()
+		return true
+	}
 	if !p.openRun(f, len(payload), Mode{}) || !p.run.Add(payload) {
 		p.mu.Unlock()
 		return false

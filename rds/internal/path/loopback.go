@@ -1,6 +1,7 @@
 package path
 
 import (
+	"github.com/gords/gords/rds/internal/buffer"
 	"github.com/gords/gords/rds/internal/dialect"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/inbox"
@@ -56,6 +57,23 @@ func (p *Path) lookAtPorts() {
 		p.lookAtPort(f.To)
 	}
 	p.mapChanged()
+}
+
+// passThrough delivers a small datagram that would leave the queue as soon as it
+// entered it, and reports whether it did.
+func (p *Path) passThrough(f *Flow, payload []byte) bool {
+	if !f.queue.Idle() || f.queue.To == wire.PingPort || overhead+len(payload) > buffer.MaxPacked {
+		return false
+	}
+	if room, err := p.admit(f, Mode{}); err != nil || room < overhead+len(payload) {
+		return false
+	}
+	f.usedAt, p.admitted, p.admittedPayload = p.env.Ticks.Load(), p.admitted+1, p.admittedPayload+len(payload)
+	h, d := wire.Header{SrcPort: f.queue.From, DstPort: f.queue.To}, inbox.Datagram{Data: payload, Size: len(payload), Force: true}
+	if p.deliver(&h, &d, nil) != inbox.Queued {
+		f.share.Account.Fail(f.To, endpoint.Refused, 1)
+	}
+	return true
 }
 
 func (p *Path) runLoopback() {

@@ -17,6 +17,9 @@ const (
 	// maxBatch is where a batch stops growing, so that maps and acknowledgements
 	// do not wait long behind data.
 	maxBatch = 512 << 10
+	// maxUnsent is what may wait in the link while the path is shared: enough to last
+	// until the next write.
+	maxUnsent = 16 << 10
 	// maxPosts is how many batches that end in an RDMA operation one Write makes.
 	maxPosts = 16
 )
@@ -236,7 +239,7 @@ func (l *link) batchLimit(now time.Duration) int {
 	limit, unsent := maxBatch, 0
 	shared := l.queue.Shared(now)
 	if shared {
-		limit, unsent = sendq.Piece, sendq.Piece
+		limit, unsent = sendq.Piece, maxUnsent
 	}
 	if shared != l.shared && l.limiter != nil {
 		l.limiter.LimitUnsent(unsent)

@@ -84,6 +84,9 @@ type Flow struct {
 // Frames returns how many datagrams are unsettled.
 func (f *Flow) Frames() int { return f.frames }
 
+// Idle reports whether f holds nothing, and needs no grant for more.
+func (f *Flow) Idle() bool { return f.head == nil && !f.limited }
+
 // Oldest returns the ticket of the oldest, or nil.
 func (f *Flow) Oldest() *Ticket {
 	if f.head == nil {

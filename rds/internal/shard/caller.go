@@ -95,7 +95,7 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 			start = g.Now() // time spent reading, as in a large frame, is not wasted
 		}
 		// A goroutine that we woke is queued behind us, and on a sole P all are.
-		if g.wakeups.Load() != wakeups || s.spins.SoleP || round%pace.GoschedEvery == 0 {
+		if g.wakeups.Load() != wakeups || s.spins.SoleP || round%pace.GoschedEvery == 0 || flushersWaking.Load() > 0 {
 			runtime.Gosched()
 		}
 		if busy {

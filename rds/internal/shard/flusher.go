@@ -1,6 +1,9 @@
 package shard
 
-import "time"
+import (
+	"sync/atomic"
+	"time"
+)
 
 // Who writes to the links.
 //
@@ -18,10 +21,15 @@ const (
 	maxPileTime    = 1500 * time.Microsecond
 )
 
+// flushersWaking counts those of the whole process that wait for a processor, which
+// a call that spins for their frames on another node may be holding.
+var flushersWaking atomic.Int32
+
 // startFlusher wakes it if there is work that nobody else is about to do.
 func (s *Shard) startFlusher() {
 	if s.dirty.Len() > 0 && !s.flusherAwake && !s.attended() {
 		s.flusherAwake = true
+		flushersWaking.Add(1)
 		kick(s.flusherKick)
 	}
 }
@@ -47,8 +55,8 @@ func (s *Shard) flushSome(count int) {
 
 // runFlusher is the flusher goroutine.
 func (s *Shard) runFlusher() {
-	for s.await(s.flusherKick) {
-		for {
+	for range s.flusherKick {
+		for flushersWaking.Add(-1); ; {
 			s.Flush()
 			first, _ := s.firstDirty(true)
 			if first == nil {

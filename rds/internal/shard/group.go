@@ -30,7 +30,6 @@ type Group struct {
 	spins     pace.Budget
 	busyPoll  bool
 	born      time.Time
-	closed    chan struct{}
 	running   sync.WaitGroup
 	// shards only grows, and the first inUse of them have links.
 	shards atomic.Pointer[[]*Shard]
@@ -48,7 +47,7 @@ type Group struct {
 func NewGroup(c Config) (*Group, error) {
 	g := &Group{
 		newPoller: c.NewPoller, spins: pace.NewBudget(c.Spin, runtime.NumCPU(), runtime.GOMAXPROCS(0)), busyPoll: c.BusyPoll,
-		born: time.Now(), closed: make(chan struct{}), inUse: 1,
+		born: time.Now(), inUse: 1,
 	}
 	g.shards.Store(new([]*Shard))
 	return g, g.startShard()
@@ -150,12 +149,13 @@ func (g *Group) Balance(elapsed time.Duration) (started int) {
 
 // Close returns when the goroutines and pollers are gone. No link is watched any more.
 func (g *Group) Close() {
-	close(g.closed)
 	for _, s := range g.all() {
 		s.mu.Lock()
 		s.closed = true
 		s.poller.SetAlarm(0)
 		s.poller.Interrupt()
+		close(s.flusherKick)
+		close(s.readerKick)
 		s.mu.Unlock()
 	}
 	g.running.Wait()

@@ -248,7 +248,7 @@ func (s *Shard) watch(done func(stepped bool) bool) {
 // up to receive, and no other call needs the links watched.
 func (s *Shard) runReader() {
 	g := s.group
-	for s.await(s.readerKick) {
+	for range s.readerKick {
 		activity := g.activity()
 		s.watch(func(stepped bool) bool {
 			before := activity
@@ -256,15 +256,6 @@ func (s *Shard) runReader() {
 			return stepped && g.parked.Load() == 0 && activity != before
 		})
 		s.handOver()
-	}
-}
-
-func (s *Shard) await(c chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	case <-s.group.closed:
-		return false
 	}
 }
 
