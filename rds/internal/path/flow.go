@@ -63,7 +63,7 @@ func flowOf(queued *sendq.Flow) *Flow {
 
 // Add makes p the path of a new flow.
 func (p *Path) Add(f *Flow) {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	f.usedAt = p.env.Ticks.Load()
 	p.add(f)
@@ -79,14 +79,14 @@ func (p *Path) add(f *Flow) {
 // returns. The caller serialises the calls for all paths of
 // the peer, which is what allows two of their locks to be held.
 func (p *Path) Reroute(choose func(*Flow) *Path) {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	for i := len(p.queue.Flows()) - 1; i >= 0; i-- {
 		f := flowOf(p.queue.Flows()[i])
 		if to := choose(f); to != p && p.queue.Movable(&f.queue) {
 			p.release(f)
 			p.queue.Remove(&f.queue)
-			to.mu.Lock()
+			to.lock()
 			if to.add(f); f.share.Queued() > 0 {
 				to.queue.AskAck(&f.queue)
 				to.schedule()
@@ -101,7 +101,7 @@ func (p *Path) Reroute(choose func(*Flow) *Path) {
 func (f *Flow) lock() *Path {
 	for {
 		p := f.path.Load()
-		if p.mu.Lock(); f.path.Load() == p {
+		if p.lock(); f.path.Load() == p {
 			return p
 		}
 		p.mu.Unlock()
@@ -217,20 +217,29 @@ func (f *Flow) Credit(size int, mode Mode) (int, error) {
 
 // SendPlain queues a small datagram if there is room, and reports whether it did.
 func (f *Flow) SendPlain(payload []byte) bool {
-	p := f.lock()
-	if p.loop != nil && p.passThrough(f, payload) {
+	p := f.path.Load()
+	if p.mu.Lock(); p.open == f && p.run.Add(payload) {
 		p.mu.Unlock()
 		return true
 	}
-	if !p.openRun(f, len(payload), Mode{}) || !p.run.Add(payload) {
+	if p.open != nil || f.path.Load() != p {
 		p.mu.Unlock()
-		return false
+		p = f.lock()
 	}
-	p.closeRun(f)
-	due := p.plan()
+	sent, due := true, writeLater
+	switch {
+	case p.loop != nil && p.passThrough(f, payload):
+	case !p.openRun(f, len(payload), Mode{}) || !p.run.Add(payload):
+		sent = false
+	case p.scheduled && p.link != nil && p.piled < shard.BurstBytes:
+		p.open = f
+	default:
+		p.closeRun(f)
+		due = p.plan()
+	}
 	p.mu.Unlock()
 	p.carryOut(due)
-	return true
+	return sent
 }
 
 // SendRun is SendPlain for as many datagrams as fill can add, of which the first
@@ -263,6 +272,7 @@ func (p *Path) openRun(f *Flow, size int, mode Mode) bool {
 
 func (p *Path) closeRun(f *Flow) {
 	frames, bytes := p.run.Size()
+	p.open = nil
 	p.queue.CloseRun(&f.queue, &p.run, f.share.Account.Epoch.Load(), p.env.Ticks.Load())
 	p.charge(f, frames, bytes, false)
 }

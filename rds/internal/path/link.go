@@ -114,7 +114,7 @@ type link struct {
 func (p *Path) Adopt(g *Greeting) {
 	p.reading.Lock()
 	defer p.reading.Unlock()
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	l := &link{Path: p, state: Up, dialed: g.Dialed, io: g.Link, dialect: g.Dialect, closed: g.Closed, endReason: errPeerClosed}
 	l.verbs, _ = g.Link.(transport.Verbs)
@@ -149,7 +149,7 @@ func (p *Path) Adopt(g *Greeting) {
 // Start sets the link that was adopted to work. In between, flows can be moved
 // before any of their datagrams has left.
 func (p *Path) Start() {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	p.schedule()
 	p.task.MarkReady()
@@ -177,7 +177,7 @@ func (l *link) writable() bool { return l.state < HalfClosed }
 
 // withLink calls f if there is a link that is not closing.
 func (p *Path) withLink(f func(*link)) bool {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	open := p.link != nil && p.link.state != Closing
 	if open {
@@ -270,7 +270,7 @@ func (l *link) finishClosing() {
 	_ = l.io.Close() // the link is gone either way
 	defer l.closed()
 	p := l.Path
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	l.collect()
 	p.link, p.scheduled, p.waitingReported, p.wasUseful = nil, false, false, l.useful

@@ -65,8 +65,11 @@ type Path struct {
 	transport       int
 	peerIncarnation uint64
 
-	queue     sendq.Queue
-	run       sendq.Run
+	queue sendq.Queue
+	run   sendq.Run
+	// open is the flow whose run may go on growing until the lock is next taken for
+	// anything else, which a scheduled Write will do.
+	open      *Flow
 	scheduled bool // a Write is to come
 	piled     int  // bytes admitted since the last write
 	timerAt   time.Duration
@@ -150,6 +153,13 @@ func (p *Path) appendMap(b []byte, first bool) ([]byte, uint64) {
 	return p.env.Inboxes.AppendMap(h.Append(b))
 }
 
+// lock takes mu, and queues the run that a sender has left open.
+func (p *Path) lock() {
+	if p.mu.Lock(); p.open != nil {
+		p.closeRun(p.open)
+	}
+}
+
 func (p *Path) count(which stats.Counter) { p.env.Counters.Inc(which) }
 
 func (p *Path) log(message string, fields ...zap.Field) {
@@ -190,7 +200,7 @@ func (p *Path) restart() {
 // new process. With stranger it is another node, which must get nothing that was
 // queued for the last.
 func (p *Path) Restart(stranger bool) {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	for _, f := range p.queue.Flows() {
 		p.withdraw(f, endpoint.PeerRestarted, func(*sendq.Entry) bool { return stranger })
@@ -261,7 +271,7 @@ type Absence struct {
 
 // SetAbsence is for when the peer is found to be down, or up again.
 func (p *Path) SetAbsence(a Absence) {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	p.absence = a
 	p.scheduleAt(a.GiveUpAt, p.env.Now())
@@ -276,7 +286,7 @@ func (p *Path) SetAbsence(a Absence) {
 
 // Tick is called for each period of the slow clock.
 func (p *Path) Tick() {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	if p.publish(); p.admittedBytes == p.idleBytes {
 		p.queue.Shrink()

@@ -60,7 +60,7 @@ func (p *Path) Read(buf []byte, signalled bool) int {
 		return 0 // a spinner's guess
 	}
 
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	if l.state == Closing {
 		return 0
@@ -91,7 +91,7 @@ func (p *Path) Read(buf []byte, signalled bool) int {
 // beginRead takes the lock. It returns the link, if that is to be read, how far
 // beyond a frame whose memory is ready, and whether nothing is to do if nothing comes.
 func (p *Path) beginRead(signalled bool) (l *link, peek int, idle bool) {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	if l = p.link; l == nil || l.state == Closing {
 		return nil, 0, false

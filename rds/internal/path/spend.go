@@ -28,7 +28,7 @@ func (p *Path) withhold(in *inbox.Inbox, seq uint64, invalidate func()) *inbox.G
 	p.env.Go(func() {
 		invalidate()
 		in.Open(gate)
-		p.mu.Lock()
+		p.lock()
 		i := slices.IndexFunc(p.spending, func(s spending) bool { return s.seq == seq })
 		p.spending = slices.Delete(p.spending, i, i+1)
 		p.deviceLags = p.deviceLags && len(p.spending) > 0

@@ -32,7 +32,7 @@ type Status struct {
 
 // Status also has the next send that finds no link reported.
 func (p *Path) Status() Status {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	s := Status{
 		Dialect: p.dialect, Transport: p.transport, Incarnation: p.peerIncarnation,
@@ -70,7 +70,7 @@ type Lister func(tos uint8, from uint16, to netip.AddrPort, seq uint64, size int
 
 // Snapshot also brings the node's counters up to date. The lister may be nil.
 func (p *Path) Snapshot(list Lister) Snapshot {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	p.publish()
 	q := &p.queue

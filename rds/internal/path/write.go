@@ -68,7 +68,7 @@ func (p *Path) Write() {
 
 // beginWrite returns the link if there is a batch for it. It takes the lock.
 func (p *Path) beginWrite() *link {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	p.scheduled = false
 	now := p.env.Now()
@@ -117,7 +117,7 @@ func (p *Path) beginWrite() *link {
 // endWrite takes the lock, and reports whether to write again at once: an RDMA
 // operation splits a batch, and what follows it should not wait.
 func (l *link) endWrite(r transmission, mayGoOn bool) bool {
-	l.mu.Lock()
+	l.lock()
 	defer l.mu.Unlock()
 	if l.state == Closing {
 		return false
@@ -164,7 +164,7 @@ func (l *link) finishWrite() {
 
 // Backlog implements [shard.Worker].
 func (p *Path) Backlog() (admitted uint64, behind bool) {
-	p.mu.Lock()
+	p.lock()
 	defer p.mu.Unlock()
 	return p.admittedBytes, p.link == nil || p.link.behind
 }
