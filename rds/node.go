@@ -25,8 +25,9 @@ type Node struct {
 	tls      *nodeTLS
 	log      *logqueue.Queue
 	distrust *atomic.Pointer[string] // why the RDMA device holds no keys
-	// transport and lazy are kept for snapshots.
+	// transport, paths and lazy are kept for snapshots.
 	transport Transport
+	paths     int
 	lazy      bool
 	// explicit nodes run until Close, others until their last socket closes.
 	explicit bool
@@ -181,7 +182,8 @@ func newNode(ip netip.Addr, config *Config) (*Node, error) {
 	}
 	n := &Node{
 		engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(), tls: secure, log: log, distrust: distrust,
-		transport: cmp.Or(config.Transport, TransportAuto), lazy: config.LazyInvalidation, stopped: make(chan struct{}),
+		transport: cmp.Or(config.Transport, TransportAuto), paths: max(config.Paths, 1), lazy: config.LazyInvalidation,
+		stopped: make(chan struct{}),
 	}
 	n.prepareSharing(config, groups)
 	n.stop = sync.OnceFunc(n.shutDown)

@@ -16,8 +16,9 @@ type NodeState struct {
 	Local netip.Addr `json:"local"`
 	// Port is the TCP port of the node and its peers.
 	Port uint16 `json:"port"`
-	// Transport and LazyInvalidation are those of the node's [Config].
+	// Transport, Paths and LazyInvalidation are those of the node's [Config].
 	Transport        Transport `json:"transport"`
+	Paths            int       `json:"paths,omitempty"`
 	LazyInvalidation bool      `json:"lazy_invalidation,omitempty"`
 	// RDMAError says why the node has no RDMA device. It is empty if it has one.
 	RDMAError string `json:"rdma_error,omitempty"`
@@ -180,7 +181,7 @@ type StateQuery struct {
 func (n *Node) State(query StateQuery) NodeState {
 	s := n.engine.State(query.Datagrams)
 	state := NodeState{
-		Local: n.ip, Port: n.port, Transport: n.transport, LazyInvalidation: n.lazy,
+		Local: n.ip, Port: n.port, Transport: n.transport, Paths: n.paths, LazyInvalidation: n.lazy,
 		RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
 		Sockets: make([]SocketState, len(s.Sockets)), Connections: make([]ConnectionState, len(s.Connections)),
 	}

@@ -49,7 +49,7 @@ func (c *command) parse(args []string) (status int, ok bool) {
 	}
 	c.Var(&c.keys, "key", "like -m, for one key, one cookie, or the keys FIRST-LAST")
 	c.BoolVarP(&c.options.IPv6, "all", "a", false, "include IPv6, in wider columns")
-	c.BoolVarP(&c.options.Verbose, "verbose", "v", false, "add queue sizes to -I, and cut no finding or reason short")
+	c.BoolVarP(&c.options.Verbose, "verbose", "v", false, "add queue sizes to -I and meanings to -c, and cut no finding or reason short")
 	c.Func("only", "show only this local `ADDR`, or \"kernel\"; may be repeated", c.addOnly)
 	c.BoolVar(&c.json, "json", false, "print JSON, one line for each report or event")
 	c.BoolVar(&c.watch, "watch", false, "keep a live screen with rates")

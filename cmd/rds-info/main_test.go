@@ -265,3 +265,20 @@ func TestNodeOnAnotherPortIsFound(t *testing.T) {
 		t.Errorf("got %+v", r.Nodes)
 	}
 }
+
+func TestEachPathIsShownAndTheConnectionOnce(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	peer := startIdle(t, addrs[1])
+	node, _ := listen(t, addrs[0], &rds.Config{Transport: rds.TransportTCP, Paths: 3})
+	only, to := "--only "+addrs[0].String(), rds.Addr{IP: addrs[1], Port: idlePort}
+	for range 3 {
+		s, err := node.Listen(0)
+		must(t, err)
+		must(t, s.SetPeerMonitor(true))
+		deliver(t, s, to)
+	}
+	eventually(t, only+" -pP", `^0 .*C- .*\n1 .*C- .*\n2 .*C- `, `paths: +3 of 3 up`)
+	expect(t, only+" --health", 0, `\Ahealthy: 1 node, 4 sockets, 1 connection\n\z`)
+	must(t, peer.Kill())
+	eventually(t, only+" -P --why", `peer: +down`, `Findings:\ndropped .*the peer is down.*\n\z`)
+}

@@ -44,7 +44,7 @@ func TestRunningNodeKeepsItsAddressAndItsSettings(t *testing.T) {
 	addrs := testnet.Addrs(t, 3)
 	plain, tuned, target := addrs[0], addrs[1], addrs[2]
 	startNode(t, plain, nil)
-	startNode(t, tuned, &rds.Config{Transport: rds.TransportTCP, LazyInvalidation: true})
+	startNode(t, tuned, &rds.Config{Transport: rds.TransportTCP, LazyInvalidation: true, Paths: 4})
 	startNode(t, target, nil)
 	for _, c := range []struct {
 		from           netip.Addr
@@ -55,6 +55,9 @@ func TestRunningNodeKeepsItsAddressAndItsSettings(t *testing.T) {
 		{plain, "--transport rdma", "whose transport is auto; leave out --transport"},
 		{plain, "--lazy-invalidation", "leave out --lazy-invalidation"},
 		{tuned, "--transport tcp --lazy-invalidation", ""},
+		{tuned, "--paths 4", ""},
+		{plain, "--paths 4", "with --paths 1; leave out --paths"},
+		{plain, "--paths 9", "from 1 to 8"},
 		{tuned, "--transport rdma", "whose transport is tcp"},
 	} {
 		status, _, stderr := rdsPing(t, "-c1 -i 60 %s -I %v %v", c.flags, c.from, target)

@@ -53,9 +53,13 @@ func (v *view) counters() []string {
 		return v.movingCounters()
 	}
 	totals := v.totals()
-	g := grid{columns: []column{{"CounterName", 32}, {"Value", 16}}}
+	g := grid{columns: []column{{"CounterName", 32}, {"Value", 16}, {"", 0}}}
 	for _, name := range slices.Sorted(maps.Keys(totals)) {
-		g.add(name, number(totals[name]))
+		help := ""
+		if v.Verbose && counterHelp[name] != "" {
+			help = " " + counterHelp[name]
+		}
+		g.add(name, number(totals[name]), help)
 	}
 	return g.lines()
 }
@@ -106,8 +110,8 @@ func (s *Socket) congestion() string {
 func (v *view) connections() []string {
 	w := v.addressWidth()
 	g := grid{columns: []column{{"LocalAddr", w}, {"RemoteAddr", w}, {"Tos", 4}, {"NextTX", 16}, {"NextRX", 16}, {"Flgs", 4}}}
-	for i := range v.Connections {
-		if c := &v.Connections[i]; v.fits(c.Local) {
+	for _, c := range v.bundles() {
+		if v.fits(c.Local) {
 			g.add(c.Local.String(), c.Peer.String(), number(c.TOS), number(c.NextSend), number(c.NextRecv), c.flags())
 		}
 	}
@@ -127,8 +131,7 @@ func (c *Connection) flags() string {
 func (v *view) paths() []string {
 	w := v.addressWidth()
 	var lines []string
-	for i := range v.Connections {
-		c := &v.Connections[i]
+	for _, c := range v.bundles() {
 		if !v.fits(c.Local) {
 			continue
 		}
@@ -138,8 +141,10 @@ func (v *view) paths() []string {
 			{"P", -4}, {"Connected@", -24}, {"Attempt@", -24}, {"Reset@", -24}, {"Attempts", -10}, {"RDS", -6},
 			{"Down(Secs)", -11}, {"Reason", 0},
 		}}
-		path.add("0", moment(c.ConnectedAt), moment(c.AttemptedAt), moment(c.DroppedAt), number(c.Attempts), c.flags(),
-			number(int64(c.downtime(v.Time).Seconds())), cmp.Or(c.DropReason, c.ConnectError, "---"))
+		for _, p := range c.paths {
+			path.add(number(p.Path), moment(p.ConnectedAt), moment(p.AttemptedAt), moment(p.DroppedAt), number(p.Attempts), p.flags(),
+				number(int64(p.downtime(v.Time).Seconds())), cmp.Or(p.DropReason, p.ConnectError, "---"))
+		}
 		for _, line := range head.lines() {
 			lines = append(lines, "\t"+line)
 		}

@@ -117,25 +117,19 @@ func (v *view) nodeRates() []string {
 }
 
 func (v *view) peerRates() []string {
-	type identity struct {
-		Origin
-		peer      netip.Addr
-		tos       uint8
-		transport string // the kernel has a connection on each
-	}
-	identify := func(c *Connection) identity { return identity{c.Origin, c.Peer, c.TOS, c.Transport} }
-	before := map[identity]*Connection{}
-	for i := range v.earlier.Connections {
-		before[identify(&v.earlier.Connections[i])] = &v.earlier.Connections[i]
+	before := map[route]*Connection{}
+	for _, c := range v.earlier.bundles() {
+		before[c.route()] = &c.Connection
 	}
 	type row struct {
 		*Connection
 		tx, rx float64
 	}
-	rows := make([]row, len(v.Connections))
-	for i := range v.Connections {
-		c := &v.Connections[i]
-		old := before[identify(c)]
+	connections := v.bundles()
+	rows := make([]row, len(connections))
+	for i := range connections {
+		c := &connections[i].Connection
+		old := before[c.route()]
 		if old == nil || old.State != "up" || !old.ConnectedAt.Equal(c.ConnectedAt) {
 			old = c // sequence numbers may jump with a new link
 		}
@@ -158,7 +152,7 @@ func (v *view) peerRates() []string {
 func (v *view) fullestSockets() []string {
 	sockets := slices.DeleteFunc(slices.Clone(v.Sockets), func(s Socket) bool { return s.Port == 0 })
 	slices.SortStableFunc(sockets, func(a, b Socket) int {
-		return cmp.Or(trueFirst(a.Congested, b.Congested), cmp.Compare(b.Unread, a.Unread))
+		return cmp.Or(trueFirst(a.troubled(), b.troubled()), cmp.Compare(b.Unread, a.Unread))
 	})
 	g := grid{columns: []column{
 		{"Socket", left}, {"Unread", 8}, {"RcvBuf", 8}, {"Unacked", 8}, {"SndBuf", 8}, {"Cong", right}, {"Pid", right}, {"Comm", 0},

@@ -36,11 +36,14 @@ type findingID struct{ kind, node, subject string }
 func (f *Finding) id() findingID { return findingID{f.Kind, f.Node, f.subject} }
 
 // isHistory reports whether nothing on this host waits because of f.
-func (f *Finding) isHistory() bool { return f.Kind == "dropped" || f.Kind == "refused" }
+func (f *Finding) isHistory() bool {
+	return f.Kind == "dropped" || f.Kind == "refused" || f.Kind == "gave-up"
+}
 
 // findingKinds puts causes before their symptoms.
 var findingKinds = []string{
-	"frozen", "stopped", "not-reading", "pool-full", "certificate", "mtu", "refused", "down", "held-back", "stalled", "dropped", "unreadable",
+	"frozen", "stopped", "not-reading", "pool-full", "certificate", "mtu", "refused", "down", "held-back", "stalled",
+	"gave-up", "dropped", "unreadable",
 }
 
 func (r *Report) diagnose() []Finding {
@@ -52,11 +55,13 @@ func (r *Report) diagnose() []Finding {
 			}
 		}
 	}
+	_, peersDown := r.peerCounts()
 	for i := range r.Nodes {
 		n := &r.Nodes[i]
 		add := about(Finding{Node: n.Name, PID: n.PID})
 		add(n.diagnose())
 		add(n.diagnoseCertificate(r.Time, cmp.Or(r.expiryWarning, DefaultExpiryWarning)))
+		add(n.diagnoseUnreachable(peersDown[n.Name]))
 	}
 	for i := range r.Sockets {
 		s := &r.Sockets[i]
@@ -80,8 +85,7 @@ func (r *Report) diagnose() []Finding {
 				refusal.Local, refusal.Peer, duration(since), refusal.Count, refusal.Reason))
 		}
 	}
-	for i := range r.Connections {
-		c := &r.Connections[i]
+	for _, c := range r.bundles() {
 		add := about(Finding{Node: c.Node, subject: c.name()})
 		add(c.diagnoseTraffic())
 		add(c.diagnoseLink(r.Time))
@@ -113,6 +117,15 @@ func (n *Node) diagnoseCertificate(now time.Time, warning time.Duration) (kind, 
 		n.Name, when, n.TLSExpiresAt.UTC().Format(time.RFC3339), remedy)
 }
 
+func (n *Node) diagnoseUnreachable(peersDown int) (kind, text string) {
+	failed := n.Counters["send_fail_unreachable"]
+	if failed == 0 || peersDown == 0 {
+		return "", ""
+	}
+	return "gave-up", fmt.Sprintf("node %s has %s down, and has given up %s for such peers since it started; their senders "+
+		"were told, and rds-info -P names the peers", n.Name, count(peersDown, "peer"), count(int(failed), "datagram"))
+}
+
 func (c *Connection) diagnoseMTU() (kind, text string) {
 	if c.Link.ReducedMSS == 0 {
 		return "", ""
@@ -142,6 +155,8 @@ func (n *Node) diagnose() (kind, text string) {
 	}
 }
 
+func (s *Socket) troubled() bool { return s.Congested || s.Stopped || s.WaitingSenders > 0 }
+
 func (s *Socket) diagnose() (kind, text string) {
 	addr := netip.AddrPortFrom(s.Local, s.Port)
 	switch {
@@ -153,7 +168,13 @@ func (s *Socket) diagnose() (kind, text string) {
 		if s.Node != Kernel { // which does not tell
 			text += ", and it has held back senders for " + duration(s.CongestedFor)
 		}
+		if s.WaitingSenders > 0 {
+			text += "; " + count(s.WaitingSenders, "sender") + " asked for room"
+		}
 		return "not-reading", text
+	case s.WaitingSenders > 0:
+		return "not-reading", fmt.Sprintf("%s reads %v too slowly: %d bytes are unread, and %s asked for room",
+			s.describe(s.PID), addr, s.Unread, count(s.WaitingSenders, "sender"))
 	}
 	return "", ""
 }
@@ -166,7 +187,7 @@ func (c *Connection) name() string {
 }
 
 func (c *Connection) troubled() bool {
-	return len(c.CongestedPorts) > 0 || c.OldestAge >= stalledAfter || c.State != "up" && c.Unacknowledged > 0
+	return len(c.CongestedPorts) > 0 || c.AwaitingGrants > 0 || c.OldestAge >= stalledAfter || c.isCutOff()
 }
 
 func (c *Connection) diagnoseTraffic() (kind, text string) {
@@ -174,6 +195,9 @@ func (c *Connection) diagnoseTraffic() (kind, text string) {
 	case len(c.CongestedPorts) > 0:
 		return "held-back", fmt.Sprintf("%s: the peer is not reading port %s; rds-info there names the process",
 			c.name(), portList(c.CongestedPorts))
+	case c.State == "up" && c.AwaitingGrants > 0:
+		return "held-back", fmt.Sprintf("%s: the peer has yet to grant room to %s of sockets; rds-info there names the process",
+			c.name(), count(c.AwaitingGrants, "pair"))
 	case c.State == "up" && c.OldestAge >= stalledAfter:
 		return "stalled", fmt.Sprintf("%s is up, but has acknowledged nothing for %s (%s waiting); the peer is "+
 			"frozen or the network loses packets", c.name(), duration(c.OldestAge), count(c.Unacknowledged, "datagram"))
@@ -181,12 +205,15 @@ func (c *Connection) diagnoseTraffic() (kind, text string) {
 	return "", ""
 }
 
-func (c *Connection) diagnoseLink(now time.Time) (kind, text string) {
+func (c *bundle) diagnoseLink(now time.Time) (kind, text string) {
 	since := now.Sub(c.DroppedAt)
 	drop := fmt.Sprintf("dropped %s ago: %s", duration(since), cmp.Or(c.DropReason, "reason unknown"))
 	switch {
-	case c.State != "up" && c.Unacknowledged > 0:
-		text = fmt.Sprintf("%s is down with %s waiting", c.name(), count(c.Unacknowledged, "datagram"))
+	case c.isCutOff():
+		if text = c.name() + " is down"; c.up > 0 {
+			text += fmt.Sprintf(" on %d of %d paths", len(c.paths)-c.up, len(c.paths))
+		}
+		text += " with " + count(c.Unacknowledged, "datagram") + " waiting"
 		if !c.DroppedAt.IsZero() {
 			text += "; it " + drop
 		}
@@ -199,6 +226,10 @@ func (c *Connection) diagnoseLink(now time.Time) (kind, text string) {
 		return "down", text
 	case c.DroppedAt.IsZero() || since > recentDrop || c.PeerStopped:
 		return "", ""
+	case c.up > 0 && c.up < len(c.paths):
+		return "dropped", fmt.Sprintf("%s %s; %d of its %d paths are up", c.name(), drop, c.up, len(c.paths))
+	case c.PeerDown:
+		return "dropped", fmt.Sprintf("%s %s; the peer is down, and nothing waits for it", c.name(), drop)
 	case c.State == "up":
 		return "dropped", fmt.Sprintf("%s %s; it is up again on %s", c.name(), drop, c.Transport)
 	default:

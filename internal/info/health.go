@@ -63,5 +63,5 @@ func (r *Report) WriteHealth(w io.Writer, o Options) error {
 }
 
 func (r *Report) census() string {
-	return count(len(r.Nodes), "node") + ", " + count(len(r.Sockets), "socket") + ", " + count(len(r.Connections), "connection")
+	return count(len(r.Nodes), "node") + ", " + count(len(r.Sockets), "socket") + ", " + count(len(r.bundles()), "connection")
 }

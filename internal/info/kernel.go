@@ -61,10 +61,6 @@ func (r *Report) addKernel(q *Query, known processes) {
 }
 
 func (r *Report) addKernelTables(t *kernelTables, q *Query, holders map[uint64]int, known processes) {
-	type route struct {
-		local, peer netip.Addr
-		tos         uint8
-	}
 	unread, unacknowledged, waiting := map[netip.AddrPort]int{}, map[netip.AddrPort]int{}, map[route]int{}
 	for _, queue := range []string{receiveQueue, sendQueue, retransmitQueue} {
 		for _, m := range t.queues[queue] {
@@ -72,7 +68,7 @@ func (r *Report) addKernelTables(t *kernelTables, q *Query, holders map[uint64]i
 				unread[m.Local] += int(m.Bytes)
 			} else {
 				unacknowledged[m.Local] += int(m.Bytes)
-				waiting[route{m.Local.Addr(), m.Remote.Addr(), m.TOS}]++
+				waiting[route{Origin: Origin{Kernel, m.Local.Addr()}, peer: m.Remote.Addr(), tos: m.TOS}]++
 			}
 			if q.Datagrams && q.covers(m.Local.Addr()) {
 				r.Datagrams = append(r.Datagrams, Datagram{Origin{Kernel, m.Local.Addr()}, rds.DatagramState{
@@ -91,7 +87,8 @@ func (r *Report) addKernelTables(t *kernelTables, q *Query, holders map[uint64]i
 	}
 	for _, c := range t.connections {
 		if q.covers(c.Local) {
-			r.Connections = append(r.Connections, kernelConnection(c, waiting[route{c.Local, c.Remote, c.TOS}]))
+			id := route{Origin: Origin{Kernel, c.Local}, peer: c.Remote, tos: c.TOS}
+			r.Connections = append(r.Connections, kernelConnection(c, waiting[id]))
 		}
 	}
 	r.addKernelLinks(t, q)

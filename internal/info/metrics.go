@@ -76,8 +76,9 @@ func (e exporter) Collect(out chan<- prometheus.Metric) {
 	for _, kind := range findingKinds {
 		labelled(out, "kind", kind).gauge("findings", "Findings of rds-info --why.", float64(findings[kind]))
 	}
-	e.exportSums(out)
-	e.exportDetail(out)
+	connections := e.bundles()
+	e.exportSums(out, connections)
+	e.exportDetail(out, connections)
 	for i := range e.Pools {
 		e.Pools[i].export(out)
 	}
@@ -88,10 +89,10 @@ func (e exporter) Collect(out chan<- prometheus.Metric) {
 }
 
 // exportDetail prefers the sockets and connections that are in trouble.
-func (e exporter) exportDetail(out chan<- prometheus.Metric) {
-	sockets, connections := slices.Clone(e.Sockets), slices.Clone(e.Connections)
-	slices.SortStableFunc(sockets, func(a, b Socket) int { return trueFirst(a.Congested || a.Stopped, b.Congested || b.Stopped) })
-	slices.SortStableFunc(connections, func(a, b Connection) int {
+func (e exporter) exportDetail(out chan<- prometheus.Metric, connections []bundle) {
+	sockets := slices.Clone(e.Sockets)
+	slices.SortStableFunc(sockets, func(a, b Socket) int { return trueFirst(a.troubled(), b.troubled()) })
+	slices.SortStableFunc(connections, func(a, b bundle) int {
 		return cmp.Or(trueFirst(a.troubled(), b.troubled()), trueFirst(a.State == "up", b.State == "up"))
 	})
 	for i := range min(len(sockets), e.detail) {
@@ -106,26 +107,29 @@ func (e exporter) exportDetail(out chan<- prometheus.Metric) {
 type nodeSums struct {
 	sockets, congested, unread, unacknowledgedBytes       int
 	connections, up, rdma, congestedPorts, unacknowledged int
+	waitingSenders, awaitingGrants                        int
 	oldest                                                time.Duration
 }
 
-func (e exporter) exportSums(out chan<- prometheus.Metric) {
+func (e exporter) exportSums(out chan<- prometheus.Metric, connections []bundle) {
 	sums := map[string]nodeSums{}
 	for i := range e.Sockets {
 		k := &e.Sockets[i]
 		n := sums[k.Node]
 		n.sockets, n.congested = n.sockets+1, n.congested+oneIf(k.Congested)
 		n.unread, n.unacknowledgedBytes = n.unread+k.Unread, n.unacknowledgedBytes+k.Unacknowledged
+		n.waitingSenders += k.WaitingSenders
 		sums[k.Node] = n
 	}
-	for i := range e.Connections {
-		c := &e.Connections[i]
+	for i := range connections {
+		c := &connections[i]
 		n, up := sums[c.Node], c.State == "up"
 		n.connections, n.up, n.rdma = n.connections+1, n.up+oneIf(up), n.rdma+oneIf(up && c.Transport == "rdma")
 		n.congestedPorts, n.unacknowledged = n.congestedPorts+len(c.CongestedPorts), n.unacknowledged+c.Unacknowledged
-		n.oldest = max(n.oldest, c.OldestAge)
+		n.oldest, n.awaitingGrants = max(n.oldest, c.OldestAge), n.awaitingGrants+c.AwaitingGrants
 		sums[c.Node] = n
 	}
+	_, peersDown := e.peerCounts()
 	for _, node := range e.Nodes {
 		if node.Status != Running {
 			continue
@@ -141,6 +145,9 @@ func (e exporter) exportSums(out chan<- prometheus.Metric) {
 		s.gauge("node_congested_peer_ports", "Ports of its peers that hold back senders.", float64(n.congestedPorts))
 		s.gauge("node_unacknowledged_datagrams", "Datagrams that wait to leave or to be acknowledged.", float64(n.unacknowledged))
 		s.gauge("node_oldest_unacknowledged_seconds", "How long the oldest of them has waited.", n.oldest.Seconds())
+		s.gauge("node_peers_down", "Its peers that have stopped, refuse links or are silent.", float64(peersDown[node.Name]))
+		s.gauge("node_waiting_senders", "Senders that wait for room in its sockets.", float64(n.waitingSenders))
+		s.gauge("node_awaiting_grants", "Pairs of sockets that wait for room at its peers.", float64(n.awaitingGrants))
 	}
 }
 
@@ -161,7 +168,7 @@ func (n *Node) export(out chan<- prometheus.Metric, withProcess bool) {
 	}
 	for name, value := range n.Counters {
 		if counterName.MatchString(name) {
-			s.counter(name, "The counter "+name+" of rds-info -c.", value)
+			s.counter(name, cmp.Or(counterHelp[name], "The counter "+name+" of rds-info -c."), value)
 		}
 	}
 }
@@ -173,6 +180,7 @@ func (k *Socket) export(out chan<- prometheus.Metric) {
 	s := labelled(out, "node", k.Node, "local", k.Local.String(), "port", number(k.Port), "pid", number(k.PID), "comm", k.Comm)
 	s.flag("socket_congested", "Whether the port holds back its senders.", k.Congested)
 	s.gauge("socket_congested_seconds", "For how long it has done so.", k.CongestedFor.Seconds())
+	s.gauge("socket_waiting_senders", "Senders that have asked for room and not got it yet.", float64(k.WaitingSenders))
 	s.flag("socket_stopped", "Whether the socket's process is stopped.", k.Stopped)
 	s.gauge("socket_unread_bytes", "What counts against the read buffer.", float64(k.Unread))
 	s.gauge("socket_read_buffer_bytes", "The size of the read buffer.", float64(k.ReadBuffer))
@@ -180,7 +188,7 @@ func (k *Socket) export(out chan<- prometheus.Metric) {
 	s.gauge("socket_write_buffer_bytes", "The size of the write buffer.", float64(k.WriteBuffer))
 }
 
-func (c *Connection) export(out chan<- prometheus.Metric) {
+func (c *bundle) export(out chan<- prometheus.Metric) {
 	s := labelled(out, "node", c.Node, "local", c.Local.String(), "peer", c.Peer.String(), "tos", number(c.TOS))
 	s.flag("connection_up", "Whether a link carries the connection.", c.State == "up")
 	s.flag("connection_rdma", "Whether its link, or its last one, is on RDMA.", c.Transport == "rdma")
@@ -193,6 +201,10 @@ func (c *Connection) export(out chan<- prometheus.Metric) {
 	s.gauge("connection_oldest_unacknowledged_seconds", "How long the oldest datagram has waited.", c.OldestAge.Seconds())
 	s.gauge("connection_round_trip_seconds", "The last round trip that was measured.", c.RoundTrip.Seconds())
 	s.gauge("connection_congested_ports", "Ports of the peer that hold back senders.", float64(len(c.CongestedPorts)))
+	s.gauge("connection_awaiting_grants", "Pairs of sockets that have asked the peer for room.", float64(c.AwaitingGrants))
+	s.gauge("connection_paths", "Its paths.", float64(len(c.paths)))
+	s.gauge("connection_paths_up", "Those that a link carries.", float64(c.up))
+	s.flag("connection_peer_down", "Whether the peer has stopped, refuses links or is silent.", c.PeerDown)
 	if !c.DroppedAt.IsZero() {
 		s.gauge("connection_last_drop_timestamp_seconds", "When its last link ended.", float64(c.DroppedAt.UnixMilli())/1000)
 	}

@@ -76,8 +76,8 @@ type Socket struct {
 	Inode uint64 `json:"inode,omitempty"`
 }
 
-// Connection is a stack's lasting state for one peer. The kernel tells only
-// the state, the transport, the sequence numbers and what is unacknowledged.
+// Connection is a stack's lasting state for one peer, or one of its paths. The kernel
+// tells only the state, the transport, the sequence numbers and what is unacknowledged.
 type Connection struct {
 	Origin
 	rds.ConnectionState

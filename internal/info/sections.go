@@ -30,7 +30,7 @@ var Sections = []Section{
 	{"counters", "c", "counters, summed over the nodes", "Counters:", (*view).counters},
 	{"sockets", "k", "sockets and their processes", "RDS Sockets:", (*view).sockets},
 	{"connections", "n", "connections", "RDS Connections:", (*view).connections},
-	{"paths", "p", "when each link came and went, and why", "RDS Paths:", (*view).paths},
+	{"paths", "p", "when the link of each path came and went, and why", "RDS Paths:", (*view).paths},
 	{"recv-queue", "r", "datagrams that wait to be read", "Receive Message Queue:", queue(receiveQueue)},
 	{"send-queue", "s", "datagrams that wait to leave", "Send Message Queue:", queue(sendQueue)},
 	{"retransmit-queue", "t", "datagrams that wait to be acknowledged", "Retransmit Message Queue:", queue(retransmitQueue)},

@@ -43,8 +43,9 @@ func (v *view) peers() []string {
 		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", left}, {"Trans", left}, {"Stack", left},
 		{"Version", left}, {"RTT", right}, {"Unacked", right}, {"Oldest", right}, {"CongPorts", left},
 	}}
-	for i := range v.Connections {
-		c := &v.Connections[i]
+	connections := v.bundles()
+	for i := range connections {
+		c := &connections[i]
 		g.add(c.Local.String(), c.Peer.String(), number(c.TOS), word(c.State), c.transport(), word(c.Stack),
 			word(c.Version), measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
 	}
@@ -56,10 +57,22 @@ func (v *view) peers() []string {
 		}
 	}
 	for i, row := range rows[1:] {
-		c := &v.Connections[i]
+		c := &connections[i]
 		lines = append(lines, row)
+		if c.PeerDown {
+			detail("peer", "down")
+		}
+		if len(c.paths) > 1 {
+			detail("paths", fmt.Sprintf("%d of %d up", c.up, len(c.paths)))
+		}
+		if c.AwaitingGrants > 0 {
+			detail("grants", "awaited by "+count(c.AwaitingGrants, "pair")+" of sockets")
+		}
 		detail("transport", c.TransportReason)
 		detail("features", strings.Join(c.Features, ", "))
+		if c.Revision > 0 {
+			detail("revision", number(c.Revision))
+		}
 		if !c.DroppedAt.IsZero() {
 			detail("last drop", duration(v.Time.Sub(c.DroppedAt))+" ago: "+c.DropReason)
 		}
@@ -86,22 +99,20 @@ func (v *view) refusals() []string {
 func (v *view) nodes() []string {
 	g := grid{columns: []column{
 		{"Node", left}, {"Kind", left}, {"Status", left}, {"Pid", right}, {"Comm", left},
-		{"Sockets", right}, {"Peers", right}, {"RDMA", 0},
+		{"Sockets", right}, {"Peers", right}, {"Down", right}, {"RDMA", 0},
 	}}
-	sockets, peers := map[string]int{}, map[string]int{}
+	sockets := map[string]int{}
 	for i := range v.Sockets {
 		sockets[v.Sockets[i].Node]++
 	}
-	for i := range v.Connections {
-		peers[v.Connections[i].Node]++
-	}
+	peers, down := v.peerCounts()
 	for _, n := range v.Nodes {
-		pid, counts, rdma := number(n.PID), []string{number(sockets[n.Name]), number(peers[n.Name])}, "-"
+		pid, counts, rdma := number(n.PID), []string{number(sockets[n.Name]), number(peers[n.Name]), number(down[n.Name])}, "-"
 		switch {
 		case n.Kind == Kernel:
-			pid = "-"
+			pid, counts[2] = "-", "-"
 		case n.Status != Running:
-			counts = []string{"-", "-"}
+			counts = []string{"-", "-", "-"}
 		case n.RDMAKeysError != "":
 			rdma = "yes, with keys in software: " + n.RDMAKeysError
 		case n.RDMAError == "":
@@ -112,7 +123,7 @@ func (v *view) nodes() []string {
 			cause, _, _ := strings.Cut(n.RDMAError, "; ") // the remedy that follows is long
 			rdma = "no: " + cause
 		}
-		g.add(n.Name, n.Kind, string(n.Status), pid, word(n.Comm), counts[0], counts[1], rdma)
+		g.add(n.Name, n.Kind, string(n.Status), pid, word(n.Comm), counts[0], counts[1], counts[2], rdma)
 	}
 	return g.lines()
 }

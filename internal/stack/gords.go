@@ -69,7 +69,7 @@ func stateOf(node control.Node, query rds.StateQuery) (rds.NodeState, error) {
 // results would then be put down to the wrong settings.
 func checkSettings(node control.Node, ip netip.Addr, config rds.Config) error {
 	wanted := cmp.Or(config.Transport, rds.TransportAuto)
-	if wanted == rds.TransportAuto && !config.LazyInvalidation {
+	if wanted == rds.TransportAuto && !config.LazyInvalidation && config.Paths == 0 {
 		return nil
 	}
 	state, err := stateOf(node, rds.StateQuery{})
@@ -80,6 +80,8 @@ func checkSettings(node control.Node, ip netip.Addr, config rds.Config) error {
 	case wanted != rds.TransportAuto && wanted != state.Transport && (wanted != rds.TransportTCP || !onlyTCP):
 		return fmt.Errorf("%v has a node already (pid %d), whose transport is %s; leave out --transport",
 			ip, node.PID, control.Printable(string(state.Transport)))
+	case config.Paths != 0 && config.Paths != max(state.Paths, 1):
+		return fmt.Errorf("%v has a node already (pid %d), with --paths %d; leave out --paths", ip, node.PID, max(state.Paths, 1))
 	case config.LazyInvalidation && !state.LazyInvalidation:
 		return fmt.Errorf("%v has a node already (pid %d), which invalidates keys at once; leave out --lazy-invalidation", ip, node.PID)
 	}

@@ -1,0 +1,88 @@
+package info
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// bundle is a connection as a whole, where a row of [Report.Connections] is one of
+// its paths. Its state, link and reasons are those of the path that most needs
+// attention, and its numbers are over all of them.
+type bundle struct {
+	Connection
+	paths []*Connection
+	up    int // of the paths
+}
+
+// route identifies a connection. A kernel has one on each transport.
+type route struct {
+	Origin
+	peer       netip.Addr
+	tos        uint8
+	kernelRDMA bool
+}
+
+func (c *Connection) route() route {
+	return route{c.Origin, c.Peer, c.TOS, c.Transport == "rdma" && (c.Node == Kernel || c.Stack == Kernel)}
+}
+
+func (r *Report) bundles() []bundle {
+	all, places := make([]bundle, 0, len(r.Connections)), map[route]int{}
+	for i := range r.Connections {
+		c := &r.Connections[i]
+		place, known := places[c.route()]
+		if !known || c.Path == 0 && slices.ContainsFunc(all[place].paths, func(p *Connection) bool { return p.Path == 0 }) {
+			place, all = len(all), append(all, bundle{})
+			places[c.route()] = place
+		}
+		all[place].paths = append(all[place].paths, c)
+	}
+	for i := range all {
+		all[i].sum()
+	}
+	return all
+}
+
+func (c *Connection) isCutOff() bool { return c.State != "up" && c.Unacknowledged > 0 }
+
+func (b *bundle) sum() {
+	lead := slices.IndexFunc(b.paths, (*Connection).isCutOff)
+	if lead < 0 {
+		lead = max(slices.IndexFunc(b.paths, func(p *Connection) bool { return p.State == "up" }), 0)
+	}
+	b.Connection = *b.paths[lead]
+	for i, p := range b.paths {
+		if b.up += oneIf(p.State == "up"); i == lead {
+			continue
+		}
+		b.NextSend, b.NextRecv, b.Sending = b.NextSend+p.NextSend, b.NextRecv+p.NextRecv, b.Sending || p.Sending
+		b.Unacknowledged, b.AwaitingGrants = b.Unacknowledged+p.Unacknowledged, b.AwaitingGrants+p.AwaitingGrants
+		b.OldestAge, b.Link.ReducedMSS = max(b.OldestAge, p.OldestAge), max(b.Link.ReducedMSS, p.Link.ReducedMSS)
+		if p.State == "up" { // any other may have an old map
+			ports := slices.Concat(b.CongestedPorts, p.CongestedPorts)
+			slices.Sort(ports)
+			b.CongestedPorts = slices.Compact(ports)
+		}
+		if p.ConnectedAt.After(b.ConnectedAt) {
+			b.ConnectedAt = p.ConnectedAt
+		}
+		if p.DroppedAt.After(b.DroppedAt) && !b.isCutOff() {
+			b.DroppedAt, b.DropReason, b.PeerStopped = p.DroppedAt, p.DropReason, p.PeerStopped
+		}
+	}
+}
+
+// peerCounts returns how many peers each node has, and how many of them are down.
+func (r *Report) peerCounts() (all, down map[string]int) {
+	all, down = map[string]int{}, map[string]int{}
+	seen := map[route]bool{}
+	for i := range r.Connections {
+		c := &r.Connections[i]
+		if id := (route{Origin: c.Origin, peer: c.Peer}); !seen[id] {
+			seen[id] = true
+			all[c.Node]++
+			down[c.Node] += oneIf(c.PeerDown)
+		}
+	}
+	return all, down
+}
