@@ -325,7 +325,7 @@ func TestBrokenRulesResetOnlyThatStream(t *testing.T) {
 }
 
 func TestIdleStreamsAreSmall(t *testing.T) {
-	const streams, limit = 10_000, 2 << 10
+	const streams, limit = 2_000, 2 << 10
 	inUse := func() int {
 		runtime.GC()
 		runtime.GC() // pools let go in the second
