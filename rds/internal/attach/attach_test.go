@@ -153,16 +153,18 @@ func TestSteadyTrafficNeedsNoCallAndNoAllocation(t *testing.T) {
 	}
 }
 
+// resources counts the process's shared mappings and its descriptors.
+func resources() [2]int {
+	maps, _ := os.ReadFile("/proc/self/maps")
+	descriptors, _ := os.ReadDir("/proc/self/fd")
+	return [2]int{bytes.Count(maps, []byte("memfd:gords")), len(descriptors)}
+}
+
 func TestCloseLeavesNoMappingOrDescriptor(t *testing.T) {
 	h := newHost(t)
 	buf, err := arena.Alloc(64)
 	check(t, err)
 	defer func() { check(t, arena.Free(buf)) }()
-	resources := func() [2]int {
-		maps, _ := os.ReadFile("/proc/self/maps")
-		descriptors, _ := os.ReadDir("/proc/self/fd")
-		return [2]int{bytes.Count(maps, []byte("memfd:gords")), len(descriptors)}
-	}
 	before := resources()
 	for i := range 10 {
 		p := h.dial(t)
@@ -205,12 +207,13 @@ func TestScribblerLosesOnlyItsOwnSocket(t *testing.T) {
 	for range 30 {
 		p := h.dial(t)
 		mustEcho(t, p)
-		for i := range p.current.Load().memory[:unsafe.Offsetof(p.current.Load().shared.sendRing)+4096] {
-			p.current.Load().memory[i] = byte(random.Uint32())
+		a := p.current.Load()
+		for i := range a.memory[:unsafe.Offsetof(a.shared.sendRing)+4096] {
+			a.memory[i] = byte(random.Uint32())
 		}
-		p.current.Load().bell.ring()
+		a.bell.ring()
 		h.awaitSockets(t, 1)
-		testnet.WaitFor(t, "the node to hang up", p.current.Load().down.Load)
+		testnet.WaitFor(t, "the node to hang up", a.down.Load)
 		if _, err := p.Close(); err == nil {
 			t.Error("Close reported nothing")
 		}
@@ -260,21 +263,22 @@ func FuzzSession(f *testing.F) {
 		_, err := p.Register(buf, mr.RemoteRead, false)
 		check(t, err)
 		check(t, bystander.Connect(bystander.Addr()))
-		p.current.Load().shared.recvTail.Store(tail)
-		p.current.Load().shared.taken.Store(taken)
-		body := p.current.Load().out.add(kind(k), len(record))
+		at := p.current.Load()
+		at.shared.recvTail.Store(tail)
+		at.shared.taken.Store(taken)
+		body := at.out.add(kind(k), len(record))
 		if copy(body, record); len(body) >= callSize {
-			p.current.Load().shared.call.Store(overlay[call](body).number<<stageBits | posted)
+			at.shared.call.Store(overlay[call](body).number<<stageBits | posted)
 		}
-		p.current.Load().out.publish()
-		p.current.Load().rouse()
+		at.out.publish()
+		at.rouse()
 		// A call for an arena waits for its descriptor, which this gives it.
-		_ = p.current.Load().sendDescriptor(a.Descriptor)
-		for !p.current.Load().down.Load() && p.current.Load().shared.sendTail.Load() != p.current.Load().out.position {
+		_ = at.sendDescriptor(a.Descriptor)
+		for !at.down.Load() && at.shared.sendTail.Load() != at.out.position {
 			mustEcho(t, bystander)
 		}
 		mustEcho(t, bystander)
-		_ = p.current.Load().conn.CloseWrite()
+		_ = at.conn.CloseWrite()
 		h.awaitSockets(t, 1)
 		if regions := h.node.Regions().Regions(0, 1<<32-1); len(regions) != 0 {
 			t.Errorf("regions remain: %+v", regions)

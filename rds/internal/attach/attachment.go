@@ -1,7 +1,6 @@
 package attach
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +9,6 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -70,11 +68,13 @@ type attachment struct {
 	out         producer
 	credit      credit
 	unconfirmed unconfirmed
+	outgoing    outgoing
 
 	// These are guarded by the port's recvMu.
-	_     gap
-	in    consumer
-	taken uint64
+	_        gap
+	in       consumer
+	taken    uint64
+	incoming incoming
 	// Up to the position vetUntil, the node did not know that the port is connected to vetted.
 	vetUntil uint64
 	vetted   address
@@ -149,34 +149,10 @@ func (a *attachment) sendDescriptor(fd int) error {
 	return err
 }
 
-func (a *attachment) listen() {
-	defer close(a.hungUp)
-	defer a.leave()
-	defer a.setDown()
-	var farewell []byte
-	for buf := make([]byte, 64); ; a.port.sleepers.wake() {
-		n, err := a.conn.Read(buf)
-		if err != nil {
-			return
-		}
-		if a.shared.state.Load()&stateStopping != 0 {
-			a.setDown()
-		}
-		if farewell != nil {
-			farewell = append(farewell, buf[:n]...)
-		} else if i := bytes.IndexByte(buf[:n], farewellMark); i >= 0 {
-			farewell = bytes.Clone(buf[i+1 : n])
-		}
-		if len(farewell) >= int(unsafe.Sizeof(reply{})) {
-			var r reply
-			copy(bytesOf(&r), farewell)
-			a.farewell.Store(&r)
-			return
-		}
-	}
-}
-
 func (a *attachment) setDown() {
+	a.port.recvMu.Lock()
+	a.incoming.sealAll()
+	a.port.recvMu.Unlock()
 	a.down.Store(true)
 	a.port.interrupt()
 }
@@ -216,6 +192,7 @@ func (a *attachment) enter() bool {
 
 func (a *attachment) leave() {
 	if a.users.Add(-1) == 0 {
+		a.releaseDirect()
 		_ = unix.Munmap(a.memory) // it is a whole mapping
 	}
 }

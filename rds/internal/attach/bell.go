@@ -3,32 +3,88 @@ package attach
 import (
 	"net"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
 // bell wakes the other end. Ringing it never blocks and is safe after the
 // connection has closed.
-type bell struct {
-	conn  syscall.RawConn
-	write func(fd uintptr)
-}
+type bell struct{ conn syscall.RawConn }
 
 func newBell(conn *net.UnixConn) bell {
 	raw, _ := conn.SyscallConn() // only a nil connection fails
-	stroke := []byte{0}
-	return bell{raw, func(fd uintptr) {
-		// If this fails the other end has unread strokes, or is gone.
-		_ = unix.Sendto(int(fd), stroke, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil)
-	}}
+	return bell{raw}
 }
 
-func (b bell) ring() { _ = b.conn.Control(b.write) }
+var oneStroke = []byte{0}
 
-// sayFarewell sends the last bytes of a session. They fit the connection's buffer.
-func (b bell) sayFarewell(r *reply) {
-	message := append([]byte{farewellMark}, bytesOf(r)...)
-	_ = b.conn.Control(func(fd uintptr) { _ = unix.Sendto(int(fd), message, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil) })
+// stroke fails only if the other end has unread strokes, or is gone.
+func stroke(fd int) { _ = unix.Sendto(fd, oneStroke, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil) }
+
+func (b bell) ring() { _ = b.conn.Control(func(fd uintptr) { stroke(int(fd)) }) }
+
+// send reports whether the connection took a message, which is small enough to go whole or not at all.
+func (b bell) send(mark byte, body []byte, fds ...int) (sent bool) {
+	var rights []byte
+	if len(fds) > 0 {
+		rights = unix.UnixRights(fds...)
+	}
+	_ = b.conn.Control(func(fd uintptr) {
+		sent = unix.Sendmsg(int(fd), append([]byte{mark}, body...), rights, nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) == nil
+	})
+	return sent
+}
+
+// sayFarewell sends the last bytes of a session.
+func (b bell) sayFarewell(r *reply) { b.send(farewellMark, bytesOf(r)) }
+
+func (b bell) notify(n directNotice, fds ...int) bool { return b.send(directMark, bytesOf(&n), fds...) }
+
+// reader reads the connection with its descriptors. Unlike ReadMsgUnix, it does not
+// allocate the sender's address for each stroke.
+type reader struct {
+	conn    syscall.RawConn
+	receive func(fd uintptr) bool
+	header  unix.Msghdr
+	data    [256]byte
+	rights  []byte
+	n       int
+}
+
+func (b bell) reader() *reader {
+	r := &reader{conn: b.conn, rights: make([]byte, unix.CmsgSpace(8))}
+	r.header = unix.Msghdr{Iov: &unix.Iovec{Base: &r.data[0]}, Iovlen: 1, Control: &r.rights[0]}
+	r.header.Iov.SetLen(len(r.data))
+	r.receive = func(fd uintptr) bool {
+		r.header.SetControllen(len(r.rights))
+		n, _, errno := unix.Syscall(unix.SYS_RECVMSG, fd, uintptr(unsafe.Pointer(&r.header)), unix.MSG_CMSG_CLOEXEC)
+		r.n = int(n)
+		return errno != unix.EAGAIN
+	}
+	return r
+}
+
+// read returns no data at the end. A last descriptor of -1 stands for those that there was no room for.
+func (r *reader) read() (data []byte, fds []int) {
+	if r.conn.Read(r.receive) != nil || r.n <= 0 {
+		return nil, nil
+	}
+	messages, _ := unix.ParseSocketControlMessage(r.rights[:r.header.Controllen]) // the kernel wrote them
+	for i := range messages {
+		some, _ := unix.ParseUnixRights(&messages[i])
+		fds = append(fds, some...)
+	}
+	if r.header.Flags&unix.MSG_CTRUNC != 0 {
+		fds = append(fds, -1)
+	}
+	return r.data[:r.n], fds
+}
+
+func closeAll(fds []int) {
+	for _, fd := range fds {
+		_ = unix.Close(fd)
+	}
 }
 
 // hungUp reports whether the other end has closed the connection, even if nobody has read that yet.

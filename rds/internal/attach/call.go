@@ -132,7 +132,7 @@ func (a *attachment) apply(r *request, answer *reply) error {
 	r.result = answer.value
 	switch r.op {
 	case opAdmit:
-		return a.useAdmission(r, err)
+		return a.useAdmission(r, answer.permit(), err)
 	case opSend:
 		a.recordSend(r, err)
 	case opNotification:
@@ -201,6 +201,7 @@ func (a *attachment) post(r *request) bool {
 	case opSend:
 		r.payload.Gather(body)
 		a.credit.total -= cost(len(body))
+		a.outgoing.allow(r.to, permit{}, 0)
 	}
 	a.out.publish()
 	return true

@@ -25,6 +25,8 @@
 // before it is acknowledged. What is in the ring counts against the socket's read
 // buffer, and what does not fit waits in the node.
 //
+// Between two clients of one node, plain datagrams may take a direct ring (direct.go).
+//
 // # Loans and restarts
 //
 // The client keeps a ledger of the memory that it has lent and of the reports that

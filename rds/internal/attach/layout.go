@@ -22,8 +22,10 @@ const (
 	// featureLoans adds shared.state, kindSpending, the trait many, and the value
 	// of opRegister and of opClose.
 	featureLoans feature = 1 << iota
+	// featureDirect adds what direct.go defines.
+	featureDirect
 
-	allFeatures = featureLoans
+	allFeatures = featureLoans | featureDirect
 )
 
 // What a node says in shared.state. It rings after each change.
@@ -34,10 +36,14 @@ const (
 	stateStopping
 )
 
-// farewellMark is a byte on the connection, where a stroke of the bell is 0. A
-// reply follows, and then the end: the node has let go of the client's memory.
-// The reply lists the failures of all that the node took from the ring.
-const farewellMark = 1
+// The bytes on the connection from the node, beside the bell's strokes, which are 0.
+const (
+	// A reply follows farewellMark, and then the end: the node has let go of the client's
+	// memory. The reply lists the failures of all that the node took from the ring.
+	farewellMark = 1
+	// A directNotice follows directMark.
+	directMark = 2
+)
 
 // gap keeps words with different writers in different cache lines.
 type gap [128]byte
@@ -75,7 +81,9 @@ type shared struct {
 	// Each end announces its features before the first call.
 	clientFeatures, nodeFeatures atomic.Uint32
 	state                        atomic.Uint32
-	_                            [len(gap{}) - 12]byte
+	// slots has the client's word on each direct ring to it.
+	slots [maxSocketRings]atomic.Uint32
+	_     [len(gap{}) - 12 - 4*maxSocketRings]byte
 
 	// events counts the times that a call which found the node not ready was
 	// told to try again.
@@ -250,11 +258,11 @@ func (a address) unpack(zone string) netip.AddrPort {
 
 // overlay views the start of aligned memory as a T, which must hold no pointer
 // and be valid with any bits.
-func overlay[T shared | call | place | departure | arrival](memory []byte) *T {
+func overlay[T shared | call | place | departure | arrival | directShared | directHeader](memory []byte) *T {
 	_ = memory[unsafe.Sizeof(*new(T))-1]
 	return (*T)(unsafe.Pointer(unsafe.SliceData(memory)))
 }
 
-func bytesOf[T call | place | address | reply](value *T) []byte {
+func bytesOf[T call | place | address | reply | directNotice](value *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
 }

@@ -19,10 +19,11 @@ type mailbox struct {
 	// put and collected are the tallies of what went into the ring, and of what
 	// the engine knows to have left it.
 	put, collected uint64
-	revocations    uint32
 	backlog        bool
 
 	regions regions
+	// party is nil unless the client knows direct rings.
+	party *party
 }
 
 var _ engine.Mailbox = (*mailbox)(nil)
@@ -67,6 +68,9 @@ func (m *mailbox) Deliver(bytes int, backlog bool) {
 			m.shared.backlog.Store(0)
 		}
 	}
+	if bytes > 0 {
+		m.party.revokePermits()
+	}
 	// A client that has far to go is heard four times for each turn of the ring.
 	bytes = min(bytes, ringSize/4, int(uint32(m.put-m.collected)))
 	if bytes <= 0 {
@@ -83,10 +87,9 @@ func (m *mailbox) Deliver(bytes int, backlog bool) {
 	}
 }
 
-func (m *mailbox) Revoke() {
-	m.revocations++
-	m.shared.revocations.Store(m.revocations)
-}
+func (m *mailbox) Bypassed() int { return m.party.unread() }
+
+func (m *mailbox) Revoke() { m.shared.revocations.Add(1) }
 
 func (m *mailbox) Retry() {
 	m.shared.events.Add(1)

@@ -253,6 +253,7 @@ func (p *Port) Close() ([]endpoint.Failure, error) {
 	p.recvMu.Lock()
 	a, unread := p.current.Load(), p.unread
 	p.unread = nil
+	a.incoming.sealAll()
 	p.recvMu.Unlock()
 	p.sendMu.Unlock()
 	defer a.leave()

@@ -27,7 +27,7 @@ func (p *Port) install(a *attachment) bool {
 		return false
 	}
 	// A receiver that has yet to hear of an earlier gap is told of the two at once.
-	if last := len(p.unread) - 1; last > 0 && !p.unread[last].hasArrival() {
+	if last := len(p.unread) - 1; last > 0 && !p.unread[last].hasOwnArrival() && !p.unread[last].incoming.hasArrival() {
 		p.unread[last].leave()
 		p.unread = p.unread[:last]
 	}
@@ -134,7 +134,10 @@ func (p *Port) restore(a *attachment) error {
 		return err
 	}
 	if peer != (address{}) {
+		p.recvMu.Lock()
 		a.vetted, a.vetUntil = peer, a.shared.recvHead.Load()
+		a.incoming.keepOnly(peer)
+		p.recvMu.Unlock()
 	}
 	settings[endpoint.Linger] = p.linger.Load()
 	for option, value := range settings {

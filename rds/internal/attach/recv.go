@@ -61,7 +61,18 @@ func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags e
 	return n, err
 }
 
-func (a *attachment) hasArrival() bool { return a.shared.recvHead.Load() != a.shared.recvTail.Load() }
+func (a *attachment) hasOwnArrival() bool {
+	return a.shared.recvHead.Load() != a.shared.recvTail.Load()
+}
+
+func (a *attachment) hasArrival() bool {
+	if own := a.hasOwnArrival(); own || !a.incoming.some.Load() {
+		return own
+	}
+	a.port.recvMu.Lock()
+	defer a.port.recvMu.Unlock()
+	return a.incoming.hasArrival()
+}
 
 // hasEnding reports whether a receive need wait on a, which is down, no longer.
 func (p *Port) hasEnding(a *attachment) bool {
@@ -103,6 +114,18 @@ func (p *Port) take(batch []endpoint.Incoming, flags endpoint.Flags) (n int, err
 func (a *attachment) take(batch []endpoint.Incoming, peek bool) (n int, err error) {
 	before := a.in.position
 	for n < len(batch) {
+		m := &batch[n]
+		if r, record, own := a.chooseRing(); r != nil {
+			data := record[directHeaderSize:]
+			m.Receipt = endpoint.Receipt{From: r.from.addr, N: m.Scatter(data), Size: len(data)}
+			if n++; peek {
+				break
+			}
+			a.incoming.skip(r, record)
+			continue
+		} else if !own {
+			break
+		}
 		k, record, ringErr := a.in.peek()
 		body := a.port.spend(k, record)
 		if len(body) < arrivalSize {
@@ -111,7 +134,7 @@ func (a *attachment) take(batch []endpoint.Incoming, peek bool) (n int, err erro
 			}
 			break
 		}
-		header, data, m := overlay[arrival](body), body[arrivalSize:], &batch[n]
+		header, data := overlay[arrival](body), body[arrivalSize:]
 		if a.in.position >= a.vetUntil || header.from == a.vetted {
 			m.Receipt = endpoint.Receipt{
 				From: header.from.unpack(a.port.zone()), N: m.Scatter(data), Size: len(data), Cookie: header.cookie, Arrived: header.arrived,
@@ -120,13 +143,19 @@ func (a *attachment) take(batch []endpoint.Incoming, peek bool) (n int, err erro
 				break
 			}
 		}
-		a.in.skip(record)
-		a.taken += tally(len(data))
+		a.skip(record, len(data))
 	}
 	if a.in.position != before {
 		a.account()
 	}
 	return n, err
+}
+
+// skip passes a record of the socket's own ring, with a datagram of that size.
+func (a *attachment) skip(record []byte, size int) {
+	a.in.skip(record)
+	a.taken += tally(size)
+	a.incoming.pass()
 }
 
 // spend ends the regions that a record says are spent, and returns its datagram,
@@ -173,24 +202,34 @@ func (a *attachment) account() {
 // RecvPlain takes a datagram that is waiting and has no cookie or timestamp. If
 // there is none, the size is negative, and Recv knows what to do.
 func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
-	size = -1
 	p.recvMu.Lock()
-	if len(p.unread) > 0 && !p.readDeadline.passed.Load() {
-		a := p.unread[0]
-		if k, body, _ := a.in.peek(); k == kindDatagram && len(body) >= arrivalSize && a.in.position >= a.vetUntil {
-			if header := overlay[arrival](body); header.cookie == 0 && header.arrived == 0 {
-				if header.from != p.source.packed {
-					p.source.packed, p.source.addr = header.from, header.from.unpack(p.zone())
-				}
-				from, size = p.source.addr, len(body)-arrivalSize
-				p.ledger.lender.Pull()
-				copy(buf, body[arrivalSize:])
-				a.in.skip(body)
-				a.taken += tally(size)
-				a.account()
-			}
-		}
+	defer p.recvMu.Unlock()
+	if len(p.unread) == 0 || p.readDeadline.passed.Load() {
+		return from, -1
 	}
-	p.recvMu.Unlock()
-	return from, size
+	a := p.unread[0]
+	if r, record, own := a.chooseRing(); r != nil {
+		p.ledger.lender.Pull()
+		copy(buf, record[directHeaderSize:])
+		a.incoming.skip(r, record)
+		return r.from.addr, len(record) - directHeaderSize
+	} else if !own {
+		return from, -1
+	}
+	k, body, _ := a.in.peek()
+	if k != kindDatagram || len(body) < arrivalSize || a.in.position < a.vetUntil {
+		return from, -1
+	}
+	header := overlay[arrival](body)
+	if header.cookie != 0 || header.arrived != 0 {
+		return from, -1
+	}
+	if header.from != p.source.packed {
+		p.source = bothForms{header.from.unpack(p.zone()), header.from}
+	}
+	p.ledger.lender.Pull()
+	copy(buf, body[arrivalSize:])
+	a.skip(body, len(body)-arrivalSize)
+	a.account()
+	return p.source.addr, len(body) - arrivalSize
 }

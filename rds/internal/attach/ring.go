@@ -94,12 +94,13 @@ func (p *producer) add(k kind, body int) []byte {
 
 type consumer struct{ cursor }
 
-func (c *consumer) empty() bool {
-	if c.seen == c.position {
-		c.seen = c.peer.Load()
-	}
-	return c.seen == c.position
+// look returns how far the producer has come.
+func (c *consumer) look() uint64 {
+	c.seen = c.peer.Load() &^ directClosed
+	return c.seen
 }
+
+func (c *consumer) empty() bool { return c.seen == c.position && c.look() == c.position }
 
 // peek returns the next record, or kind 0 if there is none. The body stays the
 // consumer's until it is skipped and that is published.

@@ -56,24 +56,27 @@ func plain(m *endpoint.Outgoing) bool {
 // is credit and room, and reports whether it did. If not, Send does, or says why not.
 func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	p.sendMu.Lock()
-	a := p.current.Load()
-	c, price := &a.credit, cost(len(payload))
-	var body []byte
-	if !p.closed.Load() && !a.down.Load() && !p.writeDeadline.passed.Load() && len(payload) <= wire.MaxPayload &&
-		to == p.target.addr && c.revocations == a.shared.revocations.Load() && !p.ledger.lender.Copying() {
-		if left := c.of(p.target.packed); left != nil && min(*left, c.total) >= price {
-			if body = a.out.add(kindDatagram, departureSize+len(payload)); body != nil {
-				overlay[departure](body).to = p.target.packed
-				copy(body[departureSize:], payload)
-				*left, c.total = *left-price, c.total-price
-				a.count(p.target.packed)
-				a.out.publish()
-				a.rouse()
-			}
-		}
+	defer p.sendMu.Unlock()
+	a, size := p.current.Load(), len(payload)
+	if p.closed.Load() || a.down.Load() || p.writeDeadline.passed.Load() || to != p.target.addr || p.ledger.lender.Copying() {
+		return false
 	}
-	p.sendMu.Unlock()
-	return body != nil
+	if r := a.directFor(p.target.packed, size); r != nil {
+		return r.write(&endpoint.Payload{Data: payload}, size)
+	}
+	if !a.hasCredit(p.target.packed, size) || !a.write(p.target.packed, &endpoint.Payload{Data: payload}, size) {
+		return false
+	}
+	a.out.publish()
+	a.rouse()
+	return true
+}
+
+// hasCredit is called with sendMu.
+func (a *attachment) hasCredit(to address, size int) bool {
+	c := &a.credit
+	left := c.of(to)
+	return size <= wire.MaxPayload && left != nil && min(*left, c.total) >= cost(size) && c.revocations == a.shared.revocations.Load()
 }
 
 // count notes a datagram that only a flush reports on. It is called with sendMu.
@@ -104,16 +107,18 @@ func (p *Port) SendBatch(ctx context.Context, batch []endpoint.Outgoing) (sent i
 // send queues the messages from next on, and returns the first that it could not.
 func (a *attachment) send(w patience, batch []endpoint.Outgoing, next int) (_ int, err error) {
 	for next < len(batch) && err == nil {
-		var full bool
+		var lack shortage
 		a.port.sendMu.Lock()
 		if err = a.stopped(w); err == nil { // under the lock, so that nothing follows Close's call
-			next, full = a.sendOnCredit(batch, next)
+			next, lack = a.sendOnCredit(batch, next)
 		}
 		a.port.sendMu.Unlock()
 		a.rouse()
 		switch {
 		case err != nil || next == len(batch):
-		case full:
+		case lack == noDirectRoom:
+			a.awaitDirect(w, &batch[next])
+		case lack == noRoom:
 			err = a.awaitRing(w, &batch[next])
 		default:
 			if err = a.sendByCall(w, &batch[next]); err == nil {
@@ -124,28 +129,42 @@ func (a *attachment) send(w patience, batch []endpoint.Outgoing, next int) (_ in
 	return next, err
 }
 
-// sendOnCredit writes the messages from next on to the ring, and returns the first
-// for which there is no credit or, if full is set, no room. It is called with sendMu.
-func (a *attachment) sendOnCredit(batch []endpoint.Outgoing, next int) (_ int, full bool) {
-	if a.credit.revocations != a.shared.revocations.Load() {
-		return next, false
-	}
-	first := next
-	for ; next < len(batch) && plain(&batch[next]); next++ {
+// shortage is why a message cannot be written to a ring.
+type shortage uint8
+
+const (
+	noCredit shortage = iota
+	noRoom
+	noDirectRoom
+)
+
+// sendOnCredit writes the messages from next on to the rings, and returns the first
+// that it could not. It is called with sendMu.
+func (a *attachment) sendOnCredit(batch []endpoint.Outgoing, next int) (int, shortage) {
+	defer func() {
+		if a.out.position != a.out.published {
+			a.out.publish()
+		}
+	}()
+	for next < len(batch) && plain(&batch[next]) {
 		m := &batch[next]
 		to, err := a.port.destination(m)
-		size, left := m.Len(), a.credit.of(to)
-		if err != nil || size > wire.MaxPayload || left == nil || min(*left, a.credit.total) < cost(size) {
-			break
-		}
-		if full = !a.write(to, &m.Payload, size); full {
-			break
+		size := m.Len()
+		switch r := a.directFor(to, size); {
+		case err != nil || r == nil && !a.hasCredit(to, size):
+			return next, noCredit
+		case r != nil:
+			n := r.writeRun(batch[next:])
+			if next += n; n == 0 {
+				return next, noDirectRoom
+			}
+		case a.write(to, &m.Payload, size):
+			next++
+		default:
+			return next, noRoom
 		}
 	}
-	if next > first {
-		a.out.publish()
-	}
-	return next, full
+	return next, noCredit
 }
 
 // destination is called with sendMu.
@@ -171,6 +190,7 @@ func (a *attachment) write(to address, payload *endpoint.Payload, size int) bool
 	*a.credit.of(to) -= cost(size)
 	a.credit.total -= cost(size)
 	a.count(to)
+	a.outgoing.allow(to, permit{}, 0)
 	return true
 }
 
@@ -232,7 +252,7 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 }
 
 // useAdmission sends the datagram that asked for credit. It is called with calling.
-func (a *attachment) useAdmission(r *request, err error) error {
+func (a *attachment) useAdmission(r *request, direct permit, err error) error {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
 	if left := a.credit.of(r.to); left != nil {
@@ -242,6 +262,10 @@ func (a *attachment) useAdmission(r *request, err error) error {
 		return err
 	}
 	a.credit.grant(r.to, int(uint32(r.result)), uint32(r.result>>32))
+	a.outgoing.allow(r.to, direct, a.credit.revocations)
+	if ring := a.directFor(r.to, int(r.value)); ring != nil && ring.write(&r.payload, int(r.value)) {
+		return nil
+	}
 	// The node has emptied the ring to get to the call.
 	if !a.write(r.to, &r.payload, int(r.value)) {
 		return a.corrupt()

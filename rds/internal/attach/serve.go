@@ -52,7 +52,11 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	case opAdmit:
 		// Read first, so that a revocation which overtakes the grant voids it.
 		revocations := s.shared.revocations.Load()
-		credit, err := s.proxy.Admit(to, int(min(c.value, math.MaxInt64)), c.flags&endpoint.DontWait)
+		size := int(min(c.value, math.MaxInt64))
+		credit, err := s.proxy.Admit(to, size, c.flags&endpoint.DontWait)
+		if err == nil {
+			credit = s.offerDirect(to, size, credit, answer)
+		}
 		answer.value = uint64(revocations)<<32 | uint64(credit)
 		return err
 	case opSend:
@@ -70,6 +74,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	case opCancel:
 		return port.Cancel(to)
 	case opConnect:
+		defer s.party.eachIncoming((*directRing).end)
 		return port.Connect(to)
 	case opSet:
 		return s.set(c.option, int64(c.value))
@@ -97,6 +102,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 		if s.features&featureLoans != 0 {
 			_ = s.proxy.Set(endpoint.Linger, int64(c.value)) // a bad one leaves the last
 		}
+		s.party.leave()
 		s.endRegions(0)
 		failures, err := s.proxy.Close(s.alive)
 		answer.setFailures(failures)
@@ -113,6 +119,9 @@ func (s *session) set(option endpoint.Option, value int64) error {
 		if !s.server.node.Regions().Owns(port.Addr().Port(), mr.Cookie(value)) {
 			return mr.ErrUnknownKey
 		}
+	case endpoint.ReadBuffer, endpoint.Timestamps:
+		defer s.party.eachIncoming((*directRing).end)
+		fallthrough
 	default:
 		return s.proxy.Set(option, value)
 	}

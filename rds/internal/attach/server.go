@@ -27,6 +27,7 @@ type Server struct {
 	limit    int
 	log      *zap.Logger
 	features feature
+	direct   directTable
 	// stopping ends when sessions are to wind up, and stopped when they may
 	// linger no more.
 	stopping, stopped context.Context
@@ -51,6 +52,7 @@ type tenant struct {
 // NewServer returns a server for at most limit sockets at a time.
 func NewServer(node *engine.Node, limit int, log *zap.Logger) *Server {
 	s := &Server{node: node, limit: limit, log: log, features: allFeatures, tenants: map[uint16]*tenant{}}
+	s.direct = directTable{limit: maxNodeRings, idle: directIdle, parties: map[uint16]*party{}, rings: map[*directRing]struct{}{}}
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.stopped, s.abort = context.WithCancel(context.Background())
 	return s
@@ -62,6 +64,7 @@ func (s *Server) AddCounters(counters map[string]uint64) {
 	counters["attach_refused"] = s.refused.Load()
 	counters["attach_died"] = s.died.Load()
 	counters["attach_corrupt"] = s.corrupt.Load()
+	s.direct.addCounters(counters)
 }
 
 // Attach binds a port for a process, as the control socket's service asks.

@@ -77,10 +77,14 @@ func runSession(server *Server, conn *net.UnixConn, bell bell, port *engine.Port
 	}
 	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
 	s.regions.watch(server.node.Regions(), port.Addr().Port(), s.features&featureLoans != 0)
+	if s.features&featureDirect != 0 {
+		s.party = server.direct.join(port.Addr().Port(), s.shared, bell)
+	}
 	s.proxy = port.Proxy(&s.mailbox)
 	// However the session ends, the engine lets go of the memory before it is unmapped.
 	defer func() { hangUp(); s.regions.unwatch(); _, _ = s.proxy.Close(alive) }()
 	err = s.pump()
+	s.party.leave()
 
 	switch {
 	case errors.Is(err, errClosed):
@@ -131,20 +135,10 @@ func (s *session) cleanUp(farewell *reply) {
 
 // listen returns when the client hangs up, or sends descriptors that nobody asked for.
 func (s *session) listen() {
-	strokes, rights := make([]byte, 256), make([]byte, unix.CmsgSpace(4))
-	for expected := true; expected; kick(s.rung) {
-		n, size, flags, _, err := s.conn.ReadMsgUnix(strokes, rights)
-		if err != nil || n == 0 {
+	for expected, reader := true, s.bell.reader(); expected; kick(s.rung) {
+		data, fds := reader.read()
+		if len(data) == 0 {
 			return
-		}
-		messages, _ := unix.ParseSocketControlMessage(rights[:size]) // the kernel wrote them
-		var fds []int
-		for i := range messages {
-			some, _ := unix.ParseUnixRights(&messages[i])
-			fds = append(fds, some...)
-		}
-		if len(fds) == 0 && flags&unix.MSG_CTRUNC != 0 {
-			fds = []int{-1}
 		}
 		for _, fd := range fds {
 			select {

@@ -183,7 +183,9 @@ func (a *attachment) await(w patience, what uint32, ready func() bool) error {
 	defer a.port.sleepers.leave(wake)
 	for {
 		// In this order, whatever the node did before it hung up is seen.
-		a.shared.awaited.Or(what)
+		if a.shared.awaited.Or(what); what == awaitDatagram {
+			a.requestStrokes()
+		}
 		err := a.stopped(w)
 		if ready() {
 			return nil

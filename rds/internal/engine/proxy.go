@@ -52,6 +52,19 @@ func (x *Proxy) Admit(to netip.AddrPort, size int, flags endpoint.Flags) (credit
 	return credit, err
 }
 
+// Bypass is [inbox.Inbox.Bypass] for a port of this node that Admit has just let the
+// owner send to. It also requires that nothing for that port is still queued here.
+func (x *Proxy) Bypass(to netip.AddrPort) (readBuffer int, now bool) {
+	p := x.Port
+	f, in := p.knownFlow(to), p.node.env.Inboxes.At(to.Port())
+	if f == nil || in == nil {
+		return 0, false
+	}
+	drained := f.Flushed(p.account.Epoch.Load() + 1)
+	readBuffer, now = in.Bypass(p.Addr())
+	return readBuffer, now && drained
+}
+
 // SendOnCredit queues datagrams of one segment, which their owner takes to be
 // sent, even if their destination has become congested since. One that has no
 // credit and cannot be queued fails as undelivered.

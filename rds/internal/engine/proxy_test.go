@@ -21,6 +21,7 @@ type deafOwner struct{}
 
 func (deafOwner) Put(netip.AddrPort, mr.Cookie, int64, []byte) bool { return false }
 func (deafOwner) Collect() (datagrams, bytes int)                   { return 0, 0 }
+func (deafOwner) Bypassed() int                                     { return 0 }
 func (deafOwner) Deliver(int, bool)                                 {}
 func (deafOwner) Revoke()                                           {}
 func (deafOwner) Retry()                                            {}

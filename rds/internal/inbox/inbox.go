@@ -114,6 +114,7 @@ func (in *Inbox) hardLimit() int { return 2*in.limit + 2*wire.MaxPayload }
 func (in *Inbox) Room() int {
 	in.mu.Lock()
 	defer in.mu.Unlock()
+	in.collect()
 	return in.limit - in.unread
 }
 

@@ -16,6 +16,8 @@ type Mailbox interface {
 	// Collect returns what the owner has read since it was last asked, in bytes
 	// as the read buffer counts them.
 	Collect() (datagrams, bytes int)
+	// Bypassed returns how many bytes wait for the owner that came by another way.
+	Bypassed() int
 	// Deliver shows the owner what was put. Unless bytes is zero, it asks for
 	// [Inbox.Refill] at the latest when the owner has read that many beyond those
 	// collected. With backlog, there are datagrams that Put had no room for.
@@ -27,6 +29,7 @@ type forwarding struct {
 	mailbox Mailbox
 	// held counts the datagrams in it, and heldBytes their part of Inbox.unread.
 	held, heldBytes int
+	bypassed        int // the mailbox's last figure, which is part of Inbox.unread too
 	forwarded       atomic.Uint32
 }
 
@@ -38,6 +41,18 @@ func (in *Inbox) Refill() { in.change(func() {}) }
 
 // Forwarded changes when a datagram has gone to the mailbox.
 func (in *Inbox) Forwarded() uint32 { return in.forwarded.Load() }
+
+// Bypass says whether a socket may hand datagrams to the owner by another way: never
+// if the limit is 0, and now if all that is queued has gone to the mailbox and no
+// sender is held back.
+func (in *Inbox) Bypass(from netip.AddrPort) (limit int, now bool) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.closed || in.timestamps || in.only.IsValid() && in.only != from {
+		return 0, false
+	}
+	return in.limit, in.arrivals.Len() == 0 && in.requests.Len() == 0 && !in.Congested()
+}
 
 func (in *Inbox) forward() {
 	if in.mailbox == nil {
@@ -70,11 +85,14 @@ func (in *Inbox) collect() {
 	if in.mailbox == nil {
 		return
 	}
+	in.setBypassed(in.mailbox.Bypassed())
 	datagrams, bytes := in.mailbox.Collect()
 	in.reading = in.reading || datagrams > 0
 	in.tally.delivered += datagrams
 	in.tally.copied += in.uncount(datagrams, bytes)
 }
+
+func (in *Inbox) setBypassed(bytes int) { in.unread, in.bypassed = in.unread+bytes-in.bypassed, bytes }
 
 func (in *Inbox) uncount(datagrams, bytes int) (payload int) {
 	in.held, in.heldBytes, in.unread = in.held-datagrams, in.heldBytes-bytes, in.unread-bytes
@@ -87,5 +105,6 @@ func (in *Inbox) stopForwarding() {
 	in.collect()
 	in.counters.Add(stats.RecvDropUnread, in.held)
 	in.uncount(in.held, in.heldBytes)
+	in.setBypassed(0)
 	in.mailbox = nil
 }
