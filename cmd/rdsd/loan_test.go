@@ -36,7 +36,7 @@ const (
 	embedded fault = "embedded"
 )
 
-var faults = []fault{healthy, stopped, drained, killed}
+var faults = []fault{healthy, stopped, drained, killed, embedded}
 
 // The faults run side by side, and so share pages with each other's memory.
 func TestLentMemoryComesBackOverTCP(t *testing.T) {

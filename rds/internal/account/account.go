@@ -89,6 +89,13 @@ func (a *Account) push(n endpoint.Notification) {
 	a.Notified.WakeAll()
 }
 
+// HasNotification reports whether one is unread.
+func (a *Account) HasNotification() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.notifications.Len() > 0
+}
+
 // NextNotification takes the oldest, or fails with ErrEmpty.
 func (a *Account) NextNotification() (endpoint.Notification, error) {
 	a.mu.Lock()
@@ -114,6 +121,7 @@ var failureCounters = [...]stats.Counter{
 	endpoint.RemoteError: stats.SendFailRemoteError, endpoint.Dropped: stats.SendFailDropped,
 	endpoint.Unsupported: stats.SendFailUnsupported, endpoint.Outdated: stats.SendFailUnsupported,
 	endpoint.Expired: stats.SendFailExpired, endpoint.Unreachable: stats.SendFailUnreachable,
+	endpoint.NodeRestarted: stats.SendFailRestarted,
 }
 
 // CountFailures counts datagrams with a status, if that is a failure.
@@ -144,7 +152,7 @@ func (a *Account) TakeFailures(last bool) (failures []endpoint.Failure, ok bool)
 		return nil, false
 	}
 	for ; last && a.notifications.Len() > 0; a.notifications.Pop() {
-		if n := a.notifications.At(0); n.Status != endpoint.Delivered {
+		if n := a.notifications.At(0); n.Status != endpoint.Delivered && !n.RegionLost {
 			a.record(n.Peer, n.Status, 1)
 		}
 	}

@@ -160,6 +160,12 @@ func resources() [2]int {
 	return [2]int{bytes.Count(maps, []byte("memfd:gords")), len(descriptors)}
 }
 
+// within allows for what earlier tests had yet to free.
+func within(before [2]int) bool {
+	now := resources()
+	return now[0] <= before[0] && now[1] <= before[1]
+}
+
 func TestCloseLeavesNoMappingOrDescriptor(t *testing.T) {
 	h := newHost(t)
 	buf, err := arena.Alloc(64)
@@ -175,7 +181,7 @@ func TestCloseLeavesNoMappingOrDescriptor(t *testing.T) {
 		}
 		_, _ = p.Close()
 	}
-	testnet.WaitFor(t, "mappings and descriptors to be freed", func() bool { return resources() == before })
+	testnet.WaitFor(t, "mappings and descriptors to be freed", func() bool { return within(before) })
 }
 
 func TestBadHandshakesReleaseThePort(t *testing.T) {

@@ -90,6 +90,7 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 		port: p, addr: netip.AddrPortFrom(p.options.Node.Addr(), number), node: node, conn: conn, bell: newBell(conn),
 		hungUp: make(chan struct{}), calling: newTurn(), arenas: map[*arena.Arena]bool{}, process: -1,
 	}
+	a.incoming.retired = a.reportReading
 	a.unconfirmed.grown = make(chan struct{}, 1)
 	if err := a.share(); err != nil {
 		conn.Close()
@@ -102,7 +103,7 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), dialPatience)
 	defer cancel()
 	r := request{call: call{op: opStartFlush}}
-	if err := a.call(patience{ctx: ctx}, &r); err != nil {
+	if err := a.call(until(ctx), &r); err != nil {
 		if errors.Is(err, errDown) {
 			err = a.reason()
 		} else if ctx.Err() != nil {
@@ -177,6 +178,14 @@ func (a *attachment) reason() error {
 func (a *attachment) corrupt() error {
 	return endpoint.Errorf(syscall.EPROTO, "the memory that the socket shares with %v is corrupt; "+
 		"look for a stray write in this program, then close the socket and Listen again", a.node)
+}
+
+// require returns an error if what is wanted is beyond the node's release.
+func (a *attachment) require(wanted bool, what string) error {
+	if !wanted || a.features&featureExtension != 0 {
+		return nil
+	}
+	return endpoint.Errorf(syscall.EOPNOTSUPP, "%v is of a release that has no %s; upgrade it", a.node, what)
 }
 
 func (a *attachment) frozen() error { return fmt.Errorf("%v %w", a.node, control.ErrFrozen) }

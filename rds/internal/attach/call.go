@@ -15,6 +15,7 @@ const grace = 250 * time.Millisecond
 // request is a call with what follows it in its record, and what became of it.
 type request struct {
 	call
+	extension
 	memory  []arena.Place
 	payload endpoint.Payload
 
@@ -179,7 +180,11 @@ func (r *request) size() int {
 	if r.op == opAdmit {
 		return callSize
 	}
-	return callSize + len(r.memory)*placeSize + r.payload.Len()
+	size := callSize + len(r.memory)*placeSize + r.payload.Len()
+	if r.traits&extended != 0 {
+		size += extensionSize
+	}
+	return size
 }
 
 // post writes r to the ring, and reports whether there was room.
@@ -192,6 +197,9 @@ func (a *attachment) post(r *request) bool {
 	}
 	r.places = uint16(len(r.memory))
 	*overlay[call](body), body = r.call, body[callSize:]
+	if r.traits&extended != 0 {
+		*overlay[extension](body), body = r.extension, body[extensionSize:]
+	}
 	for _, lent := range r.memory {
 		*overlay[place](body), body = placeOf(lent), body[placeSize:]
 	}

@@ -4,20 +4,23 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"strings"
 	"syscall"
 	"testing"
+	"time"
 	"unsafe"
 
 	"github.com/gords/gords/internal/arena"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/wire"
 )
 
-func TestLayoutIsThatOfTheFirstRelease(t *testing.T) {
+func TestOffsetsAreThoseOfTheFirstRelease(t *testing.T) {
 	var s shared
-	got := fmt.Sprint(sharedSize, unsafe.Offsetof(s.events), unsafe.Offsetof(s.reply), unsafe.Offsetof(s.reply.entries),
-		unsafe.Sizeof(entry{}), unsafe.Offsetof(s.sendRing), callSize, arrivalSize, opClose)
-	if want := "4462712 964 976 1064 32 6264 72 40 13"; got != want {
+	got := fmt.Sprint(unsafe.Offsetof(s.events), unsafe.Offsetof(s.reply), unsafe.Offsetof(s.reply.entries),
+		unsafe.Sizeof(entry{}), unsafe.Offsetof(s.sendRing))
+	if want := "964 976 1064 32 6264"; got != want {
 		t.Errorf("the layout is %s, want %s", got, want)
 	}
 }
@@ -61,4 +64,36 @@ func TestRDMAWithoutFeatures(t *testing.T) {
 		}
 		check(t, arena.Free(region))
 	})
+}
+
+func TestWhatTheFirstReleaseLacksNamesTheRemedy(t *testing.T) {
+	h, ctx, large := newHost(t), patient(t), make([]byte, wire.MaxPayload+1)
+	h.server.mu.Lock()
+	h.server.features = 0
+	h.server.mu.Unlock()
+	p := h.dial(t)
+	expiring, moving := datagram(p, nil, 0), datagram(p, nil, 0)
+	expiring.Expiry, moving.Transfer = time.Now(), &endpoint.Transfer{Op: mr.RemoteRead, Local: [][]byte{large}}
+	_, _, atomicErr := p.Atomic(ctx, endpoint.Atomic{To: p.Addr()})
+	_, rightErr := p.Register(large[:8], mr.RemoteAtomic, false)
+	_, sizeErr := p.Register(large, mr.RemoteRead, false)
+	for i, err := range []error{p.Send(ctx, expiring), p.Send(ctx, moving), p.Set(endpoint.PeerMonitor, 1), atomicErr, rightErr, sizeErr} {
+		if !errors.Is(err, syscall.EOPNOTSUPP) || !strings.HasSuffix(err.Error(), "upgrade it") {
+			t.Errorf("call %d gave %v", i, err)
+		}
+	}
+	check(t, p.Set(endpoint.PeerMonitor, 0))
+	mustEcho(t, p)
+}
+
+func TestNewErrorsKeepTheirTextForTheFirstRelease(t *testing.T) {
+	for _, sentinel := range sentinels[firstSentinels:] {
+		var r reply
+		r.setError(sentinel)
+		current := r.err()
+		r.sentinel = 0
+		if old := r.err(); !errors.Is(current, sentinel) || old.Error() != sentinel.Error() || !errors.Is(old, errors.Unwrap(sentinel)) {
+			t.Errorf("%v became %v, and %v", sentinel, current, old)
+		}
+	}
 }

@@ -33,6 +33,8 @@ type incoming struct {
 	// turn is 0 for the socket's own ring, or else counts into rings.
 	turn   int
 	sealed bool
+	// retired is called when a ring has gone.
+	retired func()
 }
 
 // add takes over the memory and the bell, whose strokes it passes to wake.
@@ -87,6 +89,7 @@ func (c *incoming) remove(r *directIn) {
 	c.some.Store(len(c.rings) > 0)
 	r.shared.head.Or(directClosed)
 	r.slot.Store(slotRetired(r.id))
+	c.retired()
 	_ = r.bell.Close()
 	_ = unix.Munmap(r.memory) // it is a whole mapping
 }

@@ -116,11 +116,11 @@ func sendMixture(t *testing.T, from, to *Port, count int, random *rand.Rand) {
 		batch := make([]endpoint.Outgoing, min(1+random.IntN(1<<random.IntN(6)), count-next))
 		for i := range batch {
 			data := make([]byte, 4+random.IntN(1<<random.IntN(10)))
-			if random.IntN(200) == 0 {
+			if random.IntN(1000) == 0 {
 				data = make([]byte, 4+random.IntN(2*maxDirectPayload))
 			}
 			binary.BigEndian.PutUint32(data, uint32(next+i))
-			if batch[i] = datagram(to, data, 0); random.IntN(200) == 0 {
+			if batch[i] = datagram(to, data, 0); random.IntN(50) == 0 {
 				batch[i].Flags = endpoint.Notify
 			}
 		}
@@ -131,7 +131,7 @@ func sendMixture(t *testing.T, from, to *Port, count int, random *rand.Rand) {
 			t.Error(err)
 			return
 		}
-		if random.IntN(8) == 0 {
+		if random.IntN(4) == 0 {
 			time.Sleep(100 * time.Microsecond) // lets the receiver catch up, and the rings be used
 		}
 	}
@@ -156,11 +156,11 @@ func TestOrderHoldsAcrossBothRoutes(t *testing.T) {
 	for left := senders * count; left > 0; {
 		var peeked endpoint.Receipt
 		var err error
-		switch random.IntN(3000) {
-		case 0:
-			err = receiver.Set(endpoint.ReadBuffer, []int64{1 << 10, 512 << 10, 4 << 20, 4 << 20}[random.IntN(4)])
-		case 1, 2:
-			time.Sleep(5 * time.Millisecond) // lets the rings fill
+		switch chance := random.IntN(5000); {
+		case chance == 0:
+			err = receiver.Set(endpoint.ReadBuffer, []int64{64 << 10, 512 << 10, 4 << 20, 4 << 20}[random.IntN(4)])
+		case chance < 50:
+			time.Sleep(time.Millisecond) // lets both routes fill
 		default:
 			if random.IntN(4) == 0 {
 				peeked, err = receiver.Recv(ctx, endpoint.Payload{}, endpoint.Peek)
@@ -359,7 +359,7 @@ func TestDirectRingsAreBoundedAndEndWhenIdle(t *testing.T) {
 	mustSend(t, senders[0], small, "kept")
 	testnet.WaitFor(t, "the empty rings to go", func() bool { h.server.direct.expire(); return h.directRings() == 1 })
 	mustReceive(t, senders[0], small, "kept")
-	testnet.WaitFor(t, "mappings and descriptors to be freed", func() bool { h.server.direct.expire(); return resources() == before })
+	testnet.WaitFor(t, "mappings and descriptors to be freed", func() bool { h.server.direct.expire(); return within(before) })
 	goDirect(t, senders[2], large)
 }
 

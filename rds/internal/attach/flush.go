@@ -29,7 +29,7 @@ func (p *Port) Flush(ctx context.Context) ([]endpoint.Failure, error) {
 	if p.closed.Load() { // the failures are Close's to report
 		return nil, net.ErrClosed
 	}
-	return p.ledger.takeFailures(), err
+	return p.ledger.takeFailures(false), err
 }
 
 // flush waits until all that was sent has its fate, and brings the ledger up to

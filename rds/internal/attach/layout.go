@@ -24,8 +24,11 @@ const (
 	featureLoans feature = 1 << iota
 	// featureDirect adds what direct.go defines.
 	featureDirect
+	// featureExtension adds the traits from extended on, the notices from noticeValue on,
+	// the peer monitor, and regions and operations that are atomic or over 1 MiB.
+	featureExtension
 
-	allFeatures = featureLoans | featureDirect
+	allFeatures = featureLoans | featureDirect | featureExtension
 )
 
 // What a node says in shared.state. It rings after each change.
@@ -147,7 +150,8 @@ const (
 	opClose
 )
 
-// call starts a record of kindCall. Its places follow, and then the payload.
+// call starts a record of kindCall. Its extension follows if it has one, then its
+// places, and then the payload.
 type call struct {
 	number uint64
 	// value is a size, a flush's epoch, an option's value, an arena, a token, a
@@ -172,7 +176,18 @@ const (
 	silent
 	// many asks for as many notifications as fit the reply's entries.
 	many
+	extended
+	// atomicOp makes an opSend add to a word or, with swaps, compare and swap it. It
+	// makes an opCancel withdraw only the one whose token is the value.
+	atomicOp
+	swaps
 )
+
+type extension struct {
+	// expiry is in Unix nanoseconds, or 0. The two ends may not share a monotonic clock.
+	expiry           int64
+	operand, compare uint64
+}
 
 // place is a buffer in one of the client's arenas.
 type place struct{ arena, offset, size uint64 }
@@ -192,6 +207,7 @@ type (
 
 const (
 	callSize      = int(unsafe.Sizeof(call{}))
+	extensionSize = int(unsafe.Sizeof(extension{}))
 	placeSize     = int(unsafe.Sizeof(place{}))
 	departureSize = int(unsafe.Sizeof(departure{}))
 	arrivalSize   = int(unsafe.Sizeof(arrival{}))
@@ -228,6 +244,10 @@ type notice uint8
 const (
 	noticeCompleted notice = iota
 	noticeUncongested
+	// noticeValue comes before the completion of an atomic operation, unless that found 0.
+	noticeValue
+	// noticeNews has the news as its value.
+	noticeNews
 )
 
 // address is an IP address, with IPv4 mapped and no zone, and a port.
@@ -258,7 +278,7 @@ func (a address) unpack(zone string) netip.AddrPort {
 
 // overlay views the start of aligned memory as a T, which must hold no pointer
 // and be valid with any bits.
-func overlay[T shared | call | place | departure | arrival | directShared | directHeader](memory []byte) *T {
+func overlay[T shared | call | extension | place | departure | arrival | directShared | directHeader](memory []byte) *T {
 	_ = memory[unsafe.Sizeof(*new(T))-1]
 	return (*T)(unsafe.Pointer(unsafe.SliceData(memory)))
 }

@@ -5,17 +5,15 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/gords/gords/internal/arena"
 	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/account"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/stats"
 )
 
 const (
-	// maxNotifications is the node's limit, which holds for what the port has taken from it too.
-	maxNotifications = 1 << 16
-
 	// An operation weighs operationWeight and the bytes of its copies. Those to one
 	// destination wait at maxWeight, and completions are fetched after each collectWeight.
 	operationWeight = 8 << 10
@@ -32,6 +30,8 @@ type ledger struct {
 	zone   string
 	lender arena.Lender
 	lastID atomic.Uint64
+	// reports holds failures and notifications within the bounds that a node has.
+	reports account.Account
 
 	// mu guards the fields below, and is held to end or revoke a loan.
 	mu      sync.Mutex
@@ -42,11 +42,6 @@ type ledger struct {
 	// regions has a cookie of 0 for one that is revoked.
 	regions map[uint64]mr.Cookie
 	cookies map[mr.Cookie]uint64
-
-	failures []endpoint.Failure
-	// notifications[read:] are unread, and promised are still to come.
-	notifications  []endpoint.Notification
-	read, promised int
 }
 
 type send struct {
@@ -55,10 +50,16 @@ type send struct {
 	notify bool
 	// weight is 0 unless it has an operation.
 	weight int
+	// outcome is set for an atomic operation.
+	outcome *outcome
 }
+
+// uncounted takes what the node has counted already.
+var uncounted stats.Counters
 
 func (l *ledger) init(zone string, recall func(uint64)) {
 	l.zone, l.lender.Recall = zone, recall
+	l.reports.Counters = &uncounted
 	l.sends, l.weights = map[uint64]send{}, map[address]int{}
 	l.regions, l.cookies = map[uint64]mr.Cookie{}, map[mr.Cookie]uint64{}
 }
@@ -72,21 +73,11 @@ func (l *ledger) room(to address) (room, collect bool) {
 	return room, !room || l.uncollected >= collectWeight
 }
 
-func (l *ledger) checkNotify() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.promised+len(l.notifications)-l.read >= maxNotifications {
-		return endpoint.Errorf(syscall.ENOSPC,
-			"%d notifications are unread or still to come; read them with RecvNotification", maxNotifications)
-	}
-	return nil
-}
-
 func (l *ledger) addSend(id uint64, s send) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.sends[id] = s; s.notify {
-		l.promised++
+		l.reports.Promise()
 	} else {
 		l.uncollected += s.weight
 	}
@@ -102,23 +93,26 @@ func (l *ledger) awaitsOperations() bool {
 	return len(l.weights) > 0
 }
 
-// record takes a notification of the node, and reports whether the program has a new one.
-func (l *ledger) record(n endpoint.Notification, completion bool) bool {
+// record takes a notification of the node, and reports whether a call may be waiting for it.
+func (l *ledger) record(n endpoint.Notification) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.uncollected = 0; completion {
+	switch l.uncollected = 0; {
+	case n.News == endpoint.Down && n.Status == endpoint.Refused:
+		l.reports.Tell(n.Peer.Addr(), endpoint.Gone)
+	case n.News != 0:
+		l.reports.Tell(n.Peer.Addr(), n.News)
+	case n.Uncongested:
+		l.reports.NotifyCleared(n.Peer)
+	default:
 		l.lender.End(n.Token)
-		return l.complete(n.Token, n.Status)
+		return l.complete(n.Token, n.Status, n.Value)
 	}
-	if unread := l.notifications[l.read:]; len(unread) >= maxNotifications || n.Uncongested && slices.Contains(unread, n) {
-		return false
-	}
-	l.notifications = append(l.notifications, n)
 	return true
 }
 
 // complete is called with mu, when the send's loan is over.
-func (l *ledger) complete(id uint64, status endpoint.Status) (notified bool) {
+func (l *ledger) complete(id uint64, status endpoint.Status, value uint64) (awaited bool) {
 	s, ok := l.sends[id]
 	if !ok {
 		return false
@@ -127,55 +121,28 @@ func (l *ledger) complete(id uint64, status endpoint.Status) (notified bool) {
 	if l.weights[s.to] -= s.weight; l.weights[s.to] == 0 {
 		delete(l.weights, s.to)
 	}
-	if to := s.to.unpack(l.zone); s.notify {
-		l.promised--
-		l.notifications = append(l.notifications, endpoint.Notification{Peer: to, Token: s.token, Status: status})
-	} else if status != endpoint.Delivered {
-		l.failures = endpoint.AddFailures(l.failures, endpoint.Failure{To: to, Status: status, Count: 1})
+	switch to := s.to.unpack(l.zone); {
+	case s.outcome != nil:
+		s.outcome.old, s.outcome.status = value, status
+		s.outcome.known.Store(true)
+	case s.notify:
+		l.reports.Notify(endpoint.Notification{Peer: to, Token: s.token, Status: status})
+	case status != endpoint.Delivered:
+		l.reports.Fail(to, status, 1)
 	}
-	return s.notify
-}
-
-func (l *ledger) hasNotification() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.read < len(l.notifications)
-}
-
-func (l *ledger) takeNotification() (n endpoint.Notification, ok bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.read == len(l.notifications) {
-		return n, false
-	}
-	n = l.notifications[l.read]
-	if l.read++; 2*l.read >= len(l.notifications) {
-		l.notifications, l.read = slices.Delete(l.notifications, 0, l.read), 0
-	}
-	return n, true
+	return s.notify || s.outcome != nil
 }
 
 func (l *ledger) fail(failures ...endpoint.Failure) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.failures = endpoint.AddFailures(l.failures, failures...)
-}
-
-func (l *ledger) takeFailures() (failures []endpoint.Failure) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	failures, l.failures = l.failures, nil
-	return failures
-}
-
-// close returns the failures, with those in unread notifications.
-func (l *ledger) close() []endpoint.Failure {
-	for n, ok := l.takeNotification(); ok; n, ok = l.takeNotification() {
-		if n.Status != endpoint.Delivered && !n.RegionLost {
-			l.fail(endpoint.Failure{To: n.Peer, Status: n.Status, Count: 1})
-		}
+	for _, f := range failures {
+		l.reports.Fail(f.To, f.Status, f.Count)
 	}
-	return l.takeFailures()
+}
+
+// takeFailures adds those in unread notifications if it is the last call.
+func (l *ledger) takeFailures(last bool) []endpoint.Failure {
+	failures, _ := l.reports.TakeFailures(last) // the account never closes
+	return failures
 }
 
 // addRegion does nothing for an id of 0.
@@ -280,7 +247,7 @@ func (l *ledger) settle(e ending) {
 	} else {
 		_ = l.lender.Revoke(ids...) // only a process that is out of mappings fails, and it has no other remedy
 	}
-	l.failures = endpoint.AddFailures(l.failures, e.failures...)
+	l.fail(e.failures...)
 	for _, id := range ids {
 		s, isSend := l.sends[id]
 		// The node's report counts failures, and does not say which sends they were.
@@ -288,17 +255,16 @@ func (l *ledger) settle(e ending) {
 		switch cookie := l.regions[id]; {
 		case !e.report:
 		case cookie != 0:
-			l.notifications = append(l.notifications,
-				endpoint.Notification{Token: uint64(cookie), Status: endpoint.NodeRestarted, RegionLost: true})
-		case isSend && e.exact && (!s.notify || !slices.ContainsFunc(e.failures, suspect)):
-			l.complete(id, endpoint.Delivered)
+			l.reports.Promise()
+			l.reports.Notify(endpoint.Notification{Token: uint64(cookie), Status: endpoint.NodeRestarted, RegionLost: true})
+		case isSend && e.exact && s.outcome == nil && (!s.notify || !slices.ContainsFunc(e.failures, suspect)):
+			l.complete(id, endpoint.Delivered, 0)
 		case isSend:
-			l.complete(id, endpoint.NodeRestarted)
+			l.complete(id, endpoint.NodeRestarted, 0)
 		}
 	}
 	clear(l.sends)
 	clear(l.weights)
 	clear(l.regions)
 	clear(l.cookies)
-	l.promised = 0
 }

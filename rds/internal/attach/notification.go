@@ -7,6 +7,9 @@ import (
 	"github.com/gords/gords/rds/internal/endpoint"
 )
 
+// maxNotifications is how many a node holds for one port.
+const maxNotifications = 1 << 16
+
 // RecvNotification implements [endpoint.Port].
 func (p *Port) RecvNotification(ctx context.Context, flags endpoint.Flags) (n endpoint.Notification, err error) {
 	w, wait := p.reading(ctx), flags&endpoint.DontWait == 0
@@ -34,7 +37,7 @@ func (p *Port) seekNotification(a *attachment, w patience, wait bool) (n endpoin
 	if err := p.interrupted(w); err != nil {
 		return n, false, err
 	}
-	if n, found = p.ledger.takeNotification(); found {
+	if n, err = p.ledger.reports.NextNotification(); err == nil {
 		return n, true, nil
 	}
 	switch down := a.down.Load(); {
@@ -45,9 +48,9 @@ func (p *Port) seekNotification(a *attachment, w patience, wait bool) (n endpoin
 	case !wait:
 		err = endpoint.ErrEmpty
 	case down:
-		err = a.await(w.pastDown(), 0, func() bool { return p.ledger.hasNotification() || p.superseded(a) })
+		err = a.await(w.pastDown(), 0, func() bool { return p.ledger.reports.HasNotification() || p.superseded(a) })
 	default:
-		err = a.await(w, awaitEvent, func() bool { return a.hasNews() || p.ledger.hasNotification() })
+		err = a.await(w, awaitEvent, func() bool { return a.hasNews() || p.ledger.reports.HasNotification() })
 	}
 	if errors.Is(err, errDown) {
 		err = nil
@@ -80,7 +83,7 @@ func (a *attachment) collectAll(w patience) (err error) {
 	// The node holds no more than this, and others may keep adding to it.
 	for left, more := maxNotifications, true; more && left > 0 && a.port.ledger.awaitsOperations(); left-- {
 		if more, err = a.collectSome(w); a.features&featureLoans != 0 {
-			left -= len(a.shared.reply.entries) - 1
+			left -= len(a.shared.reply.entries)/2 - 1
 		}
 	}
 	return err
@@ -93,8 +96,15 @@ func (a *attachment) recordNotifications(r *request, answer *reply, err error) {
 		entries = []entry{{answer.value, answer.peer, answer.status, answer.kind}}
 	}
 	var notified bool
+	var value uint64
 	for _, e := range entries {
-		notified = a.port.ledger.record(e.notification(a.port.zone()), e.kind == noticeCompleted) || notified
+		if e.kind == noticeValue {
+			value = e.value
+			continue
+		}
+		n := e.notification(a.port.zone())
+		n.Value, value = value, 0
+		notified = a.port.ledger.record(n) || notified
 	}
 	if wouldWait(err) {
 		a.quietAt.Store(uint64(r.events) + 1)
@@ -105,6 +115,9 @@ func (a *attachment) recordNotifications(r *request, answer *reply, err error) {
 }
 
 func (e *entry) notification(zone string) endpoint.Notification {
+	if e.kind == noticeNews {
+		return endpoint.Notification{Peer: e.to.unpack(zone), Status: e.status, News: endpoint.News(e.value)}
+	}
 	return endpoint.Notification{Peer: e.to.unpack(zone), Token: e.value, Status: e.status, Uncongested: e.kind == noticeUncongested}
 }
 
@@ -112,6 +125,8 @@ func entryOf(n endpoint.Notification) entry {
 	e := entry{n.Token, packAddress(n.Peer), n.Status, noticeCompleted}
 	if n.Uncongested {
 		e.kind = noticeUncongested
+	} else if n.News != 0 {
+		e.kind, e.value = noticeNews, uint64(n.News)
 	}
 	return e
 }

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/rds/internal/deadline"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/pace"
 )
@@ -58,7 +59,7 @@ type Port struct {
 	pace pace.Pace // guarded by spinning
 	// sleepers wait for the node, and queued for a turn.
 	sleepers, queued            sleepers
-	readDeadline, writeDeadline deadline
+	readDeadline, writeDeadline deadline.Deadline
 	// Of the calls that wait for a datagram or a notification, only one each listens to the bell.
 	receiving, notified turn
 
@@ -94,6 +95,7 @@ func dialWith(options Options, features feature) (*Port, error) {
 		pace: pace.New(options.Spin, options.BusyPoll), receiving: newTurn(), notified: newTurn(),
 		settings: map[endpoint.Option]int64{},
 	}
+	p.readDeadline.Wake, p.writeDeadline.Wake = p.interrupt, p.interrupt
 	p.ledger.init(p.zone(), p.recall)
 	p.linger.Store(int64(defaultLinger))
 	a, err := p.dial(options.Port)
@@ -128,8 +130,9 @@ func (p *Port) failure(a *attachment) error {
 }
 
 // attached calls do with the current attachment, and again with each next one for
-// as long as it finds them down. With DontWait, that is ErrFull.
-func (p *Port) attached(w patience, flags func() endpoint.Flags, do func(*attachment) error) error {
+// as long as it finds them down. If pending is set, it returns the flags and the expiry
+// of what waits meanwhile. With DontWait, that is ErrFull.
+func (p *Port) attached(w patience, pending func() (endpoint.Flags, time.Time), do func(*attachment) error) error {
 	for {
 		a, err := p.enter()
 		if err != nil {
@@ -139,7 +142,11 @@ func (p *Port) attached(w patience, flags func() endpoint.Flags, do func(*attach
 			a.leave()
 			return err
 		}
-		if flags != nil && flags()&endpoint.DontWait != 0 && p.failure(a) == nil && p.current.Load() == a {
+		var flags endpoint.Flags
+		if pending != nil {
+			flags, w.expiry = pending()
+		}
+		if flags&endpoint.DontWait != 0 && p.failure(a) == nil && p.current.Load() == a {
 			err = endpoint.ErrFull
 		} else if err = a.await(w.pastDown(), 0, func() bool { return p.superseded(a) }); err == nil {
 			err = p.failure(a)
@@ -204,6 +211,9 @@ func (p *Port) Cancel(to netip.AddrPort) error {
 // Set implements [endpoint.Port].
 func (p *Port) Set(option endpoint.Option, value int64) error {
 	c := call{op: opSet, option: option, value: uint64(value)}
+	if a := p.current.Load(); option == endpoint.PeerMonitor && a.features&featureExtension == 0 {
+		return a.require(value != 0, "news of peers")
+	}
 	if option != endpoint.Linger || value < 0 {
 		return p.call(c)
 	}
@@ -235,11 +245,11 @@ func (p *Port) SetReadDeadline(t time.Time) error { return p.setDeadline(&p.read
 // SetWriteDeadline implements [endpoint.Port].
 func (p *Port) SetWriteDeadline(t time.Time) error { return p.setDeadline(&p.writeDeadline, t) }
 
-func (p *Port) setDeadline(d *deadline, t time.Time) error {
+func (p *Port) setDeadline(d *deadline.Deadline, t time.Time) error {
 	if p.closed.Load() {
 		return net.ErrClosed
 	}
-	d.set(t, p)
+	d.Set(t)
 	return nil
 }
 
@@ -260,12 +270,12 @@ func (p *Port) Close() ([]endpoint.Failure, error) {
 	for _, old := range unread {
 		old.leave()
 	}
-	p.readDeadline.set(time.Time{}, p)
-	p.writeDeadline.set(time.Time{}, p)
+	p.readDeadline.Set(time.Time{})
+	p.writeDeadline.Set(time.Time{})
 	p.interrupt()
 
 	err := p.closeAttachment(a)
-	return p.ledger.close(), err
+	return p.ledger.takeFailures(true), err
 }
 
 // closeAttachment returns when the node can touch no lent memory any more.

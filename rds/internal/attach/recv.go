@@ -199,12 +199,19 @@ func (a *attachment) account() {
 	}
 }
 
+// reportReading has the node look at what is unread. A ring that outlasts a larger
+// read buffer can be all that keeps the port congested.
+func (a *attachment) reportReading() {
+	a.shared.mark.Store(markReached)
+	a.rouse()
+}
+
 // RecvPlain takes a datagram that is waiting and has no cookie or timestamp. If
 // there is none, the size is negative, and Recv knows what to do.
 func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
-	if len(p.unread) == 0 || p.readDeadline.passed.Load() {
+	if len(p.unread) == 0 || p.readDeadline.Passed() {
 		return from, -1
 	}
 	a := p.unread[0]

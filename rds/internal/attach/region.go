@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"github.com/gords/gords/internal/arena"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/wire"
 )
 
 // Register implements [endpoint.Port].
@@ -26,7 +28,11 @@ func (p *Port) Map(ctx context.Context, flags endpoint.Flags, buf []byte, access
 
 func (p *Port) register(w patience, flags endpoint.Flags, buf []byte, access mr.Access, once, live bool) (mr.Cookie, error) {
 	var r request
-	err := p.attached(w, func() endpoint.Flags { return flags }, func(a *attachment) error {
+	err := p.attached(w, func() (endpoint.Flags, time.Time) { return flags, time.Time{} }, func(a *attachment) error {
+		counters := access&mr.RemoteAtomic != 0
+		if err := cmp.Or(a.require(counters, "atomics"), a.require(len(buf) > wire.MaxPayload, "regions over 1 MiB")); err != nil {
+			return err
+		}
 		id := p.ledger.lastID.Add(1)
 		r = request{call: call{op: opRegister, access: access, value: id}, id: id}
 		if once {
@@ -39,7 +45,7 @@ func (p *Port) register(w patience, flags endpoint.Flags, buf []byte, access mr.
 					"%v is of a release that cannot reach this memory for a use-once region; take it from rds.Alloc, or upgrade", a.node)
 			}
 		}
-		terms := arena.Terms{Region: true, Writable: access&^mr.RemoteRead != 0, Remote: true, Live: live}
+		terms := arena.Terms{Region: true, Writable: access&^mr.RemoteRead != 0, Counters: counters, Remote: true, Live: live}
 		place, err := p.ledger.lender.Lend(id, buf, terms)
 		if err == nil {
 			r.memory = []arena.Place{place}
@@ -181,9 +187,4 @@ func (a *attachment) shareArena(w patience, wanted *arena.Arena) (abandoned bool
 		}
 	}
 	return false, err
-}
-
-// Atomic implements [endpoint.Port].
-func (*Port) Atomic(context.Context, endpoint.Atomic) (uint64, endpoint.Status, error) {
-	return 0, endpoint.Outdated, nil
 }

@@ -1,8 +1,10 @@
 package attach
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
+	"time"
 
 	"github.com/gords/gords/internal/arena"
 	"github.com/gords/gords/mr"
@@ -49,7 +51,7 @@ func (c *credit) grant(to address, bytes int, revocations uint32) {
 
 // plain reports whether nothing but its destination and size could make the node refuse m.
 func plain(m *endpoint.Outgoing) bool {
-	return m.Flags&^endpoint.DontWait == 0 && m.Cookie == 0 && m.Transfer == nil
+	return m.Flags&^endpoint.DontWait == 0 && m.Cookie == 0 && m.Transfer == nil && m.Expiry.IsZero()
 }
 
 // SendPlain queues a datagram for the same destination as the last one, if there
@@ -58,7 +60,7 @@ func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
 	a, size := p.current.Load(), len(payload)
-	if p.closed.Load() || a.down.Load() || p.writeDeadline.passed.Load() || to != p.target.addr || p.ledger.lender.Copying() {
+	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || to != p.target.addr || p.ledger.lender.Copying() {
 		return false
 	}
 	if r := a.directFor(p.target.packed, size); r != nil {
@@ -97,7 +99,7 @@ func (p *Port) Send(ctx context.Context, m endpoint.Outgoing) error {
 func (p *Port) SendBatch(ctx context.Context, batch []endpoint.Outgoing) (sent int, err error) {
 	p.ledger.lender.Push()
 	w := p.writing(ctx)
-	err = p.attached(w, func() endpoint.Flags { return batch[sent].Flags }, func(a *attachment) (err error) {
+	err = p.attached(w, func() (endpoint.Flags, time.Time) { return batch[sent].Flags, batch[sent].Expiry }, func(a *attachment) (err error) {
 		sent, err = a.send(w, batch, sent)
 		return err
 	})
@@ -214,7 +216,8 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 	p.sendMu.Lock()
 	to, err := p.destination(m)
 	p.sendMu.Unlock()
-	if err != nil {
+	large := m.Transfer != nil && (&endpoint.Payload{More: m.Transfer.Local}).Len() > wire.MaxPayload
+	if err = cmp.Or(err, a.require(large, "RDMA operations over 1 MiB"), a.require(!m.Expiry.IsZero(), "Expiry")); err != nil {
 		return err
 	}
 	size := m.Len()
@@ -224,9 +227,12 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 	}
 
 	r.op, r.flags, r.value, r.cookie = opSend, m.Flags, 0, m.Cookie
+	if w.expiry = m.Expiry; !m.Expiry.IsZero() {
+		r.traits, r.expiry = extended, max(time.Now().UnixNano()+int64(min(time.Until(m.Expiry), 1<<62)), 1)
+	}
 	r.send = send{to: to, token: m.Token, notify: m.Flags&endpoint.Notify != 0}
 	if r.send.notify {
-		err = p.ledger.checkNotify()
+		err = p.ledger.reports.CheckPromise()
 	}
 	if r.send.notify || m.Transfer != nil {
 		r.id = p.ledger.lastID.Add(1)
@@ -282,7 +288,7 @@ func (a *attachment) recordSend(r *request, err error) {
 	case err != nil && !r.abandoned:
 	case r.id != 0:
 		if p.ledger.addSend(r.id, r.send); err != nil {
-			p.ledger.record(endpoint.Notification{Token: r.id, Status: endpoint.Undelivered}, true)
+			p.ledger.record(endpoint.Notification{Token: r.id, Status: endpoint.Undelivered})
 			p.sleepers.wake()
 		}
 	case err != nil:
@@ -318,7 +324,7 @@ func (a *attachment) awaitWeight(w patience, flags endpoint.Flags, to address) e
 
 // lend adds an operation to r, and appends the places of its memory.
 func (p *Port) lend(r *request, t *endpoint.Transfer, places []arena.Place) ([]arena.Place, error) {
-	r.access, r.remote, r.offset, r.traits = t.Op, t.Cookie, t.Offset, hasTransfer
+	r.access, r.remote, r.offset, r.traits = t.Op, t.Cookie, t.Offset, r.traits|hasTransfer
 	if t.NoFence {
 		r.traits |= noFence
 	}

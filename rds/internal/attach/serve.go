@@ -3,6 +3,8 @@ package attach
 import (
 	"context"
 	"math"
+	"net/netip"
+	"time"
 
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
@@ -15,6 +17,12 @@ func (s *session) serveCall(body []byte) error {
 		return errCorrupt
 	}
 	c, rest := *overlay[call](body), body[callSize:]
+	if s.extension = (extension{}); c.traits&extended != 0 {
+		if len(rest) < extensionSize {
+			return errCorrupt
+		}
+		s.extension, rest = *overlay[extension](rest), rest[extensionSize:]
+	}
 	if c.places > maxPlaces || len(rest) < int(c.places)*placeSize || c.op == 0 || c.op > opClose {
 		return errCorrupt
 	}
@@ -60,10 +68,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 		answer.value = uint64(revocations)<<32 | uint64(credit)
 		return err
 	case opSend:
-		return port.Send(context.Background(), endpoint.Outgoing{
-			Payload: endpoint.Payload{Data: rest}, To: to, Flags: c.flags,
-			Token: c.value, Cookie: c.cookie, Transfer: s.transferOf(c),
-		})
+		return s.send(c, to, rest)
 	case opNotification:
 		if c.traits&many != 0 {
 			return s.listNotifications(answer)
@@ -72,7 +77,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	case opStartFlush, opResumeFlush:
 		return s.flush(c, answer)
 	case opCancel:
-		return port.Cancel(to)
+		return s.cancel(c, to)
 	case opConnect:
 		defer s.party.eachIncoming((*directRing).end)
 		return port.Connect(to)
@@ -111,6 +116,35 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	}
 }
 
+func (s *session) send(c *call, to netip.AddrPort, payload []byte) error {
+	if c.traits&atomicOp != 0 {
+		withdraw, err := s.proxy.StartAtomic(endpoint.Atomic{
+			To: to, Cookie: c.remote, Offset: c.offset, Operand: s.extension.operand, Compare: s.extension.compare, Swap: c.traits&swaps != 0,
+		}, c.value)
+		if err == nil {
+			s.atomics[c.value] = withdraw
+		}
+		return err
+	}
+	m := endpoint.Outgoing{
+		Payload: endpoint.Payload{Data: payload}, To: to, Flags: c.flags, Token: c.value, Cookie: c.cookie, Transfer: s.transferOf(c),
+	}
+	if s.extension.expiry != 0 {
+		m.Expiry = time.Unix(0, s.extension.expiry)
+	}
+	return s.proxy.Port.Send(context.Background(), m)
+}
+
+func (s *session) cancel(c *call, to netip.AddrPort) error {
+	if c.traits&atomicOp == 0 {
+		return s.proxy.Port.Cancel(to)
+	}
+	if withdraw := s.atomics[c.value]; withdraw != nil {
+		withdraw()
+	}
+	return nil
+}
+
 func (s *session) set(option endpoint.Option, value int64) error {
 	switch port := s.proxy.Port; option {
 	case endpoint.Owner:
@@ -141,6 +175,7 @@ func (s *session) transferOf(c *call) *endpoint.Transfer {
 
 func (s *session) nextNotification(answer *reply) error {
 	n, err := s.proxy.NextNotification()
+	delete(s.atomics, n.Token)
 	e := entryOf(n)
 	answer.value, answer.peer, answer.status, answer.kind = e.value, e.to, e.status, e.kind
 	return err
@@ -148,12 +183,15 @@ func (s *session) nextNotification(answer *reply) error {
 
 // listNotifications fails with ErrEmpty once it has listed the last.
 func (s *session) listNotifications(answer *reply) error {
-	for i := range answer.entries {
+	for entries := answer.entries[:0]; len(entries)+2 <= cap(entries); answer.listed = uint16(len(entries)) {
 		n, err := s.proxy.NextNotification()
 		if err != nil {
 			return err
 		}
-		answer.entries[i], answer.listed = entryOf(n), uint16(i+1)
+		if delete(s.atomics, n.Token); n.Value != 0 {
+			entries = append(entries, entry{value: n.Value, kind: noticeValue})
+		}
+		entries = append(entries, entryOf(n))
 	}
 	return nil
 }

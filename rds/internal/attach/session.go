@@ -49,9 +49,12 @@ type session struct {
 	in     consumer
 	batch  []endpoint.Outgoing
 	arenas arenas
+	// atomics withdraws, by token, those whose end the client has not fetched.
+	atomics map[uint64]func()
 	// These are reused from call to call.
-	transfer endpoint.Transfer
-	buffers  [][]byte
+	extension extension
+	transfer  endpoint.Transfer
+	buffers   [][]byte
 }
 
 // runSession serves a port until it is closed, and returns why unless the client
@@ -60,7 +63,7 @@ func runSession(server *Server, conn *net.UnixConn, bell bell, port *engine.Port
 	alive, hangUp := context.WithCancel(server.stopped)
 	s := &session{
 		server: server, conn: conn, zone: port.Addr().Addr().Zone(), alive: alive,
-		vacate: sync.OnceFunc(server.vacate), descriptors: make(chan int, 1),
+		vacate: sync.OnceFunc(server.vacate), descriptors: make(chan int, 1), atomics: map[uint64]func(){},
 	}
 	s.bell, s.rung = bell, make(chan struct{}, 1)
 	go func() { defer close(s.descriptors); defer hangUp(); s.listen() }()

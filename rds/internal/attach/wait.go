@@ -2,14 +2,14 @@ package attach
 
 import (
 	"context"
-	"net"
-	"os"
 	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/gords/gords/rds/internal/deadline"
+	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/pace"
 )
 
@@ -50,44 +50,6 @@ func (s *sleepers) wake() {
 	}
 }
 
-type deadline struct {
-	passed atomic.Bool
-
-	mu    sync.Mutex
-	at    time.Time
-	timer *time.Timer
-}
-
-func (d *deadline) set(t time.Time, p *Port) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.at = t
-	d.update(p)
-}
-
-// update is called with mu. A timer that was due for an earlier time only sets itself anew.
-func (d *deadline) update(p *Port) {
-	left := time.Until(d.at)
-	d.passed.Store(!d.at.IsZero() && left <= 0)
-	switch {
-	case left <= 0:
-		if d.timer != nil {
-			d.timer.Stop()
-		}
-		if !d.at.IsZero() {
-			p.interrupt()
-		}
-	case d.timer != nil:
-		d.timer.Reset(left)
-	default:
-		d.timer = time.AfterFunc(left, func() {
-			d.mu.Lock()
-			defer d.mu.Unlock()
-			d.update(p)
-		})
-	}
-}
-
 // interrupt has every call that waits look whether it may go on.
 func (p *Port) interrupt() {
 	p.sleepers.wake()
@@ -116,6 +78,7 @@ func (t turn) take(a *attachment, w patience) error {
 			return nil
 		case <-wake:
 		case <-w.ctx.Done():
+		case <-w.expired():
 		}
 	}
 }
@@ -125,13 +88,21 @@ func (t turn) give() { <-t }
 // patience is what may end a wait.
 type patience struct {
 	ctx      context.Context
-	deadline *deadline // may be nil
+	deadline *deadline.Deadline
+	expiry   time.Time // of the datagram that waits, if it has one
 	// These go on waiting when the port is closed, and when the attachment is down.
 	ignoresClose, ignoresDown bool
 }
 
 func (w patience) pastClose() patience { w.ignoresClose = true; return w }
 func (w patience) pastDown() patience  { w.ignoresDown = true; return w }
+
+func (w patience) expired() <-chan time.Time {
+	if w.expiry.IsZero() {
+		return nil
+	}
+	return time.After(time.Until(w.expiry))
+}
 
 func (p *Port) reading(ctx context.Context) patience {
 	return patience{ctx: ctx, deadline: &p.readDeadline}
@@ -141,24 +112,26 @@ func (p *Port) writing(ctx context.Context) patience {
 	return patience{ctx: ctx, deadline: &p.writeDeadline}
 }
 
-func untilClose() patience { return patience{ctx: context.Background()} }
+var noDeadline deadline.Deadline
+
+func until(ctx context.Context) patience { return patience{ctx: ctx, deadline: &noDeadline} }
+
+func untilClose() patience { return until(context.Background()) }
 
 func forever() patience { return untilClose().pastClose().pastDown() }
 
 func briefly(d time.Duration) (patience, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(context.Background(), d)
-	return patience{ctx: ctx}, cancel
+	return until(ctx), cancel
 }
 
 // interrupted returns why the caller cannot go on, if it cannot.
 func (p *Port) interrupted(w patience) error {
-	switch {
-	case !w.ignoresClose && p.closed.Load():
-		return net.ErrClosed
-	case w.deadline != nil && w.deadline.passed.Load():
-		return os.ErrDeadlineExceeded
+	err := w.deadline.Err(w.ctx, !w.ignoresClose && p.closed.Load())
+	if err == nil && !w.expiry.IsZero() && time.Until(w.expiry) <= 0 {
+		return endpoint.ErrExpired
 	}
-	return w.ctx.Err()
+	return err
 }
 
 // stopped is interrupted for those who need the node.
@@ -196,6 +169,7 @@ func (a *attachment) await(w patience, what uint32, ready func() bool) error {
 		select {
 		case <-wake:
 		case <-w.ctx.Done():
+		case <-w.expired():
 		}
 	}
 }

@@ -200,8 +200,9 @@ const (
 	Dropped     // the RDMA operation was cut off
 	Unsupported // the peer cannot do RDMA on this link
 	Expired
-	Unreachable // given up, because too much waited for peers that are down
-	Outdated    // the peer knows no atomics or large operations
+	Unreachable   // given up, because too much waited for peers that are down
+	Outdated      // the peer knows no atomics or large operations
+	NodeRestarted // it was with the node of an attached port when that ended
 )
 
 // Failure counts datagrams to one destination that shared a fate. Where too

@@ -20,7 +20,3 @@ func AddFailures(report []Failure, failures ...Failure) []Failure {
 	}
 	return report
 }
-
-// NodeRestarted is the fate of what an attached port had with its node when that
-// ended. No node reports it, so it stands apart from their values.
-const NodeRestarted Status = 128

@@ -113,9 +113,11 @@ func (x *Proxy) sendOne(m *endpoint.Outgoing, held *heldFlows) {
 }
 
 // StartAtomic queues an operation, which ends in a notification with the token.
-func (x *Proxy) StartAtomic(a endpoint.Atomic, token uint64) error {
-	_, err := x.Port.startAtomic(context.Background(), &endpoint.Outgoing{To: a.To, Flags: endpoint.Notify, Token: token}, a, new(sendq.Result))
-	return err
+// Withdrawing it after that does nothing.
+func (x *Proxy) StartAtomic(a endpoint.Atomic, token uint64) (withdraw func(), err error) {
+	result := new(sendq.Result)
+	f, err := x.Port.startAtomic(context.Background(), &endpoint.Outgoing{To: a.To, Flags: endpoint.Notify, Token: token}, a, result)
+	return func() { f.Withdraw(endpoint.Canceled, result) }, err
 }
 
 // Set is [Port.Set], and tells the owner what follows from it.
