@@ -112,6 +112,19 @@ func (e *end) inject(f fault) {
 	p.changed.Broadcast()
 }
 
+// injectOne sets the fault of one of those links.
+func (e *end) injectOne(f fault) {
+	p := e.relay
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for pipe := range p.pipes {
+		if pipe.end == e && !pipe.closed {
+			pipe.fault, pipe.struck = f, false
+			return
+		}
+	}
+}
+
 // injectAlways sets the fault of later links too.
 func (e *end) injectAlways(f fault) {
 	e.relay.mu.Lock()

@@ -1,7 +1,7 @@
 // Package path is one sequence space to a peer: the send queue, the receiver's
 // filter, and the link that carries them at the moment.
 //
-// A datagram goes out through [Flow.Send] (flow.go), the queue, and [Path.Write]
+// A datagram goes out through [Flow.Send] (send.go), the queue, and [Path.Write]
 // (write.go). It comes in through [Path.Read] (read.go) and receive.go to its inbox.
 //
 // Path.mu guards a path, its link and its flows. Exported methods take it, and
