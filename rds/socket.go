@@ -134,8 +134,8 @@ func (s *Socket) SetLinger(d time.Duration) error { return s.set(endpoint.Linger
 
 // SetReadBuffer sets how many unread bytes make the port congested, which holds
 // back its senders. The default is 4 MiB. A datagram counts as its payload plus
-// 48 bytes. Datagrams already on their way are still queued, up to a hard limit
-// of twice the setting plus 2 MiB.
+// 48 bytes. Datagrams already on their way are still queued, up to the hard limit
+// that docs/reliability.md gives.
 func (s *Socket) SetReadBuffer(bytes int) error { return s.set(endpoint.ReadBuffer, int64(bytes)) }
 
 // SetWriteBuffer sets how many bytes may await acknowledgement, and so the

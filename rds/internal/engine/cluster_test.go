@@ -63,48 +63,33 @@ func TestDeadDestinationsLeaveRoomForLiveOnesInBoundedMemory(t *testing.T) {
 
 func TestIncastCrossesTheWireOnceAndInFairShares(t *testing.T) {
 	t.Parallel()
-	const senders, size, rounds = 8, 64 << 10, 60
-	nodes := startSockets(t, 1+senders, enginetest.Config{})
-	reader, buf := nodes[0], make([]byte, size)
-	reader.set(endpoint.ReadBuffer, 4*size)
-	ctx, stop := context.WithCancel(patient(t))
-	defer stop()
-	for _, s := range nodes[1:] {
-		greet(s, reader)
-		s.set(endpoint.Linger, 0)
+	const senders, size, each, rounds = 8, 64 << 10, 300, 20
+	addrs := testnet.Addrs(t, 1+senders)
+	var all []*socket
+	for _, addr := range addrs[1:] {
+		s := startSocket(t, enginetest.Config{Addr: addr})
+		s.set(endpoint.WriteBuffer, 4*each*size)
+		for range each {
+			s.send(netip.AddrPortFrom(addrs[0], 4000), payload(0, size))
+		}
+		all = append(all, s)
 	}
-	for _, s := range nodes[1:] {
-		background(t, func(context.Context) error {
-			for s.Send(ctx, datagram(reader.Addr(), payload(0, size))) == nil {
-			}
-			return nil
-		})
-	}
+	reader := startSocket(t, enginetest.Config{Addr: addrs[0]})
 	read := func(count int) map[netip.AddrPort]int {
 		shares := map[netip.AddrPort]int{}
 		for range count {
-			r, err := reader.Recv(ctx, endpoint.Payload{Data: buf}, 0)
+			// The reader is slow, so the senders are back in line when it goes on.
+			testnet.WaitFor(t, "the senders to ask for room", func() bool { return reader.host.State(false).Sockets[0].WaitingSenders == senders })
+			r, err := reader.Recv(patient(t), endpoint.Payload{}, 0)
 			must(t, err)
 			shares[r.From]++
 		}
 		return shares
 	}
-	testnet.WaitFor(t, "all senders to ask for room", func() bool { return reader.host.State(false).Sockets[0].WaitingSenders == senders })
-	read(64) // what came before the first grant
-	deferred := reader.host.counter("recv_deferred")
-	shares := map[netip.AddrPort]int{}
-	for range rounds {
-		// The reader is slow, so the senders are back in line when it goes on.
-		testnet.WaitFor(t, "the senders to wait", func() bool {
-			s := reader.host.State(false).Sockets[0]
-			return s.WaitingSenders >= senders-2 || s.Unread > 4*size
-		})
-		for from, n := range read(senders) {
-			shares[from] += n
-		}
-	}
+	read(200) // all that came before the first grant
+	deferred, shares := reader.host.counter("recv_deferred"), read(rounds*senders)
 	reader.host.wantCounter("recv_deferred", deferred)
-	for _, s := range nodes[1:] {
+	for _, s := range all {
 		if shares[s.Addr()] < rounds/2 {
 			t.Errorf("%v got %d of %d datagrams through", s.Addr(), shares[s.Addr()], rounds*senders)
 		}

@@ -255,3 +255,12 @@ func TestAPeerThatBreaksTheProtocolLosesItsLink(t *testing.T) {
 	}
 	s.expectNothing()
 }
+
+func TestAKernelsDatagramMayBeAPageOverTheLimit(t *testing.T) {
+	t.Parallel()
+	k, s := newScript(t, withoutFallback)
+	k.dial()
+	must(t, k.write(k.next(), payload(1, wire.MaxPayload+4096)))
+	s.expect(k.addr, payload(1, wire.MaxPayload+4096))
+	s.host.wantCounter("conn_drop_protocol", 0)
+}

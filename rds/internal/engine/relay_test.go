@@ -62,6 +62,7 @@ type pipe struct {
 	fault    fault
 	struck   bool // bytes have met the fault
 	closed   bool
+	offered  int // bytes, roughly
 }
 
 func newRelay(t *testing.T) *relay {
@@ -112,13 +113,13 @@ func (e *end) inject(f fault) {
 	p.changed.Broadcast()
 }
 
-// injectOne sets the fault of one of those links.
+// injectOne sets the fault of one link that has carried much.
 func (e *end) injectOne(f fault) {
 	p := e.relay
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for pipe := range p.pipes {
-		if pipe.end == e && !pipe.closed {
+		if pipe.end == e && pipe.offered > mebibyte {
 			pipe.fault, pipe.struck = f, false
 			return
 		}
@@ -227,6 +228,7 @@ func (s *pipe) next(size int) (int, action) {
 	p, f := s.end.relay, &s.fault
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	s.offered += size
 	for !s.closed {
 		if f.chunk > 0 {
 			size = min(size, f.chunk)

@@ -52,7 +52,7 @@ func (s *Shard) block(ctx context.Context, w *waiter) {
 func (s *Shard) becomeWatcher(w *waiter) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.watcher == nil && !s.attended() {
+	if s.watcher == nil && !s.isServed() {
 		s.watcher = w
 	}
 	return s.watcher == w
@@ -127,7 +127,7 @@ func (s *Shard) Poll(q *WaitQueue, version uint32) {
 func (s *Shard) readInPassing() {
 	const maxSteps = 4
 	s.mu.Lock()
-	free := s.group.parked.Load() == 0 && !s.attended()
+	free := s.group.parked.Load() == 0 && !s.isServed()
 	if free {
 		s.arm(false)
 	}

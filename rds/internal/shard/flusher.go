@@ -27,7 +27,7 @@ var flushersWaking atomic.Int32
 
 // startFlusher wakes it if there is work that nobody else is about to do.
 func (s *Shard) startFlusher() {
-	if s.dirty.Len() > 0 && !s.flusherAwake && !s.attended() {
+	if s.dirty.Len() > 0 && !s.flusherAwake && !s.isServed() {
 		s.flusherAwake = true
 		flushersWaking.Add(1)
 		kick(s.flusherKick)

@@ -94,8 +94,8 @@ func (s *Shard) unregister(t *Task) {
 	}
 }
 
-// attended reports whether a goroutine is at work that will call handOver later.
-func (s *Shard) attended() bool { return s.spinning || s.polling || s.closed }
+// isServed reports whether a goroutine is at work that will call handOver later.
+func (s *Shard) isServed() bool { return s.spinning || s.polling || s.closed }
 
 func (s *Shard) hasReady() bool { return s.ready.Len()+s.again.Len() > 0 }
 
@@ -191,7 +191,7 @@ func (s *Shard) handOver() {
 	defer s.mu.Unlock()
 	s.startFlusher()
 	switch {
-	case s.attended():
+	case s.isServed():
 	case s.group.parked.Load() > 0:
 		s.startWatcher()
 	default:
@@ -211,11 +211,11 @@ func (s *Shard) startWatcher() {
 }
 
 // watch is the watcher's work: it reads the links, and sleeps in the poller, until
-// done reports true or another goroutine attends to them.
+// done reports true or another goroutine serves them.
 func (s *Shard) watch(done func(stepped bool) bool) {
 	for stepped, roused := false, false; !done(stepped); {
 		s.mu.Lock()
-		if s.attended() {
+		if s.isServed() {
 			s.mu.Unlock()
 			break
 		}
@@ -273,7 +273,7 @@ func (s *Shard) runTimer() {
 		s.mu.Lock()
 		closed, s.timing = s.closed, false
 		switch {
-		case s.attended():
+		case s.isServed():
 		case s.steps != s.stepsSeen && (!s.asleep.Load() || !s.armed || s.hasReady()):
 			s.startTimer()
 		default:

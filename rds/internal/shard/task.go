@@ -89,7 +89,7 @@ func (t *Task) MarkReady() {
 	if !t.listed.Swap(true) {
 		*s.again.Push() = t
 	}
-	if !s.attended() {
+	if !s.isServed() {
 		s.startWatcher()
 	}
 }

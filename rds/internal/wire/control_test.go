@@ -21,6 +21,15 @@ var controlBytes = map[Control]string{
 
 	{Op: OpWrite, Code: Silent, Seq: 5, Port: 4000, Value: 0x0a0b0c0d, Offset: 0x010203, Length: MaxPayload}: "0000000000000005 0000000000000000 00100000 0000 0fa0 0100000000000000 e4 01 010203 100000 000000000a0b0c0d",
 	{Op: OpRead, Seq: 5, Port: 4000, Value: 0x0a0b0c0d, Offset: 0x010203, Length: 8192}:                      "0000000000000005 0000000000000000 00000000 0000 0fa0 0100000000000000 e5 00 010203 002000 000000000a0b0c0d",
+
+	{Op: OpWritePiece, Code: Silent, Seq: 5, Port: 4000, Value: 9, Offset: 0x01020304, End: 0x05060708, Length: 8192}: "0000000000000005 0000000000000000 00002001 0708 0fa0 0100000000000000 e8 81 01020304 0506 0000000000000009",
+	{Op: OpReadPiece, Seq: 5, Port: 4000, Value: 9, Offset: 0x01020304, End: 0x05060708, Length: OperandsLen}:         "0000000000000005 0000000000000000 00000018 0708 0fa0 0100000000000000 e9 00 01020304 0506 0000000000000009",
+
+	{Op: OpFragment, Value: MaxPayload, Offset: 0x020000, Length: 0x010000}: "0000000000000000 0000000000000000 00010000 0000 0000 0100000000000000 ea 00 020000 010000 0000000000100000",
+	{Op: OpRequest, Port: 4000, Value: 4001, Length: 100}:                   "0000000000000000 0000000000000000 00000000 0000 0fa0 0100000000000000 eb 00 000000 000064 0000000000000fa1",
+	{Op: OpGrant, Code: Unlimited, Port: 4000, Value: 4001}:                 "0000000000000000 0000000000000000 00000000 0000 0fa0 0100000000000000 ec 01 000000 000000 0000000000000fa1",
+	{Op: OpAtomic, Code: Swap, Seq: 5, Port: 4000, Value: 9}:                "0000000000000005 0000000000000000 00000018 0000 0fa0 0100000000000000 ed 01 000000 000000 0000000000000009",
+	{Op: OpResult, Seq: 5, Value: 9}:                                        "0000000000000005 0000000000000000 00000000 0000 0000 0100000000000000 ee 00 000000 000000 0000000000000009",
 }
 
 func TestControlFramesKeepTheirBytes(t *testing.T) {
@@ -56,6 +65,9 @@ func FuzzControl(f *testing.F) {
 		h.Parse(raw[:])
 		c := ParseControl(&h)
 		again := c.Header()
+		if c.Op.isPiece() && (again.Len != h.Len || c.Padding() != int(h.Ext[1]/padded)) {
+			return // a link refuses a piece whose length is at odds with its kind
+		}
 		if ParseControl(&again) != c || again.Ext != h.Ext {
 			t.Errorf("%+v came back as %+v", c, ParseControl(&again))
 		}
