@@ -7,7 +7,7 @@
 //
 //   - The first server keeps the even blocks. For an odd one it passes the key
 //     on to a second server, which deals with the client directly.
-//   - When a reply is late, the client revokes the key and asks again.
+//   - A client that tires of waiting revokes its key.
 //   - The late operation then fails, and cannot touch the buffer.
 package main
 
@@ -27,7 +27,7 @@ import (
 
 const (
 	blocks = 4
-	// slowBlock's first request sits in its server until the client has given up.
+	// slowBlock's first fetch sits in its server until the client has given up.
 	slowBlock = 3
 )
 
@@ -61,14 +61,14 @@ func run(ctx context.Context, hosts [3]string, timeout time.Duration, out io.Wri
 	} {
 		servers.Go(func() { stop(s.serve(ctx)) })
 	}
-	c := &client{socket: sockets[0], server: sockets[1].Addr(), timeout: timeout, log: logger}
-	if err := storeAndFetch(ctx, c); err != nil {
+	c := &client{socket: sockets[0], server: sockets[1].Addr(), log: logger}
+	if err := storeAndFetch(ctx, c, timeout); err != nil {
 		return errors.Join(err, context.Cause(ctx))
 	}
 	return nil
 }
 
-func storeAndFetch(ctx context.Context, c *client) error {
+func storeAndFetch(ctx context.Context, c *client, timeout time.Duration) error {
 	buf, err := rds.Alloc(blockSize)
 	if err != nil {
 		return err
@@ -81,6 +81,13 @@ func storeAndFetch(ctx context.Context, c *client) error {
 		if _, err := c.do(ctx, opStore, block, buf); err != nil {
 			return err
 		}
+	}
+	impatient, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	if _, err := c.do(impatient, opFetch, slowBlock, buf); errors.Is(err, context.DeadlineExceeded) {
+		c.log.Printf("client: no reply for block %d; revoked the key", slowBlock)
+	} else if err != nil {
+		return err
 	}
 	for block := range uint32(blocks) {
 		from, err := c.do(ctx, opFetch, block, buf)

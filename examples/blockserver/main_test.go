@@ -1,8 +1,10 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -14,7 +16,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func TestBlocksSurviveForwardingAndARevokedKey(t *testing.T) {
+func TestBlocksSurviveForwardingResetsAndARevokedKey(t *testing.T) {
 	hosts := testnet.Addrs(t, 3)
 	// The client's node outlives the run, to show its pool.
 	node, err := rds.NewNode(hosts[0].String(), nil)
@@ -23,8 +25,19 @@ func TestBlocksSurviveForwardingAndARevokedKey(t *testing.T) {
 	}
 	defer node.Close()
 
+	var resetting sync.WaitGroup
+	defer resetting.Wait()
+	ctx, stop := context.WithTimeout(t.Context(), testnet.Patience)
+	defer stop()
+	resetting.Go(func() {
+		for i := 0; ctx.Err() == nil; i++ {
+			_ = node.Reset(hosts[1+i%2], 0) // the link may be down already
+			time.Sleep(3 * time.Millisecond)
+		}
+	})
+
 	var out strings.Builder
-	if err := run(t.Context(), [3]string{hosts[0].String(), hosts[1].String(), hosts[2].String()}, time.Second, &out); err != nil {
+	if err := run(ctx, [3]string{hosts[0].String(), hosts[1].String(), hosts[2].String()}, time.Second, &out); err != nil {
 		t.Fatalf("%v\n%s", err, &out)
 	}
 	want := []string{"no reply for block 3; revoked the key", "too late for block 3"}
@@ -35,6 +48,9 @@ func TestBlocksSurviveForwardingAndARevokedKey(t *testing.T) {
 		if !strings.Contains(out.String(), line) {
 			t.Errorf("%q is missing from:\n%s", line, &out)
 		}
+	}
+	if node.State(rds.StateQuery{}).Counters["conn_reset"] == 0 {
+		t.Error("no link was reset")
 	}
 	if peak := node.State(rds.StateQuery{}).Pools[0].Peak; peak != 1 {
 		t.Errorf("%d keys were alive at once; each must be spent or revoked before the next", peak)

@@ -18,7 +18,7 @@ const (
 
 // request is the payload of a request, and comes back as that of its reply.
 type request struct {
-	// ID tells the attempts of a client apart.
+	// ID tells the requests of a client apart.
 	ID    uint64
 	Op    uint8
 	Block uint32

@@ -30,7 +30,7 @@ func (s *server) serve(ctx context.Context) error {
 			s.log.Printf("server: there is no block %d", r.Block)
 		case r.Block%2 == 1 && s.oddBlocks.IP.IsValid():
 			err = s.socket.SendMsg(ctx, &rds.Message{Addr: s.oddBlocks, Data: r.encode()})
-		case r.Block == slowBlock && !s.slowed:
+		case r.Op == opFetch && r.Block == slowBlock && !s.slowed:
 			s.delayed, s.slowed = []request{r}, true
 		default:
 			for _, r := range append(s.delayed, r) {
@@ -63,7 +63,7 @@ func (s *server) transfer(ctx context.Context, r request) error {
 	case errors.Is(done.Err, rds.ErrRemoteAccess):
 		s.log.Printf("server: too late for block %d; its key is revoked", r.Block)
 	case done.Err != nil:
-		s.log.Printf("server: block %d: %v", r.Block, done.Err) // the client will ask again
+		s.log.Printf("server: block %d: %v", r.Block, done.Err) // the client has gone
 	case r.Op == opStore:
 		copy(s.stored[r.Block][:], op.Local[0])
 	}
