@@ -5,10 +5,11 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
+	"time"
 )
 
 const (
-	stampLen = 16
+	stampLen = 24 // with the time of sending
 	maxSize  = 256 << 10
 )
 
@@ -20,7 +21,7 @@ var filler = func() []byte {
 }()
 
 // stamp is a datagram's place: the life of its sender, and its number among
-// those from that life to the destination. It decides the whole content.
+// those from that life to the destination. It decides the content but for the time.
 type stamp struct{ Life, Number uint64 }
 
 func (s stamp) body() []byte {
@@ -33,7 +34,14 @@ func (s stamp) body() []byte {
 }
 
 func (s stamp) append(buf []byte) []byte {
-	return append(binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(buf, s.Life), s.Number), s.body()...)
+	for _, field := range []uint64{s.Life, s.Number, uint64(time.Now().UnixNano())} {
+		buf = binary.BigEndian.AppendUint64(buf, field)
+	}
+	return append(buf, s.body()...)
+}
+
+func age(datagram []byte) time.Duration {
+	return time.Since(time.Unix(0, int64(binary.BigEndian.Uint64(datagram[16:]))))
 }
 
 func parse(datagram []byte) (stamp, error) {

@@ -10,12 +10,17 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/gords/gords/rds"
 )
 
-const port = 4000
+const (
+	port = 4000
+	// A member that does not read has the narrow buffer, which a modest load fills.
+	wideBuffer, narrowBuffer = 4 << 20, 2 << 10
+)
 
 // member is one node of a worker. It ends the process at the first violation.
 type member struct {
@@ -27,7 +32,11 @@ type member struct {
 	sent   map[netip.Addr]stamp // the next for each destination
 	buf    []byte
 
+	// reading is held while the member does not read.
+	reading sync.Mutex
+
 	mu       sync.Mutex
+	delays   []time.Duration      // of what came from lasting members
 	received map[netip.Addr]stamp // the next from each source
 }
 
@@ -56,18 +65,30 @@ func (m *member) receive() {
 	for buf := make([]byte, maxSize); ; {
 		message := rds.Message{Data: buf}
 		check(m.socket.RecvMsg(context.Background(), &message))
+		m.reading.Lock()
 		got, err := parse(buf[:message.N])
 		if err == nil {
-			err = m.record(message.Addr.IP, got)
+			err = m.record(message.Addr.IP, got, age(buf))
 		}
+		m.reading.Unlock()
 		if err != nil {
 			log.Fatalf("%v in life %d, from %v: %v", m.node.IP(), m.plan.Life, message.Addr, err)
 		}
 	}
 }
 
+func (m *member) setReading(on bool) {
+	if on {
+		check(m.socket.SetReadBuffer(wideBuffer))
+		m.reading.Unlock()
+	} else {
+		m.reading.Lock()
+		check(m.socket.SetReadBuffer(narrowBuffer))
+	}
+}
+
 // record holds the promise: once and in order while both nodes live.
-func (m *member) record(from netip.Addr, got stamp) error {
+func (m *member) record(from netip.Addr, got stamp, delay time.Duration) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	want, heard := m.received[from]
@@ -81,7 +102,17 @@ func (m *member) record(from netip.Addr, got stamp) error {
 		return fmt.Errorf("got %+v, want %+v", got, want)
 	}
 	m.received[from] = stamp{got.Life, got.Number + 1}
+	if m.plan.Outages && !m.plan.isMortal(from) && !m.plan.isMortal(m.node.IP()) {
+		m.delays = append(m.delays, delay)
+	}
 	return nil
+}
+
+func (m *member) takeDelays() (delays []time.Duration) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delays, m.delays = m.delays, nil
+	return delays
 }
 
 func (m *member) tally() map[netip.Addr]stamp {
@@ -90,10 +121,14 @@ func (m *member) tally() map[netip.Addr]stamp {
 	return maps.Clone(m.received)
 }
 
-func (m *member) send(to netip.Addr) {
+func (m *member) send(to netip.Addr, flags rds.Flags) {
 	next := stamp{m.plan.Life, m.sent[to].Number}
 	m.buf = next.append(m.buf[:0])
-	check(m.socket.SendMsg(context.Background(), &rds.Message{Addr: rds.Addr{IP: to, Port: port}, Data: m.buf}))
+	err := m.socket.SendMsg(context.Background(), &rds.Message{Addr: rds.Addr{IP: to, Port: port}, Data: m.buf, Flags: flags})
+	if errors.Is(err, syscall.ENOBUFS) || errors.Is(err, syscall.EAGAIN) {
+		return
+	}
+	check(err)
 	next.Number++
 	m.sent[to] = next
 }
@@ -103,7 +138,7 @@ func (m *member) send(to netip.Addr) {
 func (m *member) reachAll() {
 	for failed := true; failed; {
 		for _, peer := range m.peers {
-			m.send(peer)
+			m.send(peer, 0)
 		}
 		err := m.socket.Flush(context.Background())
 		failed = err != nil
@@ -117,7 +152,7 @@ func (m *member) excuse(err error) {
 	case nil:
 	case *rds.DeliveryError:
 		restart := errors.Is(cause, rds.ErrPeerRestarted) || errors.Is(cause, rds.ErrRefused)
-		if !restart || cause.Addr.IP.IsValid() && !slices.Contains(m.plan.Mortal, cause.Addr.IP) {
+		if !restart || cause.Addr.IP.IsValid() && !m.plan.isMortal(cause.Addr.IP) {
 			check(err)
 		}
 	case interface{ Unwrap() []error }:
@@ -132,21 +167,29 @@ func (m *member) excuse(err error) {
 }
 
 // load sends bursts to random peers, and now and then resets the link under one.
-func (m *member) load(ctx context.Context) {
+// Among outages it resets none, and like any server does not wait for a peer that
+// may be out. It does wait for the others, which then shows in their delays.
+func (m *member) load(stop <-chan struct{}) {
 	const burst, burstsPerReset = 10, 20
-	ticker := time.NewTicker(time.Second * burst * time.Duration(len(m.plan.All)) / time.Duration(m.plan.Rate))
+	period := time.Second * burst * time.Duration(len(m.plan.All)) / time.Duration(m.plan.Rate)
+	time.Sleep(time.Duration(m.random.Int64N(int64(period)))) // or all would send at once
+	ticker := time.NewTicker(period)
 	defer ticker.Stop()
 	for {
 		select {
-		case <-ctx.Done():
+		case <-stop:
 			return
 		case <-ticker.C:
 		}
 		peer := m.peers[m.random.IntN(len(m.peers))]
-		for range burst {
-			m.send(peer)
+		var flags rds.Flags
+		if m.plan.Outages && m.plan.isMortal(peer) {
+			flags = rds.DontWait
 		}
-		if m.random.IntN(burstsPerReset) == 0 {
+		for range burst {
+			m.send(peer, flags)
+		}
+		if !m.plan.Outages && m.random.IntN(burstsPerReset) == 0 {
 			_ = m.node.Reset(peer, 0) // the link may be down already
 		}
 	}

@@ -80,6 +80,12 @@ func (w *worker) kill() {
 	}
 }
 
+func (w *worker) revive(life uint64) {
+	w.plan.Life = life
+	w.start()
+	command(startLoad, w)
+}
+
 func (w *worker) await() (r report) {
 	w.t.Helper()
 	process := w.cmd.Process
@@ -101,17 +107,18 @@ func command(next order, group ...*worker) (reports []report) {
 	return reports
 }
 
-func TestAllToAllThroughResetsAndKills(t *testing.T) {
+// startWorkers returns when all nodes have reached each other.
+func startWorkers(t *testing.T, random *rand.Rand, outages bool) (group, mortal, lasting []*worker) {
 	if *nodes < workers || *rate < 1 {
 		t.Fatalf("give at least %d nodes and a positive rate", workers)
 	}
-	all, random := testnet.Addrs(t, *nodes), testnet.Rand(t)
+	all, mortalAddrs := testnet.Addrs(t, *nodes), []netip.Addr{}
 	// The addresses are dealt out in turn, so that the lower and the higher end of a link both die.
-	group, mortalAddrs := make([]*worker, workers), []netip.Addr{}
+	group = make([]*worker, workers)
 	for i := range group {
-		group[i] = &worker{t: t, plan: plan{All: all, Seed: random.Uint64(), Rate: *rate}}
+		group[i] = &worker{t: t, plan: plan{All: all, Seed: random.Uint64(), Rate: *rate, Outages: outages}}
 	}
-	mortal, lasting := group[:workers/2], group[workers/2:]
+	mortal, lasting = group[:workers/2], group[workers/2:]
 	for i, ip := range all {
 		if group[i%workers].plan.Own = append(group[i%workers].plan.Own, ip); i%workers < len(mortal) {
 			mortalAddrs = append(mortalAddrs, ip)
@@ -125,7 +132,12 @@ func TestAllToAllThroughResetsAndKills(t *testing.T) {
 	start := time.Now()
 	command(reachAll, group...)
 	t.Logf("%d nodes reached each other in %v; half of them use %+v", len(all), time.Since(start), sum(command(measure, lasting...)))
+	return group, mortal, lasting
+}
 
+func TestAllToAllThroughResetsAndKills(t *testing.T) {
+	random := testnet.Rand(t)
+	group, mortal, lasting := startWorkers(t, random, false)
 	if *duration > 0 {
 		command(startLoad, group...)
 		history := killAndMeasure(t, random, mortal, lasting)
@@ -144,9 +156,7 @@ func killAndMeasure(t *testing.T, random *rand.Rand, mortal, lasting []*worker) 
 			victim := mortal[random.IntN(len(mortal))]
 			victim.kill()
 			life++
-			victim.plan.Life = life
-			victim.start()
-			command(startLoad, victim)
+			victim.revive(life)
 		} else {
 			history = append(history, sum(command(measure, lasting...)))
 			t.Logf("after %v and %d kills: %+v", time.Since(start).Round(time.Second), life, history[len(history)-1])
@@ -187,7 +197,8 @@ func checkFlat(t *testing.T, history []usage) {
 	}
 }
 
-func checkAllArrived(t *testing.T, group []*worker) {
+// checkAllArrived returns some counters of all nodes together.
+func checkAllArrived(t *testing.T, group []*worker) map[string]uint64 {
 	var reports []report
 	testnet.WaitFor(t, "each node to have read the last datagram of each other", func() bool {
 		reports = command(tally, group...)
@@ -208,7 +219,10 @@ func checkAllArrived(t *testing.T, group []*worker) {
 		return matched == *nodes*(*nodes-1)
 	})
 	total := map[string]uint64{}
-	for _, name := range []string{"recv_delivered", "conn_reset", "conn_timed_out", "conn_peer_restarted", "send_retransmitted", "recv_drop_old_seq"} {
+	for _, name := range []string{
+		"recv_delivered", "conn_reset", "conn_timed_out", "conn_peer_restarted", "send_retransmitted", "recv_drop_old_seq",
+		"peer_down", "cong_send_error",
+	} {
 		for _, r := range reports {
 			total[name] += r.Counters[name]
 		}
@@ -217,4 +231,5 @@ func checkAllArrived(t *testing.T, group []*worker) {
 	if *duration > 0 && (total["conn_reset"] == 0 || total["conn_peer_restarted"] == 0) {
 		t.Error("the faults left no trace")
 	}
+	return total
 }

@@ -1,13 +1,14 @@
 package soak
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"net/netip"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/gords/gords/rds"
 )
@@ -22,22 +23,30 @@ type plan struct {
 	// that the first ones all have 0.
 	Life, Seed uint64
 	Rate       int
+	// Outages means that mortal nodes may be away for long.
+	Outages bool
 }
+
+func (p *plan) isMortal(ip netip.Addr) bool { return slices.Contains(p.Mortal, ip) }
 
 type order string
 
 const (
-	reachAll  order = "reach all"
-	startLoad order = "start load"
-	endLoad   order = "end load"
-	measure   order = "measure"
-	tally     order = "tally"
+	reachAll    order = "reach all"
+	startLoad   order = "start load"
+	endLoad     order = "end load"
+	stopReading order = "stop reading"
+	readAgain   order = "read again"
+	takeDelays  order = "take delays"
+	measure     order = "measure"
+	tally       order = "tally"
 )
 
 type usage struct{ Heap, Resident, Goroutines, Descriptors int }
 
 type report struct {
 	Usage    usage
+	Delays   []time.Duration
 	Counters map[string]uint64
 	// Sent and Received hold the next stamp, by own address and peer.
 	Sent, Received map[netip.Addr]map[netip.Addr]stamp
@@ -54,23 +63,31 @@ func work() {
 	check(out.Encode(report{}))
 
 	var tasks sync.WaitGroup
-	loading, stop := context.WithCancel(context.Background())
-	defer stop()
+	var stop chan struct{}
 	for next := order(""); in.Decode(&next) == nil; {
 		var r report
 		switch next {
 		case startLoad:
+			stop = make(chan struct{})
 			for _, m := range members {
-				tasks.Go(func() { m.load(loading) })
+				tasks.Go(func() { m.load(stop) })
 			}
 		case endLoad:
-			stop()
+			close(stop)
 			tasks.Wait()
 		case reachAll:
 			for _, m := range members {
 				tasks.Go(m.reachAll)
 			}
 			tasks.Wait()
+		case stopReading, readAgain:
+			for _, m := range members {
+				m.setReading(next == readAgain)
+			}
+		case takeDelays:
+			for _, m := range members {
+				r.Delays = append(r.Delays, m.takeDelays()...)
+			}
 		case measure:
 			r.Usage = measureUsage()
 		case tally:
