@@ -77,8 +77,12 @@ func (p *Peer) reviewKernelPaths() {
 }
 
 // followsAnsweredPath reports whether the kernel has taken streams for all paths
-// before the given one. It takes each for the lowest of its own that has none.
+// before the given one. It takes each for the lowest of its own that has none,
+// unless source ports name them, when only the first must be there.
 func (p *Peer) followsAnsweredPath(index uint8) bool {
+	if p.multipath.ByPort() {
+		return index == 0 || p.liveKernelPath(0) != nil
+	}
 	for before := range index {
 		m := p.liveKernelPath(before)
 		if m == nil || !m.status.Answered && p.env.Now()-p.metAt < decisionTime { // it may not answer pings
