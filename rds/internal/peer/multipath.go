@@ -107,11 +107,17 @@ func (p *Peer) endKernelTrial(c *connection) bool {
 	return true
 }
 
-func (p *Peer) kernelPause(d *dialer) time.Duration {
-	if m := p.kernelPath(d.connection.key.Index); m != nil && d.network.Streams && p.multipath.Count() > 1 && !p.multipath.ByPort() {
-		return max(pairingPause-(p.env.Now()-m.endedAt), 0)
+// kernelPause returns what is left of the pairingPause since any stream last broke.
+func (p *Peer) kernelPause(d *dialer) (pause time.Duration) {
+	if !d.network.Streams || p.multipath.Count() <= 1 || p.multipath.ByPort() {
+		return 0
 	}
-	return 0
+	for index := range uint8(wire.MaxPaths) {
+		if m := p.kernelPath(index); m != nil && m.status.Drops > 0 {
+			pause = max(pause, pairingPause-(p.env.Now()-m.endedAt))
+		}
+	}
+	return pause
 }
 
 // placeKernelStream returns the path of a stream from a peer that made no offer.

@@ -40,11 +40,15 @@ func TestKernelOverTCP(t *testing.T) {
 	}
 }
 
+func abortLinks(a, b *party) string {
+	return "ss --kill --tcp state established dst [" + a.addr.String() + "] or dst [" + b.addr.String() + "]"
+}
+
 // tcpResets holds our datagrams to the whole promise. The kernel forgets its
 // own once TCP has acknowledged them, so an abort may lose some.
 func tcpResets(t *testing.T, us, kernel *party) {
 	const rounds = 4
-	abort := "ss --kill --tcp state established dst [" + us.addr.String() + "] or dst [" + kernel.addr.String() + "]"
+	abort := abortLinks(us, kernel)
 	ours, theirs := underResets(t, us, kernel, rounds,
 		func() { order(t, us, "Reset", kernel.addr) },
 		func() { us.guest.shell(t, abort) },

@@ -32,7 +32,9 @@ type Stack struct {
 	Transport rds.Transport
 	TOS       uint8
 	Lazy      bool
-	LockedKiB int // if not 0, the party is unprivileged and may lock only this much
+	Paths     int
+	Crowd     bool // bind the ports of a crowd too
+	LockedKiB int  // if not 0, the party is unprivileged and may lock only this much
 }
 
 // Setup is the argument of [Party.Open].
@@ -71,7 +73,7 @@ func (p *Party) Open(setup Setup, _ *None) (err error) {
 		if err != nil {
 			return err
 		}
-		config := rds.Config{Transport: stack.Transport, LazyInvalidation: stack.Lazy, Logger: logger}
+		config := rds.Config{Transport: stack.Transport, Paths: stack.Paths, LazyInvalidation: stack.Lazy, Logger: logger}
 		if p.node, err = rds.NewNode(setup.Addr.String(), &config); err != nil {
 			return err
 		}
@@ -81,7 +83,10 @@ func (p *Party) Open(setup Setup, _ *None) (err error) {
 			return err
 		}
 	}
-	return nil
+	for port := uint16(crowdPort); port < crowdPort+crowdSize && setup.Stack.Crowd && err == nil; port++ {
+		p.sockets[port], err = bind(setup, port, narrowBuffer)
+	}
+	return err
 }
 
 // newBuffer has room to notice a datagram that is too long.

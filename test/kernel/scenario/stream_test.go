@@ -155,6 +155,7 @@ func (p *Party) Fill(s Stream, next *int) error {
 }
 
 // Collect starts to receive a stream, and checks each datagram's source and bytes.
+// A stream from port 0 is a crowd's, whose datagrams are listed by their source port.
 func (p *Party) Collect(s Stream, _ *None) error {
 	p.background(func() error {
 		port, buffer := s.To.Port(), newBuffer()
@@ -166,10 +167,14 @@ func (p *Party) Collect(s Stream, _ *None) error {
 			if len(d.data) >= numberLen {
 				number = int(binary.BigEndian.Uint32(d.data[4:]))
 			}
-			if want := p.content.datagram(buffer, s.Sizes, number); !sameAddr(d.from, s.From) || !bytes.Equal(d.data, want) {
-				return fmt.Errorf("datagram %d is wrong: %d bytes from %v, want %d from %v", number, len(d.data), d.from, len(want), s.From)
+			from, list := s.From, port
+			if from.Port() == 0 {
+				from, list = netip.AddrPortFrom(from.Addr(), d.from.Port()), d.from.Port()
 			}
-			p.update(func(progress *Progress) { progress.Arrived[port] = append(progress.Arrived[port], number) })
+			if want := p.content.datagram(buffer, s.Sizes, number); !sameAddr(d.from, from) || !bytes.Equal(d.data, want) {
+				return fmt.Errorf("datagram %d is wrong: %d bytes from %v, want %d from %v", number, len(d.data), d.from, len(want), from)
+			}
+			p.update(func(progress *Progress) { progress.Arrived[list] = append(progress.Arrived[list], number) })
 		}
 	})
 	return nil
