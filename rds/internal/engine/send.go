@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -80,7 +81,7 @@ func (h *heldFlows) push() {
 func (p *Port) send(ctx context.Context, m *endpoint.Outgoing, result *sendq.Result, held *heldFlows) (*path.Flow, error) {
 	t := sendq.Ticket{Result: result}
 	if !m.Expiry.IsZero() {
-		t.Expiry = max(p.node.shards.Now()+min(time.Until(m.Expiry), 1<<62), 1)
+		t.Expiry = cmp.Or(p.node.shards.Now()+min(time.Until(m.Expiry), 1<<62), -1)
 	}
 	return p.admit(ctx, m, m.Len(), func(f *path.Flow, mode path.Mode) error {
 		mode.Held = held != nil

@@ -81,15 +81,14 @@ func (f *Flow) revokeCredit() {
 
 // awaitRoom returns the error of a send that has found none.
 func (p *Path) awaitRoom(f *Flow, mode Mode) error {
-	a := p.absence
-	if mode.Blocks && a.Down && (f.share.CrowdedOut() || a.GiveUpAt != 0 && p.env.Now() >= a.GiveUpAt) {
-		return endpoint.ErrUnreachable
-	}
 	if p.link == nil && f.share.Queued() == 0 { // there is room for a peer that is up
 		p.wantedUntil = p.env.Ticks.Load() + TicksPerTimeout
 	}
 	if p.queue.AskAck(&f.queue); p.link == nil || p.queue.MustAsk(p.link.asked) {
 		p.schedule()
+	}
+	if a := p.absence; mode.Blocks && a.Down && (f.share.CrowdedOut() || a.GiveUpAt != 0 && p.env.Now() >= a.GiveUpAt) {
+		return endpoint.ErrUnreachable
 	}
 	return endpoint.ErrFull
 }

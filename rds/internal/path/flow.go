@@ -79,6 +79,7 @@ func (p *Path) Reroute(choose func(*Flow) *Path) {
 		if to := choose(f); to != p && p.queue.Movable(&f.queue) {
 			p.release(f)
 			p.queue.Remove(&f.queue)
+			p.publish() // snapshots may pass over a path that has no flows
 			to.lock()
 			if to.add(f); f.share.Queued() > 0 {
 				to.queue.AskAck(&f.queue)
