@@ -30,6 +30,7 @@ var (
 	errAddressInUse = errors.New("another node is already connected from this address, as through NAT; give each node an address of its own")
 	// errChallenged means to ask again after challengePeriod.
 	errChallenged = errors.New("the peer's last link is neither dead nor answering")
+	errOnePath    = errors.New("the peer now runs the first release of gords, which has one path")
 	errNotKept    = errors.New("the link has served its purpose")
 )
 
@@ -87,6 +88,12 @@ func (w *network) admit(ctx context.Context, n *newcomer, dialled *path.Key) (er
 
 func (p *Peer) admit(w *network, n *newcomer) (err error) {
 	key := n.key
+	if d := &n.Dialect; key.Index != 0 && d.Controls && !d.Extended {
+		if n.Dialed {
+			return errOnePath
+		}
+		key.Index = 0
+	}
 	if n.Dialect.SharesTOS && n.versionErr == nil {
 		if key, err = p.placeKernelStream(n); err != nil {
 			return err

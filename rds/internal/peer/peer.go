@@ -46,10 +46,11 @@ type Peer struct {
 	connections []*connection
 	flows       int // counts those that were added, to spread them
 
-	// dialect is that of the latest link, and metAt when that came up.
-	dialect dialect.Dialect
-	metAt   time.Duration
-	greeted bool // a link has come up, even if it proved nothing
+	// dialect and peerIncarnation are those of the latest link, and metAt when that came up.
+	dialect         dialect.Dialect
+	peerIncarnation uint64
+	metAt           time.Duration
+	greeted         bool // a link has come up, even if it proved nothing
 	// origin is a digest of the address that the peer believes it has.
 	origin    uint16
 	hasOrigin bool
@@ -155,11 +156,11 @@ func (p *Peer) observe() (changed bool) {
 				changed, p.lossReason, p.linkedAt = true, s.DropReason, p.env.Ticks.Load()
 				c.linkEnded(m)
 			}
-			if s.Restarts != before.Restarts && m.restartsSeen == p.restarts {
-				p.tellRestart()
-			}
-			if s.Meetings != before.Meetings || s.Restarts != before.Restarts {
-				changed, p.dialect, p.metAt, m.restartsSeen = true, s.Dialect, p.env.Now(), p.restarts
+			if restarted := s.Restarts != before.Restarts; restarted || s.Meetings != before.Meetings {
+				if restarted && m.restartsSeen == p.restarts || p.isSucceededBy(s) {
+					p.tellRestart()
+				}
+				changed, p.dialect, p.peerIncarnation, p.metAt, m.restartsSeen = true, s.Dialect, s.Incarnation, p.env.Now(), p.restarts
 				p.setAbsence(path.Absence{})
 				p.presence.Tell(endpoint.Up)
 			}
@@ -168,8 +169,14 @@ func (p *Peer) observe() (changed bool) {
 	return changed
 }
 
+// isSucceededBy reports whether a path has met another process than the latest link
+// did. A path that is new cannot know that by itself.
+func (p *Peer) isSucceededBy(s *path.Status) bool {
+	return p.peerIncarnation != 0 && (p.dialect.Extended != s.Dialect.Extended || s.Dialect.Extended && p.peerIncarnation != s.Incarnation)
+}
+
 func (p *Peer) tellRestart() {
-	p.restarts++
+	p.restarts, p.peerIncarnation = p.restarts+1, 0
 	p.presence.Tell(endpoint.Restarted)
 }
 
