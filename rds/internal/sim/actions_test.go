@@ -33,8 +33,12 @@ var actions = []struct {
 		w.unlocked(func() { time.Sleep(time.Duration(spread(r, 3000)) * time.Microsecond) })
 	}},
 	{8, false, repair},
+	{2, false, onSocket(func(w *world, _ *rand.Rand, s *socket) { w.checkNoneOverdue(s) })},
 
 	{20, true, onSocket(useMemory)},
+	{8, true, onSocket(useWord)},
+	{3, true, onSocket(sendBesideBulk)},
+	{2, true, onSocket(fillSendBuffer)},
 	{2, true, onSocket(cancelSome)},
 	{2, true, onSocket(func(w *world, _ *rand.Rand, s *socket) { w.close(s) })},
 	{1, true, onSocket(resizeReadBuffer)},
@@ -119,8 +123,7 @@ func flood(w *world, r *rand.Rand, s *socket) {
 	s.process.host.destinations[0] = target.addr
 	// What follows should meet the flood.
 	w.focus = []*socket{s, target}
-	w.register(r, target)
-	g, total := w.regions[len(w.regions)-1], 0
+	g, total := w.register(r, target), 0
 	w.sendSome(r, s, 64, 0, func() *message {
 		if total > 2*wire.MaxPayload && g.used < len(g.buf) && r.IntN(4) == 0 {
 			return w.newMessage(r, s, target.addr, spread(r, 256), newOperation(r, g))
@@ -154,11 +157,11 @@ func flood(w *world, r *rand.Rand, s *socket) {
 }
 
 func useMemory(w *world, r *rand.Rand, s *socket) {
-	if len(w.regions) == 0 || r.IntN(3) == 0 {
+	if len(w.targets) == 0 || r.IntN(3) == 0 {
 		w.register(r, s)
 		return
 	}
-	g := w.regions[len(w.regions)-1-spread(r, min(len(w.regions), 6))]
+	g := w.targets[len(w.targets)-1-spread(r, min(len(w.targets), 6))]
 	if g.used == len(g.buf) && r.IntN(4) > 0 {
 		w.register(r, s)
 		return
@@ -175,14 +178,63 @@ func useMemory(w *world, r *rand.Rand, s *socket) {
 	if r.IntN(3) > 0 {
 		return
 	}
-	// One side takes its memory back while the data is likely to be moving.
+	w.interrupt(r, s, g)
+}
+
+// interrupt cuts a link, or has one side take its memory back, while the data of an
+// operation is likely to be moving.
+func (w *world) interrupt(r *rand.Rand, s *socket, g *region) {
 	for range r.IntN(12) {
 		w.trickle(r)
 	}
-	if r.IntN(2) == 0 {
+	switch choice := r.IntN(3); {
+	case choice == 0:
+		cut(w, r)
+	case choice == 1:
 		w.cancel(s.findFlow(g.owner.addr))
-	} else if !g.owner.closing {
+	case !g.owner.closing:
 		w.free(g)
+	}
+}
+
+func useWord(w *world, r *rand.Rand, s *socket) {
+	if len(w.words) == 0 || r.IntN(8) == 0 {
+		w.lendWord(s)
+		return
+	}
+	word := w.words[len(w.words)-1-spread(r, min(len(w.words), 3))]
+	for range min(1+spread(r, 4), maxAtomics-len(word.operations)) {
+		w.applyAtomic(w.newAtomic(r, s, word), max(0, somePatience(r)))
+	}
+	if s.findFlow(word.owner.addr) != nil && r.IntN(4) == 0 {
+		w.interrupt(r, s, word.region)
+	}
+}
+
+// sendBesideBulk sends lone small datagrams beside large ones to the same host, for
+// which those and RDMA operations are cut into pieces.
+func sendBesideBulk(w *world, r *rand.Rand, s *socket) {
+	to := w.someDestination(r, s)
+	beside := netip.AddrPortFrom(to.Addr(), firstPort+(to.Port()-firstPort+1)%portCount)
+	if s.writeBuffer < 8<<20 || w.bulk == 0 {
+		return
+	}
+	w.bulk--
+	w.focus = []*socket{s}
+	for range 3 {
+		w.sendSome(r, s, 1, 0, func() *message { return w.newMessage(r, s, to, 64<<10+r.IntN(100<<10), nil) })
+		w.sendSome(r, s, 1, 0, func() *message { return w.newMessage(r, s, beside, spread(r, 256), nil) })
+		w.trickle(r)
+	}
+}
+
+// fillSendBuffer offers all of a small one to each port of a host, which may be dead.
+func fillSendBuffer(w *world, r *rand.Rand, s *socket) {
+	h := oneOf(r, w.hosts...)
+	for port := uint16(firstPort); port <= firstPort+portCount && s.writeBuffer <= 2<<10; port++ {
+		w.sendSome(r, s, 2, -1, func() *message {
+			return w.newMessage(r, s, netip.AddrPortFrom(h.addr, port), s.writeBuffer-r.IntN(256), nil)
+		})
 	}
 }
 

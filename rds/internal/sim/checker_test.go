@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
@@ -24,7 +25,7 @@ var noise = func() []byte {
 	return bytes.ReplaceAll(b, []byte{poison}, []byte{0})
 }()
 
-func someNoise(r *rand.Rand, size int) []byte { return noise[r.IntN(wire.MaxPayload):][:size] }
+func someNoise(r *rand.Rand, size int) []byte { return noise[r.IntN(len(noise)-size):][:size] }
 
 // label tells a datagram from all others in a run: no two between the same
 // addresses have the same size. So even those that a closing socket discards,
@@ -53,12 +54,21 @@ func (f *flow) plain() bool {
 	return h != f.peer && (h.plain || f.peer.plain)
 }
 
+// outdated reports whether the flow may have had a link without replay and atomics.
+func (f *flow) outdated() bool {
+	p := f.from.process
+	return p.host != f.peer && (!p.replays || f.peer.outdatedUntil > p.bootedAt)
+}
+
 type message struct {
 	id               int
 	flow             *flow
 	payload          []byte
 	notify, gathered bool
 	op               *operation
+	// lifetime, unless it is 0, is how long after begunAt it expires.
+	lifetime time.Duration
+	begunAt  time.Time
 
 	// begun is the start of the call that sent it, or of the run of calls.
 	begun, acceptedAt stamp
@@ -78,6 +88,9 @@ func (m *message) String() string {
 	if m.op != nil {
 		text += " with " + m.op.String()
 	}
+	if m.lifetime != 0 {
+		text += fmt.Sprint(" that expires after ", m.lifetime)
+	}
 	return text
 }
 
@@ -91,6 +104,9 @@ func (m *message) outgoing(flags endpoint.Flags) endpoint.Outgoing {
 	}
 	if m.op != nil {
 		out.Transfer = &m.op.Transfer
+	}
+	if m.lifetime != 0 {
+		out.Expiry = m.expiry()
 	}
 	return out
 }
@@ -109,13 +125,18 @@ func (s *socket) findFlow(to netip.AddrPort) *flow {
 	return nil
 }
 
-// newMessage returns one of about the given size, or nil if the socket could not send it.
-func (w *world) newMessage(r *rand.Rand, s *socket, to netip.AddrPort, size int, op *operation) *message {
+func (w *world) flowTo(s *socket, to netip.AddrPort) *flow {
 	f := s.findFlow(to)
 	if f == nil {
 		f = &flow{from: s, to: to, peer: w.hostAt(to.Addr())}
 		s.flows, w.flows = append(s.flows, f), append(w.flows, f)
 	}
+	return f
+}
+
+// newMessage returns one of about the given size, or nil if the socket could not send it.
+func (w *world) newMessage(r *rand.Rand, s *socket, to netip.AddrPort, size int, op *operation) *message {
+	f := w.flowTo(s, to)
 	m := &message{id: len(w.messages), flow: f, notify: r.IntN(4) > 0, gathered: r.IntN(4) == 0, op: op}
 	if m.queues() {
 		for w.labels[label{s.addr, to, size}] != nil {
@@ -161,6 +182,8 @@ func (w *world) arrived(m *message, s *socket, call stamp) {
 	if c := (connection{s.process, f.from.tos}); f.from.process.met[c] == 0 && m.begun > f.peer.restartedAt {
 		f.from.process.met[c] = m.takenBy
 	}
+	w.checkInTime(m)
+	s.heardFrom(f.from)
 	if m.op != nil {
 		w.operationArrived(m)
 	}
@@ -176,17 +199,38 @@ func (m *message) mayFail(status endpoint.Status) bool {
 		return slot >= portCount || slot >= 0 && peer.unboundUntil[slot] > m.begun
 	case endpoint.PeerRestarted:
 		met := s.process.met[connection{peer.process, s.tos}]
-		return peer.forgetful || peer.restartedAt > s.process.bootedAt && (f.plain() || met < peer.restartedAt || met > m.begun)
+		return peer.forgetful || peer.restartedAt > s.process.bootedAt && (f.plain() || s.process.spreads || met < peer.restartedAt || met > m.begun)
 	case endpoint.Canceled:
 		return f.cancels > 0 || f.canceledAt > m.begun
 	case endpoint.Undelivered:
 		return s.closing
 	case endpoint.RemoteError:
 		return m.op != nil && m.op.mayBeRefused(s.process)
-	case endpoint.Expired, endpoint.Unreachable, endpoint.Outdated:
+	case endpoint.Expired:
+		return m.expired()
+	case endpoint.Unreachable: // no socket here holds enough for that
 		return false
+	case endpoint.Outdated:
+		return m.op != nil && f.outdated() && (m.op.atomic != nil || len(m.op.local.buf) > wire.MaxPayload)
 	}
-	return m.op != nil
+	return m.op != nil && f.outdated()
+}
+
+// excuses returns the errors with which the send of m may fail, however long it waits.
+func (w *world) excuses(m *message) (allowed []error) {
+	if m.flow.peer.restartedAt != 0 || time.Since(w.history.start) > peerTimeout { // it may be taken for down
+		allowed = append(allowed, endpoint.ErrUnreachable)
+	}
+	if m.mayFail(endpoint.Unsupported) {
+		allowed = append(allowed, endpoint.ErrNoRDMA)
+	}
+	if m.mayFail(endpoint.Outdated) {
+		allowed = append(allowed, endpoint.ErrOutdated)
+	}
+	if m.expired() {
+		allowed = append(allowed, endpoint.ErrExpired)
+	}
+	return allowed
 }
 
 var statusNames = [...]string{
@@ -199,10 +243,18 @@ var statusNames = [...]string{
 // isFinal reports whether a status rules out that the datagram arrived. The
 // other failures leave that open.
 func isFinal(status endpoint.Status) bool {
-	return status == endpoint.Refused || status == endpoint.RemoteError || status == endpoint.Unsupported
+	switch status {
+	case endpoint.Refused, endpoint.RemoteError, endpoint.Unsupported, endpoint.Outdated, endpoint.Expired:
+		return true
+	}
+	return false
 }
 
 func (w *world) notified(s *socket, n endpoint.Notification) {
+	if n.News != 0 {
+		w.told(s, w.hostAt(n.Peer.Addr()), n.News)
+		return
+	}
 	f := s.findFlow(n.Peer)
 	if f != nil && n.Uncongested {
 		w.logf("%v hears that %v is clear", s.addr, n.Peer)
@@ -218,15 +270,23 @@ func (w *world) notified(s *socket, n endpoint.Notification) {
 	if !m.notify || m.notified {
 		w.failf("notification: %v got one too many", m)
 	}
-	m.notified, m.status = true, n.Status
 	if m.op != nil {
 		m.op.local.retire()
 	}
-	if n.Status == endpoint.Delivered {
+	if w.ended(m, n.Status); n.Status == endpoint.Delivered {
+		if w.checkInTime(m); m.op != nil && !m.op.illegal {
+			m.op.reclaim()
+		}
+	}
+}
+
+// ended records the fate that the sender of m was told.
+func (w *world) ended(m *message, status endpoint.Status) {
+	if m.notified, m.status = true, status; status == endpoint.Delivered {
 		return
 	}
-	if s.process.tally.failed++; !m.mayFail(n.Status) {
-		w.failf("needless failure: %v ended as %q, for which there was no cause", m, statusNames[n.Status])
+	if m.flow.from.process.tally.failed++; !m.mayFail(status) {
+		w.failf("needless failure: %v ended as %q, for which there was no cause", m, statusNames[status])
 	}
 }
 
@@ -362,14 +422,14 @@ func (w *world) checkRemains(p *process, state engine.State, graceful bool) {
 		return // there was traffic that the checker did not see
 	}
 	counters := state.Counters
-	counted := tally{accepted: counters["send_queued"], read: counters["recv_delivered"], discarded: counters["recv_drop_unread"]}
+	counted := tally{accepted: counters["send_queued"] - counters["send_atomic"], abandoned: p.tally.abandoned, read: counters["recv_delivered"], discarded: counters["recv_drop_unread"]}
 	for name, n := range counters {
 		w.counters[name] += n
 		if strings.HasPrefix(name, "send_fail_") {
 			counted.failed += n
 		}
 	}
-	if !graceful {
+	if !graceful || counted.failed-p.tally.failed <= p.tally.abandoned {
 		counted.failed = p.tally.failed
 	}
 	if counted != p.tally || counters["recv_queued"] != counted.read+counted.discarded {

@@ -15,6 +15,7 @@ import (
 	"github.com/gords/gords/rds/internal/engine"
 	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/rds/internal/wire"
 )
 
 const (
@@ -39,6 +40,7 @@ type host struct {
 	// plain means that some of its processes speak only Linux's protocol.
 	plain        bool
 	hasDevice    bool
+	paths        int // of its next process
 	deviceGone   atomic.Bool
 	destinations []netip.AddrPort
 
@@ -50,6 +52,8 @@ type host struct {
 	// unboundUntil when each port last had no socket that took all sources.
 	restartedAt  stamp
 	unboundUntil [portCount]stamp
+	// outdatedUntil is when it last had a process that does not replay RDMA operations.
+	outdatedUntil stamp
 }
 
 // process is one life of a node.
@@ -57,9 +61,12 @@ type process struct {
 	host     *host
 	node     *engine.Node
 	bootedAt stamp
-	// emulates says that it does RDMA operations which no device can.
-	emulates bool
-	sockets  [portCount]*socket
+	// emulates says that it does RDMA operations which no device can, and replays
+	// that it also takes them through resets, and knows atomics.
+	emulates, replays bool
+	extended          bool // it has one incarnation for all its paths to a peer
+	spreads           bool // it uses several paths
+	sockets           [portCount]*socket
 	// calls counts the calls that have not returned, and closes those of Close.
 	calls, closes sync.WaitGroup
 	// met is when a connection was last known to have reached a peer's process.
@@ -73,12 +80,20 @@ type connection struct {
 }
 
 // tally is what a process was told, which its counters must agree with.
-type tally struct{ accepted, failed, read, discarded uint64 }
+type tally struct {
+	accepted, failed, read, discarded uint64
+	// abandoned is the atomic operations that were given up, perhaps before they were queued.
+	abandoned uint64
+}
 
 func (w *world) boot(r *rand.Rand, h *host) {
 	offer := oneOf(r, reliableOffers...)
 	if h.plain && r.IntN(4) > 0 {
 		offer = oneOf(r, plainOffers...)
+	}
+	// A kernel that is told of several paths dials them all, which its stand-in does not.
+	if w.multipath && !slices.ContainsFunc(w.hosts, func(other *host) bool { return other.plain && other.addr.Less(h.addr) }) {
+		h.paths = 1 + r.IntN(wire.MaxPaths)
 	}
 	w.launch(r, h, offer)
 	for slot := range portCount {
@@ -91,7 +106,7 @@ func (w *world) boot(r *rand.Rand, h *host) {
 func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 	config := enginetest.Config{
 		Addr: h.addr, TCP: w.network.tcp(h.addr), Poller: w.network.newPoller(), Logger: w.logger,
-		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: offer,
+		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: offer, Paths: h.paths,
 	}
 	if h.hasDevice {
 		config.RDMA = func(handler transport.Handler) (transport.Transport, error) {
@@ -101,13 +116,18 @@ func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 			return w.network.open(stationName{h.addr, true}, handler), nil
 		}
 	}
-	w.logf("%v boots with offer %v, device %v", h.addr, config.Offer, h.hasDevice)
+	w.logf("%v boots with offer %v, device %v, %d paths", h.addr, config.Offer, h.hasDevice, h.paths)
 	node, err := enginetest.New(config)
 	if err != nil {
 		panic(err)
 	}
 	h.process = &process{host: h, node: node, bootedAt: w.now(), met: map[connection]stamp{}}
-	h.process.emulates = config.Offer == nil || config.Offer.Features&ext.FeatureRDMA != 0
+	p := h.process
+	p.emulates, p.spreads = offer == nil || offer.Features&ext.FeatureRDMA != 0, h.paths > 1
+	p.extended = offer == nil || offer.Revision >= 2
+	if p.replays = p.emulates && p.extended; !p.replays {
+		h.outdatedUntil = forever
+	}
 	if h.restartedAt != 0 {
 		h.restartedAt = w.now()
 	}
@@ -169,7 +189,7 @@ func (w *world) bury(p *process, graceful bool) {
 			}
 		}
 		w.checkRemains(p, state, graceful)
-		h.stopping = false
+		h.stopping, h.outdatedUntil = false, min(h.outdatedUntil, w.now())
 		w.pending--
 		kick(w.network.changed)
 	}()
@@ -198,6 +218,9 @@ func (w *world) bind(r *rand.Rand, p *process, slot int) {
 	w.expect(s.port.Set(endpoint.Linger, int64(linger)))
 	if s.monitors {
 		w.expect(s.port.Set(endpoint.CongestionMonitor, 1))
+	}
+	if r.IntN(3) == 0 {
+		w.watch(s)
 	}
 	if r.IntN(2) == 0 {
 		w.keepReceiving(r, s)

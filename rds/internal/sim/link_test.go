@@ -40,6 +40,7 @@ type end struct {
 	answers bool // a severed end gets a reset when it writes
 	err     error
 	closed  bool
+	open    *period
 
 	poller   *poller
 	id       int32
@@ -163,7 +164,7 @@ func (e *end) Close() error {
 	if e.closed || e.interest != 0 {
 		e.network.history.failf("contract: %v closed a link twice, or while it was watched", e.station.addr)
 	}
-	e.closed, e.shut = true, true
+	e.closed, e.shut, e.open.until = true, true, time.Now()
 	// As with TCP, unread bytes turn the close into a reset.
 	if !e.severed && (e.other.arrived > 0 || len(e.posts) > 0) {
 		e.sever(false, true)

@@ -8,11 +8,14 @@ import (
 
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/wire"
 )
 
 // poison fills memory that the engine has given back. A late write shows as a
 // hole in it, and a late read as poison in another buffer.
 const poison = 0xdd
+
+var allPoison = bytes.Repeat([]byte{poison}, 2*wire.MaxPayload)
 
 // loaned is memory that a program has lent to the engine.
 type loaned struct {
@@ -26,7 +29,7 @@ func lend(initial []byte) loaned { return loaned{buf: bytes.Clone(initial), init
 func (l *loaned) retire() {
 	if l.final == nil {
 		l.final = bytes.Clone(l.buf)
-		copy(l.buf, bytes.Repeat([]byte{poison}, len(l.buf)))
+		copy(l.buf, allPoison)
 	}
 }
 
@@ -38,8 +41,10 @@ func (l *loaned) content() []byte {
 }
 
 func (l *loaned) touchedLate() bool {
-	return l.final != nil && bytes.Count(l.buf, []byte{poison}) != len(l.buf)
+	return l.final != nil && !isPoison(l.buf)
 }
+
+func isPoison(buf []byte) bool { return bytes.Equal(buf, allPoison[:len(buf)]) }
 
 // region is registered memory. Each operation has bytes of it to itself.
 type region struct {
@@ -61,9 +66,15 @@ type operation struct {
 	region  *region
 	local   loaned
 	illegal bool // it is out of range, or lacks the right
+	// reclaimed is its part of the region, once the owner may know that it is over.
+	reclaimed loaned
+	atomic    *atomicOperation // if it is one, and then Transfer is unused
 }
 
 func (op *operation) String() string {
+	if op.atomic != nil {
+		return fmt.Sprintf("%+v in region %d", op.atomic.Atomic, op.region.id)
+	}
 	kind := map[mr.Access]string{mr.RemoteRead: "read", mr.RemoteWrite: "write"}[op.Op]
 	return fmt.Sprintf("a %s of %d B at %d in region %d (silent %v, no fence %v, illegal %v)",
 		kind, len(op.local.buf), op.Offset, op.region.id, op.Silent, op.NoFence, op.illegal)
@@ -83,17 +94,41 @@ func (op *operation) mayBeRefused(by *process) bool {
 // remote returns the operation's part of memory that is laid out like its region.
 func (op *operation) remote(memory []byte) []byte { return memory[op.Offset:][:len(op.local.buf)] }
 
-func (w *world) register(r *rand.Rand, s *socket) {
-	both := mr.RemoteRead | mr.RemoteWrite
-	g := &region{
-		loaned: lend(someNoise(r, oneOf(r, 256, 4<<10, 20<<10, 20<<10, 128<<10))), id: len(w.regions), owner: s,
-		access: oneOf(r, both, both, both, mr.RemoteRead, mr.RemoteWrite), useOnce: r.IntN(2) == 0,
+// reclaim has the owner reuse the bytes of an operation that is over, so that a repeat shows.
+func (op *operation) reclaim() {
+	if g := op.region; g.final == nil && op.reclaimed.final == nil {
+		op.reclaimed.buf = op.remote(g.buf)
+		op.reclaimed.retire()
 	}
+}
+
+// outcome returns what the operation left in its part of the region.
+func (op *operation) outcome() []byte {
+	if op.reclaimed.final != nil {
+		return op.reclaimed.final
+	}
+	return op.remote(op.region.content())
+}
+
+func (w *world) register(r *rand.Rand, s *socket) *region {
+	size := oneOf(r, 256, 4<<10, 20<<10, 20<<10, 128<<10)
+	if w.floods > 0 && r.IntN(8) == 0 { // operations on this one go in pieces
+		w.floods, size = w.floods-1, wire.MaxPayload+r.IntN(wire.MaxPayload/2)
+	}
+	both := mr.RemoteRead | mr.RemoteWrite
+	g := w.lendRegion(s, someNoise(r, size), oneOf(r, both, both, both, mr.RemoteRead, mr.RemoteWrite), r.IntN(2) == 0)
+	w.targets = append(w.targets, g)
+	return g
+}
+
+func (w *world) lendRegion(s *socket, content []byte, access mr.Access, useOnce bool) *region {
+	g := &region{loaned: lend(content), id: len(w.regions), owner: s, access: access, useOnce: useOnce}
 	var err error
 	g.cookie, err = s.port.Register(g.buf, g.access, g.useOnce)
 	w.expect(err)
 	w.logf("%v registers region %d of %d B, use-once %v", s.addr, g.id, len(g.buf), g.useOnce)
 	s.regions, w.regions = append(s.regions, g), append(w.regions, g)
+	return g
 }
 
 func (w *world) free(g *region) {
@@ -157,8 +192,10 @@ func (w *world) operationArrived(m *message) {
 	switch {
 	case op.illegal || g.deadAt != 0 && g.deadAt < m.begun:
 		w.failf("memory: %v arrived, though the key did not allow that", m)
-	case op.Op == mr.RemoteWrite && !bytes.Equal(op.remote(g.content()), op.local.initial):
+	case op.Op == mr.RemoteWrite && !bytes.Equal(op.outcome(), op.local.initial):
 		w.failf("memory: %v arrived before its data", m)
+	default:
+		op.reclaim()
 	}
 	if g.useOnce && !g.owner.closing {
 		w.retire(g)
@@ -184,6 +221,9 @@ func (w *world) checkMemory() {
 			w.checkOperation(m)
 		}
 	}
+	for _, word := range w.words {
+		w.checkWord(word)
+	}
 	for _, g := range w.regions {
 		if g.touchedLate() {
 			w.failf("memory: region %d was written after it was freed or spent", g.id)
@@ -206,11 +246,13 @@ func (w *world) checkOperation(m *message) {
 		}
 		return
 	}
-	source, target := op.local, loaned{buf: op.remote(g.content()), initial: op.remote(g.initial)}
+	source, target := op.local, loaned{buf: op.outcome(), initial: op.remote(g.initial)}
 	if op.Op == mr.RemoteRead {
 		source, target = target, source
 	}
 	switch {
+	case op.reclaimed.final != nil && !isPoison(op.remote(g.content())):
+		w.failf("once: %v was carried out again after it was over", m)
 	case !bytes.Equal(source.content(), source.initial):
 		w.failf("memory: %v changed its source", m)
 	case !mixes(target.content(), source.initial, target.initial):

@@ -43,13 +43,19 @@ type network struct {
 	// the percentage of new links that are cut early.
 	buffers   []int
 	fragility int
-	lastKey   uint32
+	// pinLimit is the size above which a device starts no transfer, like a real one
+	// that is short of locked memory.
+	pinLimit int
+	lastKey  uint32
+	// links is when each host had an end of a link to each other.
+	links map[[2]netip.Addr][]*period
 }
 
 func newNetwork(h *history, seed uint64, buffers []int) *network {
 	return &network{
 		history: h, changed: make(chan struct{}, 1), random: rand.New(rand.NewPCG(seed, math.MaxUint64)),
 		stations: map[stationName]*station{}, isolated: map[netip.Addr]time.Time{}, buffers: buffers,
+		pinLimit: math.MaxInt, links: map[[2]netip.Addr][]*period{},
 	}
 }
 
@@ -177,6 +183,10 @@ func (n *network) link(from, to *station, tos uint8) (near, far transport.Link) 
 	defer n.mu.Unlock()
 	a, b := n.newEnd(from), n.newEnd(to)
 	a.other, b.other = b, a
+	for _, e := range []*end{a, b} {
+		pair := [2]netip.Addr{e.station.addr, e.Peer()}
+		n.links[pair] = append(n.links[pair], e.open)
+	}
 	if from.verbs {
 		return verbsEnd{a, tos}, verbsEnd{b, tos}
 	}
@@ -185,7 +195,7 @@ func (n *network) link(from, to *station, tos uint8) (near, far transport.Link) 
 
 func (n *network) newEnd(s *station) *end {
 	e := &end{
-		network: n, station: s, changed: make(chan struct{}, 1), fuse: -1,
+		network: n, station: s, changed: make(chan struct{}, 1), fuse: -1, open: &period{from: time.Now()},
 		random: rand.New(rand.NewPCG(n.random.Uint64(), 0)), capacity: oneOf(n.random, n.buffers...),
 	}
 	if n.random.IntN(200) < n.fragility {
@@ -194,6 +204,18 @@ func (n *network) newEnd(s *station) *end {
 	}
 	n.ends = append(n.ends, e)
 	return e
+}
+
+// period has no end while until is the zero value.
+type period struct{ from, until time.Time }
+
+// hadLink reports whether a host had one to a peer at any time in a period.
+func (n *network) hadLink(addr, peer netip.Addr, during period) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.ContainsFunc(n.links[[2]netip.Addr{addr, peer}], func(open *period) bool {
+		return !open.from.After(during.until) && (open.until.IsZero() || !open.until.Before(during.from))
+	})
 }
 
 // pump answers dials and carries bytes, and reports whether anything happened.

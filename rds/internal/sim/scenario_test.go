@@ -9,6 +9,7 @@ import (
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
@@ -93,5 +94,82 @@ func TestRunDoesNotSpanTheNumberOfACanceledDatagram(t *testing.T) {
 		w.cancel(canceled)
 		w.settle()
 		send(firstPort)
+	})
+}
+
+func TestDatagramThatIsLateAtBootExpires(t *testing.T) {
+	play(t, []*ext.Offer{nil}, func(w *world, r *rand.Rand) {
+		s := w.plainSocket(0, 0)
+		m := w.newMessage(r, s, s.addr, 1, nil)
+		m.lifetime = -1
+		w.send(s, []*message{m}, 0, sendSingly)
+		w.settle()
+	})
+}
+
+func TestPeerThatIsBackIsDialledThoughThereIsNoRoom(t *testing.T) {
+	play(t, []*ext.Offer{nil, nil, nil}, func(w *world, r *rand.Rand) {
+		s, back := w.plainSocket(0, 0), w.plainSocket(1, 0)
+		w.expect(s.port.Set(endpoint.WriteBuffer, 1000))
+		w.kill(w.hosts[1], true)
+		w.kill(w.hosts[2], true)
+		w.sendOne(r, s, back, 1)
+		w.pass(time.Second)
+		w.cancel(s.findFlow(back.addr))
+		for port := range uint16(3) {
+			m := w.newMessage(r, s, netip.AddrPortFrom(hostAddr(2), firstPort+port), 1000, nil)
+			w.send(s, []*message{m}, 0, sendSingly)
+		}
+		w.pass(2 * peerTimeout)
+		w.launch(r, w.hosts[1], nil)
+		w.keepReceiving(r, w.plainSocket(1, 0))
+		w.keepListening(s)
+		w.checkProgress(r, []*flow{s.findFlow(back.addr)}, 3*time.Second)
+	})
+}
+
+// respawn gives a host a new process, with the given number of paths.
+func (w *world) respawn(r *rand.Rand, h *host, paths int) {
+	w.stop(h)
+	w.pass(5 * time.Second)
+	h.paths = paths
+	w.launch(r, h, nil)
+}
+
+func TestRestartIsNewsOnANewPathToo(t *testing.T) {
+	play(t, []*ext.Offer{nil, nil}, func(w *world, r *rand.Rand) {
+		w.respawn(r, w.hosts[0], 2)
+		s, peer := w.plainSocket(0, 0), w.hosts[1]
+		w.watch(s)
+		w.keepListening(s)
+		w.sendOne(r, s, w.plainSocket(1, 0), 1)
+		w.pass(time.Second)
+		w.respawn(r, peer, 1)
+		w.sendOne(r, s, w.open(peer.process, 1, 0), 1)
+		if w.pass(5 * time.Second); !s.newsOf(peer).restarted {
+			w.failf("news: there was none of the restart")
+		}
+	})
+}
+
+// The peer would take a further path for its only one, and mix up their numbers.
+func TestFurtherPathIsNotKeptWithTheFirstRelease(t *testing.T) {
+	play(t, []*ext.Offer{nil, nil}, func(w *world, r *rand.Rand) {
+		w.respawn(r, w.hosts[0], 2)
+		first, second, old := w.plainSocket(0, 0), w.open(w.hosts[0].process, 1, 0), w.plainSocket(1, 0)
+		w.sendOne(r, first, old, 1)
+		w.sendOne(r, second, old, 1)
+		w.pass(time.Second)
+		w.stop(w.hosts[1])
+		w.pass(2 * time.Second)
+		w.sendOne(r, second, old, 2)
+		w.launch(r, w.hosts[1], &enginetest.FirstRelease)
+		w.plainSocket(1, 0)
+		w.pass(3 * time.Second)
+		for _, c := range first.process.node.State(false).Connections {
+			if c.Up != (c.Path == 0) {
+				w.failf("paths: number %d is %s", c.Path, c.State)
+			}
+		}
 	})
 }

@@ -70,7 +70,8 @@ var exercised = []string{
 	"conn_peer_restarted", "conn_timed_out", "conn_forgotten", "tcp_sndbuf_full", "send_retransmitted", "recv_drop_old_seq",
 	"cong_send_blocked", "cong_send_error", "send_deferred", "recv_drop_unread", "recv_rdma_bytes",
 	"send_fail_refused", "send_fail_peer_restarted", "send_fail_canceled", "send_fail_undelivered",
-	"send_fail_remote_error", "send_fail_dropped", "send_fail_unsupported",
+	"send_fail_remote_error", "send_fail_dropped", "send_fail_unsupported", "send_fail_expired",
+	"recv_granted", "send_fragment", "send_rdma_replayed", "recv_atomic", "peer_down",
 }
 
 func TestPromiseHoldsUnderFaults(t *testing.T) {

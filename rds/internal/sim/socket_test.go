@@ -26,6 +26,7 @@ type socket struct {
 	pongs               int
 	flows               []*flow
 	regions             []*region
+	news                map[*host]*news // nil unless it monitors peers
 
 	closing, killed      bool
 	receiving, listening bool // a goroutine does so until the close
@@ -122,7 +123,8 @@ func (w *world) send(s *socket, messages []*message, wait patience, way sender) 
 		call := w.now()
 		out := make([]endpoint.Outgoing, len(messages))
 		for i, m := range messages {
-			out[i], m.begun = m.outgoing(flags), call
+			m.begun, m.begunAt = call, time.Now()
+			out[i] = m.outgoing(flags)
 		}
 		for len(out) > 0 {
 			var sent int
@@ -145,14 +147,10 @@ func (w *world) rejected(messages []*message, err error, wait patience) {
 	first := messages[0]
 	s := first.flow.from
 	w.logf("did not send %v: %v", first, err)
-	allowed := wait.excuses(s)
-	if first.flow.peer.restartedAt != 0 {
-		allowed = append(allowed, endpoint.ErrUnreachable)
+	w.expect(err, append(wait.excuses(s), w.excuses(first)...)...)
+	if errors.Is(err, endpoint.ErrExpired) {
+		s.process.tally.failed++
 	}
-	if first.op != nil {
-		allowed = append(allowed, endpoint.ErrNoRDMA)
-	}
-	w.expect(err, allowed...)
 	if s.monitors && errors.Is(err, endpoint.ErrCongested) {
 		first.flow.heldBackAt = first.begun
 	}

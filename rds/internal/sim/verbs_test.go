@@ -8,12 +8,7 @@ import (
 	"github.com/gords/gords/rds/internal/transport"
 )
 
-const (
-	maxPosts = 4
-	// pinLimit is the size above which a simulated device starts no transfer,
-	// like a real one that is short of locked memory.
-	pinLimit = 96 << 10
-)
+const maxPosts = 4
 
 var (
 	errNoDevice = errors.New("the simulated device is gone")
@@ -46,7 +41,7 @@ func (v verbsEnd) Post(t *transport.Transfer) error {
 	defer v.network.mu.Unlock()
 	size := (&endpoint.Payload{More: t.Local}).Len()
 	switch {
-	case size > pinLimit:
+	case size > v.network.pinLimit:
 		return errPinLimit
 	case len(v.posts) == maxPosts:
 		return transport.ErrFull

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"math"
 	"math/rand/v2"
 	"net/netip"
 	"runtime"
@@ -34,13 +35,17 @@ type world struct {
 	pending  int // calls that must return once the faults stop
 	hosts    []*host
 	services []uint8
-	floods   int // how many more there may be
-	focus    []*socket
-	flows    []*flow
-	messages []*message
-	labels   map[label]*message
-	regions  []*region
-	rogue    netip.Addr // of a peer that keeps to no rules, if there is one
+	// multipath says that nodes may use several paths, and expiring that datagrams may expire.
+	multipath, expiring bool
+	floods, bulk        int // how many more floods and bulk transfers there may be
+	focus               []*socket
+	flows               []*flow
+	messages            []*message
+	labels              map[label]*message
+	regions             []*region
+	targets             []*region // those for reads and writes
+	words               []*word
+	rogue               netip.Addr // of a peer that keeps to no rules, if there is one
 }
 
 func newWorld(h *history, seed uint64, counters map[string]uint64) *world {
@@ -99,6 +104,8 @@ func (w *world) populate(r *rand.Rand) {
 	}
 	w.network = newNetwork(w.history, w.seed, buffers)
 	w.network.fragility = oneOf(r, 0, 0, 10, 50)
+	w.network.pinLimit = oneOf(r, 96<<10, math.MaxInt)
+	w.multipath, w.expiring, w.bulk = r.IntN(3) == 0, r.IntN(2) == 0, 2
 	w.services = oneOf(r, []uint8{0}, []uint8{0, 0, 1, 2})
 	plain, devices := r.IntN(3) == 0, r.IntN(3) == 0
 	for range oneOf(r, 3, 3, 3, 4, 5, 3+r.IntN(8)) {
@@ -127,15 +134,21 @@ func (w *world) openSockets() (open []*socket) {
 	return open
 }
 
-// await runs the network until all calls have returned, and reports whether they did.
-func (w *world) await(what string, limit time.Duration) (done bool) {
+// runUntil lets the network work until a condition holds or the time is up, and reports which it was.
+func (w *world) runUntil(limit time.Duration, condition func() bool) (holds bool) {
 	w.unlocked(func() {
-		done = w.network.run(limit, func() bool {
+		holds = w.network.run(limit, func() bool {
 			w.mu.Lock()
 			defer w.mu.Unlock()
-			return w.pending == 0
+			return condition()
 		})
 	})
+	return holds
+}
+
+// await runs the network until all calls have returned, and reports whether they did.
+func (w *world) await(what string, limit time.Duration) bool {
+	done := w.runUntil(limit, func() bool { return w.pending == 0 })
 	if !done {
 		w.failf("drain: %d calls were still blocked after %v of waiting for %s", w.pending, limit, what)
 		w.logStates()
@@ -153,7 +166,8 @@ func (w *world) logStates() {
 			w.logf("%v has %+v", h.addr, s)
 		}
 		for _, c := range state.Connections {
-			w.logf("%v has %+v", h.addr, c)
+			w.logf("%v has path %d with TOS %d to %v, %s (%s on %s), with %d unacknowledged, %d awaiting grants and ports %v congested; %q, %q",
+				h.addr, c.Path, c.TOS, c.Peer, c.State, c.Stack, c.Transport, c.Unacknowledged, c.AwaitingGrants, c.CongestedPorts, c.DropReason, c.ConnectError)
 		}
 	}
 }
@@ -168,6 +182,10 @@ func (w *world) drain(r *rand.Rand) {
 		if h.plain {
 			limit = drainTime + keepAlive // there are no heartbeats
 		}
+	}
+	if w.checkBesideFaultyPeers(r, limit); w.failed() {
+		w.logStates()
+		return
 	}
 	for _, h := range w.hosts {
 		for h.stopping {
@@ -210,6 +228,9 @@ func (w *world) drain(r *rand.Rand) {
 	}
 	for _, f := range w.flows {
 		w.checkFlow(f)
+	}
+	for _, s := range open {
+		w.checkLastNews(s)
 	}
 	for _, h := range w.hosts {
 		w.checkDrained(h.process)
@@ -278,6 +299,9 @@ func (w *world) sendSome(r *rand.Rand, s *socket, count int, wait patience, next
 		if m := next(); m != nil {
 			if simple && m.op == nil {
 				m.notify, m.gathered = false, false
+			}
+			if w.expiring && r.IntN(4) == 0 {
+				m.lifetime = someLifetime(r)
 			}
 			messages = append(messages, m)
 		}
