@@ -58,6 +58,9 @@ func openGords(j job) (channel, error) {
 		return newBatchChannel(c, j.Trial.Size), nil
 	case gordsConn:
 		return &packetChannel{c.socket, c.out.Addr}, nil
+	case gordsBorrow:
+		c.out.Flags = borrow // the sender never changes its buffer
+		return c, nil
 	case gordsRDMA:
 		return openRDMA(j, c)
 	default:

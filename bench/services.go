@@ -13,7 +13,10 @@ import (
 	"github.com/gords/gords/stream"
 )
 
-const manyStreams = 10_000
+const (
+	manyStreams = 10_000
+	borrow      = rds.Borrow
+)
 
 // streamsOf returns a function that dials or accepts the job's next stream.
 func streamsOf(j job) (func() (net.Conn, error), error) {

@@ -4,7 +4,9 @@ package main
 
 import "errors"
 
-// The commit given with --base may have no streams or calls, so its build leaves them out.
+// The commit given with --base may have no streams, calls or Borrow, so its build leaves them out.
+
+const borrow = 0
 
 func openStream(job) (channel, error)       { return nil, errors.ErrUnsupported }
 func (job) runIdleStreams() (sample, error) { return sample{}, errors.ErrUnsupported }

@@ -96,6 +96,7 @@ func (r results) targets() []target {
 		rival("1 MiB one way", largeStream, ucx, 0.95),
 		rival("1 MiB one way, Reno", renoStream, ucx, unbounded),
 		rival("1 MiB one way", largeStream, zeroMQ, 1.3),
+		rival("1 MiB one way, Borrow", largeStream.with(gordsBorrow), ucx, unbounded),
 		rival("1 MiB RDMA writes", largeStream.with(gordsRDMA), plainTCP, 0.9),
 		rival("1 MiB one way, TLS", largeStream.with(gordsTLS), plainTLS, 0.9),
 		rival("64 KiB one way, veth", vethStream, plainTCP, 0.9),

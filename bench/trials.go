@@ -35,17 +35,18 @@ func (w work) slow() bool { return w == idle || w == longRun || w == idleStreams
 type peer string
 
 const (
-	gords      peer = "gords"
-	gordsBusy  peer = "gords, busy polling"
-	gordsBatch peer = "gords, batch calls"
-	gordsConn  peer = "gords, ReadFrom and WriteTo"
-	gordsRDMA  peer = "gords, RDMA writes"
-	plainTCP   peer = "net.TCPConn"
-	zeroMQ     peer = "ZeroMQ"
-	ucx        peer = "UCX"
-	natsCore   peer = "NATS"
-	grpcStream peer = "gRPC"
-	kernelRDS  peer = "kernel RDS"
+	gords       peer = "gords"
+	gordsBusy   peer = "gords, busy polling"
+	gordsBatch  peer = "gords, batch calls"
+	gordsConn   peer = "gords, ReadFrom and WriteTo"
+	gordsBorrow peer = "gords, Borrow"
+	gordsRDMA   peer = "gords, RDMA writes"
+	plainTCP    peer = "net.TCPConn"
+	zeroMQ      peer = "ZeroMQ"
+	ucx         peer = "UCX"
+	natsCore    peer = "NATS"
+	grpcStream  peer = "gRPC"
+	kernelRDS   peer = "kernel RDS"
 
 	gordsStream peer = "gords stream"
 	gordsCall   peer = "gords call"
@@ -127,7 +128,7 @@ func (t trial) atBase() trial { t.Base = true; return t }
 
 // hasBase reports whether the trial is compared with the library of an earlier commit.
 func (t trial) hasBase() bool {
-	return t.Peer.isGords() && t.Peer != gordsStream && t.Peer != gordsCall && t.Work != openLoop && t.Work != incast
+	return t.Peer.isGords() && t.Peer != gordsStream && t.Peer != gordsCall && t.Peer != gordsBorrow && t.Work != openLoop && t.Work != incast
 }
 
 func (t trial) at(load int) trial { t.Load = load; return t }
@@ -184,7 +185,7 @@ func allTrials() []trial {
 	add(smallStream, append([]peer{gordsBatch, gordsConn, gordsAttached, gordsServerAttached, gordsClientAttached}, rivals...)...)
 	add(fanInStream)
 	add(mediumStream, rivals...)
-	add(largeStream, append([]peer{gordsRDMA, gordsStream, gordsTLS, plainTLS}, rivals...)...)
+	add(largeStream, append([]peer{gordsBorrow, gordsRDMA, gordsStream, gordsTLS, plainTLS}, rivals...)...)
 	add(renoStream, ucx)
 	add(registration)
 	add(longStream)

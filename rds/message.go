@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gords/gords/internal/arena"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/wire"
 )
@@ -24,6 +25,12 @@ const (
 	Peek = Flags(endpoint.Peek)
 	// Notify makes a send end in exactly one [Notification].
 	Notify = Flags(endpoint.Notify)
+	// Borrow lets a send keep Data, in place of a copy for retransmission, on the
+	// terms of [RDMA.Local]: leave it unchanged until the message's notification, or
+	// until a later Flush has completed or Close has returned. Like Linux's
+	// MSG_ZEROCOPY it is a permission. Datagrams of up to 16 KiB or with More, memory
+	// from [Alloc], and sends through rdsd are still copied.
+	Borrow = Flags(endpoint.Borrow)
 )
 
 // Message is one datagram to send, or the place for one to receive.
@@ -64,10 +71,13 @@ type Message struct {
 
 func (m *Message) payload() endpoint.Payload { return endpoint.Payload{Data: m.Data, More: m.More} }
 
-func (m *Message) outgoing(out *endpoint.Outgoing) {
+func (s *Socket) outgoing(m *Message, out *endpoint.Outgoing) {
 	out.Data, out.More = m.Data, m.More
 	out.To = m.Addr.AddrPort()
 	out.Flags = endpoint.Flags(m.Flags)
+	if m.Flags&Borrow != 0 && (s.embedded == nil || arena.Holds(m.Data)) { // Free would not wait for it
+		out.Flags &^= endpoint.Borrow
+	}
 	out.Token, out.Cookie, out.Expiry = m.Token, m.Cookie, m.Expiry
 	out.Transfer = (*endpoint.Transfer)(m.RDMA)
 }
@@ -85,8 +95,8 @@ func (m *Message) receivedPlain(from Addr, n, size int) {
 
 // SendMsg queues one datagram. It waits while the destination port is
 // congested or the send buffer is full, until ctx or the write deadline ends.
-// It keeps no reference to the payload, and an error means that nothing was
-// queued. A datagram to port 0 is a ping: the peer's node answers it with an
+// Without [Borrow] it keeps no reference to the payload. An error means that
+// nothing was queued. A datagram to port 0 is a ping: the peer's node answers it with an
 // empty datagram from port 0.
 func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
 	if m.sendsPlain() && ctx.Err() == nil && s.port.SendPlain(m.Addr.AddrPort(), m.Data) {
@@ -96,7 +106,7 @@ func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
 		return s.sendMapped(ctx, m)
 	}
 	var out endpoint.Outgoing
-	m.outgoing(&out)
+	s.outgoing(m, &out)
 	if err := s.port.Send(ctx, out); err != nil {
 		return s.fail("write", m.Addr, err)
 	}
@@ -160,7 +170,7 @@ func (s *Socket) sendStep(ctx context.Context, batch []Message) (int, error) {
 	defer outgoingSteps.Put(step)
 	n := 0
 	for ; n < min(len(batch), batchStep) && batch[n].Map == nil; n++ {
-		batch[n].outgoing(&step[n])
+		s.outgoing(&batch[n], &step[n])
 	}
 	defer clear(step[:n])
 	sent, err := s.port.SendBatch(ctx, step[:n])

@@ -60,6 +60,7 @@ const (
 	DontWait Flags = 1 << iota
 	Peek
 	Notify
+	Borrow
 )
 
 // Option is a setting of a port.

@@ -149,8 +149,8 @@ func (p *Port) check(m *endpoint.Outgoing, size int) error {
 	case int64(size) > buffer:
 		return endpoint.Errorf(syscall.EMSGSIZE,
 			"a datagram of %d bytes is larger than the send buffer of %d; raise that with SetWriteBuffer", size, buffer)
-	case m.Flags&^(endpoint.DontWait|endpoint.Notify) != 0:
-		return endpoint.Errorf(syscall.EOPNOTSUPP, "a send takes no flags but DontWait and Notify")
+	case m.Flags&^(endpoint.DontWait|endpoint.Notify|endpoint.Borrow) != 0:
+		return endpoint.Errorf(syscall.EOPNOTSUPP, "a send takes no flags but DontWait, Notify and Borrow")
 	case m.Flags&endpoint.Notify != 0:
 		if err := p.account.CheckPromise(); err != nil {
 			return err

@@ -105,13 +105,13 @@ func (f *Flow) lock() *Path {
 // Task returns that of the flow's path, if it goes to a peer.
 func (f *Flow) Task() *shard.Task { return f.path.Load().source.Task }
 
-// Settled implements [sendq.Owner]. Local memory comes back before anyone hears
+// Settled implements [sendq.Owner]. Lent memory comes back before anyone hears
 // of the fate, and the room last, since a flush takes that as the end.
 func (f *Flow) Settled(e *sendq.Entry, status endpoint.Status) {
 	p, a := f.path.Load(), f.share.Account
-	if e.Op != nil {
-		e.Op.Lease.Revoke()
-		e.Op.Lease.Renew()
+	if e.Lease != nil {
+		e.Lease.Revoke()
+		e.Lease.Renew()
 	}
 	switch {
 	case e.Notify:

@@ -70,9 +70,8 @@ func (o *output) addControl(c wire.Control, data ...[]byte) {
 // addItem adds the control frame of an item.
 func (o *output) addItem(it *sendq.Item) {
 	switch {
-	case it.Lease != nil:
-		it.Lease.Hold(o) // only its fate revokes it
-		o.leases = append(o.leases, it.Lease)
+	case len(it.Data) > 0:
+		o.holdLease(it.Lease)
 		o.addControl(it.Control, it.Data...)
 	case it.Fragment.Block != nil:
 		o.hold(it.Fragment.Block)
@@ -96,14 +95,25 @@ func (o *output) addFrames(frames buffer.Span) {
 	o.tail = frames
 }
 
-// addTail adds a frame without the start of its payload, which went in fragments.
-func (o *output) addTail(frame buffer.Span, skip int) {
+func (o *output) holdLease(l *lease.Lease) {
+	l.Hold(o) // only its entry's fate revokes it
+	o.leases = append(o.leases, l)
+}
+
+// addPayload adds the frame of an item whose payload is borrowed, or has gone in part in fragments.
+func (o *output) addPayload(it *sendq.Item) {
 	var h wire.Header
-	h.Parse(frame.Bytes())
-	h.Len, h.Flags = h.Len-uint32(skip), h.Flags|wire.FlagTail
-	o.addScratch(h.Append(o.scratch))
-	o.add(frame.Bytes()[overhead+skip:])
-	o.hold(frame.Block)
+	frame := it.Frames.Bytes()
+	if h.Parse(frame); it.Skip > 0 {
+		h.Len, h.Flags = h.Len-uint32(it.Skip), h.Flags|wire.FlagTail
+	}
+	if o.addScratch(h.Append(o.scratch)); it.Borrowed != nil {
+		o.add(it.Borrowed[it.Skip:])
+		o.holdLease(it.Lease)
+	} else {
+		o.add(frame[overhead+it.Skip:])
+		o.hold(it.Frames.Block)
+	}
 }
 
 // addSpliced adds a frame whose payload is to be spliced. Its header is not,

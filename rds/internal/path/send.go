@@ -99,7 +99,11 @@ func (p *Path) charge(f *Flow, frames, bytes int, urgent bool) {
 // for an atomic operation, the result.
 func (f *Flow) Send(m *endpoint.Outgoing, t sendq.Ticket, mode Mode) error {
 	var frame buffer.Span
-	if size := m.Len(); overhead+size > buffer.MaxPacked {
+	switch size := m.Len(); {
+	case overhead+size <= buffer.MaxPacked:
+	case m.Flags&endpoint.Borrow != 0 && len(m.More) == 0 && f.path.Load().loop == nil:
+		frame, t.Borrowed = buffer.New(overhead+size), m.Data
+	default:
 		var err error
 		if frame, err = f.largeFrame(size, mode); err != nil {
 			return err

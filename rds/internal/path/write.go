@@ -277,8 +277,8 @@ func (l *link) composeQueue(ack uint64, limit int, now time.Duration) (last []by
 			l.recordAck(ack)
 		}
 		switch {
-		case it.Skip > 0:
-			out.addTail(it.Frames, it.Skip)
+		case it.Skip > 0 || it.Borrowed != nil:
+			out.addPayload(it)
 			continue
 		case l.splicing.claim(it.Frames.Block, l.queue.Handed()):
 			out.addSpliced(it.Frames)
@@ -290,7 +290,7 @@ func (l *link) composeQueue(ack uint64, limit int, now time.Duration) (last []by
 		}
 	}
 	l.behind = l.behind || l.queue.Due()
-	it.Frames, it.Fragment = buffer.Span{}, buffer.Span{}
+	it.Frames, it.Fragment, it.Borrowed = buffer.Span{}, buffer.Span{}, nil
 	clear(it.Data)
 	return last
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/buffer"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/lease"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
@@ -25,6 +26,8 @@ type Ticket struct {
 	// Result is set for an atomic operation, whose frame is a control frame.
 	Result *Result
 	Cookie mr.Cookie
+	// Borrowed, unless it is nil, stands in for the payload in the frame, which is not filled in.
+	Borrowed []byte
 	// Expiry, unless it is zero, is when the entry fails if it has not left.
 	Expiry time.Duration
 }
@@ -43,6 +46,8 @@ type Entry struct {
 	Ticket
 	Frames int
 	Op     *Operation
+	// Lease is that of Borrowed and of the operation's memory. The queue only passes it on.
+	Lease *lease.Lease
 
 	flow       *Flow // nil for a frame of the node's own
 	prev, next *Entry
@@ -199,6 +204,9 @@ func (q *Queue) Push(f *Flow, frame buffer.Span, t Ticket, op *endpoint.Transfer
 	if op != nil {
 		e.Op = q.newOperation(op)
 	}
+	if op != nil || t.Borrowed != nil {
+		e.Lease = q.spareLeases.get()
+	}
 	q.append(f, e)
 	q.watchExpiry(e)
 }
@@ -223,6 +231,9 @@ func (q *Queue) recycle(e *Entry) {
 	e.Block.Release()
 	if e.Op != nil {
 		q.recycleOperation(e.Op)
+	}
+	if e.Lease != nil {
+		q.spareLeases.put(e.Lease)
 	}
 	*e = Entry{generation: e.generation + 1}
 	q.spareEntries.put(e)

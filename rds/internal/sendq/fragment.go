@@ -63,7 +63,11 @@ func (q *Queue) nextFragment(e *Entry, now time.Duration, it *Item) bool {
 	q.counters.Inc(stats.SendFragment)
 	start := e.Start + wire.HeaderLen + uint32(q.fragmented)
 	it.Control = wire.Control{Op: wire.OpFragment, Value: uint64(e.Len() - wire.HeaderLen), Offset: uint64(q.fragmented), Length: size}
-	it.Fragment = buffer.Span{Block: e.Block, Start: start, End: start + size}
+	if e.Borrowed != nil {
+		it.Data, it.Lease = append(it.Data, e.Borrowed[q.fragmented:][:size]), e.Lease
+	} else {
+		it.Fragment = buffer.Span{Block: e.Block, Start: start, End: start + size}
+	}
 	q.fragmenting, q.fragmented = e, q.fragmented+size
 	return true
 }

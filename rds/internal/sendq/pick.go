@@ -30,8 +30,9 @@ type Item struct {
 	Operands wire.Operands
 
 	// Frames go next, unless they have no block. The first Skip bytes of payload
-	// have gone in fragments.
+	// have gone in fragments. Borrowed, unless it is nil, is the payload, under Lease too.
 	Frames        buffer.Span
+	Borrowed      []byte
 	LastLen, Skip int
 	// Repeat means that an earlier link was given them, and Plain that they are
 	// not a control frame, and so take flags.
@@ -173,4 +174,5 @@ func (q *Queue) number(e *Entry, offset, end int, it *Item) {
 
 func (e *Entry) describe(it *Item) {
 	it.Frames, it.LastLen, it.Plain = e.Span, e.lastLen, e.Result == nil && e.own != resume
+	it.Borrowed, it.Lease = e.Borrowed, e.Lease
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/gords/gords/rds/internal/buffer"
 	"github.com/gords/gords/rds/internal/dialect"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/lease"
 	"github.com/gords/gords/rds/internal/sequence"
 	"github.com/gords/gords/rds/internal/stats"
 	"github.com/gords/gords/rds/internal/wire"
@@ -56,6 +57,7 @@ type Queue struct {
 	sharing
 	transfers
 	spareEntries spares[Entry]
+	spareLeases  spares[lease.Lease]
 }
 
 // Init makes the numbers start after the given one.
@@ -162,6 +164,6 @@ func (q *Queue) Shrink() {
 		q.flight.Shrink()
 		q.verdicts.Shrink()
 		q.packer.Release()
-		q.spareEntries, q.spareOperations = spares[Entry]{}, spares[Operation]{}
+		q.spareEntries.list, q.spareOperations.list, q.spareLeases.list = nil, nil, nil
 	}
 }

@@ -35,8 +35,6 @@ const (
 type Operation struct {
 	endpoint.Transfer
 	Size int
-	// Lease is that of Local. The queue only passes it on.
-	Lease lease.Lease
 	progress
 }
 
@@ -217,7 +215,7 @@ func (q *Queue) askOwner(e *Entry, offset, size int, inPieces bool, it *Item) {
 		if c.Op = write; op.Silent || op.issued < op.Size {
 			c.Code = wire.Silent
 		}
-		it.Data, it.Lease = op.appendLocal(it.Data, offset, size), &op.Lease
+		it.Data, it.Lease = op.appendLocal(it.Data, offset, size), e.Lease
 		return
 	}
 	if c.Op, it.Operands.Operand = read, uint64(size); op.writes() {
@@ -248,7 +246,7 @@ func (q *Queue) Reading(id uint64, sink [][]byte) (_ [][]byte, l *lease.Lease, s
 	}
 	p := q.moving[i]
 	if e := p.entry; e.generation == p.generation && !e.decided {
-		sink, l = e.Op.appendLocal(sink, p.offset, p.size), &e.Op.Lease
+		sink, l = e.Op.appendLocal(sink, p.offset, p.size), e.Lease
 	}
 	return sink, l, p.size, true
 }
