@@ -19,8 +19,8 @@ const (
 	SharedBlock = 64 << 10
 	// slack lets a payload whose size is a power of two, with its header, fit in
 	// the class of that size.
-	slack         = 512
-	smallestShift = 9
+	slack         = 64
+	smallestShift = 7
 )
 
 // Block is freed with its last reference.
@@ -31,7 +31,7 @@ type Block struct {
 	mapped bool
 }
 
-var pools [13]sync.Pool // for 512 B to 2 MiB
+var pools [15]sync.Pool // for 128 B to 2 MiB
 
 func newBlock(size int) *Block {
 	class := max(0, bits.Len(uint(max(size-slack, 1)-1))-smallestShift)

@@ -29,6 +29,8 @@ type Flow struct {
 	// Route is for the peer, which chooses the path by it.
 	Route Key
 	path  atomic.Pointer[Path]
+	// skipTicks makes a flow to a peer that is down cheap. Only Tick uses it.
+	skipTicks int
 
 	queue   sendq.Flow
 	share   account.Share
@@ -185,6 +187,10 @@ func (p *Path) withdraw(f *sendq.Flow, status endpoint.Status, match func(*sendq
 // Tick is called for each period of the slow clock, and reports whether the flow
 // has retired.
 func (f *Flow) Tick() bool {
+	if f.skipTicks > 0 {
+		f.skipTicks--
+		return false
+	}
 	p := f.lock()
 	defer p.mu.Unlock()
 	now := p.env.Ticks.Load()
@@ -192,6 +198,8 @@ func (f *Flow) Tick() bool {
 		p.release(f)
 	}
 	switch idle := now - f.usedAt; {
+	case f.share.Queued() > 0 && p.absence.Down && p.link == nil && !f.stalled:
+		f.skipTicks = TicksPerTimeout - 1
 	case f.share.Queued() > 0:
 		f.share.SetStuck(p.link == nil && p.loop == nil || now-f.progressAt >= stuckTicks)
 	case idle > idleTicks && !f.stalled && !f.share.Account.Writers.Busy():

@@ -235,6 +235,10 @@ func (p *Peer) setAbsence(a path.Absence) {
 
 // tick reports whether the peer is kept.
 func (p *Peer) tick() bool {
+	// One that is down has nothing to do on time, and there may be very many.
+	if p.absence.Down && p.env.Ticks.Load()%path.TicksPerTimeout != 0 && p.linkedAt+1 < p.env.Ticks.Load() {
+		return true
+	}
 	for m := range p.members() {
 		m.Tick()
 	}
