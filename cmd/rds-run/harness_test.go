@@ -47,7 +47,7 @@ func TestMain(m *testing.M) {
 	}))
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -55,7 +55,7 @@ func check(t *testing.T, err error) {
 }
 
 // self returns a path to the test binary under another name.
-func self(t *testing.T, as string) string {
+func self(t testing.TB, as string) string {
 	t.Helper()
 	path := filepath.Join(folder, as)
 	binary, err := os.Executable()
@@ -75,7 +75,7 @@ var compile = sync.OnceValue(func() error {
 })
 
 // conformance returns the command line of a case of the static C program.
-func conformance(t *testing.T, name string, addresses []netip.Addr) []string {
+func conformance(t testing.TB, name string, addresses []netip.Addr) []string {
 	t.Helper()
 	if _, err := exec.LookPath("gcc"); err != nil {
 		testnet.Skip(t, "it needs gcc")

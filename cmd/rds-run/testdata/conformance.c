@@ -2,6 +2,7 @@
 //
 //	conformance CASE HERE THERE NOWHERE HERE6
 #include "check.h"
+#include "cost.h"
 #include "rdma.h"
 #include "sharing.h"
 #include "sockets.h"
@@ -20,7 +21,7 @@ static const struct {
 	CASE(other_sockets),
 	CASE(rdma_write), CASE(rdma_read), CASE(rdma_reuse), CASE(rdma_fork), CASE(rdma_refusals), CASE(rdma_get_region),
 	CASE(rdma_bad_key),
-	CASE(send_under_signals), CASE(receive_under_signals),
+	CASE(send_under_signals), CASE(receive_under_signals), CASE(repeat_read), CASE(repeat_recv),
 };
 
 int main(int argc, char **argv)
