@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"time"
 
 	"go.uber.org/zap"
@@ -58,6 +59,10 @@ func serve(supervisor *supervise.Supervisor, args []string) (status int, err err
 	var s service
 	if config.Log, s.log = logqueue.Wrap(newLogger(*verbose)); *verbose {
 		config.Node.Logger = config.Log
+	}
+	if !config.Node.BusyPoll { // calls come one at a time, and waking another thread costs more than serving one
+		runtime.GOMAXPROCS(1)
+		config.Node.Spin = -1
 	}
 	if s.Emulator, err = emulate.New(config); err != nil {
 		return supervise.Failed, err

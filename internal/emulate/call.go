@@ -35,7 +35,7 @@ type progress struct {
 	handle handler
 	fd     int
 	// borrowed is our copy of fd, or -1.
-	borrowed int
+	borrowed seccomp.Borrowed
 	// done counts the messages of a batch, which ends at batchEnd if that is set.
 	done     int
 	batchEnd time.Time
@@ -64,12 +64,12 @@ func (c *call) borrow(d *descriptor) (fd int, err error) {
 	if c.borrowed < 0 {
 		c.borrowed, err = c.Borrow(c.fd, d.inode)
 	}
-	return c.borrowed, err
+	return int(c.borrowed), err
 }
 
 func (c *call) giveBack() {
 	if c.borrowed >= 0 {
-		unix.Close(c.borrowed)
+		c.borrowed.Close()
 		c.borrowed = -1
 	}
 }

@@ -3,8 +3,11 @@ package emulate
 import (
 	"errors"
 	"math"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/seccomp"
 )
 
 // New sockets get numbers from this range, which select can still take.
@@ -20,8 +23,10 @@ const (
 // readable while a token is in its queue, and not writable while a ballast that
 // was sent from it is unread.
 type descriptor struct {
-	own   int
-	inode uint64 // of the program's end
+	own int
+	// inode and mark are those of the program's end.
+	inode uint64
+	mark  seccomp.Mark
 	// exposed means that the program may have it under a number whose reads are
 	// not trapped. The token is then the next datagram itself.
 	exposed           bool
@@ -38,12 +43,16 @@ func newDescriptor(nonblocking bool) (d descriptor, theirs int, err error) {
 		return d, -1, err
 	}
 	var stat unix.Stat_t
-	if err := errors.Join(unix.Fstat(ends[1], &stat), unix.SetNonblock(ends[1], nonblocking)); err != nil {
+	if err = errors.Join(unix.Fstat(ends[1], &stat), unix.SetNonblock(ends[1], nonblocking)); err == nil {
+		d.mark, err = seccomp.NewMark(ends[1])
+	}
+	if err != nil {
 		unix.Close(ends[0])
 		unix.Close(ends[1])
 		return d, -1, err
 	}
-	return descriptor{own: ends[0], inode: stat.Ino}, ends[1], nil
+	d.own, d.inode = ends[0], stat.Ino
+	return d, ends[1], nil
 }
 
 // watch has epoll report the last close, writes and, once exposed, reads.
@@ -76,7 +85,7 @@ func (d *descriptor) hungUp() bool {
 }
 
 func (d *descriptor) post(token []byte) error {
-	err := unix.Send(d.own, token, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+	err := sendNow(d.own, token)
 	d.posted = err == nil
 	return err
 }
@@ -102,7 +111,7 @@ func (d *descriptor) tokenRead() bool {
 
 func (d *descriptor) addBallast(theirs int) {
 	// It fails only if the program's own writes have the same effect.
-	d.ballasted = unix.Send(theirs, ballast, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) == nil
+	d.ballasted = sendNow(theirs, ballast) == nil
 }
 
 // drain makes the program's end writable, and reports whether the program has
@@ -118,6 +127,15 @@ func (d *descriptor) drain() (written bool) {
 			return written
 		}
 	}
+}
+
+func sendNow(fd int, message []byte) error {
+	_, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(message))), uintptr(len(message)),
+		unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	if errno != 0 {
+		return errno
+	}
+	return nil
 }
 
 // discard takes a message from a socket without waiting, and returns its size.

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -48,6 +49,8 @@ type Emulator struct {
 	// opening is held from choosing a descriptor's number until it is taken.
 	opening sync.Mutex
 	waiting atomic.Int64 // calls, of all sockets
+	// guesses holds the socket that a call last met, by a hash of its thread and descriptor.
+	guesses [1024]atomic.Pointer[socket]
 
 	mu       sync.Mutex
 	sockets  map[uint64]*socket // by the inode of the program's end
@@ -59,6 +62,9 @@ type Emulator struct {
 // New returns an emulator that has no sockets yet.
 func New(config Config) (*Emulator, error) {
 	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err == nil {
+		err = unix.SetNonblock(epoll, true)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("create an epoll instance: %w", err)
 	}
@@ -71,16 +77,22 @@ func New(config Config) (*Emulator, error) {
 	return e, nil
 }
 
+// watchDescriptors waits in Go's poller, for the reason that the listener does.
 func (e *Emulator) watchDescriptors() {
 	var events [64]unix.EpollEvent
-	for {
-		n, _ := unix.EpollWait(e.epoll, events[:], -1) // only a signal makes it fail
-		for _, event := range events[:max(n, 0)] {
-			if s := e.lookup(inodeOf(event)); s != nil {
-				s.review()
+	poller, _ := os.NewFile(uintptr(e.epoll), "descriptors").SyscallConn() // fails only for a nil file
+	err := poller.Read(func(uintptr) (done bool) {
+		for n := len(events); n == len(events); {
+			n, _ = unix.EpollWait(e.epoll, events[:], 0) // cannot fail, as it does not wait
+			for _, event := range events[:n] {
+				if s := e.lookup(inodeOf(event)); s != nil {
+					go s.review() // it may have to wait for a stuck call
+				}
 			}
 		}
-	}
+		return false
+	})
+	e.log.Fatal("cannot watch the program's descriptors: " + err.Error())
 }
 
 func (e *Emulator) lookup(inode uint64) *socket {
@@ -91,8 +103,14 @@ func (e *Emulator) lookup(inode uint64) *socket {
 
 // socketAt returns the socket that the caller has as fd, or nil for any other file.
 func (e *Emulator) socketAt(c *seccomp.Call, fd int) *socket {
+	guess := &e.guesses[(uint(c.Thread())*31+uint(fd))%uint(len(e.guesses))]
+	if s := guess.Load(); s != nil && s.isAt(c, fd) {
+		return s
+	}
 	inode, _ := c.SocketInode(fd) // the kernel will tell the caller what is wrong with it
-	return e.lookup(inode)
+	s := e.lookup(inode)
+	guess.Store(s)
+	return s
 }
 
 func (e *Emulator) allSockets() []*socket {

@@ -107,6 +107,15 @@ func (s *socket) install(c *call, theirs int, closeOnExec bool) (int, error) {
 	return c.Install(theirs, -1, closeOnExec)
 }
 
+// isAt reports whether the caller surely has the socket as fd.
+func (s *socket) isAt(c *seccomp.Call, fd int) bool {
+	if !s.mu.TryLock() { // the call may be for another socket, which must not wait for this one
+		return false
+	}
+	defer s.mu.Unlock()
+	return !s.closed && c.Has(fd, &s.mark)
+}
+
 // serve answers a call, or reports that it keeps it.
 func (s *socket) serve(c *call) (kept bool) {
 	s.mu.Lock()
@@ -143,6 +152,7 @@ func (s *socket) close() {
 		s.end(s.waiters[0], unix.ENETDOWN)
 	}
 	unix.Close(s.own)
+	s.mark.Close()
 	go func() {
 		if s.port != nil {
 			s.closePort()

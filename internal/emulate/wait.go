@@ -51,11 +51,10 @@ func (s *socket) block(c *call, flags int, o obstacle) error {
 	}
 	if c.timer == nil {
 		// As on Linux, the call keeps the socket open while it waits.
-		theirs, err := c.borrow(&s.descriptor)
-		if err != nil {
+		if _, err := c.borrow(&s.descriptor); err != nil {
 			return err
 		}
-		if status, _ := unix.FcntlInt(uintptr(theirs), unix.F_GETFL, 0); status&unix.O_NONBLOCK != 0 {
+		if c.borrowed.Nonblocking() {
 			return refusal
 		}
 		c.since = time.Now()

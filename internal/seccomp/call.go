@@ -15,10 +15,6 @@ var ErrGone = errors.New("the calling thread has gone")
 // call. Only a thread that is [Call.Signalled] may get it.
 const Restart = syscall.Errno(512)
 
-// Listener is the source of trapped calls. It lasts as long as the process;
-// afterwards the calls fail with ENOSYS.
-type Listener struct{ fd uintptr }
-
 // notification is struct seccomp_notif.
 type notification struct {
 	id      uint64
@@ -38,45 +34,11 @@ type Call struct {
 	ahead readAhead
 }
 
-// Next waits for a call and stores it in c. It fails with [ErrGone] when no
-// process has the filter any more.
-func (l *Listener) Next(c *Call) error {
-	c.listener = l
-	c.ahead.reset()
-	for {
-		c.notification = notification{}
-		_, _, errno := unix.Syscall(unix.SYS_IOCTL, l.fd, unix.SECCOMP_IOCTL_NOTIF_RECV, uintptr(unsafe.Pointer(&c.notification)))
-		switch errno {
-		case 0:
-			return nil
-		case unix.EINTR:
-		case unix.ENOENT: // a signal withdrew the call, or the last process has ended
-			state := []unix.PollFd{{Fd: int32(l.fd)}}
-			if _, err := unix.Poll(state, 0); err == nil && state[0].Revents&unix.POLLHUP != 0 {
-				return ErrGone
-			}
-		default:
-			return errno
-		}
-	}
-}
-
-// control makes a request that does not wait. A signal may still interrupt it
-// while it takes the listener's lock.
-func (l *Listener) control(request uintptr, argument unsafe.Pointer) error {
-	for {
-		switch _, _, errno := unix.RawSyscall(unix.SYS_IOCTL, l.fd, request, uintptr(argument)); errno {
-		case 0:
-			return nil
-		case unix.EINTR:
-		default:
-			return ErrGone
-		}
-	}
-}
-
 // Syscall returns the number of the system call.
 func (c *Call) Syscall() int32 { return c.syscall }
+
+// Thread returns the id of the calling thread.
+func (c *Call) Thread() int32 { return c.tid }
 
 // Arg returns an argument that is a pointer or a size.
 func (c *Call) Arg(i int) uint64 { return c.args[i] }

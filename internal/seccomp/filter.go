@@ -85,9 +85,7 @@ func install(program []unix.SockFilter) (*Listener, error) {
 	if errno != 0 {
 		return nil, explainRefusal(errno)
 	}
-	// From Linux 6.6 on, this lets a call and its answer stay on one CPU.
-	_ = unix.IoctlSetInt(int(fd), unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
-	return &Listener{fd: fd}, nil
+	return newListener(fd)
 }
 
 func explainRefusal(err error) error {

@@ -9,12 +9,10 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
-
-// pidfdThread is PIDFD_THREAD, of Linux 6.9.
-const pidfdThread = unix.O_EXCL
 
 func (c *Call) proc(name string) string { return "/proc/" + strconv.Itoa(int(c.tid)) + "/" + name }
 
@@ -34,54 +32,24 @@ func CheckAccess(child, fd int) error {
 	if err != nil {
 		return fmt.Errorf("cannot reach the descriptors of the program (%w); %s", err, remedy)
 	}
-	return unix.Close(borrowed)
+	borrowed.Close()
+	return nil
 }
 
 // SocketInode returns the inode of the socket that the thread has as fd, or 0 for
 // any other file. If there is no such descriptor, the error matches ENOENT.
 func (c *Call) SocketInode(fd int) (uint64, error) {
 	var link [len("socket:[18446744073709551615]")]byte
-	n, err := unix.Readlink(c.proc("fd/"+strconv.Itoa(fd)), link[:]) // a stat could wait for a file system
-	if err != nil {
-		return 0, err
+	path := []byte(c.proc("fd/" + strconv.Itoa(fd) + "\x00"))
+	// Unlike a stat, this waits for no file system.
+	n, _, errno := unix.RawSyscall6(unix.SYS_READLINKAT, 0, uintptr(unsafe.Pointer(&path[0])), uintptr(unsafe.Pointer(&link)), uintptr(len(link)), 0, 0)
+	if errno != 0 {
+		return 0, errno
 	}
 	if number, ok := bytes.CutPrefix(link[:n-1], []byte("socket:[")); ok {
 		return strconv.ParseUint(string(number), 10, 64)
 	}
 	return 0, nil
-}
-
-// Borrow returns a copy of the thread's descriptor, for the caller to close. It
-// fails with EBADF if that is no longer the socket with the given inode.
-func (c *Call) Borrow(fd int, inode uint64) (int, error) {
-	borrowed, err := c.borrow(fd)
-	if err != nil {
-		return -1, err
-	}
-	var stat unix.Stat_t
-	if unix.Fstat(borrowed, &stat) != nil || stat.Ino != inode || stat.Mode&unix.S_IFMT != unix.S_IFSOCK {
-		unix.Close(borrowed)
-		return -1, unix.EBADF
-	}
-	return borrowed, nil
-}
-
-func (c *Call) borrow(fd int) (int, error) {
-	handle, err := unix.PidfdOpen(int(c.tid), 0)
-	if err != nil { // not the first thread of its process
-		handle, err = unix.PidfdOpen(int(c.tid), pidfdThread)
-	}
-	if errors.Is(err, unix.EINVAL) {
-		var id Identity
-		if id, err = c.Identity(); err == nil {
-			handle, err = unix.PidfdOpen(id.PID, 0)
-		}
-	}
-	if err != nil {
-		return -1, err
-	}
-	defer unix.Close(handle)
-	return unix.PidfdGetfd(handle, fd, 0)
 }
 
 // Signalled reports whether the thread has a signal to handle. A signal makes

@@ -1,0 +1,67 @@
+package seccomp
+
+import (
+	"errors"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// pidfdThread is PIDFD_THREAD, of Linux 6.9.
+const pidfdThread = unix.O_EXCL
+
+// Borrowed is this process's copy of a thread's descriptor.
+type Borrowed int
+
+// Borrow returns a copy of the thread's descriptor, for the caller to close. It
+// fails with EBADF if that is no longer the socket with the given inode.
+func (c *Call) Borrow(fd int, inode uint64) (Borrowed, error) {
+	b, err := c.borrow(fd)
+	if err != nil {
+		return -1, err
+	}
+	var stat unix.Stat_t
+	_, _, errno := unix.RawSyscall(unix.SYS_FSTAT, uintptr(b), uintptr(unsafe.Pointer(&stat)), 0)
+	if errno != 0 || stat.Ino != inode || stat.Mode&unix.S_IFMT != unix.S_IFSOCK {
+		b.Close()
+		return -1, unix.EBADF
+	}
+	return b, nil
+}
+
+func (c *Call) borrow(fd int) (Borrowed, error) {
+	handle, err := raw(unix.SYS_PIDFD_OPEN, int(c.tid), 0)
+	if err != nil { // not the first thread of its process
+		handle, err = raw(unix.SYS_PIDFD_OPEN, int(c.tid), pidfdThread)
+	}
+	if errors.Is(err, unix.EINVAL) {
+		var id Identity
+		if id, err = c.Identity(); err == nil {
+			handle, err = raw(unix.SYS_PIDFD_OPEN, id.PID, 0)
+		}
+	}
+	if err != nil {
+		return -1, err
+	}
+	b, err := raw(unix.SYS_PIDFD_GETFD, handle, fd)
+	_, _ = raw(unix.SYS_CLOSE, handle, 0)
+	return Borrowed(b), err
+}
+
+// Nonblocking reports whether the file has O_NONBLOCK.
+func (b Borrowed) Nonblocking() bool {
+	status, _ := raw(unix.SYS_FCNTL, int(b), unix.F_GETFL) // cannot fail on an open file
+	return status&unix.O_NONBLOCK != 0
+}
+
+// Close releases the copy.
+func (b Borrowed) Close() { _, _ = raw(unix.SYS_CLOSE, int(b), 0) }
+
+// raw makes a system call that takes no pointer and does not wait.
+func raw(trap uintptr, first, second int) (int, error) {
+	result, _, errno := unix.RawSyscall(trap, uintptr(first), uintptr(second), 0)
+	if errno != 0 {
+		return -1, errno
+	}
+	return int(result), nil
+}
