@@ -97,6 +97,33 @@ func conform(t *testing.T, shared bool) {
 	}
 }
 
+// Linux cannot judge these: it posts only masked atomics, which Soft-RoCE lacks.
+func TestAtomics(t *testing.T) {
+	t.Parallel()
+	for _, shared := range []bool{false, true} {
+		addresses := testnet.Addrs(t, 3)
+		if shared {
+			serveShared(t, addresses[0])
+			serveShared(t, addresses[1])
+		}
+		expectTranscript(run(t, conformance(t, "atomics", addresses)...), []string{
+			"add: status 0, was 0x64, is 0x69",
+			"swap that misses: status 0, was 0x69, is 0x69",
+			"swap: status 0, was 0x69, is 0x1ff80ff",
+			"add in fields: status 0, was 0x1ff80ff, is 0x2000000",
+			"masked swap that misses: status 0, was 0x2000000, is 0x2000000",
+			"masked swap: status 0, was 0x2000000, is 0x20000cd",
+			"after the owner's store: status 0, was 0x7, is 0x8",
+			"after a write: status 0, was 0x500, is 0x501",
+			`after silent ones: "plain"`,
+			"sum: 1381",
+			"completion: 0, name 0, flags 0, control 32 [276 4 32]",
+			"token and status: 42 1",
+			"datagram of a refused one: EAGAIN",
+		})
+	}
+}
+
 // freePort returns a TCP port that no other test gets from the kernel meanwhile,
 // and that is free on the addresses of the caller and on ::1.
 func freePort(t *testing.T) string {

@@ -31,6 +31,7 @@ type outgoing struct {
 	rds.Message
 	// mapped says that Cookie was registered for this message.
 	mapped bool
+	atomic *atomicOp
 }
 
 // outbox holds what the socket has accepted and its port has not. A port cannot
@@ -99,7 +100,10 @@ func (s *socket) sendBacklog(ctx context.Context, b *backlog) {
 		s.mu.Lock()
 		m := b.queue[0]
 		s.mu.Unlock()
-		err := s.insist(ctx, b, m)
+		var err error
+		if m.atomic == nil || s.runAtomic(ctx, b, m) {
+			err = s.insist(ctx, b, m)
+		}
 
 		s.mu.Lock()
 		if err != nil {

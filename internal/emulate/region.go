@@ -1,6 +1,7 @@
 package emulate
 
 import (
+	"errors"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -52,7 +53,16 @@ func (s *socket) register(c *call, args []byte) (rds.Cookie, error) {
 		return 0, err
 	}
 	r := &region{shadow: h, useOnce: flags&afrds.UseOnce != 0}
-	cookie, err := s.port.Register(rds.Region{Data: h.data, Access: rds.RemoteRead | rds.RemoteWrite, UseOnce: r.useOnce})
+	const plain = rds.RemoteRead | rds.RemoteWrite
+	wanted := rds.Region{Data: h.data, Access: plain, UseOnce: r.useOnce}
+	if place.Addr%wordSize == 0 {
+		wanted.Access |= rds.RemoteAtomic
+	}
+	cookie, err := s.port.Register(wanted)
+	if errors.Is(err, unix.EINVAL) { // the first release of rdsd has no atomics
+		wanted.Access = plain
+		cookie, err = s.port.Register(wanted)
+	}
 	if err != nil {
 		h.release()
 		return 0, err

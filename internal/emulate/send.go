@@ -17,6 +17,10 @@ const (
 	cmsgRDMAMap            = 3
 	cmsgRDMAStatus         = 4
 	cmsgCongestionUpdate   = 5
+	cmsgFetchAdd           = 6
+	cmsgCompareSwap        = 7
+	cmsgMaskedFetchAdd     = 8
+	cmsgMaskedCompareSwap  = 9
 	cmsgLatency            = 11
 	cmsgZeroCopyCookie     = 12
 	cmsgZeroCopyCompletion = 13
@@ -141,7 +145,8 @@ func (s *socket) destination(c *call) (rds.Addr, error) {
 
 // requests holds the bodies of a send's control messages, or nil for those that it lacks.
 type requests struct {
-	operation, cookie, mapping, zeroCopy []byte
+	operation, atomic, cookie, mapping, zeroCopy []byte
+	atomicKind                                   int32
 }
 
 func (s *socket) readRequests(c *call, flags int) (r requests, err error) {
@@ -158,6 +163,8 @@ func (s *socket) readRequests(c *call, flags int) (r requests, err error) {
 		switch m.Header.Type {
 		case cmsgRDMAArgs:
 			body, size = &r.operation, sizeofRDMAArgs
+		case cmsgFetchAdd, cmsgCompareSwap, cmsgMaskedFetchAdd, cmsgMaskedCompareSwap:
+			body, size, r.atomicKind = &r.atomic, sizeofAtomicArgs, m.Header.Type
 		case cmsgRDMADest:
 			body, size = &r.cookie, 8
 		case cmsgRDMAMap:
@@ -173,7 +180,7 @@ func (s *socket) readRequests(c *call, flags int) (r requests, err error) {
 		*body = m.Data
 	}
 	switch {
-	case r.operation != nil && (r.cookie != nil || r.mapping != nil || r.zeroCopy != nil),
+	case (r.operation != nil || r.atomic != nil) && (r.cookie != nil || r.mapping != nil || r.zeroCopy != nil),
 		r.cookie != nil && r.mapping != nil,
 		(r.zeroCopy != nil) != (s.zeroCopy && flags&unix.MSG_ZEROCOPY != 0):
 		return r, unix.EINVAL
@@ -183,7 +190,11 @@ func (s *socket) readRequests(c *call, flags int) (r requests, err error) {
 
 // submit gives a message to the port, or else to a backlog.
 func (s *socket) submit(m *outgoing) error {
-	if s.backlogs[m.Addr] != nil {
+	switch {
+	case m.atomic != nil:
+		s.postponeAtomic(m)
+		return nil
+	case s.backlogs[m.Addr] != nil:
 		s.postpone(m, false)
 		return nil
 	}

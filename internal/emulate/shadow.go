@@ -28,12 +28,11 @@ type shadow struct {
 
 // newShadow copies spans of size bytes in all, which the program must be able to write.
 func newShadow(c *call, spans []span, size int) (*shadow, error) {
-	skew := int(spans[0].Addr % 8) // keeps words aligned, for atomics
-	allocated, err := rds.Alloc(skew + 2*size)
+	allocated, err := rds.Alloc(2 * size)
 	if err != nil {
 		return nil, err
 	}
-	h := &shadow{spans: spans, data: allocated[skew:][:size:size], base: allocated[skew+size:], allocated: allocated}
+	h := &shadow{spans: spans, data: allocated[:size:size], base: allocated[size:], allocated: allocated}
 	err = c.Read(h.base, spans...)
 	for s, part := range h.parts() {
 		if err == nil {

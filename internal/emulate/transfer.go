@@ -36,7 +36,7 @@ type transfers struct {
 type operation struct {
 	token  uint64
 	notify bool
-	// local is the node's memory. For a read it is the data of target.
+	// local is the node's memory. For a read or an atomic it is the data of target.
 	local  []byte
 	target *shadow
 }
@@ -55,9 +55,14 @@ func (s *socket) prepareRDMA(c *call, asked *requests, m *outgoing) (err error) 
 		offered.offered = false
 	}
 	s.pushRegions(asked.cookie != nil || asked.mapping != nil || asked.operation != nil)
+	if asked.operation != nil {
+		if err := s.prepareOperation(c, asked.operation, m); err != nil {
+			return err
+		}
+	}
 	switch {
-	case asked.operation != nil:
-		return s.prepareOperation(c, asked.operation, m)
+	case asked.atomic != nil:
+		return s.prepareAtomic(c, asked.atomicKind, asked.atomic, m)
 	case asked.mapping != nil:
 		if m.Cookie, err = s.register(c, asked.mapping); err != nil {
 			return err

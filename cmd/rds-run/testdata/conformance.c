@@ -4,6 +4,7 @@
 #include "check.h"
 #include "cost.h"
 #include "rdma.h"
+#include "rdma_atomic.h"
 #include "sharing.h"
 #include "sockets.h"
 #include "waiting.h"
@@ -20,7 +21,7 @@ static const struct {
 	CASE(duplicates), CASE(fork_and_exec), CASE(inherited), CASE(passing), CASE(threads), CASE(many_sockets),
 	CASE(other_sockets),
 	CASE(rdma_write), CASE(rdma_read), CASE(rdma_reuse), CASE(rdma_fork), CASE(rdma_refusals), CASE(rdma_get_region),
-	CASE(rdma_bad_key),
+	CASE(rdma_bad_key), CASE(atomic_refusals), CASE(atomics),
 	CASE(send_under_signals), CASE(receive_under_signals), CASE(repeat_read), CASE(repeat_recv),
 };
 
