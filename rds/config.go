@@ -65,6 +65,11 @@ type Config struct {
 	// BusyPoll makes one blocked call at a time poll and never sleep. It gives
 	// the lowest latency and takes a whole core.
 	BusyPoll bool
+	// BurstGap is how soon after a write to a link a send counts as part of a burst,
+	// unless a call has blocked in between. Such sends share a later write, at the
+	// cost of a wake-up. The default is 5 µs; raise it if sends are further apart
+	// and their rate matters more than their latency.
+	BurstGap time.Duration
 
 	// Allow lists the addresses that may be peers, on either transport. Empty
 	// means all.
@@ -130,7 +135,7 @@ func (c *Config) validate(ip netip.Addr) error {
 	default:
 		return endpoint.Errorf(syscall.EINVAL, "transport %q is unknown; choose auto, tcp or rdma", c.Transport)
 	}
-	if c.PeerTimeout < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 || c.MaxAttached < 0 {
+	if c.PeerTimeout < 0 || c.BurstGap < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 || c.MaxAttached < 0 {
 		return endpoint.Errorf(syscall.EINVAL, "a limit or timeout in Config is negative; leave it 0 for the default")
 	}
 	if c.Paths < 0 || c.Paths > wire.MaxPaths {
@@ -153,7 +158,7 @@ func (c *Config) validate(ip netip.Addr) error {
 
 func (c *Config) engine(ip netip.Addr, secure *nodeTLS, distrust *atomic.Pointer[string]) engine.Config {
 	config := engine.Config{
-		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll,
+		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll, BurstGap: c.BurstGap,
 		Peers: peer.Config{
 			Allow: c.Allow, TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
 			MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,

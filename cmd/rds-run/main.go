@@ -60,7 +60,8 @@ func serve(supervisor *supervise.Supervisor, args []string) (status int, err err
 	if config.Log, s.log = logqueue.Wrap(newLogger(*verbose)); *verbose {
 		config.Node.Logger = config.Log
 	}
-	if !config.Node.BusyPoll { // calls come one at a time, and waking another thread costs more than serving one
+	config.Node.BurstGap = time.Millisecond // a trap alone takes longer than the default
+	if !config.Node.BusyPoll {              // calls come one at a time, and waking another thread costs more than serving one
 		runtime.GOMAXPROCS(1)
 		config.Node.Spin = -1
 	}

@@ -26,6 +26,7 @@ type Config struct {
 	PeerTimeout time.Duration
 	Spin        time.Duration
 	BusyPoll    bool
+	BurstGap    time.Duration
 	// Logger must not block.
 	Logger *zap.Logger
 }

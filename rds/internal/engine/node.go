@@ -63,7 +63,7 @@ func New(config Config, platform Platform) (*Node, error) {
 	}
 	n := &Node{config: config, shards: shards, random: rand.New(rand.NewPCG(platform.Seed, 1)), ports: map[uint16]*Port{}}
 	n.env = path.Env{
-		Addr: config.Addr, Offer: platform.Offer, PeerTimeout: config.PeerTimeout,
+		Addr: config.Addr, Offer: platform.Offer, PeerTimeout: config.PeerTimeout, BurstGap: config.BurstGap,
 		Inboxes: &n.inboxes, Regions: lease.NewRegions(config.Regions), Counters: &n.counters,
 		Log: &stats.Log{Logger: config.Logger.With(zap.Stringer("node", config.Addr)), Counters: &n.counters},
 		Now: shards.Now, Go: n.tasks.run, NewTask: func(w shard.Worker) path.Task { return shards.NewTask(w) },

@@ -38,6 +38,7 @@ type Env struct {
 	// Offer is announced in greetings, unless its Version is 0.
 	Offer       ext.Offer
 	PeerTimeout time.Duration
+	BurstGap    time.Duration // or 0 for burstGap
 	Inboxes     *inbox.Table
 	Regions     *lease.Regions
 	Counters    *stats.Counters

@@ -1,6 +1,7 @@
 package path
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/gords/gords/ext"
@@ -224,7 +225,7 @@ func (p *Path) plan() due {
 	case p.piled >= shard.BurstBytes:
 		return writeBurst
 	case p.scheduled || p.piled == 0:
-	case p.wroteAfter.Load() == p.task.Waits() && p.env.Now()-time.Duration(p.wroteAt.Load()) < burstGap:
+	case p.wroteAfter.Load() == p.task.Waits() && p.env.Now()-time.Duration(p.wroteAt.Load()) < cmp.Or(p.env.BurstGap, burstGap):
 		p.schedule()
 	default:
 		return writeNow
