@@ -119,3 +119,26 @@ func TestFullBatchDoesNotSwallowTheNewsOfARestart(t *testing.T) {
 	wantError(t, err, rds.ErrNodeRestarted)
 	must(t, errors.Join(s.SetLinger(0), s.Close()))
 }
+
+func TestDirectDatagramsComeBeforeTheNewsOfARestart(t *testing.T) {
+	t.Parallel()
+	daemon := lastingHost(t, testnet.Addr(t), &rds.Config{})
+	a, b := daemon.socket(), daemon.socket()
+	for range 3 {
+		sent := 0
+		testnet.WaitFor(t, "a direct datagram", func() bool {
+			for range 20 {
+				send(t, a, b.Addr(), pattern(8, sent))
+				sent++
+			}
+			return daemon.counter("attach_direct_sent") > 0
+		})
+		must(t, errors.Join(a.Flush(patient(t)), daemon.node.Close()))
+		daemon = lastingHost(t, a.Addr().IP, &rds.Config{})
+		testnet.WaitFor(t, "the sockets to return", func() bool { return len(daemon.node.State(rds.StateQuery{}).Sockets) == 2 })
+		for i := range sent {
+			expect(t, b, a.Addr(), pattern(8, i))
+		}
+		wantError(t, b.RecvMsg(patient(t), &rds.Message{}), rds.ErrNodeRestarted)
+	}
+}

@@ -259,6 +259,10 @@ func FuzzSession(f *testing.F) {
 		c := call{op: o, to: local, value: 64, places: 1, access: mr.RemoteRead, option: endpoint.ReadBuffer, traits: hasTransfer}
 		f.Add(uint32(kindCall), slices.Concat(bytesOf(&c), bytesOf(&here), []byte("data")), uint64(0), uint64(0))
 	}
+	for _, traits := range []uint8{extended, extended | atomicOp, atomicOp | swaps} {
+		c := call{op: opSend, to: local, traits: traits}
+		f.Add(uint32(kindCall), slices.Concat(bytesOf(&c), bytesOf(&here)), uint64(0), uint64(0))
+	}
 	// A Close that fails before it gets to the port must still end with the port closed.
 	f.Add(uint32(kindCall), slices.Concat(bytesOf(&call{op: opClose, places: 1}), bytesOf(&place{size: 1})), uint64(0), uint64(0))
 	f.Add(uint32(kindDatagram), bytesOf(&local), uint64(1<<63), tally(0))
