@@ -127,7 +127,7 @@ func (a *attachment) finishAbandoned(r *request) {
 	}
 }
 
-// apply takes note of the node's answer, and returns its error. It is called with calling.
+// apply records the node's answer, and returns its error. It is called with calling.
 func (a *attachment) apply(r *request, answer *reply) error {
 	p, err := a.port, answer.err()
 	r.result = answer.value

@@ -72,7 +72,7 @@ func (p *Port) settle(a *attachment) {
 		_ = unix.Close(a.process)
 	}
 	if ending.report = !a.closed && p.failure(a) == nil; ending.report {
-		p.noteSpent(a)
+		p.endSpent(a)
 		if ending.exact = farewell != nil; ending.exact {
 			ending.failures = farewell.takeFailures(p.zone())
 		}

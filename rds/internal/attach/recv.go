@@ -174,8 +174,8 @@ func (p *Port) spend(k kind, record []byte) []byte {
 	return nil
 }
 
-// noteSpent ends the regions that unread datagrams have spent.
-func (p *Port) noteSpent(a *attachment) {
+// endSpent ends the regions that unread datagrams have spent.
+func (p *Port) endSpent(a *attachment) {
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
 	ahead := a.in

@@ -81,7 +81,7 @@ func (a *attachment) hasCredit(to address, size int) bool {
 	return size <= wire.MaxPayload && left != nil && min(*left, c.total) >= cost(size) && c.revocations == a.shared.revocations.Load()
 }
 
-// count notes a datagram that only a flush reports on. It is called with sendMu.
+// count records a datagram that only a flush reports on. It is called with sendMu.
 func (a *attachment) count(to address) {
 	if a.port.options.Reattach {
 		a.unconfirmed.add(to)
