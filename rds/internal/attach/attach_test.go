@@ -102,8 +102,8 @@ func TestBacklogBeyondTheRingIsNeverReportedEmpty(t *testing.T) {
 			t.Fatalf("datagram %d of %d bytes: got %d, %v", i, len(want), r.N, err)
 		}
 	}
-	if state := h.node.State(false); state.Sockets[0].Unread+state.Sockets[1].Unread != 0 || state.Counters["recv_delivered"] != uint64(len(sent)) {
-		t.Errorf("sockets %+v, and %d of %d delivered", state.Sockets, state.Counters["recv_delivered"], len(sent))
+	if unread, delivered := h.unread(receiver), h.counter("recv_delivered"); unread != 0 || delivered != uint64(len(sent)) {
+		t.Errorf("%d bytes are unread, and %d of %d datagrams delivered", unread, delivered, len(sent))
 	}
 }
 
