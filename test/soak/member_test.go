@@ -47,7 +47,7 @@ func check(err error) {
 }
 
 func newMember(p *plan, ip netip.Addr) *member {
-	node, err := rds.NewNode(ip.String(), nil)
+	node, err := rds.NewNode(ip.String(), &rds.Config{PeerTimeout: p.PeerTimeout})
 	check(err)
 	socket, err := node.Listen(port)
 	check(err)

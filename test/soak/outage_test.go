@@ -13,12 +13,8 @@ import (
 	"github.com/gords/gords/internal/testnet"
 )
 
-const (
-	// outAtOnce of the workers are a fifth of the nodes.
-	outAtOnce = workers / 5
-	// outageLength is more than PeerTimeout. Short runs have less.
-	outageLength = 15 * time.Second
-)
+// outAtOnce of the workers are a fifth of the nodes.
+const outAtOnce = workers / 5
 
 // outages keeps outAtOnce workers dead, stopped or not reading.
 type outages struct {
@@ -120,12 +116,13 @@ func TestHealthyNodesAmongOutages(t *testing.T) {
 
 	o := outages{t: t, random: random, healthy: slices.Clone(mortal)}
 	var history []usage
-	start, rotateAt, step := time.Now(), time.Duration(0), min(outageLength, *duration/2)/outAtOnce
+	length := min(*peerTimeout*3/2, *duration/2) // so that stopped peers time out
+	start, rotateAt := time.Now(), time.Duration(0)
 	for len(history) < samples {
 		sampleAt := period * time.Duration(len(history)+1)
 		if time.Sleep(min(rotateAt, sampleAt) - time.Since(start)); rotateAt < sampleAt {
 			o.rotate()
-			rotateAt += step
+			rotateAt += length / outAtOnce
 		} else {
 			d, used := sample(t, fmt.Sprintf("after %v and %d outages", time.Since(start).Round(time.Second), o.begun), lasting)
 			troubled, history = append(troubled, d...), append(history, used)
@@ -147,7 +144,13 @@ func TestHealthyNodesAmongOutages(t *testing.T) {
 		t.Error("healthy nodes exchanged nothing among the outages")
 	}
 	// A short run has too few samples, and too little load to fill a port.
-	if *duration >= time.Minute && (ratio > 2 || counters["cong_send_error"] == 0) {
-		t.Error("the p99 more than doubled, or no port that was not read held back a sender")
+	if *duration < time.Minute {
+		return
+	}
+	if counters["cong_send_error"] == 0 {
+		t.Error("no port that was not read held back a sender")
+	}
+	if ratio > 2 {
+		t.Error("the p99 more than doubled")
 	}
 }

@@ -20,9 +20,10 @@ import (
 )
 
 var (
-	nodes    = flag.Int("nodes", 20, "nodes of the soak, from 10 up")
-	duration = flag.Duration("duration", 3*time.Second, "length of the soak; 0 only has all nodes reach each other")
-	rate     = flag.Int("rate", 2000, "datagrams a second of all nodes together")
+	nodes       = flag.Int("nodes", 20, "nodes of the soak, from 10 up")
+	duration    = flag.Duration("duration", 3*time.Second, "length of the soak; 0 only has all nodes reach each other")
+	rate        = flag.Int("rate", 2000, "datagrams a second of all nodes together")
+	peerTimeout = flag.Duration("peer-timeout", 10*time.Second, "that of the nodes; a longer one saves the CPU that heartbeats take")
 )
 
 const (
@@ -116,7 +117,7 @@ func startWorkers(t *testing.T, random *rand.Rand, outages bool) (group, mortal,
 	// The addresses are dealt out in turn, so that the lower and the higher end of a link both die.
 	group = make([]*worker, workers)
 	for i := range group {
-		group[i] = &worker{t: t, plan: plan{All: all, Seed: random.Uint64(), Rate: *rate, Outages: outages}}
+		group[i] = &worker{t: t, plan: plan{All: all, Seed: random.Uint64(), Rate: *rate, PeerTimeout: *peerTimeout, Outages: outages}}
 	}
 	mortal, lasting = group[:workers/2], group[workers/2:]
 	for i, ip := range all {
@@ -221,7 +222,7 @@ func checkAllArrived(t *testing.T, group []*worker) map[string]uint64 {
 	total := map[string]uint64{}
 	for _, name := range []string{
 		"recv_delivered", "conn_reset", "conn_timed_out", "conn_peer_restarted", "send_retransmitted", "recv_drop_old_seq",
-		"peer_down", "cong_send_error",
+		"conn_up", "conn_dial_failed", "peer_down", "cong_send_error",
 	} {
 		for _, r := range reports {
 			total[name] += r.Counters[name]

@@ -21,8 +21,9 @@ type plan struct {
 	Own, All, Mortal []netip.Addr
 	// Life is higher than that of every process that was started before, except
 	// that the first ones all have 0.
-	Life, Seed uint64
-	Rate       int
+	Life, Seed  uint64
+	Rate        int
+	PeerTimeout time.Duration
 	// Outages means that mortal nodes may be away for long.
 	Outages bool
 }
@@ -76,10 +77,10 @@ func work() {
 			close(stop)
 			tasks.Wait()
 		case reachAll:
+			// In turn: two cores cannot finish the handshakes of 200 nodes within PeerTimeout.
 			for _, m := range members {
-				tasks.Go(m.reachAll)
+				m.reachAll()
 			}
-			tasks.Wait()
 		case stopReading, readAgain:
 			for _, m := range members {
 				m.setReading(next == readAgain)
