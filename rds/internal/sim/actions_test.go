@@ -29,9 +29,7 @@ var actions = []struct {
 	{3, false, onSocket(flood)},
 	{40, false, func(w *world, r *rand.Rand) { w.network.pump(r) }},
 	{10, false, func(w *world, r *rand.Rand) { w.pass(time.Duration(spread(r, 3000)) * time.Microsecond) }},
-	{8, false, func(w *world, r *rand.Rand) {
-		w.unlocked(func() { time.Sleep(time.Duration(spread(r, 3000)) * time.Microsecond) })
-	}},
+	{8, false, func(w *world, r *rand.Rand) { w.sleep(time.Duration(spread(r, 3000)) * time.Microsecond) }},
 	{8, false, repair},
 	{2, false, onSocket(func(w *world, _ *rand.Rand, s *socket) { w.checkNoneOverdue(s) })},
 
@@ -93,7 +91,7 @@ func (w *world) pass(d time.Duration) { w.unlocked(func() { w.network.run(d, nev
 func (w *world) trickle(r *rand.Rand) {
 	w.settle()
 	w.network.pump(r)
-	w.unlocked(func() { time.Sleep(time.Millisecond) })
+	w.sleep(time.Millisecond)
 }
 
 func sendDatagrams(w *world, r *rand.Rand, s *socket) {
@@ -325,7 +323,7 @@ func removeDevice(w *world, r *rand.Rand, h *host) {
 
 // wait lets enough time pass for backoffs, heartbeats and timeouts.
 func wait(w *world, r *rand.Rand) {
-	if r.IntN(32) == 0 {
+	if w.whole && r.IntN(32) == 0 {
 		outlast(w, oneOf(r, w.hosts...))
 		return
 	}

@@ -14,7 +14,6 @@ import (
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
 	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/internal/wire"
 )
@@ -74,7 +73,7 @@ type rogue struct {
 	sent        int
 
 	victim *process
-	port   *engine.Port
+	port   port
 	memory []byte // the region, between guards
 	cookie mr.Cookie
 	base   uint64 // the victim's numbers start after it
@@ -103,7 +102,7 @@ func TestAFullSocketTakesAtMostTwoAndAHalfTimesItsLimitInHeap(t *testing.T) {
 }
 
 func checkSiege(t *testing.T, mode uint8, b bounds, input []byte) {
-	h := inBubble(t, t.Name(), func(h *history) { newWorld(h, 1, map[string]uint64{}).besiege(mode, b, input) })
+	h := inBubble(t, t.Name(), true, func(h *history) { newWorld(h, 1, true, map[string]uint64{}).besiege(mode, b, input) })
 	if h.failed() {
 		t.Fatal(h.report())
 	}
@@ -141,7 +140,7 @@ func (w *world) besiege(mode uint8, b bounds, input []byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	r := w.generator(0)
-	w.network, w.services = newNetwork(w.history, w.seed, []int{256 << 10}), []uint8{0}
+	w.network, w.services = newNetwork(w.history, w.scheduler, w.seed, []int{256 << 10}), []uint8{0}
 	for i := range 2 {
 		w.addHost().destinations = []netip.AddrPort{netip.AddrPortFrom(hostAddr(1-i), firstPort)}
 	}
@@ -185,7 +184,7 @@ func (w *world) newRogue(mode uint8, b bounds) *rogue {
 		w.expect(s.port.Set(endpoint.ReadBuffer, int64(b.readBuffer)))
 	}
 	var err error
-	g.port, err = g.victim.node.Bind(idlePort)
+	g.port, err = g.victim.node.bind(idlePort)
 	w.expect(err)
 	w.expect(g.port.Set(endpoint.ReadBuffer, 4<<10))
 	w.expect(g.port.Set(endpoint.Linger, 0))

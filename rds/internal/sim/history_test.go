@@ -2,6 +2,7 @@ package sim
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -14,9 +15,10 @@ import (
 // history is what happened in a run, and what was wrong with it. Its lock is
 // taken last of all.
 type history struct {
-	start  time.Time
-	logger *zap.Logger
-	logs   *observer.ObservedLogs
+	start    time.Time
+	detailed bool
+	logger   *zap.Logger
+	logs     *observer.ObservedLogs
 
 	mu         sync.Mutex
 	events     []event
@@ -30,12 +32,29 @@ type event struct {
 	args   []any
 }
 
-func newHistory() *history {
-	core, logs := observer.New(zap.InfoLevel)
-	return &history{start: time.Now(), logger: zap.New(core), logs: logs}
+// nonZero is counters, of which it prints those that have moved.
+type nonZero map[string]uint64
+
+func (c nonZero) String() string {
+	moved := maps.Clone(map[string]uint64(c))
+	maps.DeleteFunc(moved, func(_ string, n uint64) bool { return n == 0 })
+	return fmt.Sprint(moved)
+}
+
+// newHistory returns one that keeps only violations, unless it is detailed.
+func newHistory(detailed bool) *history {
+	h := &history{start: time.Now(), detailed: detailed, logger: zap.NewNop(), logs: new(observer.ObservedLogs)}
+	if detailed {
+		core, logs := observer.New(zap.InfoLevel)
+		h.logger, h.logs = zap.New(core), logs
+	}
+	return h
 }
 
 func (h *history) logf(format string, args ...any) {
+	if !h.detailed {
+		return
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.events = append(h.events, event{time.Since(h.start), format, args})

@@ -5,14 +5,11 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
-	"sync"
 	"sync/atomic"
-	"testing/synctest"
 	"time"
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
 	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/internal/wire"
@@ -59,7 +56,7 @@ type host struct {
 // process is one life of a node.
 type process struct {
 	host     *host
-	node     *engine.Node
+	node     node
 	bootedAt stamp
 	// emulates says that it does RDMA operations which no device can, and replays
 	// that it also takes them through resets, and knows atomics.
@@ -68,7 +65,7 @@ type process struct {
 	spreads           bool // it uses several paths
 	sockets           [portCount]*socket
 	// calls counts the calls that have not returned, and closes those of Close.
-	calls, closes sync.WaitGroup
+	calls, closes int
 	// met is when a connection was last known to have reached a peer's process.
 	met   map[connection]stamp
 	tally tally
@@ -92,7 +89,7 @@ func (w *world) boot(r *rand.Rand, h *host) {
 		offer = oneOf(r, plainOffers...)
 	}
 	// A kernel that is told of several paths dials them all, which its stand-in does not.
-	if w.multipath && !slices.ContainsFunc(w.hosts, func(other *host) bool { return other.plain && other.addr.Less(h.addr) }) {
+	if w.multipath && !slices.ContainsFunc(w.hosts, func(other *host) bool { return (h.plain || other.plain) && other.addr.Less(h.addr) }) {
 		h.paths = 1 + r.IntN(wire.MaxPaths)
 	}
 	w.launch(r, h, offer)
@@ -105,7 +102,7 @@ func (w *world) boot(r *rand.Rand, h *host) {
 
 func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 	config := enginetest.Config{
-		Addr: h.addr, TCP: w.network.tcp(h.addr), Poller: w.network.newPoller(), Logger: w.logger,
+		Addr: h.addr, TCP: w.network.tcp(h.addr), Logger: w.logger,
 		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: offer, Paths: h.paths,
 	}
 	if h.hasDevice {
@@ -117,10 +114,7 @@ func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 		}
 	}
 	w.logf("%v boots with offer %v, device %v, %d paths", h.addr, config.Offer, h.hasDevice, h.paths)
-	node, err := enginetest.New(config)
-	if err != nil {
-		panic(err)
-	}
+	node := w.scheduler.newNode(r, w.network, config)
 	h.process = &process{host: h, node: node, bootedAt: w.now(), met: map[connection]stamp{}}
 	p := h.process
 	p.emulates, p.spreads = offer == nil || offer.Features&ext.FeatureRDMA != 0, h.paths > 1
@@ -170,19 +164,15 @@ func (w *world) kill(h *host, peersTold bool) {
 func (w *world) bury(p *process, graceful bool) {
 	h := p.host
 	h.process, h.stopping, h.restartedAt = nil, true, forever
-	w.pending++
-	go func() {
+	w.spawn(&w.pending, func() {
 		if graceful {
-			p.closes.Wait()
+			w.join(&p.closes)
 		}
-		p.node.Close()
-		p.calls.Wait()
+		w.unlocked(p.node.Close)
+		w.join(&p.calls)
 		state := p.node.State(false)
-		// A kernel tells our processes apart by numbers that come from the clock.
-		time.Sleep(10 * time.Millisecond)
-
-		w.mu.Lock()
-		defer w.mu.Unlock()
+		w.logf("%v has ended, and counted %v", h.addr, nonZero(state.Counters))
+		w.sleep(10 * time.Millisecond) // a kernel tells our processes apart by numbers that come from the clock
 		for _, s := range p.sockets {
 			if s != nil {
 				w.released(s)
@@ -190,19 +180,17 @@ func (w *world) bury(p *process, graceful bool) {
 		}
 		w.checkRemains(p, state, graceful)
 		h.stopping, h.outdatedUntil = false, min(h.outdatedUntil, w.now())
-		w.pending--
-		kick(w.network.changed)
-	}()
+	})
 }
 
 // open binds a socket with the default settings.
 func (w *world) open(p *process, slot int, tos uint8) *socket {
-	port, err := p.node.Bind(uint16(firstPort + slot))
+	port, err := p.node.bind(uint16(firstPort + slot))
 	if err != nil {
 		panic(err)
 	}
 	w.expect(port.Set(endpoint.TOS, int64(tos)))
-	s := &socket{process: p, port: port, addr: port.Addr(), tos: tos, writeBuffer: 8 << 20}
+	s := &socket{process: p, port: port, addr: netip.AddrPortFrom(p.host.addr, uint16(firstPort+slot)), tos: tos, writeBuffer: 8 << 20}
 	p.sockets[slot], p.host.unboundUntil[slot] = s, w.now()
 	return s
 }
@@ -239,7 +227,7 @@ func (w *world) abandon(s *socket) {
 		if d.Queue != "receive" || d.Port != s.addr.Port() {
 			continue
 		}
-		if s.receivers > 0 {
+		if s.receivers > 0 && !w.network.slowDevices { // which keep a datagram from being read
 			w.failf("drain: a receiver sleeps on %v, which holds a datagram", s.addr)
 		}
 		s.process.tally.discarded++
@@ -255,23 +243,28 @@ func (w *world) close(s *socket) {
 	w.logf("%v closes", s.addr)
 	w.abandon(s)
 	p := s.process
-	p.closes.Add(1)
-	w.start(s, func() {
-		defer p.closes.Done()
+	p.closes++
+	w.pending++
+	w.spawn(&p.calls, func() {
 		var failures []endpoint.Failure
 		var err error
 		w.unlocked(func() { failures, err = s.port.Close() })
 		w.logf("%v has closed: %v", s.addr, err)
 		w.expect(err)
 		// Sends and notifications that the close cut short must be on record first.
-		w.unlocked(s.calls.Wait)
+		w.join(&s.calls)
 		w.reported(s, failures)
 		w.settled(s, forever)
 		w.released(s)
 		p.sockets[slices.Index(p.sockets[:], s)] = nil
+		p.closes--
+		w.pending--
 	})
 	w.settle()
 }
 
-// settle waits until all goroutines are blocked. No time passes.
-func (w *world) settle() { w.unlocked(synctest.Wait) }
+// settle waits until all else is blocked. No time passes.
+func (w *world) settle() { w.unlocked(w.scheduler.settle) }
+
+// sleep lets time go by, in which nothing crosses the network.
+func (w *world) sleep(d time.Duration) { w.unlocked(func() { w.scheduler.sleep(d) }) }

@@ -6,7 +6,6 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/netip"
-	"runtime"
 	"syscall"
 	"time"
 
@@ -42,11 +41,18 @@ type end struct {
 	closed  bool
 	open    *period
 
-	poller   *poller
+	watcher  func() // is told when it may have become ready
 	id       int32
 	interest transport.Interest
 
 	queuePair
+}
+
+func endOf(link transport.Link) *end {
+	if v, ok := link.(verbsEnd); ok {
+		return v.end
+	}
+	return link.(*end)
 }
 
 func kick(c chan struct{}) {
@@ -58,8 +64,8 @@ func kick(c chan struct{}) {
 
 func (e *end) notify() {
 	kick(e.changed)
-	if e.poller != nil {
-		kick(e.poller.changed)
+	if e.watcher != nil {
+		e.watcher()
 	}
 }
 
@@ -73,13 +79,18 @@ func (e *end) writable() bool {
 	return e.stream.Len() < e.capacity && len(e.posts) < maxPosts || e.err != nil
 }
 
+// ready reports whether it is for what it is watched for.
+func (e *end) ready() bool {
+	return e.interest&transport.Readable != 0 && e.readable() || e.interest&transport.Writable != 0 && e.writable()
+}
+
 // enter starts a call that moves bytes. It sometimes lets other goroutines run
 // first, which is how they meet the engine with a system call in progress.
 func (e *end) enter(call string) {
 	e.network.mu.Lock()
 	if e.random.IntN(4) == 0 {
 		e.network.mu.Unlock()
-		runtime.Gosched()
+		e.network.scheduler.preempt()
 		e.network.mu.Lock()
 	}
 	if e.closed {
@@ -191,7 +202,7 @@ func (e *end) lose(tell bool) {
 		e.fail(syscall.ECONNRESET)
 	} else if !e.severed && !e.closed {
 		e.answers = e.random.IntN(2) == 0
-		time.AfterFunc(keepAlive, func() {
+		e.network.scheduler.after(keepAlive, func() {
 			e.network.mu.Lock()
 			defer e.network.mu.Unlock()
 			e.fail(syscall.ETIMEDOUT)

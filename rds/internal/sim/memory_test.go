@@ -73,11 +73,12 @@ type operation struct {
 
 func (op *operation) String() string {
 	if op.atomic != nil {
-		return fmt.Sprintf("%+v in region %d", op.atomic.Atomic, op.region.id)
+		a := op.atomic
+		return fmt.Sprintf("an atomic %#x in region %d (swap %v, if %#x, illegal %v)", a.Operand, op.region.id, a.Swap, a.Compare, op.illegal)
 	}
 	kind := map[mr.Access]string{mr.RemoteRead: "read", mr.RemoteWrite: "write"}[op.Op]
-	return fmt.Sprintf("a %s of %d B at %d in region %d (silent %v, no fence %v, illegal %v)",
-		kind, len(op.local.buf), op.Offset, op.region.id, op.Silent, op.NoFence, op.illegal)
+	return fmt.Sprintf("a %s of %d B at %d in region %d (use-once %v, silent %v, no fence %v, illegal %v)",
+		kind, len(op.local.buf), op.Offset, op.region.id, op.region.useOnce, op.Silent, op.NoFence, op.illegal)
 }
 
 func (op *operation) mayBeRefused(by *process) bool {
@@ -137,7 +138,7 @@ func (w *world) free(g *region) {
 	w.start(s, func() {
 		var err error
 		w.unlocked(func() { err = s.port.Unregister(g.cookie) })
-		w.logf("%v has freed region %d: %v", s.addr, g.id, err)
+		w.logf("%v has freed region %d: %v", s.addr, g.id, err == nil) // an error names the key, which is random
 		w.expect(err, append(patience(0).excuses(s), syscall.EINVAL)...)
 		if err == nil {
 			w.retire(g)
@@ -251,7 +252,7 @@ func (w *world) checkOperation(m *message) {
 		source, target = target, source
 	}
 	switch {
-	case op.reclaimed.final != nil && !isPoison(op.remote(g.content())):
+	case op.reclaimed.final != nil && (!isPoison(op.remote(g.content())) || !isPoison(op.remote(g.buf))):
 		w.failf("once: %v was carried out again after it was over", m)
 	case !bytes.Equal(source.content(), source.initial):
 		w.failf("memory: %v changed its source", m)

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"sync"
 	"syscall"
-	"testing/synctest"
 	"time"
 
 	"github.com/gords/gords/mr"
@@ -29,8 +28,9 @@ func oneOf[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choi
 
 // network joins the stations. Nothing crosses it unless the driver says so.
 type network struct {
-	history *history
-	changed chan struct{}
+	history   *history
+	scheduler scheduler
+	changed   chan struct{}
 
 	// mu is taken under the engine's locks, so handlers are called without it.
 	mu       sync.Mutex
@@ -46,14 +46,16 @@ type network struct {
 	// pinLimit is the size above which a device starts no transfer, like a real one
 	// that is short of locked memory.
 	pinLimit int
-	lastKey  uint32
+	// slowDevices says that they may take long to close a link or end a key.
+	slowDevices bool
+	lastKey     uint32
 	// links is when each host had an end of a link to each other.
 	links map[[2]netip.Addr][]*period
 }
 
-func newNetwork(h *history, seed uint64, buffers []int) *network {
+func newNetwork(h *history, s scheduler, seed uint64, buffers []int) *network {
 	return &network{
-		history: h, changed: make(chan struct{}, 1), random: rand.New(rand.NewPCG(seed, math.MaxUint64)),
+		history: h, scheduler: s, changed: make(chan struct{}, 1), random: rand.New(rand.NewPCG(seed, math.MaxUint64)),
 		stations: map[stationName]*station{}, isolated: map[netip.Addr]time.Time{}, buffers: buffers,
 		pinLimit: math.MaxInt, links: map[[2]netip.Addr][]*period{},
 	}
@@ -74,15 +76,10 @@ type station struct {
 
 // dial is a request for a link.
 type dial struct {
-	from   *station
-	to     netip.Addr
-	tos    uint8
-	result chan dialResult
-}
-
-type dialResult struct {
-	link transport.Link
-	err  error
+	from *station
+	to   netip.Addr
+	tos  uint8
+	done func(transport.Link, error)
 }
 
 func (n *network) open(name stationName, h transport.Handler) *station {
@@ -98,23 +95,29 @@ func (n *network) tcp(addr netip.Addr) transport.Opener {
 	return func(h transport.Handler) (transport.Transport, error) { return n.open(stationName{addr: addr}, h), nil }
 }
 
-func (s *station) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
-	n := s.network
-	d := &dial{s, peer, tos, make(chan dialResult, 1)}
-	n.mu.Lock()
-	n.dials = append(n.dials, d)
-	n.mu.Unlock()
-	kick(n.changed)
+func (s *station) Dial(ctx context.Context, peer netip.Addr, tos uint8) (link transport.Link, err error) {
+	answered := make(chan struct{})
+	d := &dial{s, peer, tos, func(l transport.Link, e error) {
+		link, err = l, e
+		close(answered)
+	}}
+	s.network.request(d)
 	select {
-	case r := <-d.result:
-		return r.link, r.err
+	case <-answered:
 	case <-ctx.Done():
+		if s.network.claim(d) {
+			return nil, ctx.Err()
+		}
+		<-answered
 	}
-	if !n.claim(d) {
-		r := <-d.result
-		return r.link, r.err
-	}
-	return nil, ctx.Err()
+	return link, err
+}
+
+func (n *network) request(d *dial) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.dials = append(n.dials, d)
+	kick(n.changed)
 }
 
 // claim reports whether the caller is the one to end d.
@@ -169,12 +172,12 @@ func (n *network) connect(d *dial) bool {
 		err = to.handler.Admit(d.from.addr, d.tos)
 	}
 	if err != nil {
-		d.result <- dialResult{err: err}
+		d.done(nil, err)
 		return true
 	}
 	near, far := n.link(d.from, to, d.tos)
 	to.handler.Accept(far)
-	d.result <- dialResult{link: near}
+	d.done(near, nil)
 	return true
 }
 
@@ -247,20 +250,15 @@ func (n *network) pump(r *rand.Rand) (moved bool) {
 // reports which it was.
 func (n *network) run(limit time.Duration, done func() bool) bool {
 	end := time.Now().Add(limit)
-	for synctest.Wait(); !done(); synctest.Wait() {
+	for n.scheduler.settle(); !done(); n.scheduler.settle() {
 		left := time.Until(end)
 		if left <= 0 {
 			return false
 		}
 		if n.pump(nil) {
-			time.Sleep(latency)
-			continue
-		}
-		timer := time.NewTimer(left)
-		select {
-		case <-n.changed:
-			timer.Stop()
-		case <-timer.C:
+			n.scheduler.sleep(latency)
+		} else {
+			n.scheduler.idle(left, n.changed)
 		}
 	}
 	return true
@@ -285,7 +283,7 @@ func (n *network) strike(r *rand.Rand, fault func(*end)) {
 
 // until returns the time d from now, and has the driver look again then.
 func (n *network) until(d time.Duration) time.Time {
-	time.AfterFunc(d, func() { kick(n.changed) })
+	n.scheduler.after(d, func() { kick(n.changed) })
 	return time.Now().Add(d)
 }
 

@@ -25,10 +25,7 @@ func (n *network) newPoller() *poller {
 func (p *poller) Watch(link transport.Link, id int32, before, now transport.Interest) error {
 	p.network.mu.Lock()
 	defer p.network.mu.Unlock()
-	e, ok := link.(*end)
-	if !ok {
-		e = link.(verbsEnd).end
-	}
+	e := endOf(link)
 	if e.interest != before || e.closed {
 		p.network.history.failf("contract: %v lost track of what a link is watched for", e.station.addr)
 	}
@@ -37,14 +34,14 @@ func (p *poller) Watch(link transport.Link, id int32, before, now transport.Inte
 	} else if now == 0 {
 		p.watched = slices.DeleteFunc(p.watched, func(other *end) bool { return other == e })
 	}
-	e.poller, e.id, e.interest = p, id, now
+	e.watcher, e.id, e.interest = func() { kick(p.changed) }, id, now
 	kick(p.changed)
 	return nil
 }
 
 func (p *poller) appendReady(ids []int32) []int32 {
 	for _, e := range p.watched {
-		if e.interest&transport.Readable != 0 && e.readable() || e.interest&transport.Writable != 0 && e.writable() {
+		if e.ready() {
 			ids = append(ids, e.id)
 		}
 	}

@@ -1,8 +1,12 @@
 package sim
 
 import (
+	"bufio"
+	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -15,22 +19,50 @@ import (
 
 const sabotageEnv = "GORDS_SABOTAGE"
 
-// sabotages are bugs that the checker must catch. Each is a statement at the top
-// of a method, in a copy of its package that exists only for this test.
+// patch is a statement at the top of a method, in a copy of its package that exists
+// only for this test.
+type patch struct{ folder, method, statement string }
+
+// forgetfulSender takes nothing for acknowledged when a link comes up.
+var forgetfulSender = patch{"../path", "link.checkHeader", "if h.Flags == wire.FlagMap && wire.Op(h.Ext[0]) == wire.OpSync { h.Ack = 0 }"}
+
+// sabotages are bugs that the checker must catch, with the start of what it must say.
 var sabotages = []struct {
-	name, folder, method, statement string
-	rule                            string // that must be broken
+	name, violation string
+	patches         []patch
 }{
-	{"DuplicateFilter", "../sequence", "Receiver.Accept", "mayRepeat = false", "once"},
-	{"EarlyAcknowledgement", "../sendq", "Queue.Acknowledge", "ack = q.started", "silent loss"},
-	{"NoAcknowledgement", "../path", "link.receiveAck", "return", "drain"},
-	{"CongestionWakeUp", "../../../cong", "Waiters.Wake", "return", "drain"},
-	{"Refusals", "../sequence", "Receiver.Reject", "if reason == Refused { return }", "silent loss"},
-	{"RefusalsOnNewLink", "../sequence", "Receiver.Relink", "return", "silent loss"},
-	{"RestartDetection", "../sendq", "Queue.Restart", "return", "once"},
-	{"OrderAfterDeferral", "../path", "link.deferPort", "defer l.deferred.Set(port, false)", "order"},
-	{"Revocation", "../path", "input.Return", "return", "memory"},
-	{"ReturnOfLocalMemory", "../path", "output.Return", "return", "memory"},
+	{"DuplicateFilter", "once:", []patch{{"../sequence", "Receiver.Accept", "mayRepeat = false"}}},
+	{"EarlyAcknowledgement", "silent loss:", []patch{{"../sendq", "Queue.Acknowledge", "ack = q.started"}}},
+	{"NoAcknowledgement", "drain:", []patch{{"../path", "link.receiveAck", "return"}}},
+	{"CongestionWakeUp", "drain:", []patch{{"../../../cong", "Waiters.Wake", "return"}}},
+	{"Refusals", "silent loss:", []patch{{"../sequence", "Receiver.Reject", "if reason == Refused { return }"}}},
+	{"RefusalsOnNewLink", "silent loss:", []patch{{"../sequence", "Receiver.Relink", "return"}}},
+	{"RestartDetection", "once:", []patch{{"../sendq", "Queue.Restart", "return"}}},
+	{"OrderAfterDeferral", "order:", []patch{{"../path", "link.deferPort", "defer l.deferred.Set(port, false)"}}},
+	{"Revocation", "memory:", []patch{{"../path", "input.Return", "return"}}},
+	{"ReturnOfLocalMemory", "memory:", []patch{{"../path", "output.Return", "return"}}},
+
+	{"RoomOfDeadPeers", "progress:", []patch{{"../account", "Share.SetStuck", "return"}}},
+	{"CongestionOfAnotherPort", "progress:", []patch{{"../sendq", "Queue.HoldsBack", "if q.Congestion.Len() > 0 { return true }"}}},
+	{"RequestLostWithItsLink", "(drain|progress):", []patch{{"../sendq", "Queue.forgetGrant", "if !q.linked { return }"}}},
+	{"Fragments", "whole:", []patch{{"../path", "link.beginTail", "clear(l.fragments.Bytes()[:l.fragmented])"}}},
+	{"Pieces", "memory:", []patch{{"../sendq", "Operation.appendLocal", "offset = 0"}}},
+
+	{"NoExpiry", `expiry: .* after \d.* arrived`, []patch{{"../sendq", "Queue.Expire", "return 0"}}},
+	{"NoExpiryTimer", "expiry: .* still waits", []patch{{"../path", "Path.scheduleAt", "return"}}},
+	{"EarlyExpiry", "needless failure: .*expired.* no cause", []patch{{"../sendq", "Queue.Expire", "now += time.Millisecond"}}},
+	{"ExpiryAfterLeaving", "needless failure: .* arrived, .*expired", []patch{{"../sendq", "Queue.number", "defer q.watchExpiry(e)"}}},
+
+	{"NewsOfLoss", "news: .* was not told", []patch{{"../presence", "Presence.Tell", "if news == endpoint.Down { return }"}}},
+	{"NewsOfReturn", "news: to .* is down", []patch{{"../presence", "Presence.Tell", "if news == endpoint.Up && p.state != 0 { return }"}}},
+	{"NewsOfRestart", "news: .* no restart", []patch{{"../account", "Account.Tell", "if news == endpoint.Restarted { return }"}}},
+
+	{"NoReplay", "needless failure: .*dropped", []patch{{"../sendq", "Queue.Unlink", "q.dialect.Extended = false"}}},
+	{"RepeatedWrite", "once: .*write .* carried out again", []patch{forgetfulSender}},
+	{"RepeatAfterKeyIsSpent", "once: .*use-once true.* carried out again", []patch{forgetfulSender, {"../lease", "Regions.Spend", "return nil"}}},
+	{"ReadAfterItsDatagram", "memory: .*read .* wrong bytes", []patch{{"../sendq", "Operation.finished", "return !op.Silent && op.issued == op.Size"}}},
+	{"RepeatedAtomic", "once: .* applied again", []patch{{"../path", "link.receiveAtomic", "if c.Seq <= l.rx.Last() { l.applyAtomic(c, o) }"}}},
+	{"ResultOfAtomic", "atomic:", []patch{{"../sequence", "Receiver.Answer", "value = 0"}}},
 }
 
 // sabotagedBinary builds this package's tests with all sabotages in place, of
@@ -43,7 +75,9 @@ func sabotagedBinary(t *testing.T) string {
 	}
 	sources := map[string]string{}
 	for _, s := range sabotages {
-		sabotage(t, sources, s.folder, s.method, fmt.Sprintf("if sabotage == %q { %s };", s.name, s.statement))
+		for _, p := range s.patches {
+			sabotage(t, sources, p.folder, p.method, fmt.Sprintf("if sabotage == %q { %s };", s.name, p.statement))
+		}
 	}
 	folder := t.TempDir()
 	write := func(name string, content []byte) string {
@@ -100,21 +134,34 @@ func TestCheckerCatchesSabotage(t *testing.T) {
 	for _, s := range sabotages {
 		t.Run(s.name, func(t *testing.T) {
 			// A bug may break another rule first, so the search goes on behind such a seed.
-			const maxSearches = 50
-			var output []byte
-			for search, seed := 0, 0; search < maxSearches; search++ {
-				run := exec.CommandContext(t.Context(), binary, "-test.run=^TestPromiseHoldsUnderFaults$", "-seeds=3000")
-				run.Env = append(os.Environ(), sabotageEnv+"="+s.name, fmt.Sprint(testnet.SeedEnv, "=", seed+1))
-				output, _ = run.CombinedOutput() // it should fail
-				if _, err := fmt.Sscanf(string(regexp.MustCompile(`seed \d+`).Find(output)), "seed %d", &seed); err != nil {
-					break
-				}
-				if caught := regexp.MustCompile(`violation: ` + s.rule + `: .*`).Find(output); caught != nil {
-					t.Logf("seed %d: %s", seed, caught)
-					return
-				}
+			ctx, stop := context.WithCancel(t.Context())
+			defer stop()
+			run := exec.CommandContext(ctx, binary, "-test.run=^TestPartsKeepThePromise$", "-test.v", "-keep-going", "-seeds=5000")
+			run.Env = append(os.Environ(), sabotageEnv+"="+s.name, testnet.SeedEnv+"=1")
+			var stderr strings.Builder
+			run.Stderr = &stderr
+			output, _ := run.StdoutPipe() // nothing else has set it
+			if err := run.Start(); err != nil {
+				t.Fatal(err)
 			}
-			t.Fatalf("no seed broke the rule %q; the output ends:\n%s", s.rule, output[max(0, len(output)-4000):])
+			caught := findViolation(output, regexp.MustCompile("violation: "+s.violation+".*"))
+			stop()
+			_ = run.Wait() // it has failed, or was killed
+			if t.Log(caught); caught == "" {
+				t.Fatalf("no seed gave the violation %q\n%.4000s", s.violation, stderr.String())
+			}
 		})
 	}
+}
+
+// findViolation returns the first that matches in the output of a test, with its seed, or nothing.
+func findViolation(output io.Reader, violation *regexp.Regexp) string {
+	heading, seed := regexp.MustCompile(`seed \d+ failed:`), ""
+	for lines := bufio.NewScanner(output); lines.Scan(); {
+		seed = cmp.Or(heading.FindString(lines.Text()), seed)
+		if found := violation.FindString(lines.Text()); found != "" {
+			return seed + " " + found
+		}
+	}
+	return ""
 }

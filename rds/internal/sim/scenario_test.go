@@ -19,12 +19,12 @@ import (
 // play runs a script on one host for each offer, then drains and checks as after a seed.
 func play(t *testing.T, offers []*ext.Offer, script func(*world, *rand.Rand)) {
 	t.Helper()
-	h := inBubble(t, t.Name(), func(h *history) {
-		w := newWorld(h, 1, map[string]uint64{})
+	h := inBubble(t, t.Name(), true, func(h *history) {
+		w := newWorld(h, 1, true, map[string]uint64{})
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		r := w.generator(0)
-		w.network, w.services = newNetwork(h, w.seed, []int{256 << 10}), []uint8{0}
+		w.network, w.services = newNetwork(h, w.scheduler, w.seed, []int{256 << 10}), []uint8{0}
 		for _, offer := range offers {
 			host := w.addHost()
 			host.plain = offer != nil && offer.Features&ext.FeatureReliable == 0

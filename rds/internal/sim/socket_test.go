@@ -7,18 +7,16 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
 // socket is a port, and what its program knows.
 type socket struct {
 	process             *process
-	port                *engine.Port
+	port                port
 	addr                netip.AddrPort
 	tos                 uint8
 	writeBuffer         int
@@ -31,7 +29,7 @@ type socket struct {
 	closing, killed      bool
 	receiving, listening bool // a goroutine does so until the close
 	receivers            int
-	calls                sync.WaitGroup // all but Close
+	calls                int // in progress
 }
 
 func (s *socket) unboundUntil() *stamp { return &s.process.host.unboundUntil[s.addr.Port()-firstPort] }
@@ -52,28 +50,40 @@ func (w *world) unlocked(f func()) {
 	f()
 }
 
-// spawn runs f in a goroutine of the socket's program, with the world's lock.
-func (w *world) spawn(s *socket, f func()) {
-	open := !s.closing
-	if open {
-		s.calls.Add(1)
-	}
-	s.process.calls.Go(func() {
+// spawn runs f beside the driver, with the world's lock, and counts it in running meanwhile.
+func (w *world) spawn(running *int, f func()) {
+	*running++
+	w.scheduler.spawn(func() {
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		if f(); open {
-			s.calls.Done()
-		}
+		f()
+		*running--
+		kick(w.network.changed)
 	})
 }
 
-// start is spawn for work that must end once the faults have.
+// join blocks until none of those is left.
+func (w *world) join(running *int) {
+	for ended := 0; *running > 0; {
+		w.unlocked(func() { ended = w.scheduler.awaitEnds(ended) })
+	}
+}
+
+// call is spawn for the calls on a socket.
+func (w *world) call(s *socket, f func()) {
+	s.calls++
+	w.spawn(&s.process.calls, func() {
+		f()
+		s.calls--
+	})
+}
+
+// start is call for work that must end once the faults have.
 func (w *world) start(s *socket, f func()) {
 	w.pending++
-	w.spawn(s, func() {
+	w.call(s, func() {
 		f()
 		w.pending--
-		kick(w.network.changed)
 	})
 }
 
@@ -222,7 +232,7 @@ func (w *world) keepReceiving(r *rand.Rand, s *socket) {
 	s.receiving = true
 	way, sizes := oneOf(r, receivers...), slices.Repeat([]int{wire.MaxPayload}, oneOf(r, 1, 1, 1, 4))
 	w.logf("%v reads from now on", s.addr)
-	w.spawn(s, func() {
+	w.call(s, func() {
 		for err := error(nil); err == nil; {
 			err = w.receive(s, way, 0, 0, sizes...)
 		}
@@ -234,7 +244,7 @@ func (w *world) keepListening(s *socket) {
 		return
 	}
 	s.listening = true
-	w.spawn(s, func() {
+	w.call(s, func() {
 		for {
 			var n endpoint.Notification
 			var err error

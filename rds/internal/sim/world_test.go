@@ -4,7 +4,6 @@ import (
 	"math"
 	"math/rand/v2"
 	"net/netip"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -23,7 +22,10 @@ const (
 // world is one run: hosts, their programs and the checker's records.
 type world struct {
 	*history
-	seed    uint64
+	seed      uint64
+	scheduler scheduler
+	// whole says that nodes are whole engines, and not the parts that a loop drives.
+	whole   bool
 	network *network
 	// counters sums those of the processes that have ended.
 	counters map[string]uint64
@@ -48,8 +50,12 @@ type world struct {
 	rogue               netip.Addr // of a peer that keeps to no rules, if there is one
 }
 
-func newWorld(h *history, seed uint64, counters map[string]uint64) *world {
-	return &world{history: h, seed: seed, counters: counters, labels: map[label]*message{}}
+func newWorld(h *history, seed uint64, whole bool, counters map[string]uint64) *world {
+	w := &world{history: h, seed: seed, scheduler: newLoop(seed), whole: whole, counters: counters, labels: map[label]*message{}}
+	if whole {
+		w.scheduler = newGoroutines()
+	}
+	return w
 }
 
 func (w *world) now() stamp {
@@ -76,9 +82,8 @@ func (w *world) run() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	r := w.generator(0)
-	w.populate(r)
+	steps := w.populate(r)
 	menu := chooseActions(r)
-	steps := 50 + r.IntN(250)
 	for step := 1; step <= steps && !w.failed(); step++ {
 		r := w.generator(step)
 		oneOf(r, menu...)(w, r)
@@ -86,7 +91,7 @@ func (w *world) run() {
 		switch r.IntN(6) {
 		case 0:
 		case 1:
-			w.unlocked(runtime.Gosched)
+			w.unlocked(w.scheduler.yield)
 		default:
 			w.settle()
 		}
@@ -97,18 +102,24 @@ func (w *world) run() {
 	w.shutDown()
 }
 
-func (w *world) populate(r *rand.Rand) {
+// populate returns how many steps to take. Under a loop, many small runs find more
+// than few large ones.
+func (w *world) populate(r *rand.Rand) (steps int) {
+	hosts, steps, floodOdds, plain := oneOf(r, 2, 2, 3), 30+r.IntN(100), 16, false
+	if w.services = []uint8{0}; w.whole {
+		hosts, steps, floodOdds, plain = oneOf(r, 3, 3, 3, 4, 5, 3+r.IntN(8)), 50+r.IntN(250), 4, r.IntN(3) == 0
+		w.services, w.multipath = oneOf(r, w.services, []uint8{0, 0, 1, 2}), r.IntN(3) == 0
+	}
 	buffers := oneOf(r, []int{500, 4 << 10, 64 << 10}, []int{8 << 10, 256 << 10})
-	if r.IntN(4) == 0 {
+	if r.IntN(floodOdds) == 0 {
 		w.floods, buffers = 2, []int{48 << 10, 256 << 10, 1 << 20}
 	}
-	w.network = newNetwork(w.history, w.seed, buffers)
-	w.network.fragility = oneOf(r, 0, 0, 10, 50)
-	w.network.pinLimit = oneOf(r, 96<<10, math.MaxInt)
-	w.multipath, w.expiring, w.bulk = r.IntN(3) == 0, r.IntN(2) == 0, 2
-	w.services = oneOf(r, []uint8{0}, []uint8{0, 0, 1, 2})
-	plain, devices := r.IntN(3) == 0, r.IntN(3) == 0
-	for range oneOf(r, 3, 3, 3, 4, 5, 3+r.IntN(8)) {
+	w.network = newNetwork(w.history, w.scheduler, w.seed, buffers)
+	w.network.fragility, w.network.pinLimit = oneOf(r, 0, 0, 10, 50), oneOf(r, 96<<10, math.MaxInt)
+	w.network.slowDevices = !w.whole && r.IntN(4) == 0
+	w.expiring, w.bulk = r.IntN(2) == 0, 2
+	devices := r.IntN(3) == 0
+	for range hosts {
 		h := w.addHost()
 		h.plain, h.hasDevice = plain && r.IntN(3) == 0, devices && r.IntN(4) > 0
 	}
@@ -118,6 +129,7 @@ func (w *world) populate(r *rand.Rand) {
 		}
 		w.boot(r, h)
 	}
+	return steps
 }
 
 func (w *world) openSockets() (open []*socket) {
@@ -222,7 +234,7 @@ func (w *world) drain(r *rand.Rand) {
 	if !w.await("acknowledgements", limit) {
 		return
 	}
-	w.pass(50 * time.Millisecond)
+	w.passLastWork()
 	if !w.pingBack(r, limit) {
 		return
 	}
@@ -237,6 +249,13 @@ func (w *world) drain(r *rand.Rand) {
 	}
 	if w.failed() {
 		w.logStates()
+	}
+}
+
+// passLastWork allows for what no call waits for.
+func (w *world) passLastWork() {
+	if w.pass(50 * time.Millisecond); w.network.slowDevices {
+		w.pass(slowCommand)
 	}
 }
 
@@ -261,7 +280,7 @@ func (w *world) pingBack(r *rand.Rand, limit time.Duration) bool {
 	if !w.await("pings", limit) {
 		return false
 	}
-	w.pass(50 * time.Millisecond)
+	w.passLastWork()
 	for s, before := range pongs {
 		answerable := count(pings[s], func(m *message) bool { return m.status == endpoint.Delivered && !m.flow.plain() })
 		if s.pongs-before < answerable {
