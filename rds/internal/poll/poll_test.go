@@ -1,6 +1,9 @@
 package poll
 
 import (
+	"runtime"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -16,6 +19,14 @@ type pipeLink struct {
 }
 
 func (l pipeLink) Descriptor() int { return l.fd }
+
+// isAsleep reports whether Go has parked a goroutine in Wait.
+func isAsleep() bool {
+	stacks := make([]byte, 1<<20)
+	return slices.ContainsFunc(strings.Split(string(stacks[:runtime.Stack(stacks, true)]), "\n\n"), func(stack string) bool {
+		return strings.Contains(stack, "[IO wait") && strings.Contains(stack, "(*Epoll).Wait(")
+	})
+}
 
 func TestSleeperSeesWhatCameWhileDisarmed(t *testing.T) {
 	p, err := New(true)
@@ -45,7 +56,7 @@ func TestSleeperSeesWhatCameWhileDisarmed(t *testing.T) {
 			for len(p.Wait(nil)) == 0 {
 			}
 		}()
-		time.Sleep(time.Millisecond) // a late sleeper makes the round pass, never fail
+		testnet.WaitFor(t, "the sleeper to sleep", isAsleep)
 		p.Arm(false)
 		_, _ = unix.Write(pipe[1], []byte{0})
 		p.Arm(true)
