@@ -3,6 +3,7 @@ package sim
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"math"
 	"net/netip"
@@ -13,23 +14,28 @@ import (
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/internal/dialect"
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/enginetest"
 	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/internal/wire"
 )
 
 // The bits of a fuzz input's mode.
 const (
-	asKernel = 1 << iota // greet as a kernel does
-	deaf                 // read nothing
-	verbatim             // send the input as it is, rather than as a script
+	asKernel    = 1 << iota // greet as a kernel does
+	deaf                    // read nothing
+	verbatim                // send the input as it is, rather than as a script
+	extended                // offer revision 2
+	furtherPath             // name the second path in the greeting
 )
 
 // A script is a run of headers, each of which is sent with a payload of its
 // length. Their padding says what else happens.
 const (
-	offEvent  = 26
-	offRepeat = 27 // the frame is sent 1<<n times, with rising numbers, if n is up to maxRepeat
+	offEvent   = 26
+	offRepeat  = 27 // the frame is sent 1<<n times, with rising numbers, if n is up to maxRepeat
+	offOperand = 28 // two bytes, for the offset and the operand of a frame that has those
 
 	maxRepeat = 19
 )
@@ -85,6 +91,11 @@ func FuzzFramesFromPeer(f *testing.F) {
 			f.Add(mode, script)
 		}
 	}
+	for _, script := range extendedScripts() {
+		for _, mode := range []uint8{0, extended, extended | deaf, extended | furtherPath} {
+			f.Add(mode, script)
+		}
+	}
 	f.Fuzz(func(t *testing.T, mode uint8, input []byte) {
 		checkSiege(t, mode, fuzzBounds, input)
 	})
@@ -108,14 +119,41 @@ func checkSiege(t *testing.T, mode uint8, b bounds, input []byte) {
 	}
 }
 
-func scripts() [][]byte {
-	frame := func(h wire.Header, event, repeat byte) []byte {
-		b := h.Append(nil)
-		b[offEvent], b[offRepeat] = event, repeat
+func frame(h wire.Header, event, repeat byte) []byte {
+	b := h.Append(nil)
+	b[offEvent], b[offRepeat] = event, repeat
+	return b
+}
+
+func control(c wire.Control, event, repeat byte) []byte { return frame(c.Header(), event, repeat) }
+
+func script(frames ...[]byte) []byte { return bytes.Join(frames, nil) }
+
+func extendedScripts() [][]byte {
+	withOperand := func(c wire.Control, operand uint16, repeat byte) []byte {
+		b := control(c, 0, repeat)
+		binary.BigEndian.PutUint16(b[offOperand:], operand)
 		return b
 	}
-	control := func(c wire.Control, event, repeat byte) []byte { return frame(c.Header(), event, repeat) }
-	script := func(frames ...[]byte) []byte { return bytes.Join(frames, nil) }
+	synced := control(wire.Control{Op: wire.OpSync}, 0, 0)
+	fragment := wire.Control{Op: wire.OpFragment, Value: 100 << 10, Length: 64 << 10}
+	tail := wire.Header{Seq: 1, Len: 36 << 10, SrcPort: 7, DstPort: firstPort, Flags: wire.FlagTail}
+	atomic := wire.Control{Op: wire.OpAtomic, Seq: 1, Port: idlePort}
+	return [][]byte{
+		script(synced, control(fragment, 0, 0), frame(tail, 0, 0), control(fragment, 0, 0), control(wire.Control{Op: wire.OpFragment}, 0, 0),
+			control(fragment, 0, 0), frame(tail, relink, 0), control(fragment, relink, 1)),
+		script(synced, control(wire.Control{Op: wire.OpWritePiece, Seq: 1, Port: idlePort, Length: 100, End: regionSize, Code: wire.Silent}, 0, 0),
+			withOperand(wire.Control{Op: wire.OpReadPiece, Seq: 2, Port: idlePort, Offset: regionSize - 8, End: regionSize}, 8, 2),
+			control(wire.Control{Op: wire.OpWritePiece, Seq: 9, Port: idlePort, Offset: regionSize - 8, Length: 16, End: regionSize}, 0, 0)),
+		script(synced, withOperand(atomic, regionSize-8, 0), withOperand(atomic, regionSize, 1), withOperand(atomic, 3, 2), withOperand(atomic, 8, 17)),
+		script(synced, control(wire.Control{Op: wire.OpGrant, Port: 7, Value: idlePort, Length: 100}, 0, 1),
+			control(wire.Control{Op: wire.OpResult, Seq: 1, Value: 5}, 0, 0), control(wire.Control{Op: wire.OpAck, Ack: 1}, 0, 0),
+			frame(wire.Header{Seq: 1, Len: 8000, SrcPort: 7, DstPort: idlePort}, 0, 0),
+			control(wire.Control{Op: wire.OpRequest, Port: idlePort, Value: 7, Length: 1000}, 0, 13)),
+	}
+}
+
+func scripts() [][]byte {
 	synced := control(wire.Control{Op: wire.OpSync}, 0, 0)
 	return [][]byte{
 		script(synced, frame(wire.Header{Seq: 1, Ack: 1, Len: 100, SrcPort: 7, DstPort: firstPort, Flags: wire.FlagAckRequired}, 0, 2),
@@ -188,7 +226,7 @@ func (w *world) newRogue(mode uint8, b bounds) *rogue {
 	w.expect(err)
 	w.expect(g.port.Set(endpoint.ReadBuffer, 4<<10))
 	w.expect(g.port.Set(endpoint.Linger, 0))
-	g.cookie, err = g.port.Register(g.memory[guardSize:][:regionSize], mr.RemoteRead|mr.RemoteWrite, true)
+	g.cookie, err = g.port.Register(g.memory[guardSize:][:regionSize], mr.RemoteRead|mr.RemoteWrite|mr.RemoteAtomic, true)
 	w.expect(err)
 	for _, op := range []mr.Access{0, 0, mr.RemoteWrite, mr.RemoteRead, 0} {
 		m := endpoint.Outgoing{Payload: endpoint.Payload{Data: noise[:100]}, To: netip.AddrPortFrom(w.rogue, 7)}
@@ -214,8 +252,14 @@ func (g *rogue) connect() {
 	victim.handler.Accept(far)
 	hello := wire.Header{Len: cong.Size, Flags: wire.FlagMap}
 	if g.mode&asKernel == 0 {
-		hello.Seq = g.incarnation
-		hello.Ext = ext.Offer{Version: 0x0301, Revision: 1, Features: ext.FeatureReliable | ext.FeatureRDMA}.Encode()
+		offer := enginetest.FirstRelease
+		if g.mode&extended != 0 {
+			offer = dialect.Offer
+		}
+		hello.Seq, hello.Ext = g.incarnation, offer.Encode()
+	}
+	if g.mode&furtherPath != 0 {
+		hello.SrcPort = 1
 	}
 	g.write(new(cong.Map).Append(hello.Append(nil)))
 }
@@ -288,8 +332,13 @@ func (g *rogue) play(raw []byte) {
 		defer g.checkGrowth(liveHeap())
 	}
 	var data []byte
+	payload := noise[:size]
+	if size == wire.OperandsLen {
+		operand := uint64(binary.BigEndian.Uint16(raw[offOperand:]))
+		payload = wire.Operands{Offset: operand, Operand: operand}.Append(nil)
+	}
 	for i := range times {
-		data = append(h.Append(data), noise[:size]...)
+		data = append(h.Append(data), payload...)
 		if h.Seq++; i == times-1 || len(data) > 128<<10 {
 			if !g.write(data) {
 				return
@@ -317,10 +366,10 @@ func (g *rogue) aim(h *wire.Header) {
 	}
 	c := wire.ParseControl(h)
 	switch c.Op {
-	case wire.OpVerdict, wire.OpReadReply:
+	case wire.OpVerdict, wire.OpResult, wire.OpReadReply:
 		shift(&c.Seq)
 		shift(&c.Value)
-	case wire.OpRead, wire.OpWrite:
+	case wire.OpRead, wire.OpWrite, wire.OpReadPiece, wire.OpWritePiece, wire.OpAtomic:
 		if c.Value < 256 {
 			c.Value = uint64(g.cookie)
 		}

@@ -133,6 +133,7 @@ func TestCheckerCatchesSabotage(t *testing.T) {
 	binary := sabotagedBinary(t)
 	for _, s := range sabotages {
 		t.Run(s.name, func(t *testing.T) {
+			t.Parallel()
 			// A bug may break another rule first, so the search goes on behind such a seed.
 			ctx, stop := context.WithCancel(t.Context())
 			defer stop()
