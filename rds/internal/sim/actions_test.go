@@ -182,6 +182,10 @@ func useMemory(w *world, r *rand.Rand, s *socket) {
 // interrupt cuts a link, or has one side take its memory back, while the data of an
 // operation is likely to be moving.
 func (w *world) interrupt(r *rand.Rand, s *socket, g *region) {
+	if r.IntN(4) == 0 { // the operation goes through, and no word of it comes back
+		w.network.cutAll(g.owner.addr.Addr(), s.addr.Addr())
+		return
+	}
 	for range r.IntN(12) {
 		w.trickle(r)
 	}

@@ -27,7 +27,7 @@ func sendBatch(ctx context.Context, p port, out []endpoint.Outgoing) (int, error
 }
 
 func isPlain(m *endpoint.Outgoing) bool {
-	return m.Flags&endpoint.Notify == 0 && m.Transfer == nil && m.More == nil && m.Expiry.IsZero()
+	return m.Flags&(endpoint.Notify|endpoint.Borrow) == 0 && m.Transfer == nil && m.More == nil && m.Expiry.IsZero()
 }
 
 func sendPlain(ctx context.Context, p port, out []endpoint.Outgoing) (int, error) {

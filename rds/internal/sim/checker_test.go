@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gords/gords/rds/internal/buffer"
 	"github.com/gords/gords/rds/internal/endpoint"
 	"github.com/gords/gords/rds/internal/engine"
 	"github.com/gords/gords/rds/internal/wire"
@@ -66,6 +67,7 @@ type message struct {
 	payload          []byte
 	notify, gathered bool
 	op               *operation
+	borrowed         []byte // a copy of the payload, if the engine is not to copy it
 	// lifetime, unless it is 0, is how long after begunAt it expires.
 	lifetime time.Duration
 	begunAt  time.Time
@@ -88,6 +90,9 @@ func (m *message) String() string {
 	if m.op != nil {
 		text += " with " + m.op.String()
 	}
+	if m.borrowed != nil {
+		text += ", borrowed,"
+	}
 	if m.lifetime != 0 {
 		text += fmt.Sprint(" that expires after ", m.lifetime)
 	}
@@ -98,6 +103,9 @@ func (m *message) outgoing(flags endpoint.Flags) endpoint.Outgoing {
 	out := endpoint.Outgoing{To: m.flow.to, Flags: flags, Token: uint64(m.id)}
 	if out.Data = m.payload; m.gathered {
 		out.Data, out.More = m.payload[:len(m.payload)/3], [][]byte{m.payload[len(m.payload)/3:]}
+	}
+	if m.borrowed != nil {
+		out.Data, out.More, out.Flags = m.borrowed, nil, out.Flags|endpoint.Borrow
 	}
 	if m.notify {
 		out.Flags |= endpoint.Notify
@@ -146,6 +154,9 @@ func (w *world) newMessage(r *rand.Rand, s *socket, to netip.AddrPort, size int,
 			return nil
 		}
 		m.payload, w.labels[label{s.addr, to, size}] = someNoise(r, size), m
+	}
+	if len(m.payload) > buffer.MaxPacked && r.IntN(2) == 0 {
+		m.borrowed = bytes.Clone(m.payload)
 	}
 	f.messages, w.messages = append(f.messages, m), append(w.messages, m)
 	return m
@@ -270,9 +281,7 @@ func (w *world) notified(s *socket, n endpoint.Notification) {
 	if !m.notify || m.notified {
 		w.failf("notification: %v got one too many", m)
 	}
-	if m.op != nil {
-		m.op.local.retire()
-	}
+	m.retire()
 	if w.ended(m, n.Status); n.Status == endpoint.Delivered {
 		if w.checkInTime(m); m.op != nil && !m.op.illegal {
 			m.op.reclaim()
@@ -323,9 +332,8 @@ func (w *world) settled(s *socket, by stamp) {
 	for _, f := range s.flows {
 		for _, m := range f.messages {
 			if m.acceptedAt != 0 && m.acceptedAt < by {
-				if m.settled = true; m.op != nil {
-					m.op.local.retire()
-				}
+				m.settled = true
+				m.retire()
 			}
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/rds/internal/sendq"
+	"github.com/gords/gords/rds/internal/wire"
 )
 
 func someLifetime(r *rand.Rand) time.Duration {
@@ -32,7 +33,8 @@ func (w *world) checkNoneOverdue(s *socket) {
 	}
 	w.settle()
 	for _, d := range s.process.node.State(true).Datagrams {
-		if d.Queue != "send" || d.Port != s.addr.Port() || d.Seq != 0 || d.Size == 0 || d.Size >= sendq.Piece/2 {
+		unlabelled := d.Size == 0 || d.Size == wire.OperandsLen // it may be a silent or an atomic operation
+		if d.Queue != "send" || d.Port != s.addr.Port() || d.Seq != 0 || unlabelled || d.Size >= sendq.Piece/2 {
 			continue
 		}
 		m := w.labels[label{s.addr, d.Remote, d.Size}]

@@ -152,6 +152,14 @@ func (w *world) retire(g *region) {
 	}
 }
 
+// retire takes back the memory that went with m.
+func (m *message) retire() {
+	if m.op != nil {
+		m.op.local.retire()
+	}
+	copy(m.borrowed, allPoison)
+}
+
 // released takes back all the memory of a socket that is gone.
 func (w *world) released(s *socket) {
 	for _, g := range s.regions {
@@ -159,9 +167,7 @@ func (w *world) released(s *socket) {
 	}
 	for _, f := range s.flows {
 		for _, m := range f.messages {
-			if m.op != nil {
-				m.op.local.retire()
-			}
+			m.retire()
 		}
 	}
 }

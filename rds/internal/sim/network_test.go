@@ -281,6 +281,17 @@ func (n *network) strike(r *rand.Rand, fault func(*end)) {
 	}
 }
 
+// cutAll cuts the links from one host to another at the next byte.
+func (n *network) cutAll(from, to netip.Addr) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, e := range n.ends {
+		if e.station.addr == from && e.Peer() == to {
+			e.fuse = 0
+		}
+	}
+}
+
 // until returns the time d from now, and has the driver look again then.
 func (n *network) until(d time.Duration) time.Time {
 	n.scheduler.after(d, func() { kick(n.changed) })

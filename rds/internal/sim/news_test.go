@@ -1,9 +1,11 @@
 package sim
 
 import (
+	"net/netip"
 	"slices"
 
 	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/rds/internal/wire"
 )
 
 // news is what a socket that monitors peers knows of one.
@@ -51,10 +53,17 @@ func (w *world) dealsWith(s *socket, peer *host) bool {
 	})
 }
 
+// wasPinged reports whether a host may send an answer to the address of s.
+func (w *world) wasPinged(s *socket, peer *host) bool {
+	return slices.ContainsFunc(w.flows, func(f *flow) bool {
+		return f.from.addr == s.addr && f.to == netip.AddrPortFrom(peer.addr, wire.PingPort)
+	})
+}
+
 func (w *world) told(s *socket, peer *host, what endpoint.News) {
 	w.logf("%v hears that %v is %s", s.addr, peer.addr, newsNames[what])
 	switch {
-	case s.news == nil || !w.dealsWith(s, peer) && peer.addr != w.rogue:
+	case s.news == nil || !w.dealsWith(s, peer) && !w.wasPinged(s, peer) && peer.addr != w.rogue:
 		w.failf("news: %v did not ask for any of %v", s.addr, peer.addr)
 	case what != endpoint.Restarted:
 		s.newsOf(peer).state = what

@@ -41,6 +41,7 @@ var sabotages = []struct {
 	{"OrderAfterDeferral", "order:", []patch{{"../path", "link.deferPort", "defer l.deferred.Set(port, false)"}}},
 	{"Revocation", "memory:", []patch{{"../path", "input.Return", "return"}}},
 	{"ReturnOfLocalMemory", "memory:", []patch{{"../path", "output.Return", "return"}}},
+	{"ReturnOfPayload", "whole: .*borrowed", []patch{{"../path", "output.Return", "return"}}},
 
 	{"RoomOfDeadPeers", "progress:", []patch{{"../account", "Share.SetStuck", "return"}}},
 	{"CongestionOfAnotherPort", "progress:", []patch{{"../sendq", "Queue.HoldsBack", "if q.Congestion.Len() > 0 { return true }"}}},

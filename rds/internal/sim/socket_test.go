@@ -166,9 +166,7 @@ func (w *world) rejected(messages []*message, err error, wait patience) {
 	}
 	for _, m := range messages {
 		m.rejected = true
-		if m.op != nil {
-			m.op.local.retire()
-		}
+		m.retire()
 	}
 }
 
