@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -25,15 +24,10 @@ func TestBlocksSurviveForwardingResetsAndARevokedKey(t *testing.T) {
 	}
 	defer node.Close()
 
-	var resetting sync.WaitGroup
-	defer resetting.Wait()
 	ctx, stop := context.WithTimeout(t.Context(), testnet.Patience)
 	defer stop()
-	resetting.Go(func() {
-		for i := 0; ctx.Err() == nil; i++ {
-			_ = node.Reset(hosts[1+i%2], 0) // the link may be down already
-			time.Sleep(3 * time.Millisecond)
-		}
+	testnet.Every(t, 3*time.Millisecond, func(round int) {
+		_ = node.Reset(hosts[1+round%2], 0) // the link may be down already
 	})
 
 	var out strings.Builder

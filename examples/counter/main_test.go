@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -22,15 +21,10 @@ func TestNoUpdateIsLostOrRepeatedThroughResets(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer owner.Close()
-	var resetting sync.WaitGroup
-	defer resetting.Wait()
 	ctx, stop := context.WithTimeout(t.Context(), testnet.Patience)
 	defer stop()
-	resetting.Go(func() {
-		for i := 0; ctx.Err() == nil; i++ {
-			_ = owner.Reset(hosts[1+i%3], 0) // the link may be down already
-			time.Sleep(3 * time.Millisecond)
-		}
+	testnet.Every(t, 3*time.Millisecond, func(round int) {
+		_ = owner.Reset(hosts[1+round%3], 0) // the link may be down already
 	})
 
 	var out strings.Builder
