@@ -59,7 +59,7 @@ func (s *socket) register(c *call, args []byte) (rds.Cookie, error) {
 		wanted.Access |= rds.RemoteAtomic
 	}
 	cookie, err := s.port.Register(wanted)
-	if errors.Is(err, unix.EINVAL) { // the first release of rdsd has no atomics
+	if errors.Is(err, unix.EOPNOTSUPP) { // the first release of rdsd has no atomics
 		wanted.Access = plain
 		cookie, err = s.port.Register(wanted)
 	}

@@ -44,6 +44,7 @@ func TestReleaseAgainstCurrent(t *testing.T) {
 	}
 	released, current := buildBoth(t)
 	t.Run("names", func(t *testing.T) { checkNames(t, released, current) })
+	t.Run("rds-run", func(t *testing.T) { checkRun(t, released, current) })
 	// Runs mostly wait, so more go at once than t.Parallel would allow.
 	for _, l := range loads {
 		var runs sync.WaitGroup
