@@ -134,7 +134,7 @@ func (s *socket) unknownOption(c *call) error {
 }
 
 // setGeneral leaves it to the kernel to judge and to keep the options of all
-// sockets, and takes note of those that matter to RDS.
+// sockets, and records those that matter to RDS.
 func (s *socket) setGeneral(option int, v optionValue) error {
 	switch option {
 	case unix.SO_ZEROCOPY:
@@ -227,7 +227,7 @@ func (s *socket) setRDS(option int, v optionValue) error {
 	return s.unknownOption(v.call)
 }
 
-// setTransport only takes note: a node chooses the transport for each peer.
+// setTransport only records the choice: a node chooses the transport for each peer.
 func (s *socket) setTransport(v optionValue) error {
 	if s.transportInUse() != transportNone {
 		return unix.EOPNOTSUPP

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -205,6 +206,9 @@ func (s *socket) lose(to rds.Addr, count int, cause error) {
 	const maxLines = 64
 	if errors.Is(cause, rds.ErrCanceled) {
 		return
+	}
+	if wrapper, ok := errors.AsType[*net.OpError](cause); ok {
+		cause = wrapper.Err
 	}
 	reason, _, _ := strings.Cut(cause.Error(), ";") // the remedy is for programs in Go
 	text := fmt.Sprintf("of its datagrams to %v: %s", to, reason)
