@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
@@ -35,7 +36,12 @@ type process struct {
 
 func start(t *testing.T, args string) *process {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*testnet.Patience)
+	return startFor(t, 2*testnet.Patience, args)
+}
+
+func startFor(t *testing.T, limit time.Duration, args string) *process {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
 	t.Cleanup(cancel)
 	self, err := os.Executable()
 	if err != nil {

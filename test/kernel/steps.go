@@ -42,6 +42,7 @@ var steps = []step{
 		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep,
 		setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24") + "\nmodprobe -a rds_tcp rds_rdma",
 	},
+	{name: "tools-faults", pkg: "./cmd/rds-stress", run: "OutliveResets", setup: "soft-roce", peer: "soft-roce\nrds-stress -z &", once: wholeStep},
 	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, once: wholeStep},
 	{
 		name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &",
