@@ -173,3 +173,16 @@ func TestFurtherPathIsNotKeptWithTheFirstRelease(t *testing.T) {
 		}
 	})
 }
+
+func TestSendsAreCountedOnAPathThatNeverHadALink(t *testing.T) {
+	play(t, []*ext.Offer{nil, nil}, func(w *world, r *rand.Rand) {
+		w.respawn(r, w.hosts[0], 2)
+		old := w.plainSocket(1, 0)
+		w.sendOne(r, w.plainSocket(0, 0), old, 1)
+		w.pass(10 * time.Millisecond)
+		w.stop(w.hosts[1])
+		w.pass(20 * time.Millisecond)
+		w.launch(r, w.hosts[1], &enginetest.FirstRelease)
+		w.sendOne(r, w.open(w.hosts[0].process, 1, 0), old, 1)
+	})
+}
