@@ -40,8 +40,16 @@ func (b *Budget) Grant(now time.Duration) bool {
 	return true
 }
 
-// Paid records a spin that found what it was for.
-func (b *Budget) Paid() { b.backoff.Forgive() }
+// Found records a spin that found what it was for, after idling for so long. It has
+// paid only if that was well within the limit: waits that tend to end near it cost
+// several times what sleeping does.
+func (b *Budget) Found(idle time.Duration) {
+	if idle > b.Limit/2 && !b.SoleP {
+		b.backoff.Fail()
+	} else {
+		b.backoff.Forgive()
+	}
+}
 
 // Failed records one that did not.
 func (b *Budget) Failed() {

@@ -48,9 +48,22 @@ func TestSpinsThatFindNothingBecomeRareUntilOnePays(t *testing.T) {
 		}
 	}
 	for range 9 {
-		b.Paid()
+		b.Found(time.Millisecond)
 	}
 	if got := restAfterFailure(); got != 0 {
 		t.Errorf("after spins that paid, one failure stopped %d spins, want none", got)
+	}
+}
+
+func TestSpinsThatEndNearTheLimitBecomeRare(t *testing.T) {
+	b, spins := NewBudget(DefaultSpin, 2, 2), 0
+	for range 1000 {
+		if b.Grant(0) {
+			spins++
+			b.Found(DefaultSpin * 9 / 10)
+		}
+	}
+	if spins > 30 {
+		t.Errorf("%d of 1000 waits spun", spins)
 	}
 }

@@ -3,6 +3,7 @@ package shard
 import (
 	"context"
 	"runtime"
+	"time"
 
 	"github.com/gords/gords/rds/internal/pace"
 )
@@ -80,7 +81,7 @@ func (s *Shard) endSpin() {
 // spin polls until w is woken or that no longer seems worth it.
 func (s *Shard) spin(ctx context.Context, w *waiter) {
 	g, busy := s.group, s.group.busyPoll
-	start, waited := g.Now(), false
+	start, idle := g.Now(), time.Duration(0)
 	if w.isWoken() || !s.beginSpin(func() bool { return busy || s.links.Load() > 0 && s.spins.Grant(start) }) {
 		return
 	}
@@ -91,8 +92,11 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 		if w.isWoken() {
 			break
 		}
-		if waited = waited || !progress; progress {
-			start = g.Now() // time spent reading, as in a large frame, is not wasted
+		now := g.Now()
+		if progress {
+			start = now // time spent reading, as in a large frame, is not wasted
+		} else {
+			idle = now - start
 		}
 		// A goroutine that we woke is queued behind us, and on a sole P all are.
 		if g.wakeups.Load() != wakeups || s.spins.SoleP || round%pace.GoschedEvery == 0 || flushersWaking.Load() > 0 {
@@ -100,13 +104,14 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 		}
 		if busy {
 			g.handOver(s)
-		} else if g.Now()-start > s.spins.Limit {
+			s.runDelayedIfDue(now)
+		} else if idle > s.spins.Limit {
 			s.spins.Failed()
 			return
 		}
 	}
-	if w.isWoken() && waited {
-		s.spins.Paid()
+	if w.isWoken() && idle > 0 {
+		s.spins.Found(idle)
 	}
 }
 

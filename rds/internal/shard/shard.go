@@ -25,6 +25,10 @@ import (
 
 const (
 	timerPeriod = time.Millisecond
+	// Putting the timer off is a system call, which would be the tail of a program
+	// that polls. So with BusyPoll the spinner does the delayed work on time, and the
+	// timer is only for when it stays away.
+	busyTimerPeriod = 8 * time.Millisecond
 	// readSize is how much one read may bring in.
 	readSize = 256 << 10
 	// readCost is the load of a read, besides its bytes.
@@ -56,6 +60,7 @@ type Shard struct {
 	polled            []int32
 	steps             uint
 	spins             pace.Budget
+	delayedAt         time.Duration // when a spinner last did that work
 
 	watcher    *waiter
 	awaited    []int32 // owned by the watcher
@@ -259,10 +264,17 @@ func (s *Shard) runReader() {
 	}
 }
 
+func (s *Shard) timerPeriod() time.Duration {
+	if s.group.busyPoll {
+		return busyTimerPeriod
+	}
+	return timerPeriod
+}
+
 func (s *Shard) startTimer() {
 	if !s.timing && !s.closed {
 		s.timing, s.stepsSeen, s.timerSetAt = true, s.steps, s.group.Now()
-		s.poller.SetAlarm(timerPeriod)
+		s.poller.SetAlarm(s.timerPeriod())
 	}
 }
 
@@ -290,12 +302,23 @@ func (s *Shard) runTimer() {
 func (s *Shard) postponeTimer() {
 	s.mu.Lock()
 	delayed := 0
-	if s.timing && s.group.Now()-s.timerSetAt > timerPeriod*3/4 {
+	if s.timing && s.group.Now()-s.timerSetAt > s.timerPeriod()*3/4 {
 		s.timing, delayed = false, s.delayed.Len()
 		s.startTimer()
 	}
 	s.mu.Unlock()
 	s.runDelayed(delayed)
+}
+
+// runDelayedIfDue is for the spinner.
+func (s *Shard) runDelayedIfDue(now time.Duration) {
+	if now-s.delayedAt > timerPeriod {
+		s.mu.Lock()
+		delayed := s.delayed.Len()
+		s.mu.Unlock()
+		s.delayedAt = now
+		s.runDelayed(delayed)
+	}
 }
 
 func (s *Shard) runDelayed(count int) {
