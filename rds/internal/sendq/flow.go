@@ -146,6 +146,18 @@ func (f *Flow) unlink(e *Entry) {
 	}
 }
 
+// relocate gives an entry that leaves a queue new memory, since that queue's void
+// references to the old are read under another lock than the next queue's.
+func (f *Flow) relocate(e *Entry) *Entry {
+	moved := new(*e)
+	f.insert(moved, e)
+	if f.unlink(e); f.next == e {
+		f.next = moved
+	}
+	*e = Entry{generation: e.generation + 1}
+	return moved
+}
+
 // Run lays plain frames into a flow's memory.
 type Run struct {
 	room   []byte

@@ -109,6 +109,7 @@ func (q *Queue) Remove(f *Flow) {
 	for e := f.head; e != nil; e = e.next {
 		q.entries--
 		q.unwatchExpiry(e)
+		e = f.relocate(e)
 	}
 	q.forgetGrant(f)
 	if q.bulk == f {

@@ -279,3 +279,18 @@ func TestWithdrawnDatagramIsNotSentAgain(t *testing.T) {
 	x.Acknowledge(2)
 	x.expectFates(endpoint.Canceled, endpoint.Delivered)
 }
+
+func TestMovedFlowSharesNoMemoryWithItsLastQueue(t *testing.T) {
+	from, to := newFixture(t, current), newFixture(t, current)
+	from.sendPlain(from.flowTo(1), 10)
+	withdrawn, moving := from.flowTo(2), from.flowTo(3)
+	from.sendPlain(withdrawn, 20)
+	from.expectFrames("1:1/10", "2:2/20")
+	from.Withdraw(withdrawn, endpoint.Canceled, func(*Entry) bool { return true })
+	from.sendPlain(moving, 30, 40) // in the memory that the second slot still names
+	from.Remove(moving)
+	if to.Add(moving); from.flight.At(1).entry == moving.head {
+		t.Error("a slot of the last queue names an entry of the next")
+	}
+	to.expectFrames("1:3/30", "2:3/40")
+}
