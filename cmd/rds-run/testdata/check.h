@@ -126,6 +126,13 @@ static int ready(int fd, int events, int ms)
 	return p.revents;
 }
 
+// stays_ready asks twice, since Linux reports input once after any congestion map has come.
+static int stays_ready(int fd, int events)
+{
+	int first = ready(fd, events, 0);
+	return first & ready(fd, events, 0);
+}
+
 // await_input peeks too, since Linux may report input when there is none.
 static void await_input(int fd)
 {

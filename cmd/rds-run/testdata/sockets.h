@@ -335,7 +335,7 @@ static void zero_copy(void)
 	show_message("completion", &m, result);
 	struct rds_zcopy_cookies *done = find(&m, SOL_RDS, RDS_CMSG_ZCOPY_COMPLETION);
 	printf("cookies: %u, %u\n", done->num, done->cookies[0]);
-	show("readable after it", ready(a, POLLIN, 0));
+	show("readable after it", stays_ready(a, POLLIN));
 }
 
 static void info(void)

@@ -7,7 +7,7 @@ static void readiness(void)
 	must(set(b, SOL_RDS, RDS_CONG_MONITOR, 1)); // or Linux may report input when there is none
 	must(epoll_ctl(inner, EPOLL_CTL_ADD, b, &event));
 	must(epoll_ctl(outer, EPOLL_CTL_ADD, inner, &(struct epoll_event){EPOLLIN}));
-	show("idle", ready(b, POLLIN | POLLOUT | POLLRDHUP, 0));
+	show("idle", stays_ready(b, POLLIN | POLLOUT | POLLRDHUP));
 	show("idle epoll", epoll_wait(outer, &event, 1, 0));
 	say(a, b, "one");
 	say(a, b, "two");
@@ -20,7 +20,7 @@ static void readiness(void)
 	hear("peek", b, MSG_PEEK);
 	show("after a peek", ready(b, POLLIN | POLLOUT, 0));
 	hear("second", b, 0);
-	show("drained", ready(b, POLLIN | POLLOUT, 0));
+	show("drained", stays_ready(b, POLLIN | POLLOUT));
 	say(a, b, "three");
 	show("next edge", epoll_wait(inner, &event, 1, PATIENCE_MS));
 }
