@@ -3,7 +3,6 @@ package mux
 import (
 	"context"
 	"errors"
-	"runtime"
 	"sync"
 	"syscall"
 	"time"
@@ -20,6 +19,9 @@ import (
 // If a reader leaves while others sleep, a background reader starts at once. If none
 // do, the one that left is likely to be back in microseconds, so only a timer runs,
 // and starts a background reader once nobody has read for a whole standby period.
+//
+// A reader that has woken others leaves when the socket is empty, and the last of them
+// to run appoints the next. So what they send meanwhile shares a write.
 
 const standby = time.Millisecond
 
@@ -55,7 +57,8 @@ type Waiter struct {
 func (m *Mux) Wait(w *Waiter) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !w.woken && !m.reading {
+	leads := !w.woken && !m.reading && m.waking == 0
+	if leads {
 		m.reading, m.leader = true, w
 		for ok := true; ok && !w.woken; {
 			var work Work
@@ -64,13 +67,19 @@ func (m *Mux) Wait(w *Waiter) {
 			}
 		}
 		m.leader = nil
-		m.stopReading()
 	}
 	if !w.woken {
 		w.asleep, w.cond.L = true, &m.mu
 		m.sleeping++
+	}
+	if leads {
+		m.stopReading()
+	}
+	if w.asleep {
 		w.cond.Wait()
-		m.waking--
+		if m.waking--; !m.reading {
+			m.stopReading()
+		}
 	}
 	w.woken = false
 }
@@ -106,7 +115,7 @@ func (m *Mux) wake(w *Waiter) {
 func (m *Mux) stopReading() {
 	m.turns++
 	switch m.reading = false; {
-	case m.stopped.Err() != nil:
+	case m.waking > 0 || m.stopped.Err() != nil:
 	case m.sleeping > 0:
 		m.reading = true
 		go m.readInBackground()
@@ -161,11 +170,9 @@ func (m *Mux) do(work Work) {
 	work.Run()
 }
 
-// receive handles at most one datagram, and reports whether the socket still works.
+// receive handles at most one datagram, and reports whether to go on reading.
 // It is called with mu held, and releases it meanwhile.
 func (m *Mux) receive() (work Work, ok bool) {
-	// A blocking receive spins, and those whom we woke are queued behind us. So they
-	// get their turn as soon as the socket is empty.
 	m.message.Data, m.message.Flags = m.in.Buffer, 0
 	if m.waking > 0 {
 		m.message.Flags = rds.DontWait
@@ -174,19 +181,13 @@ func (m *Mux) receive() (work Work, ok bool) {
 	m.receiving = true
 	m.mu.Unlock()
 	err := m.socket.RecvMsg(ctx, &m.message)
-	switch {
-	case err == nil || ctx.Err() != nil && errors.Is(err, context.Canceled):
-	case errors.Is(err, syscall.EAGAIN):
-		runtime.Gosched()
-	default:
+	interrupted := err != nil && ctx.Err() != nil && errors.Is(err, context.Canceled)
+	if err != nil && !interrupted && !errors.Is(err, syscall.EAGAIN) {
 		m.fail(err)
-		m.mu.Lock()
-		m.receiving = false
-		return nil, false
 	}
 	m.mu.Lock()
 	if m.receiving = false; err != nil {
-		return nil, true
+		return nil, interrupted
 	}
 	return m.dispatch(), true
 }

@@ -1,6 +1,7 @@
 package shard
 
 import (
+	"runtime"
 	"sync/atomic"
 	"time"
 )
@@ -56,6 +57,7 @@ func (s *Shard) flushSome(count int) {
 // runFlusher is the flusher goroutine.
 func (s *Shard) runFlusher() {
 	for range s.flusherKick {
+		runtime.Gosched() // goroutines that are ready may have more to send
 		for flushersWaking.Add(-1); ; {
 			s.Flush()
 			first, _ := s.firstDirty(true)
