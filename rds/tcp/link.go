@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -128,12 +129,13 @@ type vectors struct {
 
 // call moves up to maxVectors buffers with the system call for one buffer or
 // that for many, and returns how many bytes moved out of how many. The socket
-// never blocks, so the scheduler need not hear of the call.
+// never blocks, so the scheduler need not hear of the call. Package syscall makes it
+// with one stack frame less than unix, and each return after a system call is slow.
 func (v *vectors) call(fd int, one, many, flags uintptr, bufs [][]byte) (moved, asked int, errno unix.Errno) {
 	var n uintptr
 	if len(bufs) == 1 {
 		asked = len(bufs[0])
-		n, _, errno = unix.RawSyscall6(one, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(bufs[0]))),
+		n, _, errno = syscall.RawSyscall6(one, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(bufs[0]))),
 			uintptr(asked), flags, 0, 0)
 	} else {
 		v.iovecs = v.iovecs[:0]
@@ -142,7 +144,7 @@ func (v *vectors) call(fd int, one, many, flags uintptr, bufs [][]byte) (moved, 
 			asked += len(buf)
 		}
 		v.msg = unix.Msghdr{Iov: unsafe.SliceData(v.iovecs), Iovlen: uint64(len(v.iovecs))}
-		n, _, errno = unix.RawSyscall(many, uintptr(fd), uintptr(unsafe.Pointer(&v.msg)), flags)
+		n, _, errno = syscall.RawSyscall(many, uintptr(fd), uintptr(unsafe.Pointer(&v.msg)), flags)
 		clear(v.iovecs)
 	}
 	if errno != 0 {

@@ -24,10 +24,12 @@ type plainLink struct {
 }
 
 func (l *plainLink) Write(bufs [][]byte) (int, error) {
-	if err := l.drain(); err != nil {
-		return 0, err
+	if l.pipe != nil {
+		if err := l.drain(); err != nil {
+			return 0, err
+		}
 	}
-	return l.link.Write(bufs)
+	return l.write(bufs, 0)
 }
 
 // Splice implements [transport.Splicer].

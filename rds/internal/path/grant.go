@@ -2,6 +2,7 @@ package path
 
 import (
 	"sync"
+	"sync/atomic"
 
 	"github.com/gords/gords/rds/internal/inbox"
 	"github.com/gords/gords/rds/internal/wire"
@@ -14,6 +15,8 @@ const maxRequests = 4096
 // grantQueue carries requests to inboxes, and their grants back to the link.
 type grantQueue struct {
 	task Task
+	// answered means that there are answers, and may be read without the lock.
+	answered atomic.Bool
 
 	mu       sync.Mutex // a leaf
 	closed   bool
@@ -29,6 +32,7 @@ func (g *grantQueue) Grant(from, to uint16, size int) {
 	}
 	g.mu.Lock()
 	g.answers = append(g.answers, c)
+	g.answered.Store(true)
 	g.mu.Unlock()
 	g.task.Schedule()
 }
@@ -74,6 +78,7 @@ func (g *grantQueue) drain(send func(wire.Control)) {
 	}
 	g.requests -= len(g.answers)
 	g.answers = g.answers[:0]
+	g.answered.Store(false)
 }
 
 func (l *link) receiveRequest(in *inbox.Inbox, c *wire.Control) {

@@ -128,24 +128,36 @@ func (in *input) fill(data []byte) []byte {
 	return data[skipped:]
 }
 
+// reception is how a read went.
+type reception struct {
+	got   int
+	spare []byte // the part that did not go to the sink
+	more  bool   // there may be
+	err   error
+}
+
 // read reads into the sink and then spare, of which it takes only peek if the sink
-// has room for all the payload. It returns how much came, the part that went to
-// spare, and whether there may be more. It is called without the path's lock.
-func (in *input) read(link transport.Link, spare []byte, peek int) (got int, rest []byte, more bool, err error) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	if in.closed {
-		return 0, nil, false, nil
+// has room for all the payload. It is called without the path's lock.
+func (in *input) read(link transport.Link, spare []byte, peek int) reception {
+	if in.mu.Lock(); in.closed {
+		in.mu.Unlock()
+		return reception{}
 	}
 	if in.remaining == in.sinkLen {
 		spare = spare[:min(peek, len(spare))]
 	}
-	in.readVector = append(append(in.readVector[:0], in.sink...), spare)
-	got, err = link.Read(in.readVector)
-	clear(in.readVector)
+	if in.readVector = in.readVector[:0]; in.sinkLen > 0 {
+		in.readVector = append(in.readVector, in.sink...)
+	}
+	in.readVector = append(in.readVector, spare)
+	got, err := link.Read(in.readVector)
 	direct, more := min(got, in.sinkLen), got == in.sinkLen+len(spare)
-	in.filled(direct)
-	return got, spare[:got-direct], more, err
+	if in.sinkLen > 0 {
+		clear(in.readVector)
+		in.filled(direct)
+	}
+	in.mu.Unlock()
+	return reception{got, spare[:got-direct], more, err}
 }
 
 func (in *input) missing() int {

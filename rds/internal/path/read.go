@@ -45,54 +45,55 @@ type reader struct {
 }
 
 // Read implements [shard.Worker].
-func (p *Path) Read(buf []byte, signalled bool) int {
+func (p *Path) Read(buf []byte, signalled bool) (got int) {
 	p.reading.Lock()
-	defer p.reading.Unlock()
-	l, peek, idle := p.beginRead(signalled)
-	if l == nil {
-		return 0
-	}
-	if p.env.budget.setAside.Load() > maxSetAside {
-		buf = buf[:tightRead]
-	}
-	got, rest, more, err := l.in.read(l.io, buf, min(peek, len(buf)))
-	if got == 0 && err == nil && idle {
-		return 0 // a spinner's guess
-	}
-
 	p.lock()
-	defer p.mu.Unlock()
+	l, peek, idle := p.beginRead(signalled)
+	if p.mu.Unlock(); l != nil {
+		if p.env.budget.setAside.Load() > maxSetAside {
+			buf = buf[:tightRead]
+		}
+		// A spinner's wrong guess needs no lock.
+		if r := l.in.read(l.io, buf, min(peek, len(buf))); r.got > 0 || r.err != nil || !idle {
+			p.lock()
+			got = l.endRead(r)
+			p.mu.Unlock()
+		}
+	}
+	p.reading.Unlock()
+	return got
+}
+
+func (l *link) endRead(r reception) int {
 	if l.state == Closing {
 		return 0
 	}
-	if got > 0 {
+	if r.got > 0 {
 		l.silent, l.doubtedAt = 0, 0
-		l.unackedBytes += got
+		l.unackedBytes += r.got
 		if l.dialect.Controls {
-			p.proofs++
+			l.proofs++
 		}
-		if more || l.state == Draining {
-			p.task.MarkReady()
+		if r.more || l.state == Draining {
+			l.task.MarkReady()
 		}
-		l.parse(rest)
+		l.parse(r.spare)
 	}
 	if l.state != Closing {
 		l.collect()
 		l.retryWrite(l.verbs != nil)
 	}
-	if err != nil {
-		l.drop(err)
-	} else if got == 0 && l.state == Draining {
+	if r.err != nil {
+		l.drop(r.err)
+	} else if r.got == 0 && l.state == Draining {
 		l.drop(io.EOF)
 	}
-	return got
+	return r.got
 }
 
-// beginRead takes the lock. It returns the link, if that is to be read, how far
+// beginRead returns the link, if that is to be read, how far
 // beyond a frame whose memory is ready, and whether nothing is to do if nothing comes.
 func (p *Path) beginRead(signalled bool) (l *link, peek int, idle bool) {
-	p.lock()
-	defer p.mu.Unlock()
 	if l = p.link; l == nil || l.state == Closing {
 		return nil, 0, false
 	}

@@ -59,20 +59,22 @@ type acks struct {
 // schedules another if need be.
 func (p *Path) Write() {
 	for posts := 0; ; posts++ {
+		p.lock()
 		l := p.beginWrite()
-		if l == nil || !l.endWrite(l.out.transmit(l.io, l.verbs, l.splicing.splicer), posts < maxPosts) {
+		if p.mu.Unlock(); l == nil || !l.endWrite(l.out.transmit(l.io, l.verbs, l.splicing.splicer), posts < maxPosts) {
 			return
 		}
 	}
 }
 
-// beginWrite returns the link if there is a batch for it. It takes the lock.
+// beginWrite returns the link if there is a batch for it.
 func (p *Path) beginWrite() *link {
-	p.lock()
-	defer p.mu.Unlock()
 	p.scheduled = false
 	now := p.env.Now()
-	if p.expire(now); p.absence.GiveUpAt > now {
+	if p.queue.Expiring() {
+		p.expire(now)
+	}
+	if p.absence.GiveUpAt > now {
 		p.scheduleAt(p.absence.GiveUpAt, now)
 	} else if p.absence.GiveUpAt > p.gaveUpAt {
 		p.gaveUpAt = now
@@ -214,9 +216,11 @@ func (l *link) compose(now time.Duration) {
 	} else if l.confirmNow {
 		l.addAck(wire.OpAck, 0)
 	}
-	l.grants.drain(func(c wire.Control) { out.addControl(c) })
+	if l.grants.answered.Load() {
+		l.grants.drain(func(c wire.Control) { out.addControl(c) })
+	}
 	limit := l.batchLimit(now)
-	l.behind = out.addReplies(limit)
+	l.behind = len(out.replies) > 0 && out.addReplies(limit)
 	last := l.composeQueue(l.acknowledgeable(l.rx.Last()), out.size+limit, now)
 	switch {
 	case l.state == Stopping:

@@ -8,9 +8,12 @@ import (
 	"github.com/gords/gords/rds/internal/endpoint"
 )
 
+// Expiring reports whether anything that has not left has an expiry.
+func (q *Queue) Expiring() bool { return q.expiring != nil && q.expiring.Len() > 0 }
+
 // Expire fails what has not left by now. It returns when it is due again, or 0.
 func (q *Queue) Expire(now time.Duration) time.Duration {
-	for q.expiring != nil && q.expiring.Len() > 0 {
+	for q.Expiring() {
 		e, _ := q.expiring.Min()
 		if e.Expiry > now {
 			return e.Expiry

@@ -12,16 +12,18 @@ import (
 
 // block returns when w is woken or ctx ends.
 func (s *Shard) block(ctx context.Context, w *waiter) {
-	defer s.handOver()
-	g := s.group
-	done := func(bool) bool { return w.isWoken() || ctx.Err() != nil }
 	s.waits.Add(1)
 	s.postponeTimer()
 	s.Flush()
-	if s.spin(ctx, w); done(false) {
-		return
+	if s.spin(ctx, w); !w.isWoken() && ctx.Err() == nil {
+		s.park(ctx, w)
 	}
+	s.handOver()
+}
 
+func (s *Shard) park(ctx context.Context, w *waiter) {
+	g := s.group
+	done := func(bool) bool { return w.isWoken() || ctx.Err() != nil }
 	g.parked.Add(1)
 	select {
 	case <-w.wake: // left over
@@ -73,9 +75,9 @@ func (s *Shard) beginSpin(worthwhile func() bool) bool {
 
 func (s *Shard) endSpin() {
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.spinning = false
 	s.startFlusher()
+	s.mu.Unlock()
 }
 
 // spin polls until w is woken or that no longer seems worth it.
@@ -85,7 +87,6 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 	if w.isWoken() || !s.beginSpin(func() bool { return busy || s.links.Load() > 0 && s.spins.Grant(start) }) {
 		return
 	}
-	defer s.endSpin()
 	for round := 1; ctx.Err() == nil; round++ {
 		wakeups := g.wakeups.Load()
 		progress := s.step()
@@ -106,13 +107,16 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 			g.handOver(s)
 			s.runDelayedIfDue(now)
 		} else if idle > s.spins.Limit {
-			s.spins.Failed()
-			return
+			break
 		}
 	}
-	if w.isWoken() && idle > 0 {
+	switch {
+	case idle > s.spins.Limit:
+		s.spins.Failed()
+	case idle > 0 && w.isWoken():
 		s.spins.Found(idle)
 	}
+	s.endSpin()
 }
 
 // Poll does the work that is due, until q is past the given version, for a call

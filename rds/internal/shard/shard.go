@@ -107,8 +107,9 @@ func (s *Shard) hasReady() bool { return s.ready.Len()+s.again.Len() > 0 }
 // step reads from at most one link, writes what is due, and reports whether there
 // was anything to read. It does nothing while another goroutine is in a step.
 func (s *Shard) step() bool {
+	s.mu.Lock()
 	t, poll, ok := s.beginStep()
-	if !ok {
+	if s.mu.Unlock(); !ok {
 		return false
 	}
 	listed := false
@@ -135,14 +136,14 @@ func (s *Shard) step() bool {
 	}
 	dirty := s.dirty.Len()
 	s.mu.Unlock()
-	s.flushSome(dirty)
+	if dirty > 0 {
+		s.flushSome(dirty)
+	}
 	return got > 0 || listed
 }
 
 // beginStep may guess the link, which saves a system call when it is right.
 func (s *Shard) beginStep() (guess *Task, poll, ok bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if s.polling || s.closed {
 		return nil, false, false
 	}
@@ -193,15 +194,15 @@ func (s *Shard) arm(on bool) {
 // handOver sees to it that the links will be read, and what is due written.
 func (s *Shard) handOver() {
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.startFlusher()
 	switch {
 	case s.isServed():
 	case s.group.parked.Load() > 0:
 		s.startWatcher()
-	default:
+	case !s.timing:
 		s.startTimer()
 	}
+	s.mu.Unlock()
 }
 
 // startWatcher has the links read from now on.

@@ -93,9 +93,7 @@ func (q *WaitQueue) wake(all bool) {
 	if q.version.Add(1); !q.Busy() {
 		return
 	}
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.notify != nil {
+	if q.mu.Lock(); q.notify != nil {
 		q.length.Add(-1)
 		q.notify()
 		q.notify = nil
@@ -106,6 +104,7 @@ func (q *WaitQueue) wake(all bool) {
 		q.waiting = q.waiting[:last]
 		q.length.Add(-1)
 	}
+	q.mu.Unlock()
 }
 
 // Notify is Wait for a caller that cannot: it has notify called once, under
@@ -126,10 +125,10 @@ func (q *WaitQueue) Notify(version uint32, notify func()) {
 // return for no reason. Meanwhile the caller does the work of s.
 func (q *WaitQueue) Wait(ctx context.Context, version uint32, s *Shard) {
 	w := q.add(s.group)
-	defer q.remove(w)
 	if q.Version() == version {
 		s.block(ctx, w)
 	}
+	q.remove(w)
 }
 
 func (q *WaitQueue) add(g *Group) (w *waiter) {
@@ -147,9 +146,7 @@ func (q *WaitQueue) add(g *Group) (w *waiter) {
 }
 
 func (q *WaitQueue) remove(w *waiter) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if !w.isWoken() {
+	if q.mu.Lock(); !w.isWoken() {
 		i := slices.Index(q.waiting, w)
 		q.waiting = slices.Delete(q.waiting, i, i+1)
 		q.length.Add(-1)
@@ -157,6 +154,7 @@ func (q *WaitQueue) remove(w *waiter) {
 	if q.spare = append(q.spare, w); q.closed {
 		w.unwatchContext()
 	}
+	q.mu.Unlock()
 }
 
 // Close lets go of the contexts that past calls waited under.
