@@ -60,6 +60,7 @@ func (outageTransport) Close() error            { return nil }
 func (o *outage) Wait(ids []int32) []int32 { <-o.interrupt; return ids }
 func (*outage) Poll(ids []int32) []int32   { return ids }
 func (*outage) Arm(bool)                   {}
+func (*outage) Mute()                      {}
 func (o *outage) SetAlarm(d time.Duration) { o.alarm.Reset(d) }
 func (o *outage) AwaitAlarm()              { <-o.alarm.C }
 func (*outage) Close()                     {}

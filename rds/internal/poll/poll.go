@@ -10,6 +10,7 @@ package poll
 import (
 	"fmt"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -37,12 +38,17 @@ type Epoll struct {
 	harvested int
 	slept     bool
 	waiting   atomic.Bool
+
+	// mu guards members and changes of muted, which means that the only member is out of the set.
+	mu      sync.Mutex
+	members map[int]unix.EpollEvent
+	muted   atomic.Bool
 }
 
 // New returns a disarmed poller. One that is not gated is always armed, and wakes
 // a sleeper a little sooner.
 func New(gated bool) (*Epoll, error) {
-	p := &Epoll{links: -1, gated: gated}
+	p := &Epoll{links: -1, gated: gated, members: map[int]unix.EpollEvent{}}
 	if err := p.open(); err != nil {
 		p.Close()
 		return nil, fmt.Errorf("create a poller: %w (if descriptors ran out, raise ulimit -n)", err)
@@ -104,11 +110,51 @@ func (p *Epoll) Watch(link transport.Link, id int32, before, now transport.Inter
 	if now&transport.Writable != 0 {
 		event.Events |= unix.EPOLLOUT
 	}
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.links, op, link.Descriptor(), &event))
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.unmute()
+	err := unix.EpollCtl(p.links, op, link.Descriptor(), &event)
+	if now == 0 {
+		delete(p.members, link.Descriptor())
+	} else if err == nil {
+		p.members[link.Descriptor()] = event
+	}
+	return os.NewSyscallError("epoll_ctl", err)
+}
+
+// Mute implements [transport.Poller].
+func (p *Epoll) Mute() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.gated && len(p.members) == 1 && !p.muted.Load() {
+		for fd := range p.members {
+			p.muted.Store(unix.EpollCtl(p.links, unix.EPOLL_CTL_DEL, fd, nil) == nil)
+		}
+	}
+}
+
+// unmute is called with mu. If the kernel has no memory for it, the link times out.
+func (p *Epoll) unmute() {
+	if p.muted.Swap(false) {
+		for fd, event := range p.members {
+			_ = unix.EpollCtl(p.links, unix.EPOLL_CTL_ADD, fd, &event)
+		}
+	}
+}
+
+func (p *Epoll) listen() {
+	if p.muted.Load() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.unmute()
+	}
 }
 
 // Poll implements [transport.Poller].
-func (p *Epoll) Poll(ids []int32) []int32 { return appendIDs(ids, p.polled[:p.collect(&p.polled)]) }
+func (p *Epoll) Poll(ids []int32) []int32 {
+	p.listen()
+	return appendIDs(ids, p.polled[:p.collect(&p.polled)])
+}
 
 // Wait implements [transport.Poller].
 func (p *Epoll) Wait(ids []int32) []int32 {
@@ -123,7 +169,7 @@ func (p *Epoll) Wait(ids []int32) []int32 {
 }
 
 func (p *Epoll) collect(events *[maxEvents]unix.EpollEvent) int {
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.links), uintptr(unsafe.Pointer(events)), maxEvents, 0, 0, 0)
+	n, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.links), uintptr(unsafe.Pointer(events)), maxEvents, 0, 0, 0)
 	if errno != 0 {
 		return 0
 	}
@@ -146,7 +192,7 @@ func (p *Epoll) Arm(on bool) {
 		return
 	}
 	var event unix.EpollEvent
-	if on {
+	if p.listen(); on {
 		event.Events = unix.EPOLLIN
 	}
 	_ = unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_MOD, p.links, &event) // changing a member cannot fail

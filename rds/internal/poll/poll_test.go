@@ -28,21 +28,47 @@ func isAsleep() bool {
 	})
 }
 
-func TestSleeperSeesWhatCameWhileDisarmed(t *testing.T) {
+func newGated(t *testing.T) *Epoll {
 	p, err := New(true)
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer p.Close()
-	var pipe [2]int
+	t.Cleanup(p.Close)
+	return p
+}
+
+func watchPipe(t *testing.T, p *Epoll, id int32) (pipe [2]int) {
 	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
 		t.Fatal(err)
 	}
-	defer unix.Close(pipe[0])
-	defer unix.Close(pipe[1])
-	if err := p.Watch(pipeLink{fd: pipe[0]}, 1, 0, transport.Readable); err != nil {
+	t.Cleanup(func() { _, _ = unix.Close(pipe[0]), unix.Close(pipe[1]) })
+	if err := p.Watch(pipeLink{fd: pipe[0]}, id, 0, transport.Readable); err != nil {
 		t.Fatal(err)
 	}
+	return pipe
+}
+
+func TestMutedLinkIsHeardAgain(t *testing.T) {
+	for name, ending := range map[string]func(*Epoll) []int32{
+		"Poll":  func(p *Epoll) []int32 { return p.Poll(nil) },
+		"Arm":   func(p *Epoll) []int32 { p.Arm(true); return p.Wait(nil) },
+		"Watch": func(p *Epoll) []int32 { watchPipe(t, p, 2); return p.Wait(nil) },
+	} {
+		p := newGated(t)
+		pipe := watchPipe(t, p, 1)
+		p.Mute()
+		if _, _ = unix.Write(pipe[1], []byte{0}); p.collect(&p.polled) != 0 {
+			t.Error("the link is still in the set")
+		}
+		if ready := ending(p); !slices.Equal(ready, []int32{1}) {
+			t.Errorf("after %s the ready links are %v", name, ready)
+		}
+	}
+}
+
+func TestSleeperSeesWhatCameWhileDisarmed(t *testing.T) {
+	p := newGated(t)
+	pipe := watchPipe(t, p, 1)
 	p.Arm(true)
 	for range 20 {
 		// Go's poller sees the gate ready, and someone else takes the byte.

@@ -33,6 +33,8 @@ const (
 	readSize = 256 << 10
 	// readCost is the load of a read, besides its bytes.
 	readCost = 8 << 10
+	// muteAfter so many guesses, the two system calls of muting the poller have paid.
+	muteAfter = 1024
 )
 
 // Shard is one poller and who reads it.
@@ -58,7 +60,7 @@ type Shard struct {
 	polling, spinning bool
 	buffer            []byte
 	polled            []int32
-	steps             uint
+	steps, guesses    uint // the latter in a row
 	spins             pace.Budget
 	delayedAt         time.Duration // when a spinner last did that work
 
@@ -150,8 +152,12 @@ func (s *Shard) beginStep() (guess *Task, poll, ok bool) {
 	s.polling = true
 	s.steps++
 	if t := s.latest; t != nil && t.onlyReads.Load() && !s.hasReady() && (len(s.tasks) == 1 || s.spinning && s.steps%2 == 1) {
+		if s.guesses++; s.guesses == muteAfter && !s.armed {
+			s.poller.Mute()
+		}
 		return t, false, true
 	}
+	s.guesses = 0
 	return nil, s.ready.Len() == 0, true
 }
 
@@ -186,7 +192,7 @@ func (s *Shard) list(ids []int32) {
 
 func (s *Shard) arm(on bool) {
 	if s.armed != on && !s.closed {
-		s.armed = on
+		s.armed, s.guesses = on, 0
 		s.poller.Arm(on)
 	}
 }

@@ -76,6 +76,8 @@ func (p *poller) Interrupt() {
 	kick(p.changed)
 }
 
+func (*poller) Mute() {}
+
 func (p *poller) Arm(on bool) {
 	p.network.mu.Lock()
 	defer p.network.mu.Unlock()

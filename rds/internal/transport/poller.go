@@ -19,6 +19,9 @@ type Poller interface {
 	// Arm says whether ready links should wake Wait. Disarming spares idle
 	// threads a wake-up for each packet while a goroutine polls in a loop.
 	Arm(on bool)
+	// Mute is for a disarmed poller whose only link is being read in a loop. It spares
+	// each packet the poller's work, until the next Watch, Poll or Arm.
+	Mute()
 	// Nap parks the goroutine, with a finer resolution than time.Sleep.
 	Nap(d time.Duration)
 	// SetAlarm has AwaitAlarm return after d, and not at any time set before.
