@@ -238,7 +238,7 @@ func TestSendingWithoutCreditIsBounded(t *testing.T) {
 	m := datagram(receiver, make([]byte, 952), 0)
 	for range 100 {
 		cheat.current.Load().credit.grant(packAddress(m.To), 1<<30, 0)
-		cheat.current.Load().write(packAddress(m.To), &m.Payload, m.Len())
+		cheat.current.Load().write(new(packAddress(m.To)), &m.Payload, m.Len())
 	}
 	failures, err := cheat.Flush(ctx)
 	if want := []endpoint.Failure{{To: m.To, Status: endpoint.Undelivered, Count: 89}}; err != nil || !slices.Equal(failures, want) {

@@ -209,7 +209,7 @@ func (a *attachment) post(r *request) bool {
 	case opSend:
 		r.payload.Gather(body)
 		a.credit.total -= cost(len(body))
-		a.outgoing.allow(r.to, permit{}, 0)
+		a.outgoing.allow(&r.to, permit{}, 0)
 	}
 	a.out.publish()
 	return true

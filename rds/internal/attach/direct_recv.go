@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/rds/internal/pace"
 )
 
 // directIn is the receiver's end of a direct ring. It is guarded by the port's recvMu.
@@ -19,6 +21,7 @@ type directIn struct {
 	slot   *atomic.Uint32
 	in     consumer
 	read   uint64
+	stream pace.Stream
 	// end takes the place of the shared head once the ring is sealed.
 	end atomic.Uint64
 	// Up to the position owed, it comes before the datagram that ends at owedBefore in the socket's own ring.
@@ -100,6 +103,13 @@ func (c *incoming) keepOnly(sender address) {
 		if r.from.packed != sender {
 			c.remove(r)
 		}
+	}
+}
+
+// keepDistance comes before a receive, which may have caught up with a lone sender.
+func (c *incoming) keepDistance() {
+	if len(c.rings) == 1 && c.rings[0].in.position == c.rings[0].in.seen {
+		c.rings[0].stream.CaughtUp(c.rings[0].read)
 	}
 }
 

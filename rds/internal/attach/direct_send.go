@@ -29,9 +29,9 @@ type outgoing struct {
 	last   *directOut
 }
 
-func (o *outgoing) to(to address) *directOut {
-	if len(o.each) > 0 && o.lastTo != to {
-		o.lastTo, o.last = to, o.each[to]
+func (o *outgoing) to(to *address) *directOut {
+	if len(o.each) > 0 && o.lastTo != *to {
+		o.lastTo, o.last = *to, o.each[*to]
 	}
 	return o.last
 }
@@ -49,7 +49,7 @@ func (o *outgoing) add(to address, id uint32, memory []byte, bell int) {
 }
 
 func (o *outgoing) remove(to address) {
-	if r := o.to(to); r != nil {
+	if r := o.to(&to); r != nil {
 		_ = unix.Munmap(r.memory) // it is a whole mapping
 		_ = unix.Close(r.bell)
 		delete(o.each, to)
@@ -58,14 +58,14 @@ func (o *outgoing) remove(to address) {
 }
 
 // allow puts a permit in force. The zero one comes before each datagram that goes through the node.
-func (o *outgoing) allow(to address, p permit, revocations uint32) {
+func (o *outgoing) allow(to *address, p permit, revocations uint32) {
 	if r := o.to(to); r != nil {
 		r.permit, r.revocations = p, revocations
 	}
 }
 
 // directFor returns the ring that a datagram has to take, or nil. It is called with sendMu.
-func (a *attachment) directFor(to address, size int) *directOut {
+func (a *attachment) directFor(to *address, size int) *directOut {
 	r := a.outgoing.to(to)
 	if r == nil || r.permit.id != r.id || r.closed || size > int(r.permit.largest) || r.revocations != a.shared.revocations.Load() {
 		return nil
@@ -125,13 +125,13 @@ func (a *attachment) awaitDirect(w patience, m *endpoint.Outgoing) {
 	ready := func() bool {
 		p.sendMu.Lock()
 		defer p.sendMu.Unlock()
-		r := a.directFor(to, m.Len())
+		r := a.directFor(&to, m.Len())
 		// Going on at the first gap would make the two ends take turns at each record.
 		return r == nil || r.out.fits(directHeaderSize+maxDirectPayload)
 	}
 	if m.Flags&endpoint.DontWait != 0 || !a.spin(w, ready) {
 		p.sendMu.Lock()
 		defer p.sendMu.Unlock()
-		a.outgoing.allow(to, permit{}, 0)
+		a.outgoing.allow(&to, permit{}, 0)
 	}
 }

@@ -41,7 +41,7 @@ func (h *host) unread(p *Port) int {
 func permitted(from, to *Port) *directOut {
 	from.sendMu.Lock()
 	defer from.sendMu.Unlock()
-	return from.current.Load().directFor(packAddress(to.Addr()), 0)
+	return from.current.Load().directFor(new(packAddress(to.Addr())), 0)
 }
 
 func mustSend(t *testing.T, from, to *Port, text string) {
@@ -338,7 +338,7 @@ func TestReceiverCannotKeepARingForItsPortsNextOwner(t *testing.T) {
 	defer sender.sendMu.Unlock()
 	_, err := receiver.Close()
 	check(t, err)
-	if ring.shared.head.And(^uint64(directClosed)); sender.current.Load().directFor(packAddress(receiver.Addr()), 0) != nil {
+	if ring.shared.head.And(^uint64(directClosed)); sender.current.Load().directFor(new(packAddress(receiver.Addr())), 0) != nil {
 		t.Error("the sender would still use the ring")
 	}
 }

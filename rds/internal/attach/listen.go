@@ -99,7 +99,7 @@ func (a *attachment) endDirect(id uint32, other netip.AddrPort) {
 	p := a.port
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
-	if r := a.outgoing.to(packAddress(other)); r != nil && r.id == id {
+	if r := a.outgoing.to(new(packAddress(other))); r != nil && r.id == id {
 		a.outgoing.remove(packAddress(other))
 	}
 	p.recvMu.Lock()

@@ -215,6 +215,7 @@ func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
 		return from, -1
 	}
 	a := p.unread[0]
+	a.incoming.keepDistance()
 	if r, record, own := a.chooseRing(); r != nil {
 		p.ledger.lender.Pull()
 		copy(buf, record[directHeaderSize:])

@@ -16,6 +16,7 @@ import (
 
 const (
 	frameSize = 8
+	claimSize = 4 << 10
 	// ringSize holds the largest record wherever the ring stands.
 	ringSize = 2<<20 + 128<<10
 )
@@ -58,7 +59,10 @@ func (c *cursor) publish() {
 	c.own.Store(c.position)
 }
 
-type producer struct{ cursor }
+type producer struct {
+	cursor
+	claimed uint64 // the position up to which claimAhead has been
+}
 
 // fits reports whether there is room for a record with a body of that size.
 func (p *producer) fits(body int) bool {
@@ -88,8 +92,19 @@ func (p *producer) add(k kind, body int) []byte {
 	}
 	record := p.data[p.offset:][:frameSize+body]
 	binary.NativeEndian.PutUint64(record, uint64(k)<<32|uint64(body))
-	p.advance(size)
+	if p.advance(size); size < claimSize/4 && p.position+claimSize/4 > p.claimed {
+		p.claimAhead()
+	}
 	return record[frameSize:]
+}
+
+// claimAhead writes to free room, whose cache lines the consumer's core holds. Many
+// then come over at once, where publishing each small record would wait for its own.
+func (p *producer) claimAhead() {
+	if p.position-p.seen+claimSize <= uint64(len(p.data)) {
+		p.claimed = p.position + claimSize
+		clear(p.data[p.offset:min(p.offset+claimSize, len(p.data))])
+	}
 }
 
 type consumer struct{ cursor }

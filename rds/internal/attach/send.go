@@ -26,9 +26,9 @@ type credit struct {
 	last        *int
 }
 
-func (c *credit) of(to address) *int {
-	if c.last == nil || c.lastTo != to {
-		c.lastTo, c.last = to, c.each[to]
+func (c *credit) of(to *address) *int {
+	if c.last == nil || c.lastTo != *to {
+		c.lastTo, c.last = *to, c.each[*to]
 	}
 	return c.last
 }
@@ -63,10 +63,10 @@ func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || to != p.target.addr || p.ledger.lender.Copying() {
 		return false
 	}
-	if r := a.directFor(p.target.packed, size); r != nil {
+	if r := a.directFor(&p.target.packed, size); r != nil {
 		return r.write(&endpoint.Payload{Data: payload}, size)
 	}
-	if !a.hasCredit(p.target.packed, size) || !a.write(p.target.packed, &endpoint.Payload{Data: payload}, size) {
+	if !a.hasCredit(&p.target.packed, size) || !a.write(&p.target.packed, &endpoint.Payload{Data: payload}, size) {
 		return false
 	}
 	a.out.publish()
@@ -75,16 +75,16 @@ func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 }
 
 // hasCredit is called with sendMu.
-func (a *attachment) hasCredit(to address, size int) bool {
+func (a *attachment) hasCredit(to *address, size int) bool {
 	c := &a.credit
 	left := c.of(to)
 	return size <= wire.MaxPayload && left != nil && min(*left, c.total) >= cost(size) && c.revocations == a.shared.revocations.Load()
 }
 
 // count records a datagram that only a flush reports on. It is called with sendMu.
-func (a *attachment) count(to address) {
+func (a *attachment) count(to *address) {
 	if a.port.options.Reattach {
-		a.unconfirmed.add(to)
+		a.unconfirmed.add(*to)
 	}
 }
 
@@ -152,15 +152,15 @@ func (a *attachment) sendOnCredit(batch []endpoint.Outgoing, next int) (int, sho
 		m := &batch[next]
 		to, err := a.port.destination(m)
 		size := m.Len()
-		switch r := a.directFor(to, size); {
-		case err != nil || r == nil && !a.hasCredit(to, size):
+		switch r := a.directFor(&to, size); {
+		case err != nil || r == nil && !a.hasCredit(&to, size):
 			return next, noCredit
 		case r != nil:
 			n := r.writeRun(batch[next:])
 			if next += n; n == 0 {
 				return next, noDirectRoom
 			}
-		case a.write(to, &m.Payload, size):
+		case a.write(&to, &m.Payload, size):
 			next++
 		default:
 			return next, noRoom
@@ -182,12 +182,12 @@ func (p *Port) destination(m *endpoint.Outgoing) (address, error) {
 }
 
 // write is called with sendMu and with credit for to.
-func (a *attachment) write(to address, payload *endpoint.Payload, size int) bool {
+func (a *attachment) write(to *address, payload *endpoint.Payload, size int) bool {
 	body := a.out.add(kindDatagram, departureSize+size)
 	if body == nil {
 		return false
 	}
-	overlay[departure](body).to = to
+	overlay[departure](body).to = *to
 	payload.Gather(body[departureSize:])
 	*a.credit.of(to) -= cost(size)
 	a.credit.total -= cost(size)
@@ -261,19 +261,19 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 func (a *attachment) useAdmission(r *request, direct permit, err error) error {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
-	if left := a.credit.of(r.to); left != nil {
+	if left := a.credit.of(&r.to); left != nil {
 		*left = 0
 	}
 	if err != nil || r.abandoned {
 		return err
 	}
 	a.credit.grant(r.to, int(uint32(r.result)), uint32(r.result>>32))
-	a.outgoing.allow(r.to, direct, a.credit.revocations)
-	if ring := a.directFor(r.to, int(r.value)); ring != nil && ring.write(&r.payload, int(r.value)) {
+	a.outgoing.allow(&r.to, direct, a.credit.revocations)
+	if ring := a.directFor(&r.to, int(r.value)); ring != nil && ring.write(&r.payload, int(r.value)) {
 		return nil
 	}
 	// The node has emptied the ring to get to the call.
-	if !a.write(r.to, &r.payload, int(r.value)) {
+	if !a.write(&r.to, &r.payload, int(r.value)) {
 		return a.corrupt()
 	}
 	a.out.publish()
@@ -296,7 +296,7 @@ func (a *attachment) recordSend(r *request, err error) {
 	default:
 		p.sendMu.Lock()
 		defer p.sendMu.Unlock()
-		a.count(r.to)
+		a.count(&r.to)
 	}
 }
 
