@@ -112,12 +112,14 @@ func (q *Queue) Next(now time.Duration, it *Item) bool {
 			f.deficit += Piece
 			q.turn = f.after
 		default:
-			if cost := q.nextOf(f, now, it); cost > 0 {
-				f.deficit -= cost
+			cost := q.nextOf(f, now, it)
+			if cost == 0 || f.next == nil && !f.limited {
+				q.deactivate(f)
+			}
+			if f.deficit -= cost; cost > 0 {
 				q.observe(f, cost, now)
 				return true
 			}
-			q.deactivate(f)
 		}
 	}
 	return false
