@@ -15,8 +15,12 @@ import (
 
 // From a sender to the queue, and who then writes.
 
-// burstGap is how soon after a write a send counts as part of a burst.
-const burstGap = 5 * time.Microsecond
+const (
+	// burstGap is how soon after a write a send counts as part of a burst.
+	burstGap = 5 * time.Microsecond
+	// slowCopy is the bytes that go to cold memory in a nanosecond.
+	slowCopy = 4
+)
 
 // SendPlain queues a small datagram if there is room, and reports whether it did.
 func (f *Flow) SendPlain(payload []byte) bool {
@@ -225,12 +229,18 @@ func (p *Path) plan() due {
 	case p.piled >= shard.BurstBytes:
 		return writeBurst
 	case p.scheduled || p.piled == 0:
-	case p.wroteAfter.Load() == p.task.Waits() && p.env.Now()-time.Duration(p.wroteAt.Load()) < cmp.Or(p.env.BurstGap, burstGap):
+	case p.wroteAfter.Load() == p.task.Waits() && p.followsWrite():
 		p.schedule()
 	default:
 		return writeNow
 	}
 	return writeLater
+}
+
+// followsWrite reports whether the send began soon after the last write.
+func (p *Path) followsWrite() bool {
+	copying := time.Duration(p.piled / slowCopy)
+	return p.env.Now()-time.Duration(p.wroteAt.Load())-copying < cmp.Or(p.env.BurstGap, burstGap)
 }
 
 // carryOut is called with no lock.
