@@ -139,7 +139,7 @@ func (s *Socket) SetLinger(d time.Duration) error { return s.set(endpoint.Linger
 func (s *Socket) SetReadBuffer(bytes int) error { return s.set(endpoint.ReadBuffer, int64(bytes)) }
 
 // SetWriteBuffer sets how many bytes may await acknowledgement, and so the
-// largest datagram if that is below [MaxDatagram]. The default is 8 MiB. A
+// largest datagram if that is below [MaxDatagram]. The default is 12 MiB. A
 // datagram counts as its payload plus 48 bytes. One destination gets at most
 // half of what the others leave free, so that a dead one cannot stop the rest.
 func (s *Socket) SetWriteBuffer(bytes int) error { return s.set(endpoint.WriteBuffer, int64(bytes)) }

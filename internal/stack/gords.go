@@ -16,7 +16,7 @@ import (
 // The default buffers of a socket, which are only ever raised.
 const (
 	defaultReadBuffer  = 4 << 20
-	defaultWriteBuffer = 8 << 20
+	defaultWriteBuffer = 12 << 20
 )
 
 // stateTimeout bounds the wait for another process's node to describe itself.

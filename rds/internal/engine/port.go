@@ -19,8 +19,10 @@ import (
 )
 
 const (
-	defaultReadBuffer  = 4 << 20
-	defaultWriteBuffer = 8 << 20
+	defaultReadBuffer = 4 << 20
+	// One destination gets half of this, which must cover the 4 MiB that TCP has in
+	// flight and what has arrived but is not yet acknowledged.
+	defaultWriteBuffer = 12 << 20
 	defaultLinger      = 3 * time.Second
 	maxBuffer          = 1 << 30
 )
