@@ -15,6 +15,7 @@ func (s *Shard) block(ctx context.Context, w *waiter) {
 	s.waits.Add(1)
 	s.postponeTimer()
 	s.Flush()
+	s.group.takeTurns()
 	if gaveUpAt := s.spin(ctx, w); !w.isWoken() && ctx.Err() == nil {
 		if s.park(ctx, w); gaveUpAt != 0 {
 			s.recordSleep(s.group.Now() - gaveUpAt)
@@ -59,6 +60,8 @@ func (s *Shard) park(ctx context.Context, w *waiter) {
 	}
 	if w.state.CompareAndSwap(parked, running) {
 		g.parked.Add(-1)
+	} else {
+		g.runnable.Add(-1)
 	}
 }
 

@@ -37,6 +37,8 @@ type Group struct {
 
 	// parked counts the calls that sleep and have not been woken.
 	parked atomic.Int32
+	// runnable counts those that have been woken or have yielded, and have yet to run.
+	runnable atomic.Int32
 	// These only count, so that a change shows activity.
 	wakeups, receives atomic.Uint32
 	// receivesWanted spares receivers the count while no reader goroutine looks at it.
@@ -89,6 +91,16 @@ func (g *Group) Receiving() {
 	if g.receivesWanted.Load() {
 		g.receivesWanted.Store(false)
 		g.receives.Add(1)
+	}
+}
+
+// takeTurns lets the calls run that wait for a processor. A caller whose every wait
+// ends at its first look would otherwise keep them out until Go preempts it, after 10 ms.
+func (g *Group) takeTurns() {
+	if g.runnable.Load() > 0 {
+		g.runnable.Add(1)
+		runtime.Gosched()
+		g.runnable.Add(-1)
 	}
 }
 

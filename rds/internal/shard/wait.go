@@ -32,6 +32,7 @@ func (w *waiter) isWoken() bool { return w.state.Load() == woken }
 func (w *waiter) signal() {
 	if w.state.Swap(woken) == parked {
 		w.group.parked.Add(-1)
+		w.group.runnable.Add(1)
 		w.group.wakeups.Add(1)
 		kick(w.wake)
 		w.interrupt()
