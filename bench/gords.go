@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"net"
@@ -59,8 +60,9 @@ func openGords(j job) (channel, error) {
 	case gordsConn:
 		return &packetChannel{c.socket, c.out.Addr}, nil
 	case gordsBorrow:
-		c.out.Flags = borrow // the sender never changes its buffer
-		return c, nil
+		// Not zeros: untouched pages would all be one page.
+		data := bytes.Repeat([]byte{swallow, 1}, j.Trial.Size/2)
+		return &borrowChannel{c, rds.Message{Addr: c.out.Addr, Data: data, Flags: borrow}}, nil
 	case gordsRDMA:
 		return openRDMA(j, c)
 	default:
@@ -98,6 +100,19 @@ func (c *packetChannel) send(message []byte) error {
 func (c *packetChannel) recv(buf []byte) ([]byte, error) {
 	n, _, err := c.conn.ReadFrom(buf)
 	return buf[:n], err
+}
+
+// borrowChannel streams from a buffer of its own, which it never changes.
+type borrowChannel struct {
+	*msgChannel
+	lent rds.Message
+}
+
+func (c *borrowChannel) stream(_ []byte, count int) (err error) {
+	for ; count > 0 && err == nil; count-- {
+		err = c.socket.SendMsg(context.Background(), &c.lent)
+	}
+	return err
 }
 
 const batchSize = 128
