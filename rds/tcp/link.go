@@ -26,6 +26,7 @@ type link struct {
 	reducedMSS      int
 	local, remote   netip.AddrPort
 	reading, writes vectors
+	paced           *pacedReader // nil unless the socket uses BBR
 }
 
 // newLink takes the socket out of conn, which it closes.
@@ -48,6 +49,7 @@ func (l *listener) newLink(conn *net.TCPConn) (*link, error) {
 	if err = errors.Join(err, os.NewSyscallError("dup", dupErr)); err != nil {
 		return nil, err
 	}
+	taken.paced = newPacedReader(taken.fd)
 	return taken, nil
 }
 
@@ -56,6 +58,13 @@ func (l *link) Peer() netip.Addr { return l.remote.Addr() }
 func (l *link) Descriptor() int { return l.fd }
 
 func (l *link) Read(bufs [][]byte) (int, error) {
+	if l.paced != nil {
+		return l.paced.read(l, bufs)
+	}
+	return l.readOnce(bufs)
+}
+
+func (l *link) readOnce(bufs [][]byte) (int, error) {
 	n, _, errno := l.reading.call(l.fd, unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0, bufs)
 	switch {
 	case errno == unix.EAGAIN:

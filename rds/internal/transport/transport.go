@@ -102,6 +102,7 @@ type Link interface {
 	// 0, nil if there are none yet. After a call that left room in bufs,
 	// Descriptor becomes readable when there is more to do. The engine may
 	// also call it in a tight loop. At the end of the stream it returns io.EOF.
+	// An error may come with the last bytes.
 	Read(bufs [][]byte) (int, error)
 
 	// Write takes the next bytes of the stream from bufs, which may begin and
