@@ -6,19 +6,12 @@ import "time"
 // looks at the program's other descriptors only when that P is idle.
 const soleTurn = 60 * time.Microsecond
 
-// crowdedAfter is how many waits may lie between two spins that kept the peer from the
-// core, for the second to make spins short.
-const crowdedAfter = 1024
-
 // Budget decides which waits for a peer spin. It is not safe for concurrent use.
 type Budget struct {
 	Limit   time.Duration // of one spin; 0 means never
 	SoleP   bool
 	backoff Backoff
-	// crowding grows with spins that seem to have kept the peer from the core, and
-	// wears off with each wait.
-	crowding int
-	turnEnd  time.Duration // of the current soleTurn, or 0
+	turnEnd time.Duration // of the current soleTurn, or 0
 }
 
 // NewBudget returns one for spins of at most limit. A negative limit means never.
@@ -35,7 +28,7 @@ func NewBudget(limit time.Duration, cpus, procs int) Budget {
 
 // Grant reports whether a wait that begins now should spin.
 func (b *Budget) Grant(now time.Duration) bool {
-	switch b.crowding = max(b.crowding-1, 0); {
+	switch {
 	case b.Limit == 0 || b.backoff.Rest():
 		return false
 	case b.SoleP && b.turnEnd == 0:
@@ -45,22 +38,6 @@ func (b *Budget) Grant(now time.Duration) bool {
 		return false
 	}
 	return true
-}
-
-// Patience returns for how long a spin may find nothing.
-func (b *Budget) Patience() time.Duration {
-	if b.crowding > crowdedAfter {
-		return b.Limit / 4
-	}
-	return b.Limit
-}
-
-// Slept records for how long a wait slept after its spin had failed. If the answer came
-// at once, the peer had probably been waiting for our core, and the spin only delayed it.
-func (b *Budget) Slept(d time.Duration) {
-	if d < b.Limit && b.crowding <= crowdedAfter {
-		b.crowding += crowdedAfter
-	}
 }
 
 // Found records a spin that found what it was for, after idling for so long. It has

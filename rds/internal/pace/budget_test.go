@@ -67,27 +67,3 @@ func TestSpinsThatEndNearTheLimitBecomeRare(t *testing.T) {
 		t.Errorf("%d of 1000 waits spun", spins)
 	}
 }
-
-func TestSpinsThatDelayTheAnswerBecomeShortForAWhile(t *testing.T) {
-	b, long := NewBudget(DefaultSpin, 2, 2), 0
-	for wait := range 100_000 {
-		if b.Grant(0); wait%4 != 0 { // most succeed, which alone would keep them going
-			b.Found(time.Microsecond)
-			continue
-		}
-		if b.Patience() == DefaultSpin {
-			long++
-		}
-		b.Failed()
-		b.Slept(10 * time.Microsecond)
-	}
-	if long == 0 || long > 200 {
-		t.Errorf("%d of 100,000 waits were delayed by a whole spin", long)
-	}
-	for range 2 * crowdedAfter {
-		b.Grant(0)
-	}
-	if got := b.Patience(); got != DefaultSpin {
-		t.Errorf("spins are still cut to %v", got)
-	}
-}

@@ -16,20 +16,10 @@ func (s *Shard) block(ctx context.Context, w *waiter) {
 	s.postponeTimer()
 	s.Flush()
 	s.group.takeTurns()
-	if gaveUpAt := s.spin(ctx, w); !w.isWoken() && ctx.Err() == nil {
-		if s.park(ctx, w); gaveUpAt != 0 {
-			s.recordSleep(s.group.Now() - gaveUpAt)
-		}
+	if s.spin(ctx, w); !w.isWoken() && ctx.Err() == nil {
+		s.park(ctx, w)
 	}
 	s.handOver()
-}
-
-func (s *Shard) recordSleep(d time.Duration) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.spinning {
-		s.spins.Slept(d)
-	}
 }
 
 func (s *Shard) park(ctx context.Context, w *waiter) {
@@ -93,13 +83,12 @@ func (s *Shard) endSpin() {
 	s.mu.Unlock()
 }
 
-// spin polls until w is woken or that no longer seems worth it, and returns
-// the time in the latter case.
-func (s *Shard) spin(ctx context.Context, w *waiter) (gaveUpAt time.Duration) {
+// spin polls until w is woken or that no longer seems worth it.
+func (s *Shard) spin(ctx context.Context, w *waiter) {
 	g, busy := s.group, s.group.busyPoll
 	start, idle := g.Now(), time.Duration(0)
 	if w.isWoken() || !s.beginSpin(func() bool { return busy || s.links.Load() > 0 && s.spins.Grant(start) }) {
-		return 0
+		return
 	}
 	for round := 1; ctx.Err() == nil; round++ {
 		wakeups := g.wakeups.Load()
@@ -120,19 +109,17 @@ func (s *Shard) spin(ctx context.Context, w *waiter) (gaveUpAt time.Duration) {
 		if busy {
 			g.handOver(s)
 			s.runDelayedIfDue(now)
-		} else if idle > s.spins.Patience() {
+		} else if idle > s.spins.Limit {
 			break
 		}
 	}
 	switch {
-	case idle > s.spins.Patience():
-		gaveUpAt = start + idle
+	case idle > s.spins.Limit:
 		s.spins.Failed()
 	case idle > 0 && w.isWoken():
 		s.spins.Found(idle)
 	}
 	s.endSpin()
-	return gaveUpAt
 }
 
 // Poll does the work that is due, until q is past the given version, for a call
