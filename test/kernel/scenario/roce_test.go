@@ -79,6 +79,9 @@ func TestKernelChoosesItsTransport(t *testing.T) {
 	}
 	p.farStack.Transport = rds.TransportRDMA
 	p.run(t, "SocketOnRDMA", func(t *testing.T, us, kernel *party) {
+		// A slow handshake lets TCP come up first, on which a kernel takes no cookies.
+		ping(t, us, kernel)
+		us.awaitLink(t, rds.TransportRDMA)
 		transfer(t, us, kernel, Transfers{Rounds: 10})
 		transfer(t, kernel, us, Transfers{Rounds: 10})
 		datagramsBothWays(t, us, kernel)
