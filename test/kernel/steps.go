@@ -38,16 +38,17 @@ var steps = []step{
 	{name: "call", pkg: "./call", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
-	{
-		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep,
-		setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24") + "\nmodprobe -a rds_tcp rds_rdma",
-	},
 	{name: "tools-faults", pkg: "./cmd/rds-stress", run: "OutliveResets", setup: "soft-roce", peer: "soft-roce\nrds-stress -z &", once: wholeStep},
 	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, once: wholeStep},
 	{
 		name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &",
 		once:  "GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
 		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|OverRoCE/IPv6/./(Peer|Congestion)|RestartEnds/./higher",
+	},
+	// Last, because RDS cannot be unloaded after it, and new guests take time.
+	{
+		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep, extra: "UnderSignals",
+		setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24") + "\nmodprobe -a rds_tcp rds_rdma",
 	},
 }
 

@@ -125,7 +125,7 @@ func (w *network) supervise() {
 			return
 		}
 		select {
-		case <-w.lost: //nolint:errcheck // left over from the last one, and logged then
+		case <-w.lost: // left over from the last one, and logged then
 		default:
 		}
 		_ = w.start() // it keeps the error
