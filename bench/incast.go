@@ -10,7 +10,7 @@ import (
 )
 
 // incastSettling is for the senders' shares to even out once the last has started.
-const incastSettling = 2 * time.Second
+const incastSettling = 10 * time.Second
 
 func (r *runner) measureIncast(ctx context.Context, j job) (sample, error) {
 	j.Time = max(10*j.Time, 4*time.Second)

@@ -27,6 +27,7 @@ type link struct {
 	local, remote   netip.AddrPort
 	reading, writes vectors
 	paced           *pacedReader // nil unless the socket uses BBR
+	window          receiveWindow
 }
 
 // newLink takes the socket out of conn, which it closes.
@@ -74,6 +75,7 @@ func (l *link) readOnce(bufs [][]byte) (int, error) {
 	case n == 0:
 		return 0, io.EOF
 	}
+	l.window.received(l, n)
 	return n, nil
 }
 

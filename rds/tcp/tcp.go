@@ -50,6 +50,7 @@ type listener struct {
 	running sync.WaitGroup
 	spare   sparePipe
 	holes   blackHoles
+	incast  incast
 }
 
 // Listen starts accepting links for handler.

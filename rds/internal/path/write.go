@@ -17,9 +17,14 @@ const (
 	// maxBatch is where a batch stops growing, so that maps and acknowledgements
 	// do not wait long behind data.
 	maxBatch = 512 << 10
-	// maxUnsent is what may wait in the link while the path is shared: enough to last
-	// until the next write.
+	// maxUnsent is what may wait in the link while the path is shared or slow: enough
+	// to last until the next write.
 	maxUnsent = 16 << 10
+	// A link that has no room for a batch in slowBatch counts as slow for slowHold times
+	// as long as that took. Its buffer would hold seconds of datagrams, which can then
+	// neither expire nor be kept from a congested port.
+	slowBatch = 40 * time.Millisecond
+	slowHold  = 4
 	// maxPosts is how many batches that end in an RDMA operation one Write makes.
 	maxPosts = 16
 )
@@ -35,8 +40,10 @@ type writer struct {
 	// full means that the link took no more; mayRetry that it might by now.
 	full, mayRetry bool
 	behind         bool // there was more than fitted in the last batch
-	shared         bool
 	written        uint64
+	// limited means that little is let into the link. The batch found it full at fullAt, or that is 0.
+	limited           bool
+	fullAt, slowUntil time.Duration
 
 	greeted, synced bool
 	mapVersion      uint64
@@ -129,6 +136,9 @@ func (l *link) endWrite(r transmission, mayGoOn bool) bool {
 	l.full = errors.Is(r.writeErr, transport.ErrFull) || errors.Is(r.postErr, transport.ErrFull)
 	switch {
 	case l.full:
+		if l.fullAt == 0 {
+			l.fullAt = l.env.Now()
+		}
 		if l.behind = true; l.verbs == nil {
 			l.count(stats.TCPSndbufFull)
 		}
@@ -238,17 +248,20 @@ func (l *link) takesFrames() bool {
 	return l.unproven == nil && (l.synced || !l.dialect.Controls || !l.withholds())
 }
 
-// batchLimit keeps little in the link's own buffer too while the path is shared.
+// batchLimit keeps little in the link's own buffer too while the path is shared or slow.
 func (l *link) batchLimit(now time.Duration) int {
+	if waited := now - l.fullAt; l.fullAt != 0 && waited > slowBatch && l.limiter != nil {
+		l.slowUntil = now + slowHold*min(waited, time.Second)
+	}
 	limit, unsent := maxBatch, 0
-	shared := l.queue.Shared(now)
-	if shared {
+	limited := l.queue.Shared(now) || now < l.slowUntil
+	if limited {
 		limit, unsent = sendq.Piece, maxUnsent
 	}
-	if shared != l.shared && l.limiter != nil {
+	if limited != l.limited && l.limiter != nil {
 		l.limiter.LimitUnsent(unsent)
 	}
-	l.shared = shared
+	l.limited, l.fullAt = limited, 0
 	return limit
 }
 
