@@ -36,7 +36,7 @@ func TestExamplesBuildInAnotherModule(t *testing.T) {
 		t.Helper()
 		cmd := exec.CommandContext(t.Context(), "go", args...)
 		cmd.Dir = module
-		cmd.Env = append(os.Environ(), "CGO_ENABLED="+cgo, "GOPROXY=off", "GOWORK=off", "GOFLAGS=-buildvcs=false")
+		cmd.Env = append(os.Environ(), "CGO_ENABLED="+cgo, "GOPROXY=off", "GOWORK=off")
 		if output, err := cmd.CombinedOutput(); err != nil {
 			t.Fatalf("%v: %v\n%s", cmd, err, output)
 		}
@@ -50,7 +50,7 @@ func TestExamplesBuildInAnotherModule(t *testing.T) {
 				testnet.Skip(t, "cgo needs a C compiler: %v", err)
 			}
 			bin := t.TempDir()
-			goTool(t, cgo, "build", "-o", bin, "./...")
+			goTool(t, cgo, "build", "-buildvcs=false", "-o", bin, "./...")
 			if built, err := os.ReadDir(bin); err != nil || len(built) == 0 || len(built) != len(programs) {
 				t.Errorf("built %v of the programs %v: %v", built, programs, err)
 			}

@@ -16,13 +16,17 @@ type step struct {
 	// once matches slow tests in which the kernel's version matters little.
 	// Without --full or --run, only the last kernel runs them.
 	once string
-	// extra matches tests that repeat others in another layout, or that the host
-	// runs too. Only --full and --run run them, which keeps the suite short.
+	// extra matches tests that repeat others in another layout, or whose kind the
+	// host runs too. Only --full and --run run them, which keeps the suite short.
 	extra string
 }
 
-// wholeStep is the value of once that leaves the step to the last kernel.
-const wholeStep = "."
+const (
+	// wholeStep, as once or extra, leaves out the step unless the command line names it.
+	wholeStep = "."
+	// inProcessDevice matches the subtests that need no guest.
+	inProcessDevice = "./^soft"
+)
 
 // steps is the suite. All steps share one pair of guests for each kernel, and
 // each starts after [reset].
@@ -30,20 +34,20 @@ var steps = []step{
 	{name: "afrds", pkg: "./internal/afrds", setup: "modprobe rds_tcp"},
 	{name: "splice", pkg: "./rds/tcp", run: "Splice"},
 	{name: "info", pkg: "./cmd/rds-info", run: "^TestGuest", setup: "soft-roce"},
-	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), extra: "Layouts"},
-	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
-	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad")},
-	{name: "rdsd", pkg: "./cmd/rdsd", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24")},
+	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), extra: "Layouts|" + inProcessDevice},
+	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep, extra: inProcessDevice},
+	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad"), extra: inProcessDevice},
+	{name: "rdsd", pkg: "./cmd/rdsd", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "stream", pkg: "./stream", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "call", pkg: "./call", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
 	{name: "tools-faults", pkg: "./cmd/rds-stress", run: "OutliveResets", setup: "soft-roce", peer: "soft-roce\nrds-stress -z &", once: wholeStep},
-	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, once: wholeStep},
+	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, extra: wholeStep},
 	{
 		name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &",
-		once:  "GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
-		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|OverRoCE/IPv6/./(Peer|Congestion)|RestartEnds/./higher",
+		once:  "KernelOverTCP/IPv6|KernelOverTCP/./higher/(Cong|.*Restart)|OverRoCE/IPv6|GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
+		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|KernelOverRoCE/IPv6/./(Peer|Congestion)|GordsOverRoCE/IPv6|RestartEnds/./higher",
 	},
 	// Last, because RDS cannot be unloaded after it, and new guests take time.
 	{

@@ -169,6 +169,9 @@ func (r *runner) leftOut(s step) (patterns []string) {
 	if s.once != "" && !r.last {
 		patterns = append(patterns, s.once)
 	}
+	if slices.Contains(r.options.steps, s.name) {
+		return slices.DeleteFunc(patterns, func(pattern string) bool { return pattern == wholeStep })
+	}
 	return patterns
 }
 

@@ -112,7 +112,7 @@ func EachMode(t *testing.T, test func(*testing.T, Rig)) {
 	t.Helper()
 	Each(t, test)
 	for name, m := range modes {
-		t.Run(name, soft("192.0.2.1", "192.0.2.2", m, test))
+		t.Run("soft-"+name, soft("192.0.2.1", "192.0.2.2", m, test))
 	}
 }
 
