@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -36,6 +37,13 @@ func TestMain(m *testing.M) {
 		denyAndRun(os.Args[1], os.Args[2:])
 	case "daemon":
 		runDaemon(os.Args[1])
+	}
+	// Under nohup or in the background these are ignored, which the programs
+	// would inherit. A caught signal has its default action in a child.
+	for _, s := range []os.Signal{syscall.SIGHUP, syscall.SIGINT} {
+		if signal.Ignored(s) {
+			signal.Notify(make(chan os.Signal, 1), s)
+		}
 	}
 	var err error
 	if folder, err = os.MkdirTemp("", "rds-run-"); err != nil {
