@@ -28,8 +28,7 @@ const (
 	inProcessDevice = "./^soft"
 )
 
-// steps is the suite. All steps share one pair of guests for each kernel, and
-// each starts after [reset].
+// steps is the suite. Steps share their guests, and each starts after [reset].
 var steps = []step{
 	{name: "afrds", pkg: "./internal/afrds", setup: "modprobe rds_tcp"},
 	{name: "splice", pkg: "./rds/tcp", run: "Splice"},
@@ -47,7 +46,7 @@ var steps = []step{
 	{
 		name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &",
 		once:  "KernelOverTCP/IPv6|KernelOverTCP/./higher/(Cong|.*Restart)|OverRoCE/IPv6|GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
-		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|KernelOverRoCE/IPv6/./(Peer|Congestion)|GordsOverRoCE/IPv6|RestartEnds/./higher",
+		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|KernelOverRoCE/IPv6/./(Peer|Congestion)|GordsOverRoCE/IPv6|NoPings/./higher|WithDevice.*/./higher|RestartEnds/./higher",
 	},
 	// Last, because RDS cannot be unloaded after it, and new guests take time.
 	{

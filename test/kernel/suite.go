@@ -55,10 +55,28 @@ func runSuite(ctx context.Context, o options, w workspace, kernels []vm.Kernel) 
 		return 0, err
 	}
 	results := &tally{out: os.Stdout, verbose: o.verbose}
+	runnerOf := func(i int) *runner {
+		return &runner{options: o, workspace: w, kernel: kernels[i], results: results, last: i == len(kernels)-1}
+	}
+	// The first kernel has fewer steps. When it is through, another guest of the
+	// last kernel takes its core, for those of the rest that need no peer.
+	last := len(kernels) - 1
+	var early, late []step
+	for _, s := range chosen {
+		if s.peer == "" && !runnerOf(0).runs(s) {
+			late = append(late, s)
+		} else {
+			early = append(early, s)
+		}
+	}
 	var running sync.WaitGroup
-	for i, k := range kernels {
-		r := runner{options: o, workspace: w, kernel: k, results: results, last: i == len(kernels)-1}
-		running.Go(func() { r.runSteps(ctx, chosen) })
+	for i := range kernels {
+		running.Go(func() {
+			runnerOf(i).runSteps(ctx, early)
+			if i == 0 {
+				runnerOf(last).runSteps(ctx, late)
+			}
+		})
 	}
 	running.Wait()
 	return results.summarize(), ctx.Err()
@@ -80,7 +98,7 @@ func (r *runner) runSteps(ctx context.Context, chosen []step) {
 		if ctx.Err() != nil {
 			return
 		}
-		if slices.Contains(r.leftOut(s), wholeStep) {
+		if !r.runs(s) {
 			continue
 		}
 		report := r.results.begin(r.kernel.Series + " " + s.name)
@@ -157,6 +175,8 @@ func (r *runner) runStep(ctx context.Context, s step, report *stepReport) error 
 	}
 	return succeed(r.cluster.Guests[0].Run(ctx, prelude+s.setup+"\n"+tests, report.line))
 }
+
+func (r *runner) runs(s step) bool { return !slices.Contains(r.leftOut(s), wholeStep) }
 
 // leftOut returns the patterns of the step's tests that this runner does not run.
 func (r *runner) leftOut(s step) (patterns []string) {
