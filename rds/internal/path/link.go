@@ -285,6 +285,9 @@ func (l *link) finishClosing() {
 func (l *link) tick() {
 	l.useful = l.useful || l.quiet > 0
 	l.splicing.tick(l.env)
+	if l.quiet > 0 && !l.writing {
+		l.out.shrink()
+	}
 	l.silent++
 	l.quiet++
 	if l.paused || !l.dialect.Controls && !l.tickKernel() {

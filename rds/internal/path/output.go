@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/gords/gords/cong"
 	"github.com/gords/gords/rds/internal/buffer"
 	"github.com/gords/gords/rds/internal/lease"
 	"github.com/gords/gords/rds/internal/sendq"
@@ -239,6 +240,15 @@ func (o *output) release() {
 	clear(o.blocks)
 	o.bufs, o.post, o.size, o.tail = nil, nil, 0, buffer.Span{}
 	o.vector, o.scratch, o.blocks, o.spliced = o.vector[:0], o.scratch[:0], o.blocks[:0], o.spliced[:0]
+}
+
+// shrink takes the lock, and gives up scratch memory that a congestion map has grown.
+func (o *output) shrink() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if cap(o.scratch) >= cong.Size {
+		o.scratch = nil
+	}
 }
 
 // close takes the lock, and so waits for a write in progress.

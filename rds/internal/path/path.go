@@ -292,6 +292,9 @@ func (p *Path) Tick() {
 		p.queue.Shrink()
 	}
 	p.idleBytes = p.admittedBytes
+	if p.queue.Congestion.Len() == 0 {
+		p.queue.Congestion = cong.Map{} // or each peer that was ever congested would cost a bitmap
+	}
 	if l := p.link; l != nil && l.state != Closing {
 		l.tick()
 	}
