@@ -12,6 +12,8 @@ import (
 const (
 	dialInterval = 25 * time.Millisecond
 	dialBurst    = 16
+	// dialBatch is how many turns a queue lets pile up, since waking costs more than a dial.
+	dialBatch = dialBurst / 2
 )
 
 // dialBudget spaces the repeated dials of a whole node, first come first served, so
@@ -69,7 +71,7 @@ func (b *dialBudget) next(q *dialQueue, made bool) func() bool {
 		q.serving = false
 		q.attempts.Shrink()
 	case wait > 0:
-		q.timer = time.AfterFunc(wait, func() { b.serve(q) })
+		q.timer = time.AfterFunc(wait+dialBatch*dialInterval, func() { b.serve(q) })
 	default:
 		defer q.attempts.Pop()
 		return *q.attempts.At(0)
