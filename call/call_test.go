@@ -17,10 +17,10 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/gords/gords/internal/mux/muxtest"
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/mux/muxtest"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/testnet"
 )
 
 var faults = flag.Int("faults", 40, "how many faults TestAtMostOnceThroughFaults injects")

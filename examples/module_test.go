@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/test/testnet"
 )
 
 // The examples are built as a user's code would be: from another module, where

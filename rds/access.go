@@ -5,7 +5,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/internal/core/endpoint"
 )
 
 // access is the part of a [Config] that says whom a node talks to.

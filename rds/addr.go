@@ -7,8 +7,8 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/hostaddr"
-	"github.com/gords/gords/rds/internal/endpoint"
 )
 
 const network = "rds"

@@ -3,7 +3,7 @@ package rds
 import (
 	"context"
 
-	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/internal/core/endpoint"
 )
 
 // FetchAdd adds delta to a 64-bit word of a region that the socket at to has

@@ -3,8 +3,8 @@ package rds
 import (
 	"errors"
 
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/endpoint"
 )
 
 // SetOwner names the process that rds-info shows for the socket, for a program

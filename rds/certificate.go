@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/internal/core/endpoint"
 )
 
 // nodeTLS is the TLS settings that a node's new links use. It is nil with TLS off.

@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testcert"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testcert"
+	"github.com/gords/gords/test/testnet"
 )
 
 func TestSetTLSServesNewLinksAndKeepsOldOnes(t *testing.T) {

@@ -10,13 +10,13 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/peer"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/ib"
-	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
-	"github.com/gords/gords/rds/internal/peer"
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
 	"github.com/gords/gords/rds/tcp"
 )
 

@@ -6,8 +6,8 @@ import (
 	"net"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/endpoint"
 )
 
 // The reasons why a datagram that a send accepted may fail. They come in a

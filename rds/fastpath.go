@@ -3,7 +3,7 @@ package rds
 import (
 	"context"
 
-	"github.com/gords/gords/rds/internal/engine"
+	"github.com/gords/gords/internal/core/engine"
 )
 
 // A socket of a node in this process first offers each datagram to the engine's

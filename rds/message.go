@@ -5,9 +5,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gords/gords/internal/arena"
-	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/arena"
 )
 
 // MaxDatagram is the size in bytes of the largest datagram, and of the largest

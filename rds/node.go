@@ -8,10 +8,10 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/logqueue"
-	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
-	"github.com/gords/gords/rds/internal/lending"
+	"github.com/gords/gords/internal/memory/lending"
 )
 
 // Node is the RDS stack for one local IP address. Most programs need none of

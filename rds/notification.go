@@ -3,7 +3,7 @@ package rds
 import (
 	"context"
 
-	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/internal/core/endpoint"
 )
 
 // NotificationKind says what a [Notification] is about. Later releases may add

@@ -5,7 +5,7 @@ import (
 	"net"
 	"syscall"
 
-	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/internal/core/endpoint"
 )
 
 // ReadFrom takes the next datagram and returns its source, an [Addr]. If p is

@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // awaitNews skips news of other kinds.

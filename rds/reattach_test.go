@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 func TestAttachedProcessNeverStartsANode(t *testing.T) {

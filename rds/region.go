@@ -3,9 +3,9 @@ package rds
 import (
 	"context"
 
-	"github.com/gords/gords/internal/arena"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/endpoint"
 )
 
 // Cookie names a registered region to peers. It is a plain 64-bit number that

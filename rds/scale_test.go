@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // scaleConfig has a TCP port of its own, so that no test's node is at a manyPeer.

@@ -14,9 +14,9 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/gords/gords/internal/attach"
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/rds/internal/attach"
-	"github.com/gords/gords/rds/internal/endpoint"
+	"github.com/gords/gords/internal/core/endpoint"
 )
 
 // sharing is what a node offers to other processes.

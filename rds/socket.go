@@ -7,11 +7,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gords/gords/internal/attach"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/memory/lending"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/attach"
-	"github.com/gords/gords/rds/internal/endpoint"
-	"github.com/gords/gords/rds/internal/engine"
-	"github.com/gords/gords/rds/internal/lending"
 )
 
 // Socket is a bound RDS port. It is a [net.PacketConn], and a [net.Conn] once

@@ -5,8 +5,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/engine"
 )
 
 // NodeState is a snapshot of a node, for operators and tests. In its JSON, sizes

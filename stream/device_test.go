@@ -6,10 +6,10 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gords/gords/internal/mux/muxtest"
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func TestStreamsOutliveFailoverOnADevice(t *testing.T) {

@@ -10,9 +10,9 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/gords/gords/internal/cli"
+	"github.com/gords/gords/cmd/internal/cli"
+	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/internal/hostaddr"
-	"github.com/gords/gords/internal/info"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds"
 )

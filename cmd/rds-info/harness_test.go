@@ -19,10 +19,10 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/internal/afrds"
-	"github.com/gords/gords/internal/info"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 const (

@@ -14,9 +14,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/cli"
-	"github.com/gords/gords/internal/info"
-	"github.com/gords/gords/internal/rdmacheck"
+	"github.com/gords/gords/cmd/internal/cli"
+	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/cmd/internal/rdmacheck"
 )
 
 func main() {

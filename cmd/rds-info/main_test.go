@@ -17,11 +17,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/info"
-	"github.com/gords/gords/internal/testcert"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testcert"
+	"github.com/gords/gords/test/testnet"
 )
 
 func TestBadFlagsSayWhatIsWrong(t *testing.T) {

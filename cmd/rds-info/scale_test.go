@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 var manyRegions, manyPeers = largeSize()

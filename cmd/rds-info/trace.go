@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/cmd/internal/trace"
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/info"
-	"github.com/gords/gords/internal/trace"
 	"github.com/gords/gords/rds"
 )
 

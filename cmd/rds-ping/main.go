@@ -11,9 +11,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/cli"
-	"github.com/gords/gords/internal/ping"
-	"github.com/gords/gords/internal/stack"
+	"github.com/gords/gords/cmd/internal/cli"
+	"github.com/gords/gords/cmd/internal/ping"
+	"github.com/gords/gords/cmd/internal/stack"
 )
 
 func main() {

@@ -14,7 +14,7 @@ import (
 	"testing"
 
 	"github.com/gords/gords/internal/afrds"
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/test/testnet"
 )
 
 var datagrams = flag.Int("datagrams", 2_000, "length of the stream under signals")

@@ -6,7 +6,7 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/test/testnet"
 )
 
 // BenchmarkOtherSockets shows what the filter costs a call on an empty UDP socket.

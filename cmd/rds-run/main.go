@@ -12,11 +12,11 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
-	"github.com/gords/gords/internal/cli"
-	"github.com/gords/gords/internal/emulate"
+	"github.com/gords/gords/cmd/internal/cli"
+	"github.com/gords/gords/cmd/internal/run/emulate"
+	"github.com/gords/gords/cmd/internal/run/seccomp"
+	"github.com/gords/gords/cmd/internal/run/supervise"
 	"github.com/gords/gords/internal/logqueue"
-	"github.com/gords/gords/internal/seccomp"
-	"github.com/gords/gords/internal/supervise"
 )
 
 const name = "rds-run"

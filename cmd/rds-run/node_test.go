@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/info"
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 func TestDatagramsAreDeliveredOrReportedAtExit(t *testing.T) {

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // The passive side waits in the second guest. Either side fails the run if an

@@ -4,7 +4,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/test/testnet"
 )
 
 // loadKernelPeer runs against the second guest of the kernel suite, where the

@@ -13,9 +13,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/cli"
-	"github.com/gords/gords/internal/stack"
-	"github.com/gords/gords/internal/stress"
+	"github.com/gords/gords/cmd/internal/cli"
+	"github.com/gords/gords/cmd/internal/stack"
+	"github.com/gords/gords/cmd/internal/stress"
 	"github.com/gords/gords/rds"
 )
 

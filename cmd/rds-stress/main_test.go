@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // asCommand makes the test binary act as rds-stress.

@@ -11,9 +11,9 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/gords/gords/internal/info"
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // attachOnce is a client that fails unless it gets a socket of rdsd.

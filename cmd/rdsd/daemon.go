@@ -12,9 +12,9 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/gords/gords/internal/cli"
+	"github.com/gords/gords/cmd/internal/cli"
+	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/internal/hostaddr"
-	"github.com/gords/gords/internal/info"
 	"github.com/gords/gords/rds"
 )
 

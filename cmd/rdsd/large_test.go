@@ -6,8 +6,8 @@ import (
 	"os"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // residentKiB returns a process's peak of resident memory, and the part of today's that is shared.

@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 var loanRounds = flag.Int("loan-rounds", 1, "how often the test of lent memory goes through its faults")

@@ -11,7 +11,7 @@ import (
 	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/cli"
+	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/internal/logqueue"
 )
 

@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/cli"
+	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/rds"
 )
 

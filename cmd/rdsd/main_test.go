@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 func wantError(t *testing.T, err, want error, words string) {

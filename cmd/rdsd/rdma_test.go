@@ -5,9 +5,9 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func TestRegionsOfClientsOverTCP(t *testing.T) {

@@ -16,9 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/testcert"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testcert"
+	"github.com/gords/gords/test/testnet"
 )
 
 // logPipe is a daemon's standard error.

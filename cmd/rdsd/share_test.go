@@ -13,10 +13,10 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/gords/gords/internal/info"
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 const clientReadBuffer = 128 << 10

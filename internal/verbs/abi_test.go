@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/test/testnet"
 )
 
 const realHeaders = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n"

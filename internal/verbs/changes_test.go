@@ -13,10 +13,10 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/internal/verbs/softdev"
-	"github.com/gords/gords/internal/verbs/verbstest"
+	"github.com/gords/gords/test/softdev"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func shell(t *testing.T, script string) {

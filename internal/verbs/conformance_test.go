@@ -14,11 +14,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/internal/verbs/keyproof"
-	"github.com/gords/gords/internal/verbs/softdev"
-	"github.com/gords/gords/internal/verbs/verbstest"
+	"github.com/gords/gords/test/softdev"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func TestAddressWithNoDeviceIsUnavailable(t *testing.T) {

@@ -10,9 +10,9 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/internal/verbs/verbstest"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

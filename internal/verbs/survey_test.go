@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/internal/verbs/verbstest"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func TestSurveyFindsADeviceOrSaysWhyNot(t *testing.T) {

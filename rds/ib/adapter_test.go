@@ -13,12 +13,12 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/internal/verbs/softdev"
-	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/test/softdev"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 // regionsOf returns a table on the host's device.

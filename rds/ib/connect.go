@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/rds/internal/transport"
 )
 
 // Dial opens a link. If the peer refused it, the error matches ECONNREFUSED when

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/internal/core/transport"
 )
 
 type counter int

@@ -1,8 +1,8 @@
 package ib
 
 import (
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/rds/internal/wire"
 )
 
 // framer is the place that the writer has reached in its stream of frames.

@@ -15,10 +15,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/mr"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func shell(ctx context.Context, script string) error {

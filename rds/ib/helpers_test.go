@@ -14,11 +14,11 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/internal/verbs/softdev"
-	"github.com/gords/gords/internal/verbs/verbstest"
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/test/softdev"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

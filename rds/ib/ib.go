@@ -19,9 +19,9 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/transport"
 )
 
 // Linux's ports in rdma_cm's TCP port space.

@@ -18,8 +18,8 @@ import (
 	"sync"
 
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/rds/internal/transport"
 )
 
 type link struct {

@@ -8,9 +8,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/internal/verbs/verbstest"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 // oraclePayload is the most that Oracle's kernel sends, where pages have 64 KiB.

@@ -16,9 +16,9 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func must(t *testing.T, err error) {

@@ -7,7 +7,7 @@ package ib
 import (
 	"fmt"
 
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/internal/core/wire"
 )
 
 // maxPack is the largest packet of any device.

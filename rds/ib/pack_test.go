@@ -8,10 +8,10 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/internal/verbs/softdev"
-	"github.com/gords/gords/internal/verbs/verbstest"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/test/softdev"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func TestOnlySmallWholeFramesShareASend(t *testing.T) {

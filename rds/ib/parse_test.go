@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/rds/internal/wire"
 )
 
 func TestVersionsAreSettledAsLinuxDoes(t *testing.T) {

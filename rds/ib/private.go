@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/rds/internal/transport"
 )
 
 // Frames are the same in all of these versions.

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/internal/core/wire"
 )
 
 var (

@@ -10,11 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/internal/verbs/softdev"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/test/softdev"
+	"github.com/gords/gords/test/testnet"
 )
 
 func failCall(adapter *softdev.Adapter, which softdev.Call, err error) {

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/rds/internal/transport"
 )
 
 // sender is the send side of a link: the send queue, and the ring of bytes that

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/rds/internal/wire"
 )
 
 const (

@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
 )
 
 // maxBounce is the most that one request copies through the ring.

@@ -10,13 +10,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/arena"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/internal/verbs"
-	"github.com/gords/gords/internal/verbs/softdev"
-	"github.com/gords/gords/internal/verbs/verbstest"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/test/softdev"
+	"github.com/gords/gords/test/verbstest"
 )
 
 func allocate(t testing.TB, size int) []byte {

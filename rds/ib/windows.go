@@ -4,7 +4,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gords/gords/internal/arena"
+	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/internal/verbs"
 )
 

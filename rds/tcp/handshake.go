@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 )
 
 // protocolName keeps another service that has the same certificate from being

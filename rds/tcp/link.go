@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/internal/core/transport"
 )
 
 // maxVectors is how many buffers go into one system call.

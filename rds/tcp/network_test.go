@@ -9,10 +9,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/hostaddr"
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/rds/internal/transport"
 	"github.com/gords/gords/rds/tcp"
+	"github.com/gords/gords/test/testnet"
 )
 
 const makeWire = "ip link add near type veth peer name far\n"

@@ -9,8 +9,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 )
 
 const (

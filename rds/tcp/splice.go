@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 )
 
 // plainLink is a link that will never be under TLS, and so may hand pages to its

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/internal/core/transport"
 )
 
 func TestALinkThatMayBeUnderTLSCannotSplice(t *testing.T) {

@@ -19,9 +19,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/internal/transport"
-	"github.com/gords/gords/rds/internal/wire"
 )
 
 const defaultPort = 16385

@@ -13,9 +13,9 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/gords/gords/internal/testnet"
-	"github.com/gords/gords/rds/internal/transport"
+	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/rds/tcp"
+	"github.com/gords/gords/test/testnet"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

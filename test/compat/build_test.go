@@ -13,8 +13,8 @@ import (
 	"testing"
 
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // releasedCommit is the release that today's code must work with.

@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/gords/gords/internal/testcert"
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/test/testcert"
+	"github.com/gords/gords/test/testnet"
 )
 
 // side is one end of a run: its tools, and the rdsd that they attach to, if any.

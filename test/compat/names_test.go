@@ -9,8 +9,8 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // checkNames requires every flag, JSON key, counter and metric of the release.

@@ -9,8 +9,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 const (

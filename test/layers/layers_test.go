@@ -1,70 +1,80 @@
-// Package layers checks the imports against the table in docs/architecture.md.
+// Package layers checks that the folders show the design, and that imports point down.
 package layers
 
 import (
-	"os"
 	"os/exec"
-	"path"
-	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
 
 const module = "github.com/gords/gords/"
 
-// readRows returns the row of each folder, counted through both tables of the page.
-func readRows(t *testing.T) (rows map[string]int, shipped int) {
-	t.Helper()
-	page, err := os.ReadFile("../../docs/architecture.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	_, text, _ := strings.Cut(string(page), "## Packages")
-	text, _, _ = strings.Cut(text, "\n## ")
-	rows = map[string]int{}
-	for row, line := range strings.Split(text, "\n") {
-		if strings.HasPrefix(line, "The rest is not part") {
-			shipped = row
-		}
-		if !strings.HasPrefix(line, "| `") {
-			continue
-		}
-		parent := "."
-		for _, name := range regexp.MustCompile("`([^`]+)`").FindAllStringSubmatch(strings.Split(line, "|")[1], -1) {
-			folder := strings.TrimSuffix(name[1], "/...")
-			if _, err := os.Stat("../../" + folder); err != nil {
-				folder = path.Join(parent, folder)
-			} else {
-				parent = path.Dir(folder)
+// layers lists the shipped folders from the top down. A package imports only from
+// lower layers. A name that ends in a slash stands for all packages within it, which
+// may import each other.
+var layers = [][]string{
+	{"cmd/"},
+	{"call", "stream"},
+	{"internal/mux"},
+	{"rds"},
+	{"internal/attach/", "internal/memory/lending"},
+	{"internal/core/engine"},
+	{"internal/core/peer"},
+	{"internal/core/path"},
+	{"internal/core/inbox", "internal/core/sendq"},
+	{"internal/core/presence"},
+	{"internal/core/account"},
+	{"internal/core/shard", "rds/tcp", "rds/ib"},
+	{"internal/core/poll", "internal/core/pace", "internal/core/deadline", "internal/core/dialect", "internal/core/stats", "internal/memory/"},
+	{"internal/core/transport", "internal/core/endpoint"},
+	{"internal/core/wire", "internal/core/sequence"},
+	{"internal/verbs/", "internal/control", "internal/afrds", "internal/hostaddr", "internal/logqueue"},
+	{"mr", "cong", "ext"},
+}
+
+// unshipped folders may import anything, and no shipped package imports them.
+var unshipped = []string{"test/", "examples/"}
+
+func covers(name, folder string) bool {
+	return name == folder || strings.HasSuffix(name, "/") && strings.HasPrefix(folder+"/", name)
+}
+
+// place returns the first layer that covers a folder, and the name that does.
+func place(folder string) (layer int, name string, found bool) {
+	for layer, names := range layers {
+		for _, name := range names {
+			if covers(name, folder) {
+				return layer, name, true
 			}
-			rows[folder] = row
 		}
 	}
-	return rows, shipped
+	return 0, "", false
 }
 
 func TestImportsPointDown(t *testing.T) {
-	rows, shipped := readRows(t)
-	rowOf := func(folder string) int {
-		// A folder's row covers those within it only where nothing imports them.
-		for within := folder; within != "."; within = path.Dir(within) {
-			if row, listed := rows[within]; listed && (within == folder || within == "cmd" || row > shipped) {
-				return row
-			}
-		}
-		t.Errorf("%s is not in the table", folder)
-		return 0
-	}
 	listing, err := exec.CommandContext(t.Context(), "go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...").Output()
 	if err != nil {
 		t.Fatal(err)
 	}
 	for line := range strings.Lines(string(listing)) {
-		names := strings.Fields(line)
-		from := strings.TrimPrefix(names[0], module)
-		row := rowOf(from)
-		for _, name := range names[1:] {
-			if to, ours := strings.CutPrefix(name, module); ours && row < shipped && (rowOf(to) <= row || rowOf(to) > shipped) {
+		paths := strings.Fields(line)
+		from := strings.TrimPrefix(paths[0], module)
+		if slices.ContainsFunc(unshipped, func(name string) bool { return covers(name, from) }) {
+			continue
+		}
+		fromLayer, fromName, found := place(from)
+		if !found {
+			t.Errorf("%s is in no layer", from)
+			continue
+		}
+		for _, path := range paths[1:] {
+			to, ours := strings.CutPrefix(path, module)
+			if !ours {
+				continue
+			}
+			toLayer, toName, found := place(to)
+			if !found || toLayer <= fromLayer && toName != fromName {
 				t.Errorf("%s imports %s, which is not below it", from, to)
 			}
 		}

@@ -10,10 +10,10 @@ import (
 
 	"github.com/hashicorp/memberlist"
 
-	"github.com/gords/gords/internal/mux/muxtest"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/stream"
+	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/testnet"
 )
 
 // gossip is a [memberlist.Transport]. That has one address for packets and streams,

@@ -9,9 +9,9 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
-	"github.com/gords/gords/internal/mux/muxtest"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/testnet"
 )
 
 // counter is a state machine that counts its entries.

@@ -18,9 +18,9 @@ import (
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
-	"github.com/gords/gords/internal/mux/muxtest"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/stream"
+	"github.com/gords/gords/test/muxtest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // kernelCounter returns a counter from a file such as /proc/net/snmp, in which

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testnet"
+	"github.com/gords/gords/test/testnet"
 )
 
 // outAtOnce of the workers are a fifth of the nodes.

@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // remote is a Machine or a Party as the tests see it.

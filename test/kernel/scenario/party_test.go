@@ -12,8 +12,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/internal/afrds"
-	"github.com/gords/gords/internal/testnet"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // Every party binds these ports. The narrow one congests after a few datagrams.

@@ -1,0 +1,243 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/memory/arena"
+)
+
+// errDown is how an attachment that takes no more calls answers. The port turns
+// it into the reason, or tries again on the next attachment.
+var errDown = errors.New("the attachment is down")
+
+// attachment is a port's tie to one run of a node: the connection and the memory
+// that they share. A port that outlives its node has one after another.
+//
+//	live ──▶ down ──▶ hung up ──▶ settled
+//
+// It is down once the node stops or Close gives up on it, hung up at the end of the
+// connection, and settled when its loans have ended and its losses are on record.
+type attachment struct {
+	port *Port
+	addr netip.AddrPort
+	node control.Node
+	conn *net.UnixConn
+	bell bell
+	// features are those of the node.
+	features feature
+
+	memory []byte
+	shared *shared
+	// users counts those who may touch memory. The last unmaps it.
+	users atomic.Int64
+
+	down, settled atomic.Bool
+	hungUp        chan struct{}
+	// farewell is the node's last word, if it had one.
+	farewell atomic.Pointer[reply]
+	// overdue counts the calls that are left to a goroutine because the node does not answer.
+	overdue atomic.Int32
+	// quietAt is one more than the count of events when there was last no notification.
+	quietAt atomic.Uint64
+	// flushed is an epoch whose flush has finished.
+	flushed atomic.Uint64
+
+	// calling is held for a whole call, and guards the reply and the fields below.
+	calling turn
+	calls   uint64
+	arenas  map[*arena.Arena]bool // those that the node has mapped
+	// passed is an arena whose descriptor the node has, and no call has claimed.
+	passed *arena.Arena
+	// process is a pidfd of the node from the first loan on, or -1.
+	process int
+	// closed means that the node has answered Close.
+	closed bool
+
+	// These are guarded by the port's sendMu.
+	out         producer
+	credit      credit
+	unconfirmed unconfirmed
+	outgoing    outgoing
+
+	// These are guarded by the port's recvMu.
+	_        gap
+	in       consumer
+	taken    uint64
+	incoming incoming
+	// Up to the position vetUntil, the node did not know that the port is connected to vetted.
+	vetUntil uint64
+	vetted   address
+}
+
+// dial returns an attachment with one user.
+func (p *Port) dial(number uint16) (*attachment, error) {
+	conn, node, number, err := control.Attach(p.options.Node, number, layoutVersion, p.options.Embedded)
+	if err != nil {
+		return nil, err
+	}
+	a := &attachment{
+		port: p, addr: netip.AddrPortFrom(p.options.Node.Addr(), number), node: node, conn: conn, bell: newBell(conn),
+		hungUp: make(chan struct{}), calling: newTurn(), arenas: map[*arena.Arena]bool{}, process: -1,
+	}
+	a.incoming.retired = a.reportReading
+	a.unconfirmed.grown = make(chan struct{}, 1)
+	if err := a.share(); err != nil {
+		conn.Close()
+		return nil, fmt.Errorf("attach to %v: %w", node, err)
+	}
+	a.users.Store(2)
+	go a.listen()
+
+	// A first call proves that the node has taken the memory.
+	ctx, cancel := context.WithTimeout(context.Background(), dialPatience)
+	defer cancel()
+	r := request{call: call{op: opStartFlush}}
+	if err := a.call(until(ctx), &r); err != nil {
+		if errors.Is(err, errDown) {
+			err = a.reason()
+		} else if ctx.Err() != nil {
+			err = a.frozen()
+		}
+		a.discard()
+		return nil, err
+	}
+	a.flushed.Store(r.result)
+	a.features = feature(a.shared.nodeFeatures.Load()) & p.features
+	return a, nil
+}
+
+// discard ends an attachment that the port has not begun to use.
+func (a *attachment) discard() {
+	a.conn.Close()
+	<-a.hungUp
+	a.leave()
+}
+
+func (a *attachment) share() error {
+	memory, fd, err := arena.Create("gords-socket", sharedSize)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	s := overlay[shared](memory)
+	s.clientFeatures.Store(uint32(a.port.features))
+	if err := a.sendDescriptor(fd); err != nil {
+		return errors.Join(err, unix.Munmap(memory))
+	}
+	a.memory, a.shared = memory, s
+	a.out.cursor = cursor{data: s.sendRing[:], own: &s.sendHead, peer: &s.sendTail}
+	a.in.cursor = cursor{data: s.recvRing[:], own: &s.recvTail, peer: &s.recvHead}
+	return nil
+}
+
+// sendDescriptor leaves a node that has hung up for listen to find.
+func (a *attachment) sendDescriptor(fd int) error {
+	_, _, err := a.conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fd), nil)
+	if errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET) {
+		return nil
+	}
+	return err
+}
+
+func (a *attachment) setDown() {
+	a.port.recvMu.Lock()
+	a.incoming.sealAll()
+	a.port.recvMu.Unlock()
+	a.down.Store(true)
+	a.port.interrupt()
+}
+
+// regionsEnded reports whether the node has said that it uses no region of the port any more.
+func (a *attachment) regionsEnded() bool { return a.shared.state.Load()&stateRegionsEnded != 0 }
+
+func (a *attachment) expelled() bool { return a.shared.expelled.Load() != 0 }
+
+// reason explains why the attachment is down.
+func (a *attachment) reason() error {
+	if a.expelled() {
+		return a.corrupt()
+	}
+	if farewell := a.farewell.Load(); farewell != nil && farewell.errno != 0 {
+		return farewell.err()
+	}
+	return endpoint.Errorf(syscall.ENETDOWN, "%v has stopped, and what it had not delivered is lost; "+
+		"close the socket and Listen again, or set Config.Reattach", a.node)
+}
+
+func (a *attachment) corrupt() error {
+	return endpoint.Errorf(syscall.EPROTO, "the memory that the socket shares with %v is corrupt; "+
+		"look for a stray write in this program, then close the socket and Listen again", a.node)
+}
+
+// require returns an error if what is wanted is beyond the node's release.
+func (a *attachment) require(wanted bool, what string) error {
+	if !wanted || a.features&featureExtension != 0 {
+		return nil
+	}
+	return endpoint.Errorf(syscall.EOPNOTSUPP, "%v is of a release that has no %s; upgrade it", a.node, what)
+}
+
+func (a *attachment) frozen() error { return fmt.Errorf("%v %w", a.node, control.ErrFrozen) }
+
+// enter keeps the shared memory mapped until leave, unless it is too late.
+func (a *attachment) enter() bool {
+	for {
+		if n := a.users.Load(); n == 0 || a.users.CompareAndSwap(n, n+1) {
+			return n > 0
+		}
+	}
+}
+
+func (a *attachment) leave() {
+	if a.users.Add(-1) == 0 {
+		a.releaseDirect()
+		_ = unix.Munmap(a.memory) // it is a whole mapping
+	}
+}
+
+// rouse has the node look at the shared memory.
+func (a *attachment) rouse() {
+	if a.shared.asleep.Load() != 0 && a.shared.asleep.Swap(0) != 0 {
+		a.bell.ring()
+	}
+}
+
+// watchProcess opens the pidfd, if the kernel can name the node's process. It is
+// called with calling.
+func (a *attachment) watchProcess() {
+	if a.process >= 0 {
+		return
+	}
+	_ = a.bell.conn.Control(func(conn uintptr) {
+		fd, err := unix.GetsockoptInt(int(conn), unix.SOL_SOCKET, unix.SO_PEERPIDFD)
+		if err != nil { // before Linux 6.5
+			fd, err = unix.PidfdOpen(a.node.PID, 0)
+		}
+		if err == nil {
+			a.process = fd
+		}
+	})
+}
+
+// awaitExit reports whether the node's process has ended, and its device's keys
+// with it. The connection may close before they do.
+func (a *attachment) awaitExit() bool {
+	process := []unix.PollFd{{Fd: int32(a.process), Events: unix.POLLIN}}
+	for end := time.Now().Add(exitPatience); a.process >= 0 && time.Until(end) > 0; {
+		if n, err := unix.Poll(process, max(int(time.Until(end).Milliseconds()), 1)); !errors.Is(err, unix.EINTR) {
+			return n > 0
+		}
+	}
+	return false
+}

@@ -1,0 +1,216 @@
+package attach
+
+import (
+	"time"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/memory/arena"
+	"github.com/gords/gords/mr"
+)
+
+// grace is how long an interrupted call, or one that should not wait, still
+// gives the node. A running node needs microseconds.
+const grace = 250 * time.Millisecond
+
+// request is a call with what follows it in its record, and what became of it.
+type request struct {
+	call
+	extension
+	memory  []arena.Place
+	payload endpoint.Payload
+
+	// id names the request in the ledger, or is 0.
+	id uint64
+	// send is the ledger's entry for an opSend with an id.
+	send send
+	// events is the node's count of them before an opNotification.
+	events uint32
+
+	// If neither of these is set, the node has not carried the request out and never
+	// will. An abandoned one is with the node, and a goroutine waits for the answer.
+	answered, abandoned bool
+	result              uint64
+}
+
+// call has the node carry out r, and returns the node's error or why it has not answered.
+func (a *attachment) call(w patience, r *request) error {
+	r.answered, r.abandoned = false, false
+	if err := a.calling.take(a, w); err != nil {
+		return err
+	}
+	if a.down.Load() {
+		a.calling.give()
+		return errDown
+	}
+	for _, place := range r.memory {
+		if abandoned, err := a.shareArena(w, place.Arena); abandoned {
+			return err
+		} else if err != nil {
+			a.calling.give()
+			return err
+		}
+	}
+	err := a.complete(w, r)
+	if !r.abandoned {
+		a.calling.give()
+	}
+	return err
+}
+
+// insist repeats a call for as long as the node says that it would have to wait.
+func (a *attachment) insist(w patience, flags endpoint.Flags, r *request) error {
+	for {
+		events := a.shared.events.Load()
+		err := a.call(w, r)
+		if !wouldWait(err) || flags&endpoint.DontWait != 0 {
+			return err
+		}
+		if r.op == opStartFlush {
+			r.op, r.value = opResumeFlush, r.result
+		}
+		if err = a.awaitEvent(w, events); err != nil {
+			return err
+		}
+	}
+}
+
+func (a *attachment) awaitEvent(w patience, events uint32) error {
+	if err := a.await(w, awaitEvent, func() bool { return a.shared.events.Load() != events }); err != nil {
+		return err
+	}
+	return a.port.interrupted(w)
+}
+
+func wouldWait(err error) bool {
+	//nolint:errorlint // the node gives these bare
+	return err == error(endpoint.ErrFull) || err == error(endpoint.ErrCongested) || err == error(endpoint.ErrEmpty)
+}
+
+// complete posts r and waits for the answer. It is called with calling, which
+// passes to a goroutine if r is abandoned.
+func (a *attachment) complete(w patience, r *request) error {
+	a.calls++
+	r.number = a.calls
+	word, stages := &a.shared.call, r.number<<stageBits
+	word.Store(stages | posted)
+	for !a.post(r) {
+		if err := a.awaitRoom(w, r.size()); err != nil {
+			return err
+		}
+	}
+	a.rouse()
+
+	done := func() bool { return word.Load() == stages|answered }
+	err := a.await(w, awaitReply, done)
+	switch {
+	case err == nil || a.awaitBriefly(awaitReply, done):
+		r.answered = true
+		return a.apply(r, &a.shared.reply)
+	case !word.CompareAndSwap(stages|posted, 0):
+		r.abandoned = true
+		a.users.Add(1)
+		a.overdue.Add(1)
+		go a.finishAbandoned(&request{call: r.call, id: r.id, send: r.send, events: r.events, abandoned: true})
+	}
+	return err
+}
+
+func (a *attachment) finishAbandoned(r *request) {
+	defer a.leave()
+	defer a.calling.give()
+	defer a.overdue.Add(-1)
+	done := func() bool { return a.shared.call.Load() == r.number<<stageBits|answered }
+	if a.await(untilClose().pastClose(), awaitReply, done) == nil {
+		_ = a.apply(r, &a.shared.reply) // nobody is left to hear it
+	} else if r.op == opSend {
+		a.recordSend(r, nil) // it is lost with the rest
+	}
+}
+
+// apply records the node's answer, and returns its error. It is called with calling.
+func (a *attachment) apply(r *request, answer *reply) error {
+	p, err := a.port, answer.err()
+	r.result = answer.value
+	switch r.op {
+	case opAdmit:
+		return a.useAdmission(r, answer.permit(), err)
+	case opSend:
+		a.recordSend(r, err)
+	case opNotification:
+		a.recordNotifications(r, answer, err)
+	case opStartFlush, opResumeFlush, opClose:
+		p.ledger.fail(answer.takeFailures(p.zone())...)
+		a.closed = r.op == opClose
+	case opConnect, opSet:
+		if err == nil {
+			p.remember(&r.call)
+		}
+	case opShareArena:
+		a.arenas[a.passed], a.passed = err == nil, nil
+	case opRegister:
+		switch cookie := mr.Cookie(r.result); {
+		case err != nil:
+		case r.abandoned:
+			a.unregisterLater(cookie, 0)
+		default:
+			p.ledger.addRegion(r.id, cookie)
+		}
+	case opUnregister:
+		p.ledger.endRegion(r.id)
+	}
+	return err
+}
+
+func (a *attachment) awaitBriefly(what uint32, ready func() bool) bool {
+	w, cancel := briefly(grace)
+	defer cancel()
+	return a.await(w.pastClose(), what, ready) == nil
+}
+
+func (a *attachment) awaitRoom(w patience, body int) error {
+	return a.await(w, awaitRoom, func() bool {
+		a.port.sendMu.Lock()
+		defer a.port.sendMu.Unlock()
+		return a.out.fits(body)
+	})
+}
+
+// size is that of the record's body. The datagram of an opAdmit waits for the answer.
+func (r *request) size() int {
+	if r.op == opAdmit {
+		return callSize
+	}
+	size := callSize + len(r.memory)*placeSize + r.payload.Len()
+	if r.traits&extended != 0 {
+		size += extensionSize
+	}
+	return size
+}
+
+// post writes r to the ring, and reports whether there was room.
+func (a *attachment) post(r *request) bool {
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	body := a.out.add(kindCall, r.size())
+	if body == nil {
+		return false
+	}
+	r.places = uint16(len(r.memory))
+	*overlay[call](body), body = r.call, body[callSize:]
+	if r.traits&extended != 0 {
+		*overlay[extension](body), body = r.extension, body[extensionSize:]
+	}
+	for _, lent := range r.memory {
+		*overlay[place](body), body = placeOf(lent), body[placeSize:]
+	}
+	switch r.op {
+	case opAdmit, opSet: // nothing may pass between the node's reckoning and ours
+		a.credit.total = 0
+	case opSend:
+		r.payload.Gather(body)
+		a.credit.total -= cost(len(body))
+		a.outgoing.allow(&r.to, permit{}, 0)
+	}
+	a.out.publish()
+	return true
+}

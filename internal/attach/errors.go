@@ -1,0 +1,84 @@
+package attach
+
+import (
+	"errors"
+	"net"
+	"syscall"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/mr"
+)
+
+// ErrRestarted tells a port that outlives its node of what was lost with it.
+var ErrRestarted error = &endpoint.Error{Errno: syscall.ENETRESET,
+	Text: "rdsd has restarted, and the datagrams and keys that it held may be lost; repeat what does no harm twice"}
+
+// sentinels keep their identity across processes. A reply names one by its index
+// plus one, so the order is part of the layout.
+var sentinels = [...]error{
+	endpoint.ErrEmpty, endpoint.ErrFull, endpoint.ErrCongested, endpoint.ErrNoRDMA,
+	mr.ErrPoolFull, mr.ErrUnknownKey, mr.ErrAccess, net.ErrClosed,
+	endpoint.ErrOutdated, endpoint.ErrExpired, endpoint.ErrUnreachable,
+}
+
+// firstSentinels are those that the first release knows.
+const firstSentinels = 8
+
+// wrappedSentinel is an error of the node that said more than its sentinel does.
+type wrappedSentinel struct {
+	text     string
+	sentinel error
+}
+
+func (e *wrappedSentinel) Error() string { return e.text }
+func (e *wrappedSentinel) Unwrap() error { return e.sentinel }
+
+func (r *reply) setError(err error) {
+	r.errno, r.sentinel, r.textSize = 0, 0, 0
+	if err == nil {
+		return
+	}
+	r.errno = uint16(syscall.EIO)
+	for i, sentinel := range sentinels {
+		if errors.Is(err, sentinel) {
+			r.sentinel = uint8(i + 1)
+		}
+		if err == sentinel && i < firstSentinels { //nolint:errorlint // a bare one needs no text, and so no allocation
+			return
+		}
+	}
+	if errno, ok := errors.AsType[syscall.Errno](err); ok && errno != 0 {
+		r.errno = uint16(errno)
+	}
+	r.textSize = uint16(copy(r.text[:], err.Error()))
+}
+
+func (r *reply) err() error {
+	if r.errno == 0 {
+		return nil
+	}
+	text, index := string(r.text[:min(int(r.textSize), len(r.text))]), int(r.sentinel)-1
+	switch {
+	case index < 0 || index >= len(sentinels):
+		return &endpoint.Error{Errno: syscall.Errno(r.errno), Text: text}
+	case text == "" || text == sentinels[index].Error():
+		return sentinels[index]
+	default:
+		return &wrappedSentinel{text, sentinels[index]}
+	}
+}
+
+func (r *reply) setFailures(failures []endpoint.Failure) {
+	failures = failures[:min(len(failures), len(r.entries))] // the engine names far fewer
+	r.listed = uint16(len(failures))
+	for i, f := range failures {
+		r.entries[i] = entry{value: uint64(f.Count), to: packAddress(f.To), status: f.Status}
+	}
+}
+
+func (r *reply) takeFailures(zone string) (failures []endpoint.Failure) {
+	for _, f := range r.entries[:min(int(r.listed), len(r.entries))] {
+		failures = append(failures, endpoint.Failure{To: f.to.unpack(zone), Status: f.status, Count: int(f.value)})
+	}
+	return failures
+}

@@ -1,0 +1,288 @@
+package attach
+
+import (
+	"net/netip"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/mr"
+)
+
+// layoutVersion names all that this file and ring.go define. It grows only by
+// features, in bytes that were zero before and with values that an end uses only
+// if the other has announced the feature.
+const layoutVersion = 1
+
+// feature is a set of additions to the first release's layout.
+type feature uint32
+
+const (
+	// featureLoans adds shared.state, kindSpending, the trait many, and the value
+	// of opRegister and of opClose.
+	featureLoans feature = 1 << iota
+	// featureDirect adds what direct.go defines.
+	featureDirect
+	// featureExtension adds the traits from extended on, the notices from noticeValue on,
+	// the peer monitor, and regions and operations that are atomic or over 1 MiB.
+	featureExtension
+
+	allFeatures = featureLoans | featureDirect | featureExtension
+)
+
+// What a node says in shared.state. It rings after each change.
+const (
+	// stateRegionsEnded: the port is closing, and all its keys are dead.
+	stateRegionsEnded = 1 << iota
+	// stateStopping: the node takes no more calls or datagrams.
+	stateStopping
+)
+
+// The bytes on the connection from the node, beside the bell's strokes, which are 0.
+const (
+	// A reply follows farewellMark, and then the end: the node has let go of the client's
+	// memory. The reply lists the failures of all that the node took from the ring.
+	farewellMark = 1
+	// A directNotice follows directMark.
+	directMark = 2
+)
+
+// gap keeps words with different writers in different cache lines.
+type gap [128]byte
+
+// shared is the memory of one attached socket.
+type shared struct {
+	sendHead atomic.Uint64
+	_        gap
+	sendTail atomic.Uint64
+	_        gap
+	recvHead atomic.Uint64
+	_        gap
+	recvTail atomic.Uint64
+	// taken is the [tally] of what the client has received.
+	taken atomic.Uint64
+	_     gap
+
+	// awaited holds what sleeping calls of the client wait for. The node clears
+	// it as it rings.
+	awaited atomic.Uint32
+	_       gap
+	// asleep is 1 while the node wants to be rung. The client clears it as it rings.
+	asleep atomic.Uint32
+	_      gap
+
+	// These change rarely, and the client reads them often.
+	revocations atomic.Uint32
+	// backlog is 1 while the node has datagrams that did not fit the ring.
+	backlog atomic.Uint32
+	// mark is 0, markReached, or markSet with the bytes of taken at which the
+	// node wants to hear from the client.
+	mark atomic.Uint64
+	// expelled is 1 if the node ended the session because of the client.
+	expelled atomic.Uint32
+	// Each end announces its features before the first call.
+	clientFeatures, nodeFeatures atomic.Uint32
+	state                        atomic.Uint32
+	// slots has the client's word on each direct ring to it.
+	slots [maxSocketRings]atomic.Uint32
+	_     [len(gap{}) - 12 - 4*maxSocketRings]byte
+
+	// events counts the times that a call which found the node not ready was
+	// told to try again.
+	events atomic.Uint32
+	// call is a call's number, shifted, and its stage.
+	call  atomic.Uint64
+	reply reply
+	_     gap
+
+	sendRing, recvRing [ringSize]byte
+}
+
+const sharedSize = int(unsafe.Sizeof(shared{}))
+
+// What a client may wait for.
+const (
+	awaitDatagram = 1 << iota
+	awaitRoom
+	awaitReply
+	awaitEvent
+)
+
+const (
+	markSet     = 1 << 32
+	markReached = 2 << 32
+)
+
+// passed reports whether a tally has come to a mark that is set.
+func passed(mark, tally uint64) bool { return mark&markSet != 0 && int32(tally-mark) >= 0 }
+
+// cost is what a datagram takes of a socket's buffers.
+func cost(size int) int { return wire.HeaderLen + size }
+
+// tally counts a datagram in the high half and its cost in the low one, so that
+// the difference of two sums gives both.
+func tally(size int) uint64 { return 1<<32 + uint64(cost(size)) }
+
+// The stages of a call. The client may take it back only while it is posted.
+const (
+	posted = iota + 1
+	accepted
+	answered
+	stageBits = 2
+)
+
+type op uint8
+
+const (
+	opAdmit op = iota + 1
+	opSend
+	opNotification
+	opStartFlush
+	opResumeFlush
+	opCancel
+	opConnect
+	opSet
+	opShareArena
+	opRegister
+	opUnregister
+	opFlushRegions
+	opClose
+)
+
+// call starts a record of kindCall. Its extension follows if it has one, then its
+// places, and then the payload.
+type call struct {
+	number uint64
+	// value is a size, a flush's epoch, an option's value, an arena, a token, a
+	// region's ID or a linger time.
+	value          uint64
+	cookie, remote mr.Cookie
+	offset         uint64
+	to             address
+	places         uint16
+	op             op
+	flags          endpoint.Flags
+	option         endpoint.Option
+	access         mr.Access
+	traits         uint8
+}
+
+// The traits of a call.
+const (
+	useOnce = 1 << iota
+	hasTransfer
+	noFence
+	silent
+	// many asks for as many notifications as fit the reply's entries.
+	many
+	extended
+	// atomicOp makes an opSend add to a word or, with swaps, compare and swap it. It
+	// makes an opCancel withdraw only the one whose token is the value.
+	atomicOp
+	swaps
+)
+
+type extension struct {
+	// expiry is in Unix nanoseconds, or 0. The two ends may not share a monotonic clock.
+	expiry           int64
+	operand, compare uint64
+}
+
+// place is a buffer in one of the client's arenas.
+type place struct{ arena, offset, size uint64 }
+
+// maxPlaces is one more than an operation may have, so that the node does the refusing.
+const maxPlaces = 1025
+
+// departure starts a datagram from the client, and arrival one to it.
+type (
+	departure struct{ to address }
+	arrival   struct {
+		cookie  mr.Cookie
+		arrived int64
+		from    address
+	}
+)
+
+const (
+	callSize      = int(unsafe.Sizeof(call{}))
+	extensionSize = int(unsafe.Sizeof(extension{}))
+	placeSize     = int(unsafe.Sizeof(place{}))
+	departureSize = int(unsafe.Sizeof(departure{}))
+	arrivalSize   = int(unsafe.Sizeof(arrival{}))
+	idSize        = 8
+)
+
+type reply struct {
+	// value is credit, a flush's epoch, a cookie or a token.
+	value  uint64
+	peer   address
+	status endpoint.Status
+	kind   notice
+
+	// An errno that is not zero means an error.
+	errno    uint16
+	sentinel uint8
+	textSize uint16
+	listed   uint16
+	text     [1024]byte
+	entries  [128]entry
+}
+
+// entry is a count of failures, or a notification and its token.
+type entry struct {
+	value  uint64
+	to     address
+	status endpoint.Status
+	kind   notice
+}
+
+// notice is the kind of a notification.
+type notice uint8
+
+const (
+	noticeCompleted notice = iota
+	noticeUncongested
+	// noticeValue comes before the completion of an atomic operation, unless that found 0.
+	noticeValue
+	// noticeNews has the news as its value.
+	noticeNews
+)
+
+// address is an IP address, with IPv4 mapped and no zone, and a port.
+type address struct {
+	ip    [16]byte
+	port  uint16
+	valid uint16
+}
+
+func packAddress(a netip.AddrPort) address {
+	if !a.IsValid() {
+		return address{port: a.Port()}
+	}
+	return address{a.Addr().As16(), a.Port(), 1}
+}
+
+// unpack gives a link-local address the zone of the node's own.
+func (a address) unpack(zone string) netip.AddrPort {
+	if a.valid == 0 {
+		return netip.AddrPortFrom(netip.Addr{}, a.port)
+	}
+	ip := netip.AddrFrom16(a.ip).Unmap()
+	if zone != "" && ip.IsLinkLocalUnicast() {
+		ip = ip.WithZone(zone)
+	}
+	return netip.AddrPortFrom(ip, a.port)
+}
+
+// overlay views the start of aligned memory as a T, which must hold no pointer
+// and be valid with any bits.
+func overlay[T shared | call | extension | place | departure | arrival | directShared | directHeader](memory []byte) *T {
+	_ = memory[unsafe.Sizeof(*new(T))-1]
+	return (*T)(unsafe.Pointer(unsafe.SliceData(memory)))
+}
+
+func bytesOf[T call | place | address | reply | directNotice](value *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
+}

@@ -1,0 +1,270 @@
+package attach
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/memory/arena"
+	"github.com/gords/gords/mr"
+)
+
+const (
+	// An operation weighs operationWeight and the bytes of its copies. Those to one
+	// destination wait at maxWeight, and completions are fetched after each collectWeight.
+	operationWeight = 8 << 10
+	maxWeight       = 128 << 20
+	collectWeight   = 64 * operationWeight
+)
+
+// ledger is what a port knows without its node: the memory that it has lent, and
+// the reports that the program has not read. So it outlives the node.
+//
+// Every send with an operation or with Notify asks the node for a notification,
+// under an ID of the ledger's.
+type ledger struct {
+	zone   string
+	lender arena.Lender
+	lastID atomic.Uint64
+	// reports holds failures and notifications within the bounds that a node has.
+	reports account.Account
+
+	// mu guards the fields below, and is held to end or revoke a loan.
+	mu      sync.Mutex
+	sends   map[uint64]send
+	weights map[address]int
+	// uncollected is the weight added since completions were last fetched.
+	uncollected int
+	// regions has a cookie of 0 for one that is revoked.
+	regions map[uint64]mr.Cookie
+	cookies map[mr.Cookie]uint64
+}
+
+type send struct {
+	to     address
+	token  uint64
+	notify bool
+	// weight is 0 unless it has an operation.
+	weight int
+	// outcome is set for an atomic operation.
+	outcome *outcome
+}
+
+// uncounted takes what the node has counted already.
+var uncounted stats.Counters
+
+func (l *ledger) init(zone string, recall func(uint64)) {
+	l.zone, l.lender.Recall = zone, recall
+	l.reports.Counters = &uncounted
+	l.sends, l.weights = map[uint64]send{}, map[address]int{}
+	l.regions, l.cookies = map[uint64]mr.Cookie{}, map[mr.Cookie]uint64{}
+}
+
+// room reports whether an operation may go to that destination, and whether it is
+// time to fetch completions.
+func (l *ledger) room(to address) (room, collect bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	room = l.weights[to] < maxWeight
+	return room, !room || l.uncollected >= collectWeight
+}
+
+func (l *ledger) addSend(id uint64, s send) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.sends[id] = s; s.notify {
+		l.reports.Promise()
+	} else {
+		l.uncollected += s.weight
+	}
+	if s.weight > 0 {
+		l.weights[s.to] += s.weight
+	}
+}
+
+// awaitsOperations reports whether the node owes the completion of one.
+func (l *ledger) awaitsOperations() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.weights) > 0
+}
+
+// record takes a notification of the node, and reports whether a call may be waiting for it.
+func (l *ledger) record(n endpoint.Notification) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch l.uncollected = 0; {
+	case n.News == endpoint.Down && n.Status == endpoint.Refused:
+		l.reports.Tell(n.Peer.Addr(), endpoint.Gone)
+	case n.News != 0:
+		l.reports.Tell(n.Peer.Addr(), n.News)
+	case n.Uncongested:
+		l.reports.NotifyCleared(n.Peer)
+	default:
+		l.lender.End(n.Token)
+		return l.complete(n.Token, n.Status, n.Value)
+	}
+	return true
+}
+
+// complete is called with mu, when the send's loan is over.
+func (l *ledger) complete(id uint64, status endpoint.Status, value uint64) (awaited bool) {
+	s, ok := l.sends[id]
+	if !ok {
+		return false
+	}
+	delete(l.sends, id)
+	if l.weights[s.to] -= s.weight; l.weights[s.to] == 0 {
+		delete(l.weights, s.to)
+	}
+	switch to := s.to.unpack(l.zone); {
+	case s.outcome != nil:
+		s.outcome.old, s.outcome.status = value, status
+		s.outcome.known.Store(true)
+	case s.notify:
+		l.reports.Notify(endpoint.Notification{Peer: to, Token: s.token, Status: status})
+	case status != endpoint.Delivered:
+		l.reports.Fail(to, status, 1)
+	}
+	return s.notify || s.outcome != nil
+}
+
+func (l *ledger) fail(failures ...endpoint.Failure) {
+	for _, f := range failures {
+		l.reports.Fail(f.To, f.Status, f.Count)
+	}
+}
+
+// takeFailures adds those in unread notifications if it is the last call.
+func (l *ledger) takeFailures(last bool) []endpoint.Failure {
+	failures, _ := l.reports.TakeFailures(last) // the account never closes
+	return failures
+}
+
+// addRegion does nothing for an id of 0.
+func (l *ledger) addRegion(id uint64, cookie mr.Cookie) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if id != 0 {
+		l.regions[id], l.cookies[cookie] = cookie, id
+	}
+}
+
+// regionID returns 0 for a cookie that the ledger does not know.
+func (l *ledger) regionID(cookie mr.Cookie) uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.cookies[cookie]
+}
+
+func (l *ledger) cookieOf(id uint64) mr.Cookie {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.regions[id]
+}
+
+// endRegion ends a region, if it exists, that the node has let go of.
+func (l *ledger) endRegion(id uint64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if _, ok := l.regions[id]; ok {
+		l.forgetRegion(id)
+		l.lender.End(id)
+	}
+}
+
+func (l *ledger) endRegions() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for id := range l.regions {
+		l.forgetRegion(id)
+		l.lender.End(id)
+	}
+}
+
+// forgetRegion is called with mu.
+func (l *ledger) forgetRegion(id uint64) {
+	if l.cookies[l.regions[id]] == id {
+		delete(l.cookies, l.regions[id])
+	}
+	delete(l.regions, id)
+}
+
+// revokeRegion takes a region back from a node that may still use it.
+func (l *ledger) revokeRegion(id uint64) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if _, ok := l.regions[id]; !ok {
+		return nil
+	}
+	l.forgetRegion(id)
+	l.regions[id] = 0
+	return l.lender.Revoke(id)
+}
+
+func (l *ledger) lending() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.regions)+len(l.weights) > 0
+}
+
+// loans is called with mu.
+func (l *ledger) loans() []uint64 {
+	return slices.AppendSeq(slices.Collect(maps.Keys(l.regions)), maps.Keys(l.sends))
+}
+
+func (l *ledger) revokeAll() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.lender.Revoke(l.loans()...)
+}
+
+// ending is what is known of the end of a node.
+type ending struct {
+	// released means that it has let go of all memory.
+	released bool
+	// report means that the port goes on, and tells the program what it has lost.
+	report bool
+	// exact means that failures has all that went wrong with what the node took.
+	exact    bool
+	failures []endpoint.Failure
+}
+
+// settle ends all loans, and all sends that the node has not completed.
+func (l *ledger) settle(e ending) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	ids := l.loans()
+	slices.Sort(ids)
+	if e.released {
+		for _, id := range ids {
+			l.lender.End(id)
+		}
+	} else {
+		_ = l.lender.Revoke(ids...) // only a process that is out of mappings fails, and it has no other remedy
+	}
+	l.fail(e.failures...)
+	for _, id := range ids {
+		s, isSend := l.sends[id]
+		// The node's report counts failures, and does not say which sends they were.
+		suspect := func(f endpoint.Failure) bool { return !f.To.IsValid() || packAddress(f.To) == s.to }
+		switch cookie := l.regions[id]; {
+		case !e.report:
+		case cookie != 0:
+			l.reports.Promise()
+			l.reports.Notify(endpoint.Notification{Token: uint64(cookie), Status: endpoint.NodeRestarted, RegionLost: true})
+		case isSend && e.exact && s.outcome == nil && (!s.notify || !slices.ContainsFunc(e.failures, suspect)):
+			l.complete(id, endpoint.Delivered, 0)
+		case isSend:
+			l.complete(id, endpoint.NodeRestarted, 0)
+		}
+	}
+	clear(l.sends)
+	clear(l.weights)
+	clear(l.regions)
+	clear(l.cookies)
+}

@@ -1,0 +1,97 @@
+package attach
+
+import (
+	"net/netip"
+
+	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/mr"
+)
+
+// mailbox is how the engine reaches a client. Its methods, but for announce, are
+// called under the engine's lock, which guards the fields that change.
+type mailbox struct {
+	shared *shared
+	bell   bell
+	// rung wakes the session's goroutine.
+	rung chan struct{}
+
+	out producer
+	// put and collected are the tallies of what went into the ring, and of what
+	// the engine knows to have left it.
+	put, collected uint64
+	backlog        bool
+
+	regions regions
+	// party is nil unless the client knows direct rings.
+	party *party
+}
+
+var _ engine.Mailbox = (*mailbox)(nil)
+
+// announce wakes the client if it waits for what has happened.
+func (m *mailbox) announce(what uint32) {
+	if m.shared.awaited.Load()&what != 0 && m.shared.awaited.Swap(0) != 0 {
+		m.bell.ring()
+	}
+}
+
+func (m *mailbox) Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data []byte) bool {
+	body := m.regions.announce(&m.out, arrivalSize+len(data))
+	if body == nil {
+		return false
+	}
+	*overlay[arrival](body) = arrival{cookie, arrived, packAddress(from)}
+	copy(body[arrivalSize:], data)
+	m.put += tally(len(data))
+	return true
+}
+
+func (m *mailbox) Collect() (datagrams, bytes int) {
+	taken := m.shared.taken.Load()
+	fresh, held := taken-m.collected, m.put-m.collected
+	if fresh>>32 > held>>32 || uint32(fresh) > uint32(held) {
+		return 0, 0 // a lie congests the liar's port
+	}
+	m.collected = taken
+	return int(fresh >> 32), int(uint32(fresh))
+}
+
+func (m *mailbox) Deliver(bytes int, backlog bool) {
+	if m.out.position != m.out.published {
+		m.out.publish()
+		m.announce(awaitDatagram)
+	}
+	if backlog != m.backlog {
+		if m.backlog = backlog; backlog {
+			m.shared.backlog.Store(1)
+		} else {
+			m.shared.backlog.Store(0)
+		}
+	}
+	if bytes > 0 {
+		m.party.revokePermits()
+	}
+	// A client that has far to go is heard four times for each turn of the ring.
+	bytes = min(bytes, ringSize/4, int(uint32(m.put-m.collected)))
+	if bytes <= 0 {
+		return
+	}
+	mark := markSet | uint64(uint32(m.collected)+uint32(bytes))
+	if old := m.shared.mark.Load(); old == markReached || passed(old, mark) {
+		return // we will hear sooner
+	}
+	m.shared.mark.Store(mark)
+	if passed(mark, m.shared.taken.Load()) {
+		m.shared.mark.Store(markReached)
+		kick(m.rung)
+	}
+}
+
+func (m *mailbox) Bypassed() int { return m.party.unread() }
+
+func (m *mailbox) Revoke() { m.shared.revocations.Add(1) }
+
+func (m *mailbox) Retry() {
+	m.shared.events.Add(1)
+	m.announce(awaitEvent)
+}

@@ -1,0 +1,322 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/internal/core/deadline"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/pace"
+)
+
+const (
+	defaultLinger = 3 * time.Second
+	// dialPatience is how long a node may take to accept the shared memory.
+	dialPatience = 10 * time.Second
+	// exitPatience is how long a node that hung up with no farewell may take to
+	// exit. The first release hangs up when it begins to drain.
+	exitPatience = maxDrain + 2*time.Second
+)
+
+// Options say which node to attach to, and how.
+type Options struct {
+	// Node is its IP address and the TCP port of its links.
+	Node netip.AddrPort
+	Port uint16
+	// Embedded also accepts a node that is part of another program.
+	Embedded bool
+	// Reattach makes the port outlive its node, and bind again on the next one.
+	Reattach bool
+	Spin     time.Duration
+	BusyPoll bool
+}
+
+// Port is a port of a node in another process.
+//
+// Locks are taken in this order: a turn, sendMu, recvMu, the ledger's. No mutex is
+// held while waiting for the node.
+type Port struct {
+	options  Options
+	features feature
+	addr     netip.AddrPort
+	// closeMargin is how long past its linger time Close waits for the node, and
+	// revokeAfter how long Unregister does.
+	closeMargin, revokeAfter time.Duration
+
+	// current is replaced with sendMu and recvMu, and is one of its own users.
+	current atomic.Pointer[attachment]
+	closed  atomic.Bool
+	// refusal is why the next node will not have the port.
+	refusal atomic.Pointer[error]
+	linger  atomic.Int64
+
+	pace pace.Pace // guarded by spinning
+	// sleepers wait for the node, and queued for a turn.
+	sleepers, queued            sleepers
+	readDeadline, writeDeadline deadline.Deadline
+	// Of the calls that wait for a datagram or a notification, only one each listens to the bell.
+	receiving, notified turn
+
+	ledger ledger
+
+	sendMu   sync.Mutex
+	peer     address
+	settings map[endpoint.Option]int64
+	target   bothForms // of the last send
+
+	_      gap
+	recvMu sync.Mutex
+	// unread holds, as their user, the attachments that have not been read to the end.
+	unread []*attachment
+	source bothForms // of the last receive
+}
+
+// bothForms spares a run of datagrams the conversion of their address.
+type bothForms struct {
+	addr   netip.AddrPort
+	packed address
+}
+
+var _ endpoint.Port = (*Port)(nil)
+
+// Dial binds a port of another process's node. Where there is none to attach to,
+// the error matches [control.ErrNoNode] or [control.ErrUntrusted].
+func Dial(options Options) (*Port, error) { return dialWith(options, allFeatures) }
+
+func dialWith(options Options, features feature) (*Port, error) {
+	p := &Port{
+		options: options, features: features, closeMargin: 5 * time.Second, revokeAfter: time.Second,
+		pace: pace.New(options.Spin, options.BusyPoll), receiving: newTurn(), notified: newTurn(),
+		settings: map[endpoint.Option]int64{},
+	}
+	p.readDeadline.Wake, p.writeDeadline.Wake = p.interrupt, p.interrupt
+	p.ledger.init(p.zone(), p.recall)
+	p.linger.Store(int64(defaultLinger))
+	a, err := p.dial(options.Port)
+	if err != nil {
+		return nil, err
+	}
+	p.addr = a.addr
+	p.install(a)
+	go p.supervise(a)
+	return p, nil
+}
+
+// enter returns the current attachment, for the caller to leave, unless the port is closed.
+func (p *Port) enter() (*attachment, error) {
+	for !p.closed.Load() {
+		if a := p.current.Load(); a.enter() {
+			return a, nil
+		}
+	}
+	return nil, net.ErrClosed
+}
+
+// failure returns why no attachment will follow a, which is down, or nil if one may.
+func (p *Port) failure(a *attachment) error {
+	if !p.options.Reattach || a.expelled() {
+		return a.reason()
+	}
+	if refusal := p.refusal.Load(); refusal != nil {
+		return *refusal
+	}
+	return nil
+}
+
+// attached calls do with the current attachment, and again with each next one for
+// as long as it finds them down. If pending is set, it returns the flags and the expiry
+// of what waits meanwhile. With DontWait, that is ErrFull.
+func (p *Port) attached(w patience, pending func() (endpoint.Flags, time.Time), do func(*attachment) error) error {
+	for {
+		a, err := p.enter()
+		if err != nil {
+			return err
+		}
+		if err = do(a); !errors.Is(err, errDown) {
+			a.leave()
+			return err
+		}
+		var flags endpoint.Flags
+		if pending != nil {
+			flags, w.expiry = pending()
+		}
+		if flags&endpoint.DontWait != 0 && p.failure(a) == nil && p.current.Load() == a {
+			err = endpoint.ErrFull
+		} else if err = a.await(w.pastDown(), 0, func() bool { return p.superseded(a) }); err == nil {
+			err = p.failure(a)
+		}
+		if a.leave(); err != nil {
+			return err
+		}
+	}
+}
+
+// superseded reports whether there is no point in waiting for a's successor any longer.
+func (p *Port) superseded(a *attachment) bool { return p.current.Load() != a || p.failure(a) != nil }
+
+// call has the node carry out c, however long that takes.
+func (p *Port) call(c call) error {
+	return p.attached(untilClose(), nil, func(a *attachment) error { return a.call(untilClose(), &request{call: c}) })
+}
+
+// callUnlessDown is call for what the end of a node has done anyway.
+func (p *Port) callUnlessDown(w patience, c call) error {
+	return p.attached(w, nil, func(a *attachment) error {
+		err := a.call(w, &request{call: c})
+		if errors.Is(err, errDown) {
+			return p.failure(a)
+		}
+		return err
+	})
+}
+
+// Addr implements [endpoint.Port].
+func (p *Port) Addr() netip.AddrPort { return p.addr }
+
+func (p *Port) zone() string { return p.options.Node.Addr().Zone() }
+
+// pack checks the one thing about an address that the node cannot see.
+func (p *Port) pack(to netip.AddrPort) (address, error) {
+	if ip := to.Addr(); ip.Zone() != "" && ip.Zone() != p.zone() && ip.IsLinkLocalUnicast() {
+		return address{}, endpoint.Errorf(syscall.EINVAL,
+			"%v is not on the link of %v; listen on a link-local address with the same zone", ip, p.addr.Addr())
+	}
+	return packAddress(to), nil
+}
+
+// Connect implements [endpoint.Port].
+func (p *Port) Connect(peer netip.AddrPort) error {
+	to, err := p.pack(peer)
+	if err != nil {
+		return err
+	}
+	return p.call(call{op: opConnect, to: to})
+}
+
+// Cancel implements [endpoint.Port].
+func (p *Port) Cancel(to netip.AddrPort) error {
+	packed, err := p.pack(to)
+	if err != nil {
+		return err
+	}
+	return p.callUnlessDown(untilClose(), call{op: opCancel, to: packed})
+}
+
+// Set implements [endpoint.Port].
+func (p *Port) Set(option endpoint.Option, value int64) error {
+	c := call{op: opSet, option: option, value: uint64(value)}
+	if a := p.current.Load(); option == endpoint.PeerMonitor && a.features&featureExtension == 0 {
+		return a.require(value != 0, "news of peers")
+	}
+	if option != endpoint.Linger || value < 0 {
+		return p.call(c)
+	}
+	// This is how a program hastens Close, so it must not wait for a node that is
+	// stopped or away. Close tells the node again.
+	p.linger.Store(value)
+	w, cancel := briefly(p.revokeAfter)
+	defer cancel()
+	if err := p.callUnlessDown(w, c); !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	return nil
+}
+
+// remember keeps what the node has accepted, for sends and for the next node.
+func (p *Port) remember(c *call) {
+	p.sendMu.Lock()
+	defer p.sendMu.Unlock()
+	if c.op == opConnect {
+		p.peer, p.target = c.to, bothForms{packed: c.to}
+	} else if c.option != endpoint.CheckRegion {
+		p.settings[c.option] = int64(c.value)
+	}
+}
+
+// SetReadDeadline implements [endpoint.Port].
+func (p *Port) SetReadDeadline(t time.Time) error { return p.setDeadline(&p.readDeadline, t) }
+
+// SetWriteDeadline implements [endpoint.Port].
+func (p *Port) SetWriteDeadline(t time.Time) error { return p.setDeadline(&p.writeDeadline, t) }
+
+func (p *Port) setDeadline(d *deadline.Deadline, t time.Time) error {
+	if p.closed.Load() {
+		return net.ErrClosed
+	}
+	d.Set(t)
+	return nil
+}
+
+// Close implements [endpoint.Port].
+func (p *Port) Close() ([]endpoint.Failure, error) {
+	if p.closed.Swap(true) {
+		return nil, net.ErrClosed
+	}
+	// The plain calls do not enter. They look at closed under these locks.
+	p.sendMu.Lock()
+	p.recvMu.Lock()
+	a, unread := p.current.Load(), p.unread
+	p.unread = nil
+	a.incoming.sealAll()
+	p.recvMu.Unlock()
+	p.sendMu.Unlock()
+	defer a.leave()
+	for _, old := range unread {
+		old.leave()
+	}
+	p.readDeadline.Set(time.Time{})
+	p.writeDeadline.Set(time.Time{})
+	p.interrupt()
+
+	err := p.closeAttachment(a)
+	return p.ledger.takeFailures(true), err
+}
+
+// closeAttachment returns when the node can touch no lent memory any more.
+func (p *Port) closeAttachment(a *attachment) error {
+	linger := time.Duration(p.linger.Load())
+	w, cancel := briefly(max(linger, linger+p.closeMargin))
+	defer cancel()
+	w = w.pastClose()
+	settle := func(w patience) bool { return a.await(w.pastDown(), 0, a.settled.Load) == nil }
+
+	r := request{call: call{op: opClose, value: uint64(linger)}}
+	err := a.call(w, &r)
+	switch {
+	case r.answered:
+		a.conn.Close()
+		settle(forever())
+		return err
+	case !errors.Is(err, errDown):
+		err = a.frozen()
+	case p.failure(a) == nil: // the node's last report is due
+		if settle(w) {
+			return nil
+		}
+		err = a.frozen()
+	default:
+		if err = a.reason(); a.regionsEnded() {
+			p.ledger.endRegions()
+		}
+		if p.ledger.lending() && settle(w) {
+			return err
+		}
+	}
+
+	a.setDown()
+	_ = a.calling.take(a, forever()) // every call returns at once now
+	defer a.calling.give()
+	if !p.ledger.lending() {
+		a.conn.Close()
+		return err
+	}
+	// The node may yet say that it has let go, and the pages can be reused.
+	_ = a.conn.CloseWrite()
+	return errors.Join(err, p.ledger.revokeAll())
+}

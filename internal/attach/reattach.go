@@ -1,0 +1,149 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/core/endpoint"
+)
+
+// The pause between attempts to find the next node grows from the first of these to the second.
+const minRedial, maxRedial = 2 * time.Millisecond, 100 * time.Millisecond
+
+// install makes a the current attachment, unless the port is closed. The caller
+// stays its user.
+func (p *Port) install(a *attachment) bool {
+	p.sendMu.Lock()
+	defer p.sendMu.Unlock()
+	p.recvMu.Lock()
+	defer p.recvMu.Unlock()
+	if p.closed.Load() {
+		return false
+	}
+	// A receiver that has yet to hear of an earlier gap is told of the two at once.
+	if last := len(p.unread) - 1; last > 0 && !p.unread[last].hasOwnArrival() && !p.unread[last].incoming.hasArrival() {
+		p.unread[last].leave()
+		p.unread = p.unread[:last]
+	}
+	a.users.Add(2)
+	p.unread = append(p.unread, a)
+	if old := p.current.Swap(a); old != nil {
+		old.leave()
+	}
+	p.sleepers.wake()
+	return true
+}
+
+// supervise is the goroutine that sees each attachment of the port to its end.
+func (p *Port) supervise(a *attachment) {
+	for a != nil {
+		if p.options.Reattach {
+			a.keepConfirming()
+		}
+		<-a.hungUp
+		p.settle(a)
+		var next *attachment
+		if p.failure(a) == nil {
+			next = p.reattach(a)
+		}
+		a.leave()
+		a = next
+	}
+}
+
+// settle ends the loans of an attachment that has hung up, and records what was lost with it.
+func (p *Port) settle(a *attachment) {
+	defer p.sleepers.wake()
+	defer a.settled.Store(true)
+	defer a.conn.Close()
+	// Once the last call has left, no other begins.
+	_ = a.calling.take(a, forever())
+	a.calling.give()
+
+	farewell := a.farewell.Load()
+	ending := ending{released: a.closed || farewell != nil || !p.ledger.lending() || a.awaitExit()}
+	if a.process >= 0 {
+		_ = unix.Close(a.process)
+	}
+	if ending.report = !a.closed && p.failure(a) == nil; ending.report {
+		p.endSpent(a)
+		if ending.exact = farewell != nil; ending.exact {
+			ending.failures = farewell.takeFailures(p.zone())
+		}
+		p.sendMu.Lock()
+		lost := a.unconfirmed.counts()
+		if ending.exact {
+			lost = a.unsent()
+		}
+		p.sendMu.Unlock()
+		for to, count := range lost {
+			p.ledger.fail(endpoint.Failure{To: to.unpack(p.zone()), Status: endpoint.NodeRestarted, Count: count})
+		}
+	}
+	p.ledger.settle(ending)
+}
+
+// unsent counts the datagrams that the node has left in the ring. It is called with sendMu.
+func (a *attachment) unsent() map[address]int {
+	counts, tail := map[address]int{}, a.shared.sendTail.Load()
+	left := consumer{cursor{data: a.out.data, peer: &a.shared.sendHead, position: tail, seen: tail, offset: int(tail % ringSize &^ 7)}}
+	for k, body, _ := left.peek(); k != 0; k, body, _ = left.peek() {
+		if left.skip(body); k == kindDatagram && len(body) >= departureSize {
+			counts[overlay[departure](body).to]++
+		}
+	}
+	return counts
+}
+
+// reattach binds the port on the next node, and returns nil if the port closes
+// first or that node will not have it.
+func (p *Port) reattach(old *attachment) *attachment {
+	for pause := minRedial; !p.closed.Load(); pause = min(2*pause, maxRedial) {
+		a, err := p.dial(p.addr.Port())
+		if err == nil {
+			if err = p.restore(a); err == nil && p.install(a) {
+				return a
+			}
+			a.discard()
+		}
+		lasting := []error{syscall.EADDRINUSE, syscall.ENOPROTOOPT, syscall.EPROTONOSUPPORT}
+		if slices.ContainsFunc(lasting, func(errno error) bool { return errors.Is(err, errno) }) {
+			p.refusal.Store(new(fmt.Errorf("%w: %v has stopped, and its successor refuses the socket: %w", syscall.ENETDOWN, old.node, err)))
+			p.interrupt()
+			return nil
+		}
+		w, cancel := briefly(pause)
+		_ = old.await(w.pastDown(), 0, func() bool { return false })
+		cancel()
+	}
+	return nil
+}
+
+// restore gives a new attachment the port's peer and options.
+func (p *Port) restore(a *attachment) error {
+	p.sendMu.Lock()
+	peer, settings := p.peer, maps.Clone(p.settings)
+	p.sendMu.Unlock()
+	if err := a.call(untilClose(), &request{call: call{op: opConnect, to: peer}}); err != nil {
+		return err
+	}
+	if peer != (address{}) {
+		p.recvMu.Lock()
+		a.vetted, a.vetUntil = peer, a.shared.recvHead.Load()
+		a.incoming.keepOnly(peer)
+		p.recvMu.Unlock()
+	}
+	settings[endpoint.Linger] = p.linger.Load()
+	for option, value := range settings {
+		if err := a.call(untilClose(), &request{call: call{op: opSet, option: option, value: uint64(value)}}); err != nil {
+			return err
+		}
+	}
+	return nil
+}

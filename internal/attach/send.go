@@ -1,0 +1,345 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/arena"
+	"github.com/gords/gords/mr"
+)
+
+// maxCreditors bounds the destinations that a port remembers credit for.
+const maxCreditors = 4096
+
+// credit is how many bytes the node has promised to take, for each destination
+// and, by its latest promise, for all together.
+type credit struct {
+	total int
+	// revocations is the node's count of them when the promises were asked for.
+	revocations uint32
+	each        map[address]*int
+	lastTo      address
+	last        *int
+}
+
+func (c *credit) of(to *address) *int {
+	if c.last == nil || c.lastTo != *to {
+		c.lastTo, c.last = *to, c.each[*to]
+	}
+	return c.last
+}
+
+func (c *credit) grant(to address, bytes int, revocations uint32) {
+	if c.each == nil || len(c.each) >= maxCreditors {
+		c.each = map[address]*int{}
+	}
+	if c.revocations != revocations {
+		for _, left := range c.each {
+			*left = 0
+		}
+	}
+	if c.each[to] == nil {
+		c.each[to] = new(int)
+	}
+	c.total, c.revocations, c.last = bytes, revocations, nil
+	*c.each[to] = bytes
+}
+
+// plain reports whether nothing but its destination and size could make the node refuse m.
+func plain(m *endpoint.Outgoing) bool {
+	return m.Flags&^endpoint.DontWait == 0 && m.Cookie == 0 && m.Transfer == nil && m.Expiry.IsZero()
+}
+
+// SendPlain queues a datagram for the same destination as the last one, if there
+// is credit and room, and reports whether it did. If not, Send does, or says why not.
+func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
+	p.sendMu.Lock()
+	defer p.sendMu.Unlock()
+	a, size := p.current.Load(), len(payload)
+	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || to != p.target.addr || p.ledger.lender.Copying() {
+		return false
+	}
+	if r := a.directFor(&p.target.packed, size); r != nil {
+		return r.write(&endpoint.Payload{Data: payload}, size)
+	}
+	if !a.hasCredit(&p.target.packed, size) || !a.write(&p.target.packed, &endpoint.Payload{Data: payload}, size) {
+		return false
+	}
+	a.out.publish()
+	a.rouse()
+	return true
+}
+
+// hasCredit is called with sendMu.
+func (a *attachment) hasCredit(to *address, size int) bool {
+	c := &a.credit
+	left := c.of(to)
+	return size <= wire.MaxPayload && left != nil && min(*left, c.total) >= cost(size) && c.revocations == a.shared.revocations.Load()
+}
+
+// count records a datagram that only a flush reports on. It is called with sendMu.
+func (a *attachment) count(to *address) {
+	if a.port.options.Reattach {
+		a.unconfirmed.add(*to)
+	}
+}
+
+// Send implements [endpoint.Port].
+func (p *Port) Send(ctx context.Context, m endpoint.Outgoing) error {
+	batch := [1]endpoint.Outgoing{m}
+	_, err := p.SendBatch(ctx, batch[:])
+	return err
+}
+
+// SendBatch implements [endpoint.Port].
+func (p *Port) SendBatch(ctx context.Context, batch []endpoint.Outgoing) (sent int, err error) {
+	p.ledger.lender.Push()
+	w := p.writing(ctx)
+	err = p.attached(w, func() (endpoint.Flags, time.Time) { return batch[sent].Flags, batch[sent].Expiry }, func(a *attachment) (err error) {
+		sent, err = a.send(w, batch, sent)
+		return err
+	})
+	return sent, err
+}
+
+// send queues the messages from next on, and returns the first that it could not.
+func (a *attachment) send(w patience, batch []endpoint.Outgoing, next int) (_ int, err error) {
+	for next < len(batch) && err == nil {
+		var lack shortage
+		a.port.sendMu.Lock()
+		if err = a.stopped(w); err == nil { // under the lock, so that nothing follows Close's call
+			next, lack = a.sendOnCredit(batch, next)
+		}
+		a.port.sendMu.Unlock()
+		a.rouse()
+		switch {
+		case err != nil || next == len(batch):
+		case lack == noDirectRoom:
+			a.awaitDirect(w, &batch[next])
+		case lack == noRoom:
+			err = a.awaitRing(w, &batch[next])
+		default:
+			if err = a.sendByCall(w, &batch[next]); err == nil {
+				next++
+			}
+		}
+	}
+	return next, err
+}
+
+// shortage is why a message cannot be written to a ring.
+type shortage uint8
+
+const (
+	noCredit shortage = iota
+	noRoom
+	noDirectRoom
+)
+
+// sendOnCredit writes the messages from next on to the rings, and returns the first
+// that it could not. It is called with sendMu.
+func (a *attachment) sendOnCredit(batch []endpoint.Outgoing, next int) (int, shortage) {
+	defer func() {
+		if a.out.position != a.out.published {
+			a.out.publish()
+		}
+	}()
+	for next < len(batch) && plain(&batch[next]) {
+		m := &batch[next]
+		to, err := a.port.destination(m)
+		size := m.Len()
+		switch r := a.directFor(&to, size); {
+		case err != nil || r == nil && !a.hasCredit(&to, size):
+			return next, noCredit
+		case r != nil:
+			n := r.writeRun(batch[next:])
+			if next += n; n == 0 {
+				return next, noDirectRoom
+			}
+		case a.write(&to, &m.Payload, size):
+			next++
+		default:
+			return next, noRoom
+		}
+	}
+	return next, noCredit
+}
+
+// destination is called with sendMu.
+func (p *Port) destination(m *endpoint.Outgoing) (address, error) {
+	to, err := p.pack(m.To)
+	if to == (address{}) {
+		to = p.peer
+	}
+	if err == nil {
+		p.target = bothForms{m.To, to}
+	}
+	return to, err
+}
+
+// write is called with sendMu and with credit for to.
+func (a *attachment) write(to *address, payload *endpoint.Payload, size int) bool {
+	body := a.out.add(kindDatagram, departureSize+size)
+	if body == nil {
+		return false
+	}
+	overlay[departure](body).to = *to
+	payload.Gather(body[departureSize:])
+	*a.credit.of(to) -= cost(size)
+	a.credit.total -= cost(size)
+	a.count(to)
+	a.outgoing.allow(to, permit{}, 0)
+	return true
+}
+
+// awaitRing waits for the node to catch up, which takes no peer's help. So even a
+// call that must not wait gives it a moment.
+func (a *attachment) awaitRing(w patience, m *endpoint.Outgoing) error {
+	if m.Flags&endpoint.DontWait == 0 {
+		return a.awaitRoom(w, departureSize+m.Len())
+	}
+	ctx, cancel := context.WithTimeout(w.ctx, grace)
+	defer cancel()
+	if a.awaitRoom(patience{ctx: ctx, deadline: w.deadline}, departureSize+m.Len()) != nil && a.stopped(w) == nil {
+		return endpoint.ErrFull
+	}
+	return nil
+}
+
+// sendByCall asks the node. A plain datagram only asks for credit, and then uses it.
+func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
+	p := a.port
+	p.sendMu.Lock()
+	to, err := p.destination(m)
+	p.sendMu.Unlock()
+	large := m.Transfer != nil && (&endpoint.Payload{More: m.Transfer.Local}).Len() > wire.MaxPayload
+	if err = cmp.Or(err, a.require(large, "RDMA operations over 1 MiB"), a.require(!m.Expiry.IsZero(), "Expiry")); err != nil {
+		return err
+	}
+	size := m.Len()
+	r := request{call: call{op: opAdmit, to: to, flags: m.Flags & endpoint.DontWait, value: uint64(size)}, payload: m.Payload}
+	if plain(m) || size > wire.MaxPayload {
+		return a.insist(w, m.Flags, &r)
+	}
+
+	r.op, r.flags, r.value, r.cookie = opSend, m.Flags, 0, m.Cookie
+	if w.expiry = m.Expiry; !m.Expiry.IsZero() {
+		r.traits, r.expiry = extended, max(time.Now().UnixNano()+int64(min(time.Until(m.Expiry), 1<<62)), 1)
+	}
+	r.send = send{to: to, token: m.Token, notify: m.Flags&endpoint.Notify != 0}
+	if r.send.notify {
+		err = p.ledger.reports.CheckPromise()
+	}
+	if r.send.notify || m.Transfer != nil {
+		r.id = p.ledger.lastID.Add(1)
+		r.flags, r.value = r.flags|endpoint.Notify, r.id
+	}
+	var few [4]arena.Place
+	if m.Transfer != nil && err == nil {
+		if err = a.awaitWeight(w, m.Flags, to); err == nil {
+			r.memory, err = p.lend(&r, m.Transfer, few[:0])
+		}
+	}
+	if err == nil {
+		err = a.insist(w, m.Flags, &r)
+	}
+	// An error would say that nothing was queued. If the node refuses it yet, that is reported.
+	if r.abandoned {
+		return nil
+	}
+	if err != nil && m.Transfer != nil {
+		p.ledger.lender.End(r.id)
+	}
+	return err
+}
+
+// useAdmission sends the datagram that asked for credit. It is called with calling.
+func (a *attachment) useAdmission(r *request, direct permit, err error) error {
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	if left := a.credit.of(&r.to); left != nil {
+		*left = 0
+	}
+	if err != nil || r.abandoned {
+		return err
+	}
+	a.credit.grant(r.to, int(uint32(r.result)), uint32(r.result>>32))
+	a.outgoing.allow(&r.to, direct, a.credit.revocations)
+	if ring := a.directFor(&r.to, int(r.value)); ring != nil && ring.write(&r.payload, int(r.value)) {
+		return nil
+	}
+	// The node has emptied the ring to get to the call.
+	if !a.write(&r.to, &r.payload, int(r.value)) {
+		return a.corrupt()
+	}
+	a.out.publish()
+	a.rouse()
+	return nil
+}
+
+// recordSend enters an opSend that the node has answered with err. It is called with calling.
+func (a *attachment) recordSend(r *request, err error) {
+	p := a.port
+	switch {
+	case err != nil && !r.abandoned:
+	case r.id != 0:
+		if p.ledger.addSend(r.id, r.send); err != nil {
+			p.ledger.record(endpoint.Notification{Token: r.id, Status: endpoint.Undelivered})
+			p.sleepers.wake()
+		}
+	case err != nil:
+		p.ledger.fail(endpoint.Failure{To: r.to.unpack(p.zone()), Status: endpoint.Undelivered, Count: 1})
+	default:
+		p.sendMu.Lock()
+		defer p.sendMu.Unlock()
+		a.count(&r.to)
+	}
+}
+
+// awaitWeight waits until the operations under way to a destination leave room for another.
+func (a *attachment) awaitWeight(w patience, flags endpoint.Flags, to address) error {
+	for {
+		if _, collect := a.port.ledger.room(to); !collect {
+			return nil
+		}
+		events := a.shared.events.Load()
+		if err := a.collectAll(w); err != nil {
+			return err
+		}
+		if room, _ := a.port.ledger.room(to); room {
+			return nil
+		}
+		if flags&endpoint.DontWait != 0 {
+			return endpoint.ErrFull
+		}
+		if err := a.awaitEvent(w, events); err != nil {
+			return err
+		}
+	}
+}
+
+// lend adds an operation to r, and appends the places of its memory.
+func (p *Port) lend(r *request, t *endpoint.Transfer, places []arena.Place) ([]arena.Place, error) {
+	r.access, r.remote, r.offset, r.traits = t.Op, t.Cookie, t.Offset, r.traits|hasTransfer
+	if t.NoFence {
+		r.traits |= noFence
+	}
+	if t.Silent {
+		r.traits |= silent
+	}
+	r.send.weight = operationWeight
+	for _, buf := range t.Local[:min(len(t.Local), maxPlaces)] {
+		place, err := p.ledger.lender.Lend(r.id, buf, arena.Terms{Writable: t.Op != mr.RemoteWrite, Remote: true})
+		if err != nil {
+			return nil, err
+		}
+		if places = append(places, place); place.Copied {
+			r.send.weight += place.Size
+		}
+	}
+	return places, nil
+}

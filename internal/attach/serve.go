@@ -1,0 +1,208 @@
+package attach
+
+import (
+	"context"
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/mr"
+)
+
+// serveCall answers the call at the front of the ring, unless it was taken back.
+// An error ends the session.
+func (s *session) serveCall(body []byte) error {
+	if len(body) < callSize {
+		return errCorrupt
+	}
+	c, rest := *overlay[call](body), body[callSize:]
+	if s.extension = (extension{}); c.traits&extended != 0 {
+		if len(rest) < extensionSize {
+			return errCorrupt
+		}
+		s.extension, rest = *overlay[extension](rest), rest[extensionSize:]
+	}
+	if c.places > maxPlaces || len(rest) < int(c.places)*placeSize || c.op == 0 || c.op > opClose {
+		return errCorrupt
+	}
+	stages := c.number << stageBits
+	wanted := s.shared.call.CompareAndSwap(stages|posted, stages|accepted)
+	if wanted {
+		answer := &s.shared.reply
+		answer.value, answer.listed = 0, 0
+		answer.setError(s.carryOut(&c, rest, answer))
+	}
+	s.in.skip(body)
+	s.in.publish()
+	if wanted {
+		s.shared.call.Store(stages | answered)
+	}
+	s.announce(awaitReply | awaitRoom)
+	if wanted && c.op == opClose {
+		return errClosed
+	}
+	return nil
+}
+
+func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
+	s.buffers = s.buffers[:0]
+	for range c.places {
+		buf, err := s.arenas.resolve(*overlay[place](rest))
+		if err != nil {
+			return err
+		}
+		s.buffers, rest = append(s.buffers, buf), rest[placeSize:]
+	}
+	port, to := s.proxy.Port, c.to.unpack(s.zone)
+
+	switch c.op {
+	case opAdmit:
+		// Read first, so that a revocation which overtakes the grant voids it.
+		revocations := s.shared.revocations.Load()
+		size := int(min(c.value, math.MaxInt64))
+		credit, err := s.proxy.Admit(to, size, c.flags&endpoint.DontWait)
+		if err == nil {
+			credit = s.offerDirect(to, size, credit, answer)
+		}
+		answer.value = uint64(revocations)<<32 | uint64(credit)
+		return err
+	case opSend:
+		return s.send(c, to, rest)
+	case opNotification:
+		if c.traits&many != 0 {
+			return s.listNotifications(answer)
+		}
+		return s.nextNotification(answer)
+	case opStartFlush, opResumeFlush:
+		return s.flush(c, answer)
+	case opCancel:
+		return s.cancel(c, to)
+	case opConnect:
+		defer s.party.eachIncoming((*directRing).end)
+		return port.Connect(to)
+	case opSet:
+		return s.set(c.option, int64(c.value))
+	case opShareArena:
+		fd, err := s.nextDescriptor()
+		if err != nil {
+			return err
+		}
+		return s.arenas.add(c.value, fd)
+	case opRegister:
+		if len(s.buffers) != 1 {
+			return errCorrupt
+		}
+		cookie, err := port.Register(s.buffers[0], c.access, c.traits&useOnce != 0)
+		if answer.value = uint64(cookie); err == nil {
+			s.regions.add(cookie, c.value)
+		}
+		return err
+	case opUnregister:
+		s.regions.remove(c.cookie)
+		return port.Unregister(c.cookie)
+	case opFlushRegions:
+		return port.FlushRegions()
+	default:
+		if s.features&featureLoans != 0 {
+			_ = s.proxy.Set(endpoint.Linger, int64(c.value)) // a bad one leaves the last
+		}
+		s.party.leave()
+		s.endRegions(0)
+		failures, err := s.proxy.Close(s.alive)
+		answer.setFailures(failures)
+		s.vacate()
+		return err
+	}
+}
+
+func (s *session) send(c *call, to netip.AddrPort, payload []byte) error {
+	if c.traits&atomicOp != 0 {
+		withdraw, err := s.proxy.StartAtomic(endpoint.Atomic{
+			To: to, Cookie: c.remote, Offset: c.offset, Operand: s.extension.operand, Compare: s.extension.compare, Swap: c.traits&swaps != 0,
+		}, c.value)
+		if err == nil {
+			s.atomics[c.value] = withdraw
+		}
+		return err
+	}
+	m := endpoint.Outgoing{
+		Payload: endpoint.Payload{Data: payload}, To: to, Flags: c.flags, Token: c.value, Cookie: c.cookie, Transfer: s.transferOf(c),
+	}
+	if s.extension.expiry != 0 {
+		m.Expiry = time.Unix(0, s.extension.expiry)
+	}
+	return s.proxy.Port.Send(context.Background(), m)
+}
+
+func (s *session) cancel(c *call, to netip.AddrPort) error {
+	if c.traits&atomicOp == 0 {
+		return s.proxy.Port.Cancel(to)
+	}
+	if withdraw := s.atomics[c.value]; withdraw != nil {
+		withdraw()
+	}
+	return nil
+}
+
+func (s *session) set(option endpoint.Option, value int64) error {
+	switch port := s.proxy.Port; option {
+	case endpoint.Owner:
+		port.SetPID(int(value))
+	case endpoint.CheckRegion:
+		if !s.server.node.Regions().Owns(port.Addr().Port(), mr.Cookie(value)) {
+			return mr.ErrUnknownKey
+		}
+	case endpoint.ReadBuffer, endpoint.Timestamps:
+		defer s.party.eachIncoming((*directRing).end)
+		fallthrough
+	default:
+		return s.proxy.Set(option, value)
+	}
+	return nil
+}
+
+func (s *session) transferOf(c *call) *endpoint.Transfer {
+	if c.traits&hasTransfer == 0 {
+		return nil
+	}
+	s.transfer = endpoint.Transfer{
+		Op: c.access, Cookie: c.remote, Offset: c.offset, Local: s.buffers,
+		NoFence: c.traits&noFence != 0, Silent: c.traits&silent != 0,
+	}
+	return &s.transfer
+}
+
+func (s *session) nextNotification(answer *reply) error {
+	n, err := s.proxy.NextNotification()
+	delete(s.atomics, n.Token)
+	e := entryOf(n)
+	answer.value, answer.peer, answer.status, answer.kind = e.value, e.to, e.status, e.kind
+	return err
+}
+
+// listNotifications fails with ErrEmpty once it has listed the last.
+func (s *session) listNotifications(answer *reply) error {
+	for entries := answer.entries[:0]; len(entries)+2 <= cap(entries); answer.listed = uint16(len(entries)) {
+		n, err := s.proxy.NextNotification()
+		if err != nil {
+			return err
+		}
+		if delete(s.atomics, n.Token); n.Value != 0 {
+			entries = append(entries, entry{value: n.Value, kind: noticeValue})
+		}
+		entries = append(entries, entryOf(n))
+	}
+	return nil
+}
+
+func (s *session) flush(c *call, answer *reply) error {
+	epoch := uint32(c.value)
+	if c.op == opStartFlush {
+		epoch = s.proxy.StartFlush()
+	}
+	failures, err := s.proxy.Flushed(epoch)
+	answer.value = uint64(epoch)
+	answer.setFailures(failures)
+	return err
+}

@@ -1,0 +1,278 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/arena"
+)
+
+const (
+	// descriptorTimeout is how long a client may take to send memory that is due.
+	descriptorTimeout = 10 * time.Second
+	// A batch is what is queued under one hold of the engine's lock.
+	batchDatagrams = 256
+	batchBytes     = 256 << 10
+)
+
+var (
+	errClientGone   = errors.New("its process has gone")
+	errNodeStopping = endpoint.Errorf(unix.ENETDOWN, "the node is stopping; try again when it has gone or is back")
+	errClosed       = errors.New("closed by its process")
+)
+
+// session is the node's end of an attached socket. One goroutine runs it, and
+// another listens to the client's bell.
+type session struct {
+	server *Server
+	conn   *net.UnixConn
+	zone   string
+	proxy  *engine.Proxy
+	vacate func()
+	// features are those that both ends have.
+	features feature
+	// alive ends with the client, and when the node allows no more lingering.
+	alive context.Context
+	// descriptors holds what the client has sent and no call has claimed yet, or
+	// -1 for one that there was no room for.
+	descriptors chan int
+
+	mailbox
+	in     consumer
+	batch  []endpoint.Outgoing
+	arenas arenas
+	// atomics withdraws, by token, those whose end the client has not fetched.
+	atomics map[uint64]func()
+	// These are reused from call to call.
+	extension extension
+	transfer  endpoint.Transfer
+	buffers   [][]byte
+}
+
+// runSession serves a port until it is closed, and returns why unless the client
+// did that. The failures are those of a socket that the node's stopping closed.
+func runSession(server *Server, conn *net.UnixConn, bell bell, port *engine.Port) (failures []endpoint.Failure, err error) {
+	alive, hangUp := context.WithCancel(server.stopped)
+	s := &session{
+		server: server, conn: conn, zone: port.Addr().Addr().Zone(), alive: alive,
+		vacate: sync.OnceFunc(server.vacate), descriptors: make(chan int, 1), atomics: map[uint64]func(){},
+	}
+	s.bell, s.rung = bell, make(chan struct{}, 1)
+	go func() { defer close(s.descriptors); defer hangUp(); s.listen() }()
+	var farewell reply
+	defer s.cleanUp(&farewell)
+	defer context.AfterFunc(server.stopping, func() { kick(s.rung) })()
+
+	memory, err := s.mapMemory()
+	if err != nil {
+		server.died.Add(1)
+		_, _ = port.Close() // it has sent nothing
+		farewell.setError(err)
+		return nil, err
+	}
+	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
+	s.regions.watch(server.node.Regions(), port.Addr().Port(), s.features&featureLoans != 0)
+	if s.features&featureDirect != 0 {
+		s.party = server.direct.join(port.Addr().Port(), s.shared, bell)
+	}
+	s.proxy = port.Proxy(&s.mailbox)
+	// However the session ends, the engine lets go of the memory before it is unmapped.
+	defer func() { hangUp(); s.regions.unwatch(); _, _ = s.proxy.Close(alive) }()
+	err = s.pump()
+	s.party.leave()
+
+	switch {
+	case errors.Is(err, errClosed):
+		return nil, nil
+	case errors.Is(err, errNodeStopping):
+		// The client learns it before the lingering.
+		if s.endRegions(stateStopping); s.features&featureLoans == 0 {
+			_ = conn.CloseWrite()
+		}
+		s.drain()
+		failures, _ = s.proxy.Close(server.stopped)
+		farewell.setFailures(failures)
+		return failures, nil
+	case errors.Is(err, errClientGone):
+		server.died.Add(1)
+		s.drain()
+	default:
+		server.corrupt.Add(1)
+		s.shared.expelled.Store(1)
+	}
+	return nil, err
+}
+
+// endRegions frees the port's regions before it lingers, and tells the client.
+func (s *session) endRegions(also uint32) {
+	s.regions.unwatch()
+	cookies := s.regions.removeAll()
+	for _, cookie := range cookies {
+		_ = s.proxy.Port.Unregister(cookie) // it may just have been spent
+	}
+	if len(cookies) > 0 {
+		_ = s.proxy.Port.FlushRegions() // the port is open
+	}
+	s.shared.state.Store(stateRegionsEnded | also)
+	s.bell.ring()
+}
+
+// cleanUp comes after the port has closed, when nothing uses the client's memory.
+func (s *session) cleanUp(farewell *reply) {
+	s.vacate()
+	s.bell.sayFarewell(farewell)
+	s.conn.Close()
+	for fd := range s.descriptors {
+		_ = unix.Close(fd)
+	}
+	s.arenas.unmap()
+}
+
+// listen returns when the client hangs up, or sends descriptors that nobody asked for.
+func (s *session) listen() {
+	for expected, reader := true, s.bell.reader(); expected; kick(s.rung) {
+		data, fds := reader.read()
+		if len(data) == 0 {
+			return
+		}
+		for _, fd := range fds {
+			select {
+			case s.descriptors <- fd:
+			default:
+				_, expected = unix.Close(fd), false
+			}
+		}
+	}
+}
+
+// nextDescriptor returns one for the caller to close.
+func (s *session) nextDescriptor() (int, error) {
+	select {
+	case fd, ok := <-s.descriptors:
+		if !ok {
+			return -1, errClientGone
+		}
+		if fd < 0 {
+			return -1, endpoint.Errorf(unix.EMFILE, "the node is out of descriptors; raise its ulimit -n, or LimitNOFILE")
+		}
+		return fd, nil
+	case <-s.server.stopping.Done():
+		return -1, errNodeStopping
+	case <-time.After(descriptorTimeout):
+		return -1, errors.New("its memory did not arrive")
+	}
+}
+
+func (s *session) mapMemory() (memory []byte, err error) {
+	fd, err := s.nextDescriptor()
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	if memory, err = arena.Map(fd); err != nil {
+		return nil, err
+	}
+	if len(memory) != sharedSize {
+		return nil, errors.Join(errCorrupt, unix.Munmap(memory))
+	}
+	shared := overlay[shared](memory)
+	s.shared, s.features = shared, feature(shared.clientFeatures.Load())&s.server.features
+	shared.nodeFeatures.Store(uint32(s.server.features))
+	s.in.cursor = cursor{data: shared.sendRing[:], own: &shared.sendTail, peer: &shared.sendHead}
+	s.out.cursor = cursor{data: shared.recvRing[:], own: &shared.recvHead, peer: &shared.recvTail}
+	return memory, nil
+}
+
+// pump does what the client asks, until the session has to end.
+func (s *session) pump() error {
+	hasWork, sleep := s.hasWork, s.sleep
+	for {
+		if err := s.ending(); err != nil {
+			return err
+		}
+		if s.shared.mark.Load() == markReached && s.shared.mark.Swap(0) == markReached {
+			s.proxy.Refill()
+		}
+		k, body, err := s.in.peek()
+		switch {
+		case err != nil:
+		case k == 0:
+			s.proxy.Idle(hasWork, sleep)
+		case k == kindCall:
+			err = s.serveCall(body)
+		default:
+			err = s.forward()
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (s *session) ending() error {
+	switch {
+	case s.server.stopping.Err() != nil:
+		return errNodeStopping
+	case s.alive.Err() != nil:
+		return errClientGone
+	}
+	return nil
+}
+
+func (s *session) hasWork() bool {
+	return !s.in.empty() || s.shared.mark.Load() == markReached || s.ending() != nil
+}
+
+func (s *session) sleep() {
+	s.shared.asleep.Store(1)
+	if !s.hasWork() {
+		select {
+		case <-s.rung:
+		case <-s.alive.Done():
+		}
+	}
+	s.shared.asleep.Store(0)
+}
+
+// forward queues the datagrams at the front of the ring, of which there is one at least.
+func (s *session) forward() (err error) {
+	s.batch = s.batch[:0]
+	for bytes := 0; len(s.batch) < batchDatagrams && bytes < batchBytes; {
+		k, body, ringErr := s.in.peek()
+		if k != kindDatagram || len(body) < departureSize || len(body) > departureSize+wire.MaxPayload {
+			if len(s.batch) == 0 {
+				err = errors.Join(errCorrupt, ringErr)
+			}
+			break
+		}
+		d := *overlay[departure](body)
+		s.batch = append(s.batch, endpoint.Outgoing{
+			Payload: endpoint.Payload{Data: body[departureSize:]}, To: d.to.unpack(s.zone),
+		})
+		bytes += len(body)
+		s.in.skip(body)
+	}
+	s.proxy.SendOnCredit(s.batch)
+	s.in.publish()
+	s.announce(awaitRoom)
+	return err
+}
+
+// drain queues what the client has sent so far, and leaves its calls unanswered.
+func (s *session) drain() {
+	for end := s.in.position + ringSize; s.in.position < end; {
+		if k, body, _ := s.in.peek(); k == kindCall {
+			s.in.skip(body)
+		} else if s.forward() != nil {
+			return
+		}
+	}
+}

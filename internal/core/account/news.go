@@ -1,0 +1,48 @@
+package account
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/stats"
+)
+
+const (
+	// maxNews is how many unread notifications there may be of one peer. Beyond
+	// it the oldest gives way, though a restart only to another.
+	maxNews = 4
+	// maxNewsPeers is of how many peers there may be any.
+	maxNewsPeers = 1 << 15
+)
+
+// Tell notifies the owner of what has become of a peer.
+func (a *Account) Tell(peer netip.Addr, news endpoint.News) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	unread := a.news[peer]
+	switch {
+	case len(unread) == 0 && len(a.news) == maxNewsPeers:
+		a.Counters.Inc(stats.PeerNewsDropped)
+		return
+	case len(unread) < maxNews:
+		// This only holds its place in the queue.
+		a.push(endpoint.Notification{Peer: netip.AddrPortFrom(peer, 0), News: news})
+	case unread[0] == endpoint.Restarted && !slices.Contains(unread[1:], endpoint.Restarted):
+		unread = slices.Delete(unread, 1, 2)
+	default:
+		unread = slices.Delete(unread, 0, 1)
+	}
+	if a.news == nil {
+		a.news = map[netip.Addr][]endpoint.News{}
+	}
+	a.news[peer] = append(unread, news)
+}
+
+func (a *Account) nextNews(peer netip.Addr) endpoint.News {
+	unread := a.news[peer]
+	if a.news[peer] = unread[1:]; len(unread) == 1 {
+		delete(a.news, peer)
+	}
+	return unread[0]
+}

@@ -1,0 +1,78 @@
+package engine
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"github.com/gords/gords/internal/core/endpoint"
+)
+
+// Close implements [endpoint.Port].
+func (p *Port) Close() ([]endpoint.Failure, error) { return p.close(context.Background()) }
+
+// close stops lingering when ctx ends. A caller that is not the first waits for the
+// same end, since its return too gives lent memory back.
+func (p *Port) close(ctx context.Context) ([]endpoint.Failure, error) {
+	if p.beginClose() {
+		return p.finishClose(ctx), nil
+	}
+	p.lingerAndRelease(ctx)
+	return nil, net.ErrClosed
+}
+
+// beginClose reports whether the port was open.
+func (p *Port) beginClose() bool {
+	return p.locked(func() error {
+		p.account.Closed.Store(true)
+		p.lingerEnd = time.Now().Add(p.linger)
+		p.readDeadline.Set(time.Time{})
+		p.writeDeadline.Set(time.Time{})
+		p.inbox.Close()
+		p.wakeCalls()
+		p.askAcks()
+		return nil
+	}) == nil
+}
+
+func (p *Port) finishClose(ctx context.Context) []endpoint.Failure {
+	p.lingerAndRelease(ctx)
+	failures, _ := p.account.TakeFailures(true)
+	return failures
+}
+
+func (p *Port) lingerAndRelease(ctx context.Context) {
+	ctx, cancel := context.WithDeadline(ctx, p.lingerEnd)
+	defer cancel()
+	p.awaitFates(ctx)
+	p.release()
+}
+
+func (p *Port) awaitFates(ctx context.Context) {
+	q := &p.account.Writers
+	for version := q.Version(); p.account.Unacknowledged() > 0 && ctx.Err() == nil; version = q.Version() {
+		q.Wait(ctx, version, p.shard())
+	}
+}
+
+// giveUpAll is called once, through release.
+func (p *Port) giveUpAll() {
+	p.mu.Lock()
+	flows := p.flows
+	p.flows = nil
+	p.mu.Unlock()
+	for _, f := range flows {
+		f.Withdraw(endpoint.Undelivered, nil)
+	}
+	p.awaitFates(context.Background()) // of operations whose memory a device has
+	for _, f := range flows {
+		f.Retire()
+	}
+	if p.loopback != nil {
+		p.loopback.CloseLoopback()
+	}
+	p.endRegions()
+	p.account.Writers.Close()
+	p.account.Notified.Close()
+	p.node.unbind(p.number)
+}

@@ -1,0 +1,56 @@
+package engine
+
+import (
+	"cmp"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/dialect"
+	"github.com/gords/gords/internal/core/pace"
+	"github.com/gords/gords/internal/core/peer"
+	"github.com/gords/gords/internal/core/poll"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/mr"
+)
+
+// Config holds a node's settings. The public Config documents those it shares.
+type Config struct {
+	Addr        netip.Addr
+	Peers       peer.Config
+	Regions     mr.Config
+	PeerTimeout time.Duration
+	Spin        time.Duration
+	BusyPoll    bool
+	BurstGap    time.Duration
+	// Logger must not block.
+	Logger *zap.Logger
+}
+
+func (c *Config) setDefaults() {
+	c.Logger = cmp.Or(c.Logger, zap.NewNop())
+	c.PeerTimeout = cmp.Or(c.PeerTimeout, 10*time.Second)
+	c.Spin = cmp.Or(c.Spin, pace.DefaultSpin)
+	c.Peers.MaxPeers = cmp.Or(c.Peers.MaxPeers, 16384)
+	c.Peers.MaxHandshakes = cmp.Or(c.Peers.MaxHandshakes, 1024)
+	c.Peers.Paths = cmp.Or(c.Peers.Paths, 1)
+	c.Peers.Allow = slices.Clone(c.Peers.Allow)
+}
+
+// Platform is what a node takes from its release and its system.
+type Platform struct {
+	// Offer is announced in greetings. With a zero Version nothing is, so the node
+	// is treated as a kernel and treats all peers as kernels.
+	Offer     ext.Offer
+	NewPoller func(gated bool) (transport.Poller, error)
+	Seed      uint64
+}
+
+// Native returns the platform of a real node.
+func Native() Platform {
+	return Platform{dialect.Offer, func(gated bool) (transport.Poller, error) { return poll.New(gated) }, rand.Uint64()}
+}

@@ -1,0 +1,143 @@
+package engine
+
+import (
+	"net"
+	"net/netip"
+	"syscall"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/wire"
+)
+
+// checkAddr returns an error unless ip can be that of a node.
+func checkAddr(ip netip.Addr) error {
+	switch {
+	case !ip.IsValid():
+		return endpoint.Errorf(syscall.EINVAL, "no IP address given")
+	case ip.IsUnspecified():
+		return endpoint.Errorf(syscall.EINVAL,
+			"%v is a wildcard, and RDS knows a node by one address; name it, such as 127.0.0.1", ip)
+	case ip.IsMulticast() || ip == netip.AddrFrom4([4]byte{255, 255, 255, 255}):
+		return endpoint.Errorf(syscall.EINVAL, "%v is not one host, and RDS has no multicast; name a unicast address", ip)
+	case ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "":
+		return endpoint.Errorf(syscall.EINVAL, "%v is link-local and needs its interface; write it like %[1]v%%eth0", ip)
+	}
+	return nil
+}
+
+// destination checks an address and returns it in the form that peers are known by.
+func (n *Node) destination(to netip.AddrPort) (netip.AddrPort, error) {
+	ip, local := to.Addr().Unmap(), n.config.Addr
+	zone := ""
+	if ip.IsLinkLocalUnicast() {
+		if zone = local.Zone(); ip.Zone() != "" && ip.Zone() != zone {
+			return to, endpoint.Errorf(syscall.EINVAL,
+				"%v is not on the link of %v; listen on a link-local address with the same zone", ip, local)
+		}
+	}
+	ip = ip.WithZone(zone)
+	if err := checkAddr(ip); err != nil {
+		return to, err
+	}
+	if ip.Is4() != local.Is4() {
+		return to, endpoint.Errorf(syscall.EOPNOTSUPP,
+			"one of %v and %v is IPv4 and the other IPv6; listen on an address of the peer's family", local, ip)
+	}
+	if ip != local && !n.config.Peers.Allows(ip) {
+		return to, endpoint.Errorf(syscall.EACCES, "%v is not in the node's allow-list; add it to Config.Allow", ip)
+	}
+	return netip.AddrPortFrom(ip, to.Port()), nil
+}
+
+// flowTo returns the flow to a destination, which it opens if need be.
+func (p *Port) flowTo(to netip.AddrPort) (*path.Flow, error) {
+	if to == (netip.AddrPort{}) {
+		if to = *p.remote.Load(); !to.IsValid() {
+			return nil, endpoint.Errorf(syscall.ENOTCONN, "no destination; set Message.Addr, or Connect the socket")
+		}
+	}
+	if f := p.latest.Load(); f != nil && f.To == to {
+		return f, nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	f := p.flows[to]
+	if f == nil {
+		var err error
+		if f, err = p.openFlow(to); err != nil {
+			return nil, err
+		}
+	}
+	p.latest.Store(f)
+	return f, nil
+}
+
+// knownFlow is flowTo for the fast paths, which leave opening and errors to Send.
+func (p *Port) knownFlow(to netip.AddrPort) *path.Flow {
+	if to == (netip.AddrPort{}) {
+		to = *p.remote.Load()
+	}
+	f := p.latest.Load()
+	if f == nil || f.To != to {
+		p.mu.Lock()
+		f = p.flows[to]
+		p.latest.Store(f)
+		p.mu.Unlock()
+	}
+	if p.writeDeadline.Passed() {
+		return nil
+	}
+	return f
+}
+
+func (p *Port) openFlow(to netip.AddrPort) (*path.Flow, error) {
+	n := p.node
+	to, err := n.destination(to)
+	switch {
+	case p.closed():
+		return nil, net.ErrClosed
+	case err != nil || p.flows[to] != nil:
+		return p.flows[to], err
+	}
+	f := path.NewFlow(&p.account, p.number, to, p.tos)
+	if to.Addr() == n.config.Addr {
+		if p.loopback == nil {
+			p.loopback = path.NewLoopback(&n.env)
+		}
+		p.loopback.Add(f)
+		n.clock.keepRunning()
+	} else {
+		presence, err := n.peers.AddFlow(f)
+		if err != nil {
+			return nil, err
+		}
+		p.inbox.Monitor.Add(presence)
+	}
+	if to.Port() == wire.PingPort {
+		p.inbox.ExpectPongs()
+	}
+	if p.flows == nil {
+		p.flows = map[netip.AddrPort]*path.Flow{}
+	}
+	p.flows[to] = f
+	return f, nil
+}
+
+// tick reports whether the port has flows.
+func (p *Port) tick() bool {
+	p.inbox.Tick()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for to, f := range p.flows {
+		if f.Tick() {
+			delete(p.flows, to)
+			p.latest.Store(nil)
+			p.unflushed.Store(nil)
+		}
+	}
+	if p.loopback != nil {
+		p.loopback.Tick()
+	}
+	return len(p.flows) > 0
+}

@@ -1,0 +1,102 @@
+package engine_test
+
+import (
+	"context"
+	"net/netip"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/rds/tcp"
+	"github.com/gords/gords/test/enginetest"
+	"github.com/gords/gords/test/testnet"
+)
+
+// undialling is a transport whose dials a firewall rejects.
+type undialling struct{ transport.Transport }
+
+func (undialling) Dial(context.Context, netip.Addr, uint8) (transport.Link, error) {
+	return nil, syscall.EHOSTUNREACH
+}
+
+// translating is a handler that sees all links come from one address.
+type translating struct {
+	transport.Handler
+	public netip.Addr
+}
+
+func (h translating) Accept(link transport.Link) { h.Handler.Accept(renamedLink{link, h.public}) }
+
+// startUndialling starts a node that cannot dial, and takes all its peers for public.
+func startUndialling(t *testing.T, config enginetest.Config, public netip.Addr) *socket {
+	config.TCP = func(h transport.Handler) (transport.Transport, error) {
+		inner, err := tcp.Listen(tcp.Config{Addr: config.Addr}, translating{h, public})
+		return undialling{inner}, err
+	}
+	return startSocket(t, config)
+}
+
+func TestANodeThatCannotBeDialledReachesALowerOne(t *testing.T) {
+	t.Parallel()
+	addrs := testnet.Addrs(t, 2)
+	server, client := startUndialling(t, enginetest.Config{Addr: addrs[0]}, addrs[1]), startSocket(t, enginetest.Config{Addr: addrs[1]})
+	greet(client, server)
+	must(t, server.host.Reset(client.host.addr, 0))
+	greet(server, client) // the client restores the link by itself
+}
+
+func TestASecondNodeBehindOneAddressIsRefused(t *testing.T) {
+	t.Parallel()
+	for _, private := range []string{"differ", "are the same"} {
+		t.Run("their own addresses "+private, func(t *testing.T) {
+			t.Parallel()
+			addrs := testnet.Addrs(t, 4)
+			public, own := netip.AddrPortFrom(addrs[2], 4000), addrs[1]
+			if private == "are the same" {
+				own = addrs[0]
+			}
+			server, first := startUndialling(t, enginetest.Config{Addr: addrs[3]}, public.Addr()), startSocket(t, enginetest.Config{Addr: addrs[0]})
+			second := startSocket(t, enginetest.Config{Addr: own, TCP: func(h transport.Handler) (transport.Transport, error) {
+				return tcp.Listen(tcp.Config{Addr: addrs[1]}, h)
+			}})
+			first.send(server.Addr(), []byte("first"))
+			server.expect(public, []byte("first"))
+			second.set(endpoint.Linger, 0)
+			second.send(server.Addr(), []byte("second"))
+			testnet.WaitFor(t, "the second node to learn why", func() bool {
+				return strings.Contains(second.host.connection(server.host.addr).ConnectError, "NAT")
+			})
+			server.send(public, []byte("reply"))
+			first.expect(server.Addr(), []byte("reply"))
+			second.expectNothing()
+			server.expectNothing()
+			if refusals := server.host.State(false).Refusals; len(refusals) != 1 || !strings.Contains(refusals[0].Reason, "NAT") {
+				t.Errorf("the server's refusals are %+v", refusals)
+			}
+		})
+	}
+}
+
+func TestTheNextNodeBehindAnAddressGetsNothingOfTheLastOnes(t *testing.T) {
+	t.Parallel()
+	addrs := testnet.Addrs(t, 4)
+	public := netip.AddrPortFrom(addrs[2], 4000)
+	server := startUndialling(t, enginetest.Config{Addr: addrs[3], PeerTimeout: time.Hour}, public.Addr())
+	first, second := startSocket(t, enginetest.Config{Addr: addrs[0]}), startSocket(t, enginetest.Config{Addr: addrs[1]})
+	first.send(server.Addr(), nil)
+	server.expect(public, nil)
+	first.host.stop()
+	testnet.WaitFor(t, "the link to end", func() bool { return server.host.connection(public.Addr()).PeerDown })
+	server.send(public, []byte("for the first"))
+	second.send(server.Addr(), nil)
+	server.host.awaitCounter("conn_drop_shared_address", 1)
+	for range 11 {
+		server.host.Tick()
+	}
+	server.expect(public, nil)
+	server.flush(endpoint.Failure{To: public, Status: endpoint.PeerRestarted, Count: 1})
+	second.expectNothing()
+}

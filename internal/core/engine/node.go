@@ -1,0 +1,168 @@
+// Package engine is the RDS stack of one address. It puts the parts below it
+// together: a [Node] has the tables of sockets and peers, and a [Port] turns a
+// program's calls into those of its account, its inbox and its flows.
+// docs/architecture.md has the parts, and the order of their locks.
+package engine
+
+import (
+	"context"
+	"maps"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/peer"
+	"github.com/gords/gords/internal/core/shard"
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/lease"
+	"github.com/gords/gords/mr"
+)
+
+const (
+	firstPort = 2
+	// Free ports are picked from firstEphemeral up to those of confirmation pings.
+	firstEphemeral = 32768
+)
+
+// Node is the stack of one address. It is safe for concurrent use.
+type Node struct {
+	config   Config
+	env      path.Env
+	counters stats.Counters
+	inboxes  inbox.Table
+	shards   *shard.Group
+	peers    *peer.Table
+	clock    clock
+	tasks    tasks
+
+	// mu guards the table of ports. No datagram takes it.
+	mu      sync.Mutex
+	closing bool
+	random  *rand.Rand
+	ports   map[uint16]*Port
+}
+
+// New returns a node that has no contact with peers until Start.
+func New(config Config, platform Platform) (*Node, error) {
+	if err := checkAddr(config.Addr); err != nil {
+		return nil, err
+	}
+	config.setDefaults()
+	shards, err := shard.NewGroup(shard.Config{Spin: config.Spin, BusyPoll: config.BusyPoll, NewPoller: platform.NewPoller})
+	if err != nil {
+		return nil, err
+	}
+	n := &Node{config: config, shards: shards, random: rand.New(rand.NewPCG(platform.Seed, 1)), ports: map[uint16]*Port{}}
+	n.env = path.Env{
+		Addr: config.Addr, Offer: platform.Offer, PeerTimeout: config.PeerTimeout, BurstGap: config.BurstGap,
+		Inboxes: &n.inboxes, Regions: lease.NewRegions(config.Regions), Counters: &n.counters,
+		Log: &stats.Log{Logger: config.Logger.With(zap.Stringer("node", config.Addr)), Counters: &n.counters},
+		Now: shards.Now, Go: n.tasks.run, NewTask: func(w shard.Worker) path.Task { return shards.NewTask(w) },
+	}
+	n.inboxes.Changed = shards.NewTask(shard.Job(n.env.MapChanged)).Schedule
+	n.peers = peer.NewTable(config.Peers, &n.env, platform.Seed, n.clock.keepRunning)
+	n.clock.init(n.env.TickPeriod(), n.tick)
+	return n, nil
+}
+
+// Start opens the node to peers. It is called once, before Close.
+func (n *Node) Start() error { return n.peers.Start() }
+
+// Regions returns the node's regions, for snapshots.
+func (n *Node) Regions() *mr.Table { return n.env.Regions.Table }
+
+// Reset drops the links to peer for one type of service.
+func (n *Node) Reset(peer netip.Addr, tos uint8) error { return n.peers.Reset(peer, tos) }
+
+// Bind opens a port. Zero picks a free one.
+func (n *Node) Bind(number uint16) (*Port, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch {
+	case n.closing:
+		return nil, net.ErrClosed
+	case number == wire.ProbePort:
+		return nil, endpoint.Errorf(syscall.EINVAL, "port 1 belongs to the protocol; choose one from 2 up, or 0 for a free one")
+	case number == 0:
+		if number = n.freePort(); number == 0 {
+			return nil, endpoint.Errorf(syscall.EADDRINUSE, "all ports are bound; close some sockets")
+		}
+	case n.ports[number] != nil:
+		return nil, endpoint.Errorf(syscall.EADDRINUSE,
+			"port %d is bound by a socket of process %d; choose another, or 0 for a free one", number, n.ports[number].pid.Load())
+	}
+	p := newPort(n, number)
+	n.ports[number] = p
+	n.inboxes.Set(number, p.inbox)
+	return p, nil
+}
+
+func (n *Node) freePort() uint16 {
+	const span = path.FirstReplyPort - firstPort
+	start := firstEphemeral - firstPort + n.random.IntN(path.FirstReplyPort-firstEphemeral)
+	for i := range span {
+		if number := uint16(firstPort + (start+i)%span); n.ports[number] == nil {
+			return number
+		}
+	}
+	return 0
+}
+
+func (n *Node) unbind(number uint16) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	delete(n.ports, number)
+	n.inboxes.Set(number, nil)
+}
+
+// allPorts returns them in order.
+func (n *Node) allPorts() []*Port {
+	n.mu.Lock()
+	ports := slices.Collect(maps.Values(n.ports))
+	n.mu.Unlock()
+	slices.SortFunc(ports, func(a, b *Port) int { return int(a.number) - int(b.number) })
+	return ports
+}
+
+// tick reports whether there is anything for the next one to look after.
+func (n *Node) tick() (busy bool) {
+	n.env.Ticks.Add(1)
+	for _, p := range n.allPorts() {
+		busy = p.tick() || busy
+	}
+	n.counters.Add(stats.ShardStarted, n.shards.Balance(n.env.TickPeriod()))
+	return n.peers.Tick() || busy
+}
+
+// ClosePorts closes all ports, which linger together, and returns their failures.
+func (n *Node) ClosePorts() (failures []endpoint.Failure) {
+	for _, p := range slices.DeleteFunc(n.allPorts(), func(p *Port) bool { return !p.beginClose() }) {
+		failures = append(failures, p.finishClose(context.Background())...)
+	}
+	return failures
+}
+
+// Close stops the node without lingering, and returns when all its goroutines
+// and descriptors are gone. It is called once.
+func (n *Node) Close() {
+	n.mu.Lock()
+	n.closing = true
+	n.mu.Unlock()
+	for _, p := range n.allPorts() {
+		p.beginClose()
+		p.release()
+	}
+	n.clock.stop()
+	n.peers.Close()
+	n.tasks.wait()
+	n.shards.Close()
+}

@@ -1,0 +1,196 @@
+package engine
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/deadline"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/shard"
+)
+
+const (
+	defaultReadBuffer = 4 << 20
+	// One destination gets half of this, which must cover the 4 MiB that TCP has in
+	// flight and what has arrived but is not yet acknowledged.
+	defaultWriteBuffer = 12 << 20
+	defaultLinger      = 3 * time.Second
+	maxBuffer          = 1 << 30
+)
+
+// Port is a bound RDS port.
+type Port struct {
+	node    *Node
+	number  uint16
+	pid     atomic.Int64
+	account account.Account
+	inbox   *inbox.Inbox
+	// retry, if the owner is in another process, stands in for waiting. It is set
+	// before the first call.
+	retry func()
+
+	readDeadline, writeDeadline deadline.Deadline
+	monitor                     atomic.Bool
+	remote                      atomic.Pointer[netip.AddrPort] // never nil
+	// latest is the flow that was last looked up, and unflushed the one that a
+	// flush last found busy.
+	latest, unflushed atomic.Pointer[path.Flow]
+
+	// lending is held to read around calls on the port's regions, and to write
+	// while it ends them all. It may be held while a device works.
+	lending    sync.RWMutex
+	hasRegions atomic.Bool
+	release    func()
+
+	// mu guards the fields below, and comes before the locks of peers and paths.
+	mu        sync.Mutex
+	flows     map[netip.AddrPort]*path.Flow // nil until the first send
+	loopback  *path.Path
+	tos       uint8
+	linger    time.Duration
+	lingerEnd time.Time
+}
+
+var _ endpoint.Port = (*Port)(nil)
+
+func newPort(n *Node, number uint16) *Port {
+	p := &Port{node: n, number: number, linger: defaultLinger, inbox: inbox.New(number, defaultReadBuffer, &n.inboxes, &n.counters)}
+	p.account.Counters, p.inbox.Monitor.Account = &n.counters, &p.account
+	p.account.Limit.Store(defaultWriteBuffer)
+	p.pid.Store(int64(os.Getpid()))
+	p.remote.Store(new(netip.AddrPort))
+	p.readDeadline.Wake, p.writeDeadline.Wake = p.wakeCalls, p.wakeCalls
+	p.release = sync.OnceFunc(p.giveUpAll)
+	return p
+}
+
+// Addr implements [endpoint.Port].
+func (p *Port) Addr() netip.AddrPort { return netip.AddrPortFrom(p.node.config.Addr, p.number) }
+
+// SetPID records which process owns the port, if it is not this one.
+func (p *Port) SetPID(pid int) { p.pid.Store(int64(pid)) }
+
+// closed means that calls fail and nothing more is received. The number stays
+// bound until the port has lingered.
+func (p *Port) closed() bool { return p.account.Closed.Load() }
+
+// locked runs f with the lock, unless the port is closed.
+func (p *Port) locked(f func() error) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed() {
+		return net.ErrClosed
+	}
+	return f()
+}
+
+// shard returns the one whose links the port's calls are likeliest to wait for.
+func (p *Port) shard() *shard.Shard {
+	if t := p.inbox.Partner.Load(); t != nil {
+		return t.Shard()
+	}
+	return p.node.shards.First()
+}
+
+func wouldWait(err error) bool {
+	//nolint:errorlint // they come bare
+	return err == error(endpoint.ErrEmpty) || err == error(endpoint.ErrFull) || err == error(endpoint.ErrCongested)
+}
+
+// await is how every call waits: it repeats try while that would have to, each
+// time that q is woken. With DontWait it does the work that is due, and tries once more.
+func (p *Port) await(ctx context.Context, d *deadline.Deadline, q *shard.WaitQueue, flags endpoint.Flags, try func(again bool) error) error {
+	for again := false; ; again = true {
+		version := q.Version()
+		if err := d.Err(ctx, p.closed()); err != nil {
+			return err
+		}
+		switch err := try(again); {
+		case !wouldWait(err) || again && flags&endpoint.DontWait != 0:
+			return err
+		case flags&endpoint.DontWait != 0:
+			p.shard().Poll(q, version)
+		case p.retry != nil:
+			q.Notify(version, p.retry)
+			return err
+		default:
+			q.Wait(ctx, version, p.shard())
+		}
+	}
+}
+
+func (p *Port) wakeCalls() {
+	p.inbox.Readers.WakeAll()
+	p.account.Writers.WakeAll()
+	p.account.Notified.WakeAll()
+}
+
+// Connect implements [endpoint.Port].
+func (p *Port) Connect(peer netip.AddrPort) error {
+	return p.locked(func() (err error) {
+		if peer != (netip.AddrPort{}) {
+			if peer, err = p.node.destination(peer); err != nil {
+				return err
+			}
+		}
+		p.remote.Store(&peer)
+		p.inbox.Connect(peer)
+		return nil
+	})
+}
+
+// Set implements [endpoint.Port].
+func (p *Port) Set(option endpoint.Option, value int64) error {
+	return p.locked(func() error { return p.set(option, value) })
+}
+
+func (p *Port) set(option endpoint.Option, value int64) error {
+	if (option == endpoint.ReadBuffer || option == endpoint.WriteBuffer) && (value < 1 || value > maxBuffer) {
+		return endpoint.Errorf(syscall.EINVAL, "a buffer of %d bytes is out of range; choose from 1 byte to 1 GiB", value)
+	}
+	switch option {
+	case endpoint.ReadBuffer:
+		p.inbox.SetLimit(int(value))
+	case endpoint.WriteBuffer:
+		p.account.Limit.Store(value)
+		p.account.Writers.WakeAll()
+	case endpoint.Linger:
+		if value < 0 {
+			return endpoint.Errorf(syscall.EINVAL, "linger time is negative; give 0 not to linger")
+		}
+		p.linger = time.Duration(value)
+	case endpoint.TOS:
+		if p.flows != nil && uint8(value) != p.tos {
+			return endpoint.Errorf(syscall.EINVAL, "the socket has sent with TOS %d; set it before the first send", p.tos)
+		}
+		p.tos = uint8(value)
+	case endpoint.Timestamps:
+		p.inbox.SetTimestamps(value != 0)
+	case endpoint.CongestionMonitor:
+		p.monitor.Store(value != 0)
+	case endpoint.PeerMonitor:
+		p.inbox.Monitor.Set(value != 0)
+	default:
+		return endpoint.Errorf(syscall.ENOPROTOOPT, "option %d is unknown; the node may be of an older release", option)
+	}
+	return nil
+}
+
+// SetReadDeadline implements [endpoint.Port].
+func (p *Port) SetReadDeadline(t time.Time) error {
+	return p.locked(func() error { p.readDeadline.Set(t); return nil })
+}
+
+// SetWriteDeadline implements [endpoint.Port].
+func (p *Port) SetWriteDeadline(t time.Time) error {
+	return p.locked(func() error { p.writeDeadline.Set(t); return nil })
+}

@@ -1,0 +1,152 @@
+package engine
+
+import (
+	"context"
+	"net/netip"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/pace"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/sendq"
+	"github.com/gords/gords/internal/core/wire"
+)
+
+// Mailbox is the way to a port's owner in another process. Its methods are called
+// under locks, and never block.
+type Mailbox interface {
+	inbox.Mailbox
+	// Revoke tells the owner to stop using the credit that it has, and Retry that a
+	// call which had to wait may succeed now. Any goroutine may call them at any time.
+	Revoke()
+	Retry()
+}
+
+// Proxy acts for a port's owner in another process, from one goroutine. No call
+// on it or on its port waits, but for Idle and Close: where one would, it fails
+// with ErrFull, ErrCongested or ErrEmpty, and [Mailbox.Retry] follows.
+type Proxy struct {
+	Port    *Port
+	mailbox Mailbox
+	// credit is what the owner may still send without asking.
+	credit int
+	pace   pace.Pace
+}
+
+// Proxy diverts what the port receives to m. It comes before any other call.
+func (p *Port) Proxy(m Mailbox) *Proxy {
+	p.retry, p.account.RevokeCredit = m.Retry, m.Revoke
+	p.inbox.Forward(m)
+	return &Proxy{Port: p, mailbox: m, pace: pace.New(p.node.config.Spin, p.node.config.BusyPoll)}
+}
+
+// Admit judges a plain datagram as a send would. It returns how many bytes, that
+// one's included, may go to the destination through SendOnCredit.
+func (x *Proxy) Admit(to netip.AddrPort, size int, flags endpoint.Flags) (credit int, err error) {
+	_, err = x.Port.admit(context.Background(), &endpoint.Outgoing{To: to, Flags: flags}, size, func(f *path.Flow, mode path.Mode) (err error) {
+		if credit, err = f.Credit(size, mode); err == nil {
+			x.credit = credit
+		}
+		return err
+	})
+	return credit, err
+}
+
+// Bypass is [inbox.Inbox.Bypass] for a port of this node that Admit has just let the
+// owner send to. It also requires that nothing for that port is still queued here.
+func (x *Proxy) Bypass(to netip.AddrPort) (readBuffer int, now bool) {
+	p := x.Port
+	f, in := p.knownFlow(to), p.node.env.Inboxes.At(to.Port())
+	if f == nil || in == nil {
+		return 0, false
+	}
+	drained := f.Flushed(p.account.Epoch.Load() + 1)
+	readBuffer, now = in.Bypass(p.Addr())
+	return readBuffer, now && drained
+}
+
+// SendOnCredit queues datagrams of one segment, which their owner takes to be
+// sent, even if their destination has become congested since. One that has no
+// credit and cannot be queued fails as undelivered.
+func (x *Proxy) SendOnCredit(batch []endpoint.Outgoing) {
+	var held heldFlows
+	for len(batch) > 0 {
+		queued := x.sendRun(batch, &held)
+		if queued == 0 {
+			queued = 1
+			x.sendOne(&batch[0], &held)
+		}
+		batch = batch[queued:]
+	}
+	held.push()
+}
+
+func cost(m *endpoint.Outgoing) int { return wire.HeaderLen + len(m.Data) }
+
+// sendRun queues the first datagrams of batch that can form a run.
+func (x *Proxy) sendRun(batch []endpoint.Outgoing, held *heldFlows) (queued int) {
+	to := batch[0].To
+	if f := x.Port.knownFlow(to); f != nil {
+		f.SendRun(len(batch[0].Data), path.Mode{Prepaid: true, Held: true}, func(run *Run) {
+			for ; queued < len(batch) && batch[queued].To == to && x.credit >= cost(&batch[queued]) && run.Add(batch[queued].Data); queued++ {
+				x.credit -= cost(&batch[queued])
+			}
+		})
+		held.add(f)
+	}
+	return queued
+}
+
+func (x *Proxy) sendOne(m *endpoint.Outgoing, held *heldFlows) {
+	prepaid := x.credit >= cost(m)
+	if prepaid {
+		x.credit -= cost(m)
+	}
+	f, err := x.Port.admit(context.Background(), m, len(m.Data), func(f *path.Flow, _ path.Mode) error {
+		return f.Send(m, sendq.Ticket{}, path.Mode{Prepaid: prepaid, Held: prepaid})
+	})
+	if err != nil {
+		x.Port.account.Fail(m.To, endpoint.Undelivered, 1)
+	} else {
+		held.add(f)
+	}
+}
+
+// StartAtomic queues an operation, which ends in a notification with the token.
+// Withdrawing it after that does nothing.
+func (x *Proxy) StartAtomic(a endpoint.Atomic, token uint64) (withdraw func(), err error) {
+	result := new(sendq.Result)
+	f, err := x.Port.startAtomic(context.Background(), &endpoint.Outgoing{To: a.To, Flags: endpoint.Notify, Token: token}, a, result)
+	return func() { f.Withdraw(endpoint.Canceled, result) }, err
+}
+
+// Set is [Port.Set], and tells the owner what follows from it.
+func (x *Proxy) Set(option endpoint.Option, value int64) error {
+	x.mailbox.Revoke()
+	return x.Port.Set(option, value)
+}
+
+// StartFlush returns the epoch to ask Flushed about.
+func (x *Proxy) StartFlush() (epoch uint32) { return x.Port.startFlush() }
+
+// Flushed ends a flush as [Port.Flush] does, or fails with ErrFull.
+func (x *Proxy) Flushed(epoch uint32) ([]endpoint.Failure, error) {
+	return x.Port.awaitFlush(context.Background(), epoch)
+}
+
+// NextNotification takes a notification, or fails with ErrEmpty.
+func (x *Proxy) NextNotification() (endpoint.Notification, error) {
+	return x.Port.RecvNotification(context.Background(), 0)
+}
+
+// Refill finds out what the owner has read, and hands it more.
+func (x *Proxy) Refill() { x.Port.inbox.Refill() }
+
+// Idle is [shard.Shard.Idle].
+func (x *Proxy) Idle(hasWork func() bool, sleep func()) {
+	x.Port.shard().Idle(&x.pace, x.Port.inbox.Forwarded, hasWork, sleep)
+}
+
+// Close is [Port.Close], and stops lingering when ctx ends. The mailbox is not
+// used afterwards.
+func (x *Proxy) Close(ctx context.Context) ([]endpoint.Failure, error) { return x.Port.close(ctx) }

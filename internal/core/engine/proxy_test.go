@@ -1,0 +1,82 @@
+package engine_test
+
+import (
+	"context"
+	"encoding/binary"
+	"net/netip"
+	"testing"
+
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/mr"
+	"github.com/gords/gords/rds/tcp"
+	"github.com/gords/gords/test/enginetest"
+	"github.com/gords/gords/test/testnet"
+)
+
+// deafOwner never notices that its credit is revoked.
+type deafOwner struct{}
+
+func (deafOwner) Put(netip.AddrPort, mr.Cookie, int64, []byte) bool { return false }
+func (deafOwner) Collect() (datagrams, bytes int)                   { return 0, 0 }
+func (deafOwner) Bypassed() int                                     { return 0 }
+func (deafOwner) Deliver(int, bool)                                 {}
+func (deafOwner) Revoke()                                           {}
+func (deafOwner) Retry()                                            {}
+
+func TestDatagramsSentOnCreditStayBehindDeferredOnes(t *testing.T) {
+	sendOnCredit(t, &enginetest.FirstRelease, "send_deferred")
+}
+
+func TestDatagramsSentOnCreditWaitForGrants(t *testing.T) {
+	sendOnCredit(t, nil, "send_grant_requested")
+}
+
+// sendOnCredit starts to read once the sender has moved the given counter.
+func sendOnCredit(t *testing.T, offer *ext.Offer, counter string) {
+	check := func(err error) {
+		if t.Helper(); err != nil {
+			t.Fatal(err)
+		}
+	}
+	var nodes [2]*engine.Node
+	var ports [2]*engine.Port
+	for i, ip := range testnet.Addrs(t, 2) {
+		node, err := enginetest.New(enginetest.Config{Addr: ip, Offer: offer, TCP: func(h transport.Handler) (transport.Transport, error) {
+			return tcp.Listen(tcp.Config{Addr: ip}, h)
+		}})
+		check(err)
+		defer node.Close()
+		check(node.Start())
+		nodes[i] = node
+		ports[i], err = node.Bind(0)
+		check(err)
+	}
+	sender, receiver := ports[0].Proxy(deafOwner{}), ports[1]
+	check(sender.Set(endpoint.WriteBuffer, 1<<30))
+	check(receiver.Set(endpoint.ReadBuffer, 1))
+	_, err := sender.Admit(receiver.Addr(), 0, 0)
+	check(err)
+
+	// Each datagram that is read is replaced at once, with more under way than the port can hold.
+	const window, total = 50, 400
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
+	defer cancel()
+	m := endpoint.Outgoing{Payload: endpoint.Payload{Data: make([]byte, 100_000)}, To: receiver.Addr()}
+	buf, sent := make([]byte, 8), uint64(0)
+	for want := range uint64(total) {
+		for ; sent < min(want+window, total); sent++ {
+			binary.BigEndian.PutUint64(m.Data, sent)
+			sender.SendOnCredit([]endpoint.Outgoing{m})
+		}
+		if want == 0 {
+			testnet.WaitFor(t, counter, func() bool { return nodes[0].State(false).Counters[counter] > 0 })
+		}
+		_, err := receiver.Recv(ctx, endpoint.Payload{Data: buf}, 0)
+		if check(err); binary.BigEndian.Uint64(buf) != want {
+			t.Fatalf("got datagram %d, want %d", binary.BigEndian.Uint64(buf), want)
+		}
+	}
+}

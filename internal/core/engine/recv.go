@@ -1,0 +1,68 @@
+package engine
+
+import (
+	"context"
+	"net/netip"
+	"syscall"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/inbox"
+)
+
+// Arrived is the plain datagrams from one source at the front of a port's queue.
+type Arrived = inbox.Arrived
+
+// RecvPlain implements [endpoint.Port].
+func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
+	if p.readDeadline.Passed() {
+		return from, -1
+	}
+	p.node.shards.Receiving()
+	return p.inbox.TakePlain(buf)
+}
+
+// RecvRuns is [inbox.Inbox.TakeRuns].
+func (p *Port) RecvRuns(take func(*Arrived)) bool { return p.inbox.TakeRuns(take) }
+
+// Recv implements [endpoint.Port].
+func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (r endpoint.Receipt, err error) {
+	if flags&^(endpoint.DontWait|endpoint.Peek) != 0 {
+		return r, endpoint.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait and Peek")
+	}
+	p.node.shards.Receiving()
+	in, taken, posted := p.inbox, false, false
+	unpost := func() bool {
+		taken, posted = taken || posted && in.Unpost(&r), false
+		return taken
+	}
+	err = p.await(ctx, &p.readDeadline, &in.Readers, flags, func(bool) error {
+		if !unpost() {
+			taken, posted = in.Take(&into, flags&endpoint.Peek != 0, flags == 0, &r)
+		}
+		if !taken {
+			return endpoint.ErrEmpty
+		}
+		return nil
+	})
+	if unpost() {
+		return r, nil
+	}
+	in.PassOn()
+	return endpoint.Receipt{}, err
+}
+
+// RecvBatch implements [endpoint.Port].
+func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags endpoint.Flags) (filled int, err error) {
+	if len(batch) == 0 {
+		return 0, nil
+	}
+	if batch[0].Receipt, err = p.Recv(ctx, batch[0].Payload, flags); err != nil {
+		return 0, err
+	}
+	for filled = 1; filled < len(batch) && flags&endpoint.Peek == 0; filled++ {
+		if taken, _ := p.inbox.Take(&batch[filled].Payload, false, false, &batch[filled].Receipt); !taken {
+			break
+		}
+	}
+	return filled, nil
+}

@@ -1,0 +1,81 @@
+package engine
+
+import (
+	"net"
+	"syscall"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/mr"
+)
+
+const maxSegments = 1024
+
+// Register implements [endpoint.Port].
+func (p *Port) Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, error) {
+	p.lending.RLock()
+	defer p.lending.RUnlock()
+	if p.closed() {
+		return 0, net.ErrClosed
+	}
+	p.hasRegions.Store(true)
+	return p.node.Regions().Register(p.number, buf, access, useOnce)
+}
+
+// Unregister implements [endpoint.Port]. It ends the region even while the port lingers.
+func (p *Port) Unregister(cookie mr.Cookie) (err error) {
+	p.lending.RLock()
+	defer p.lending.RUnlock()
+	if p.hasRegions.Load() || !p.closed() { // or the number may be another port's
+		err = p.node.env.Regions.Free(p.number, cookie, p.closed())
+	}
+	if p.closed() {
+		return net.ErrClosed
+	} else if err != nil {
+		p.node.counters.Inc(stats.MRFreeUnknown)
+	}
+	return err
+}
+
+// FlushRegions implements [endpoint.Port].
+func (p *Port) FlushRegions() error {
+	if p.closed() {
+		return net.ErrClosed
+	}
+	p.node.Regions().Flush()
+	return nil
+}
+
+func (p *Port) endRegions() {
+	p.lending.Lock()
+	defer p.lending.Unlock()
+	if p.hasRegions.Swap(false) {
+		p.node.env.Regions.FreeAll(p.number)
+	}
+}
+
+func (p *Port) checkRDMA(m *endpoint.Outgoing, payload int) error {
+	if m.Cookie != 0 && !p.node.Regions().Owns(p.number, m.Cookie) {
+		return endpoint.Errorf(syscall.EINVAL,
+			"cookie %#x is not a live one of this socket; clear Message.Cookie, or pass another's in the payload", uint64(m.Cookie))
+	}
+	t := m.Transfer
+	if t == nil {
+		return nil
+	}
+	switch size := (&endpoint.Payload{More: t.Local}).Len(); {
+	case t.Op != mr.RemoteRead && t.Op != mr.RemoteWrite:
+		return endpoint.Errorf(syscall.EINVAL, "the RDMA operation is of no kind; set Op to RemoteRead or RemoteWrite")
+	case m.Cookie != 0:
+		return endpoint.Errorf(syscall.EINVAL, "a message has both a cookie and an RDMA operation; send them in two")
+	case size == 0:
+		return endpoint.Errorf(syscall.EINVAL, "the RDMA operation has no local memory; fill in Local")
+	case size > wire.MaxTransfer || len(t.Local) > maxSegments:
+		return endpoint.Errorf(syscall.EMSGSIZE, "an RDMA operation of %d bytes in %d segments is over the limit of %d in %d; split it",
+			size, len(t.Local), wire.MaxTransfer, maxSegments)
+	case t.Silent && payload > 0:
+		return endpoint.Errorf(syscall.EINVAL, "a silent RDMA operation sends no datagram; leave out the payload, or Silent")
+	}
+	return nil
+}

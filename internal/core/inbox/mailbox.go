@@ -1,0 +1,110 @@
+package inbox
+
+import (
+	"net/netip"
+	"sync/atomic"
+
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/mr"
+)
+
+// Mailbox is the way to an owner in another process. Its methods are called with
+// the inbox's lock, and never block.
+type Mailbox interface {
+	// Put adds a datagram, and reports whether there was room.
+	Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data []byte) bool
+	// Collect returns what the owner has read since it was last asked, in bytes
+	// as the read buffer counts them.
+	Collect() (datagrams, bytes int)
+	// Bypassed returns how many bytes wait for the owner that came by another way.
+	Bypassed() int
+	// Deliver shows the owner what was put. Unless bytes is zero, it asks for
+	// [Inbox.Refill] at the latest when the owner has read that many beyond those
+	// collected. With backlog, there are datagrams that Put had no room for.
+	Deliver(bytes int, backlog bool)
+}
+
+// forwarding is the state of an inbox that has a mailbox.
+type forwarding struct {
+	mailbox Mailbox
+	// held counts the datagrams in it, and heldBytes their part of Inbox.unread.
+	held, heldBytes int
+	bypassed        int // the mailbox's last figure, which is part of Inbox.unread too
+	forwarded       atomic.Uint32
+}
+
+// Forward diverts all datagrams to m.
+func (in *Inbox) Forward(m Mailbox) { in.change(func() { in.mailbox = m }) }
+
+// Refill finds out what the owner has read, and hands it more.
+func (in *Inbox) Refill() { in.change(func() {}) }
+
+// Forwarded changes when a datagram has gone to the mailbox.
+func (in *Inbox) Forwarded() uint32 { return in.forwarded.Load() }
+
+// Bypass says whether a socket may hand datagrams to the owner by another way: never
+// if the limit is 0, and now if all that is queued has gone to the mailbox and no
+// sender is held back.
+func (in *Inbox) Bypass(from netip.AddrPort) (limit int, now bool) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.closed || in.timestamps || in.only.IsValid() && in.only != from {
+		return 0, false
+	}
+	return in.limit, in.arrivals.Len() == 0 && in.requests.Len() == 0 && !in.Congested()
+}
+
+func (in *Inbox) forward() {
+	if in.mailbox == nil {
+		return
+	}
+	before := in.held
+	a := in.head()
+	for ; a != nil && in.mailbox.Put(netip.AddrPortFrom(a.from.Addr, a.port), a.cookie, a.arrived, a.Bytes()); a = in.head() {
+		in.held, in.heldBytes = in.held+1, in.heldBytes+overhead+a.Len()
+		if !a.advance() {
+			a.Block.Release()
+			in.arrivals.Pop()
+		}
+	}
+	if in.held != before {
+		in.forwarded.Add(1)
+	}
+	enough := 0
+	if in.Congested() {
+		enough = in.unread - (in.limit-1)/2
+	} else if a != nil || in.requests.Len() > 0 {
+		enough = in.heldBytes
+	}
+	in.mailbox.Deliver(enough, a != nil)
+}
+
+// collect takes what the owner has read off the queue's size. It is put off until
+// the figure matters, because asking costs a cache miss.
+func (in *Inbox) collect() {
+	if in.mailbox == nil {
+		return
+	}
+	in.setBypassed(in.mailbox.Bypassed())
+	datagrams, bytes := in.mailbox.Collect()
+	in.reading = in.reading || datagrams > 0
+	in.tally.delivered += datagrams
+	in.tally.copied += in.uncount(datagrams, bytes)
+}
+
+func (in *Inbox) setBypassed(bytes int) { in.unread, in.bypassed = in.unread+bytes-in.bypassed, bytes }
+
+func (in *Inbox) uncount(datagrams, bytes int) (payload int) {
+	in.held, in.heldBytes, in.unread = in.held-datagrams, in.heldBytes-bytes, in.unread-bytes
+	payload = max(bytes-datagrams*overhead, 0)
+	in.tally.freed += payload
+	return payload
+}
+
+func (in *Inbox) stopForwarding() {
+	in.collect()
+	in.counters.Add(stats.RecvDropUnread, in.held)
+	in.uncount(in.held, in.heldBytes)
+	in.setBypassed(0)
+	in.mailbox = nil
+}

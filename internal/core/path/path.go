@@ -1,0 +1,307 @@
+// Package path is one sequence space to a peer: the send queue, the receiver's
+// filter, and the link that carries them at the moment.
+//
+// A datagram goes out through [Flow.Send] (send.go), the queue, and [Path.Write]
+// (write.go). It comes in through [Path.Read] (read.go) and receive.go to its inbox.
+//
+// Path.mu guards a path, its link and its flows. Exported methods take it, and
+// all others are called with it unless they say otherwise. It is not held during a
+// system call: Read and Write each lock, unlock, call the link under the lock of
+// its input or output, and lock again.
+package path
+
+import (
+	"encoding/binary"
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/cong"
+	"github.com/gords/gords/internal/core/dialect"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/presence"
+	"github.com/gords/gords/internal/core/sendq"
+	"github.com/gords/gords/internal/core/sequence"
+	"github.com/gords/gords/internal/core/shard"
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wire"
+)
+
+// Key tells the paths of a peer apart, except a kernel's two transports.
+type Key struct{ TOS, Index uint8 }
+
+// Peer is the owner of a path.
+type Peer interface {
+	// Changed says that the path's Status has. It is called under locks.
+	Changed()
+	Presence() *presence.Presence
+	Multipath() *Multipath
+}
+
+// Path is safe for concurrent use.
+type Path struct {
+	Key
+	env         *Env
+	peer        Peer // nil for a loopback
+	task        Task
+	source      inbox.Source
+	incarnation uint64
+	// wroteAt is when a sender last wrote for itself, and wroteAfter the task's Waits then.
+	wroteAt    atomic.Int64
+	wroteAfter atomic.Uint32
+	// reading lets one goroutine at a time into Read. It comes before mu.
+	reading sync.Mutex
+
+	mu   sync.Mutex
+	link *link
+	loop *loopback
+	// These are of the link, or of the last one.
+	dialect         dialect.Dialect
+	transport       int
+	peerIncarnation uint64
+
+	queue sendq.Queue
+	run   sendq.Run
+	// open is the flow whose run may go on growing until the lock is next taken for
+	// anything else, which a scheduled Write will do.
+	open      *Flow
+	scheduled bool // a Write is to come
+	piled     int  // bytes admitted since the last write
+	timerAt   time.Duration
+	stalled   cong.Waiters[*Flow] // those that wait for a port to clear
+	stalls    int
+	resumes   uint32
+	// waitingReported means that the peer has been told that something waits for a link.
+	waitingReported bool
+	wantedUntil     uint32 // the tick until which a sender needs one to have room
+	absence         Absence
+	gaveUpAt        time.Duration // when senders were last woken for that
+
+	rx       sequence.Receiver
+	deferred cong.Map // ports that take nothing from this path until it resumes
+	// spending lists the datagrams whose keys a device is invalidating, oldest first.
+	spending   []spending
+	deviceLags bool
+	generation uint32 // a kernel's, if it sends one
+	kernelMap  uint32 // the version of Multipath's that was last applied
+
+	history
+	// admitted has yet to be added to the node's counters, and admittedBytes only grows.
+	admitted, admittedPayload int
+	admittedBytes, idleBytes  uint64
+}
+
+// history is what the peer and operators are told of the past.
+type history struct {
+	connectedAt, droppedAt time.Time
+	dropReason             error
+	roundTrip              time.Duration
+	wasUseful              bool
+	drops, meetings        uint32
+	restarts, proofs       uint32
+}
+
+// New returns a path with no link.
+func New(env *Env, peer Peer, addr netip.Addr, key Key, incarnation uint64) *Path {
+	p := &Path{Key: key, env: env, peer: peer, incarnation: incarnation}
+	p.source = inbox.Source{Addr: addr, TOS: key.TOS, Presence: peer.Presence()}
+	p.task = env.NewTask(p)
+	p.source.Task, _ = p.task.(*shard.Task)
+	// A kernel never learns that we restarted. Starting from the clock keeps it from
+	// taking our datagrams for repeats of the last process's. Its further paths carry
+	// none, and stay below, in case it pairs one of them with the first.
+	var lastSeq uint64
+	if key.Index == 0 {
+		lastSeq = uint64(time.Now().UnixMicro())
+	}
+	p.queue.Init(lastSeq, env.Counters)
+	return p
+}
+
+// originShift is where an incarnation has a digest of the address that its node
+// believes it has, which tells nodes behind one NAT address apart.
+const originShift = 40
+
+// NewIncarnation returns one for the paths to a peer. It stands for their state: a
+// peer that sees a new one knows that we have lost all that it told us. Its first
+// byte is zero, so that a link never starts like a TLS handshake.
+func NewIncarnation(own netip.Addr, random *rand.Rand) uint64 {
+	var digest uint16
+	for b := own.AsSlice(); len(b) > 0; b = b[2:] {
+		digest ^= binary.BigEndian.Uint16(b)
+	}
+	return uint64(digest)<<originShift | (1 + random.Uint64N(1<<originShift-1))
+}
+
+// Hello returns our greeting for a link that we dial, and the version of its map.
+func (p *Path) Hello() ([]byte, uint64) { return p.appendMap(nil, true) }
+
+// appendMap adds this node's congestion map to b. The first on a link is also our
+// greeting. It needs no lock.
+func (p *Path) appendMap(b []byte, first bool) ([]byte, uint64) {
+	h := wire.Header{Len: cong.Size, Flags: wire.FlagMap}
+	if offer := p.env.Offer; first && offer.Version != 0 {
+		offer.TOS = p.TOS
+		h.Seq, h.SrcPort, h.Ext = p.incarnation, uint16(p.Index), offer.Encode()
+	}
+	p.count(stats.CongUpdateQueued)
+	return p.env.Inboxes.AppendMap(h.Append(b))
+}
+
+// lock takes mu, and queues the run that a sender has left open.
+func (p *Path) lock() {
+	if p.mu.Lock(); p.open != nil {
+		p.closeRun(p.open)
+	}
+}
+
+func (p *Path) count(which stats.Counter) { p.env.Counters.Inc(which) }
+
+func (p *Path) log(message string, fields ...zap.Field) {
+	if p.Index != 0 {
+		fields = append(fields, zap.Uint8("path", p.Index))
+	}
+	p.env.Log.Info(message, append(fields, zap.Stringer("peer", p.source.Addr), zap.Uint8("tos", p.TOS))...)
+}
+
+// isNew reports whether a link comes from another process than the last one did.
+func (p *Path) isNew(g *Greeting) bool {
+	return p.dialect.Stack != g.Dialect.Stack || g.Dialect.Controls && p.peerIncarnation != g.Header.Seq
+}
+
+// meet records who is at the other end of the link, and lets datagrams go there.
+func (p *Path) meet(g *Greeting) {
+	if p.dialect.Known() && p.isNew(g) {
+		p.count(stats.ConnPeerRestarted)
+		p.log("peer restarted")
+		p.restarts++
+		p.restart()
+	}
+	p.dialect, p.peerIncarnation, p.absence = g.Dialect, g.Header.Seq, Absence{}
+	p.meetings++
+	p.queue.Link(g.Dialect, p.env.Regions.Table.Domain())
+	p.setStuck(false)
+	p.peer.Changed()
+}
+
+// restart forgets what was shared with the peer's last process.
+func (p *Path) restart() {
+	p.rx, p.deferred, p.generation, p.dialect = sequence.Receiver{}, cong.Map{}, 0, dialect.Dialect{}
+	p.queue.Restart()
+	p.follow()
+}
+
+// Restart is for a path with no link, whose peer another path has found to be a
+// new process. With stranger it is another node, which must get nothing that was
+// queued for the last.
+func (p *Path) Restart(stranger bool) {
+	p.lock()
+	defer p.mu.Unlock()
+	for _, f := range p.queue.Flows() {
+		p.withdraw(f, endpoint.PeerRestarted, func(*sendq.Entry) bool { return stranger })
+	}
+	if p.link == nil {
+		p.restart()
+		p.receiveMap(make([]byte, cong.Size))
+	}
+}
+
+func (p *Path) receiveMap(bitmap []byte) {
+	_ = p.queue.Congestion.Replace(bitmap) // its length is what made it a map
+	p.mapChanged()
+}
+
+func (p *Path) mapChanged() {
+	p.queue.MapChanged()
+	p.stalled.Wake(&p.queue.Congestion, p.resume)
+	for i, flows := 0, p.queue.Flows(); i < len(flows) && p.queue.Congestion.Len() > 0; i++ {
+		if f := flowOf(flows[i]); p.queue.Congestion.Congested(f.To.Port()) {
+			f.revokeCredit()
+		}
+	}
+	p.follow()
+}
+
+// follow does what a change in the queue calls for.
+func (p *Path) follow() {
+	if resumes := p.queue.Resumes(); resumes != p.resumes {
+		p.resumes = resumes
+		p.stalled.Wake(&p.queue.Congestion, p.resume)
+	}
+	if p.link != nil && p.link.takesFrames() && p.queue.Due() {
+		p.schedule()
+	}
+}
+
+// schedule has Write called soon or, without a link, the peer look for one.
+func (p *Path) schedule() {
+	switch {
+	case p.link == nil && p.loop == nil:
+		if !p.waitingReported {
+			p.waitingReported = true
+			p.peer.Changed()
+		}
+	case !p.scheduled:
+		p.scheduled = true
+		p.task.Schedule()
+	}
+}
+
+// scheduleAt has Write called at the given time, unless that is 0.
+func (p *Path) scheduleAt(at, now time.Duration) {
+	if at != 0 && (p.timerAt <= now || at < p.timerAt) {
+		p.timerAt = at
+		p.task.ScheduleAfter(at - now)
+	}
+}
+
+// Absence is what is known of a peer that is down. The zero value is for one that is not.
+type Absence struct {
+	Down bool
+	// Gone means that it has stopped or refuses links, and is not merely silent.
+	Gone bool
+	// GiveUpAt, unless it is 0, is when senders stop waiting for room.
+	GiveUpAt time.Duration
+}
+
+// SetAbsence is for when the peer is found to be down, or up again.
+func (p *Path) SetAbsence(a Absence) {
+	p.lock()
+	defer p.mu.Unlock()
+	p.absence = a
+	p.scheduleAt(a.GiveUpAt, p.env.Now())
+	for _, queued := range p.queue.Flows() {
+		f := flowOf(queued)
+		if a.Down && f.share.Excessive() {
+			p.withdraw(queued, endpoint.Unreachable, everything)
+		}
+		f.share.Account.Writers.WakeAll()
+	}
+}
+
+// Tick is called for each period of the slow clock.
+func (p *Path) Tick() {
+	p.lock()
+	defer p.mu.Unlock()
+	if p.publish(); p.admittedBytes == p.idleBytes {
+		p.queue.Shrink()
+	}
+	p.idleBytes = p.admittedBytes
+	if p.queue.Congestion.Len() == 0 {
+		p.queue.Congestion = cong.Map{} // or each peer that was ever congested would cost a bitmap
+	}
+	if l := p.link; l != nil && l.state != Closing {
+		l.tick()
+	}
+}
+
+func (p *Path) publish() {
+	p.env.Counters.Add(stats.SendQueued, p.admitted)
+	p.env.Counters.Add(stats.CopyFromUser, p.admittedPayload)
+	p.admitted, p.admittedPayload = 0, 0
+}

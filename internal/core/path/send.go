@@ -1,0 +1,264 @@
+package path
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/sendq"
+	"github.com/gords/gords/internal/core/shard"
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/buffer"
+)
+
+// From a sender to the queue, and who then writes.
+
+const (
+	// burstGap is how soon after a write a send counts as part of a burst.
+	burstGap = 5 * time.Microsecond
+	// slowCopy is the bytes that go to cold memory in a nanosecond.
+	slowCopy = 4
+)
+
+// SendPlain queues a small datagram if there is room, and reports whether it did.
+func (f *Flow) SendPlain(payload []byte) bool {
+	p := f.path.Load()
+	if p.mu.Lock(); p.open == f && p.run.Add(payload) {
+		p.mu.Unlock()
+		return true
+	}
+	if p.open != nil || f.path.Load() != p {
+		p.mu.Unlock()
+		p = f.lock()
+	}
+	sent, due := true, writeLater
+	switch {
+	case p.loop != nil && p.passThrough(f, payload):
+	case !p.openRun(f, len(payload), Mode{}) || !p.run.Add(payload):
+		sent = false
+	case p.scheduled && p.link != nil && p.piled < shard.BurstBytes:
+		p.open = f
+	default:
+		p.closeRun(f)
+		due = p.plan()
+	}
+	p.mu.Unlock()
+	p.carryOut(due)
+	return sent
+}
+
+// SendRun is SendPlain for as many datagrams as fill can add, of which the first
+// has the given size. It calls fill with the path locked, or not at all.
+func (f *Flow) SendRun(size int, mode Mode, fill func(*sendq.Run)) {
+	p, due := f.lock(), writeLater
+	if p.openRun(f, size, mode) {
+		fill(&p.run)
+		if frames, _ := p.run.Size(); frames > 0 {
+			if p.closeRun(f); !mode.Held {
+				due = p.plan()
+			}
+		}
+	}
+	p.mu.Unlock()
+	p.carryOut(due)
+}
+
+func (p *Path) openRun(f *Flow, size int, mode Mode) bool {
+	if overhead+size > buffer.MaxPacked {
+		return false
+	}
+	room, err := p.admit(f, mode)
+	if err != nil || overhead+size > room {
+		return false
+	}
+	p.queue.OpenRun(&f.queue, &p.run, overhead+size, room)
+	return true
+}
+
+func (p *Path) closeRun(f *Flow) {
+	frames, bytes := p.run.Size()
+	p.open = nil
+	p.queue.CloseRun(&f.queue, &p.run, f.share.Account.Epoch.Load(), p.env.Ticks.Load())
+	p.charge(f, frames, bytes, false)
+}
+
+// charge accounts for datagrams that have been queued.
+func (p *Path) charge(f *Flow, frames, bytes int, urgent bool) {
+	if f.usedAt = p.env.Ticks.Load(); f.share.Queued() == 0 {
+		f.progressAt = f.usedAt
+	}
+	f.share.Charge(bytes)
+	p.piled += bytes
+	p.admittedBytes += uint64(bytes)
+	p.admitted += frames
+	p.admittedPayload += bytes - frames*overhead
+	if f.unasked += bytes; urgent || f.unasked >= int(f.share.Account.Limit.Load()/8) {
+		f.unasked = 0
+		p.queue.AskAck(&f.queue)
+	}
+}
+
+// Send queues any datagram, or says why it cannot. The ticket has the expiry and,
+// for an atomic operation, the result.
+func (f *Flow) Send(m *endpoint.Outgoing, t sendq.Ticket, mode Mode) error {
+	var frame buffer.Span
+	switch size := m.Len(); {
+	case overhead+size <= buffer.MaxPacked:
+	case m.Flags&endpoint.Borrow != 0 && len(m.More) == 0 && f.path.Load().loop == nil:
+		frame, t.Borrowed = buffer.New(overhead+size), m.Data
+	default:
+		var err error
+		if frame, err = f.largeFrame(size, mode); err != nil {
+			return err
+		}
+		m.Gather(frame.Bytes()[overhead:])
+	}
+	p, due := f.lock(), writeLater
+	err := p.enqueue(f, m, frame, t, mode)
+	if err != nil {
+		frame.Block.Release()
+	} else if !mode.Held {
+		due = p.plan()
+	}
+	p.mu.Unlock()
+	p.carryOut(due)
+	return err
+}
+
+// largeFrame returns room for a datagram that is copied with no lock held.
+func (f *Flow) largeFrame(size int, mode Mode) (frame buffer.Span, err error) {
+	p := f.lock()
+	if _, err = p.admit(f, mode); err == nil && p.link != nil {
+		frame = p.link.splicing.frame(p, size)
+	}
+	p.mu.Unlock()
+	if err == nil && frame.Block == nil {
+		frame = buffer.New(overhead + size)
+	}
+	return frame, err
+}
+
+func (p *Path) enqueue(f *Flow, m *endpoint.Outgoing, frame buffer.Span, t sendq.Ticket, mode Mode) error {
+	a, moved := f.share.Account, 0
+	t.Notify, t.Token, t.Cookie = m.Flags&endpoint.Notify != 0, m.Token, m.Cookie
+	if m.Transfer != nil {
+		moved = (&endpoint.Payload{More: m.Transfer.Local}).Len()
+	}
+	switch p.queue.Supports(&t, moved) {
+	case endpoint.Unsupported:
+		return endpoint.ErrNoRDMA
+	case endpoint.Outdated:
+		return endpoint.ErrOutdated
+	}
+	if _, err := p.admit(f, mode); err != nil {
+		return err
+	}
+
+	if t.Result != nil {
+		frame = f.atomicFrame(&t.Result.Atomic)
+		p.count(stats.SendAtomic)
+	} else {
+		if frame.Block == nil {
+			frame = f.queue.Alloc(overhead + m.Len())
+			m.Gather(frame.Bytes()[overhead:])
+		}
+		h := wire.Header{Len: uint32(frame.Len() - overhead), SrcPort: f.queue.From, DstPort: f.queue.To, Ext: rdmaExtension(m)}
+		h.Put(frame.Bytes())
+	}
+	if t.Notify {
+		a.Promise()
+	}
+	if moved > 0 {
+		p.count(stats.SendRDMA)
+		p.env.Counters.Add(stats.SendRDMABytes, moved)
+	}
+	t.Epoch, t.Tick = a.Epoch.Load(), p.env.Ticks.Load()
+	p.queue.Push(&f.queue, frame, t, m.Transfer)
+	p.charge(f, 1, frame.Len(), t.Notify || moved > 0 || t.Result != nil)
+	if t.Expiry != 0 {
+		p.wantedUntil = t.Tick + TicksPerTimeout // or short-lived datagrams might never get a link
+		p.expire(p.env.Now())
+	}
+	return nil
+}
+
+func (f *Flow) atomicFrame(a *endpoint.Atomic) buffer.Span {
+	c := wire.Control{Op: wire.OpAtomic, Port: f.queue.To, Value: uint64(a.Cookie)}
+	if a.Swap {
+		c.Code = wire.Swap
+	}
+	frame := f.queue.Alloc(overhead + wire.OperandsLen)
+	wire.Operands{Offset: a.Offset, Operand: a.Operand, Compare: a.Compare}.Append(c.Append(frame.Bytes()[:0]))
+	return frame
+}
+
+func rdmaExtension(m *endpoint.Outgoing) (area ext.Area) {
+	var h ext.Headers
+	if m.Transfer != nil {
+		h.Present, h.RDMAKey = h.Present.With(ext.TypeRDMA), m.Transfer.Cookie.Key()
+	}
+	if m.Cookie != 0 {
+		h.Present, h.DestKey, h.DestOffset = h.Present.With(ext.TypeRDMADest), m.Cookie.Key(), m.Cookie.Offset()
+	}
+	if h.Present != 0 {
+		area, _ = h.Encode() // both together fit
+	}
+	return area
+}
+
+func (p *Path) expire(now time.Duration) { p.scheduleAt(p.queue.Expire(now), now) }
+
+// due is what a sender does once it has unlocked the path.
+type due uint8
+
+const (
+	writeLater due = iota
+	writeNow
+	writeBurst // and fetch the acknowledgements
+)
+
+// plan decides who writes what a sender has just queued.
+func (p *Path) plan() due {
+	switch {
+	case p.loop != nil:
+		p.runLoopback()
+	case p.link == nil:
+		p.schedule()
+	case p.piled >= shard.BurstBytes:
+		return writeBurst
+	case p.scheduled || p.piled == 0:
+	case p.wroteAfter.Load() == p.task.Waits() && p.followsWrite():
+		p.schedule()
+	default:
+		return writeNow
+	}
+	return writeLater
+}
+
+// followsWrite reports whether the send began soon after the last write.
+func (p *Path) followsWrite() bool {
+	copying := time.Duration(p.piled / slowCopy)
+	return p.env.Now()-time.Duration(p.wroteAt.Load())-copying < cmp.Or(p.env.BurstGap, burstGap)
+}
+
+// carryOut is called with no lock.
+func (p *Path) carryOut(d due) {
+	if d == writeLater {
+		return
+	}
+	if p.Write(); d == writeBurst {
+		p.task.ReadInPassing()
+	}
+	p.wroteAt.Store(int64(p.env.Now()))
+	p.wroteAfter.Store(p.task.Waits())
+}
+
+// Push gets what was held on its way.
+func (f *Flow) Push() {
+	p := f.lock()
+	due := p.plan()
+	p.mu.Unlock()
+	p.carryOut(due)
+}

@@ -1,0 +1,123 @@
+package peer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
+)
+
+var (
+	errDialRace   = errors.New("both ends dialled at once, and the lower address wins")
+	errDisplaced  = errors.New("too many links are in their handshake; raise Config.MaxHandshakes if they are all real peers")
+	errOwnAddress = errors.New("it comes from this node's own address")
+)
+
+// handshake is an accepted link that has yet to greet us.
+type handshake struct{ cancel context.CancelCauseFunc }
+
+// Admit implements [transport.Handler].
+func (w *network) Admit(addr netip.Addr, tos uint8) error {
+	err := w.judge(addr)
+	if err != nil {
+		return err
+	}
+	w.table.with(addr, func(p *Peer) {
+		var c *connection
+		if c, err = p.connect(path.Key{TOS: tos}); err != nil {
+			err = w.table.recordRefusal(addr, err)
+			return
+		}
+		d := &c.dialers[w.rank]
+		// An old dial of ours went out while the peer had no device, and is no rival.
+		if d.cancel != nil && p.isHigher() && p.env.Now()-d.began < w.HeadStart {
+			err = errDialRace
+			return
+		}
+		d.abort()
+		d.attemptAfter(acceptPause) // a kernel that gets our request now drops the link that we are accepting
+	})
+	return err
+}
+
+// Accept implements [transport.Handler].
+func (w *network) Accept(link transport.Link) {
+	t, h := w.table, new(handshake)
+	if w.judge(link.Peer()) != nil {
+		refuse(link, rejection(wire.RejectNotAllowed))
+		return
+	}
+	t.mu.Lock()
+	// Real peers greet at once, so it is the oldest that is least likely to be one.
+	if len(t.handshakes) >= t.config.MaxHandshakes {
+		t.handshakes[0].cancel(errDisplaced)
+		t.handshakes = slices.Delete(t.handshakes, 0, 1)
+	}
+	if h.cancel = w.spawn(func(ctx context.Context) { w.greet(ctx, h, link) }); h.cancel != nil {
+		t.handshakes = append(t.handshakes, h)
+	}
+	t.mu.Unlock()
+	if h.cancel == nil {
+		_ = link.Close()
+	}
+}
+
+// greet waits for the first frame of an accepted link. Until it has come, the
+// link gets no answer and disturbs no connection.
+func (w *network) greet(ctx context.Context, h *handshake, link transport.Link) {
+	t, addr := w.table, link.Peer()
+	defer func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.handshakes = slices.DeleteFunc(t.handshakes, func(other *handshake) bool { return other == h })
+	}()
+	link, g, err := w.hear(ctx, link)
+	if addr == t.env.Addr {
+		err = errOwnAddress
+	}
+	knock := w.Streams && isBelow(t.env.Addr, addr)
+	switch {
+	case err != nil && errors.Is(context.Cause(ctx), context.Canceled): // the transport is stopping
+		_ = link.Close()
+		return
+	case knock && errors.Is(err, errNoGreeting):
+		g = &path.Greeting{Link: link}
+	case err != nil:
+		_ = t.turnAway(handshakeCounter(err), addr, err)
+		t.recordConnectError(addr, fmt.Errorf("a link from the peer failed its handshake: %w", err))
+		_ = link.Close()
+		return
+	}
+	if err := w.admit(ctx, &newcomer{Greeting: g, knock: knock}, nil); err != nil {
+		t.recordConnectError(addr, err)
+	}
+}
+
+// hear takes an accepted link through TLS, if it uses that, and reads its
+// greeting. It returns the link that is to be used or closed.
+func (w *network) hear(ctx context.Context, link transport.Link) (transport.Link, *path.Greeting, error) {
+	pending, secure := link.(transport.Pending)
+	if w.isSilentKernelPath(ctx, link) {
+		if secure {
+			link = pending.Plain()
+		}
+		return link, &path.Greeting{Link: link}, nil
+	}
+	if secure {
+		admitted, err := pending.Handshake(ctx)
+		if err != nil {
+			return link, nil, err
+		}
+		link = admitted
+	}
+	g, err := readGreeting(ctx, link)
+	if errors.Is(err, errHasNoTLS) {
+		_, _ = link.Write([][]byte{rejection(wire.RejectHasNoTLS)})
+	}
+	return link, g, err
+}

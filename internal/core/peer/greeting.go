@@ -1,0 +1,119 @@
+package peer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"syscall"
+
+	"github.com/gords/gords/cong"
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/dialect"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
+)
+
+// The first frame of a link. Nothing in this file takes a lock.
+
+var (
+	errNoGreeting = errors.New("the peer closed the link without a word")
+	errHasNoTLS   = errors.New("the peer began a TLS handshake, and this node has TLS off; set Config.TLS")
+)
+
+func readGreeting(ctx context.Context, link transport.Link) (*path.Greeting, error) {
+	g := &path.Greeting{Link: link, Frame: make([]byte, wire.HeaderLen)}
+	if n, err := readFull(ctx, link, g.Frame); n == 0 && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)) {
+		return nil, errNoGreeting
+	} else if errors.Is(err, transport.ErrRefused) {
+		return nil, err
+	} else if err != nil {
+		return nil, fmt.Errorf("only %d bytes of a header came: %w", n, err)
+	}
+	g.Header.Parse(g.Frame)
+	if err := checkGreeting(g); err != nil {
+		return nil, err
+	}
+	g.Frame = append(g.Frame, make([]byte, min(g.Header.Len, cong.Size))...)
+	if _, err := readFull(ctx, link, g.Frame[wire.HeaderLen:]); err != nil {
+		return nil, fmt.Errorf("the first frame was cut short: %w", err)
+	}
+	return g, nil
+}
+
+// checkGreeting tells a peer from a stranger. The header has no magic number, so
+// it relies on the fields that a TCP peer leaves at zero.
+func checkGreeting(g *path.Greeting) error {
+	h := &g.Header
+	if rejection, ok := transport.ParseRejection(h); ok {
+		return rejection
+	}
+	_, verbs := g.Link.(transport.Verbs)
+	if !verbs && g.Frame[0] == wire.TLSHandshake && g.Frame[1] == 3 {
+		return errHasNoTLS
+	}
+	const kernelFlags = wire.FlagAckRequired | wire.FlagRetransmitted | 0x20
+	plausible := h.Ack == 0 && string(g.Frame[25:32]) == "\x00\x00\x00\x00\x00\x00\x00" &&
+		(h.IsMap() && h.SrcPort < wire.MaxPaths && h.DstPort == 0 || h.Flags&^kernelFlags == 0 && h.Seq != 0)
+	if h.Len > dialect.MaxPayload || !verbs && !plausible {
+		return fmt.Errorf("the other end does not speak RDS: it began with %q", g.Frame[:16])
+	}
+	return nil
+}
+
+// negotiate chooses the dialect of a link, and returns the path that its greeting names.
+func (w *network) negotiate(g *path.Greeting) (key path.Key, err error) {
+	var agreed ext.Agreement
+	own := w.table.env.Offer
+	verbs, queuePair := g.Link.(transport.Verbs)
+	if offer, offered := ext.ParseOffer(&g.Header.Ext); offered && g.Header.IsMap() {
+		if key.Index = uint8(g.Header.SrcPort); own.Version != 0 {
+			key.TOS, own.TOS = offer.TOS, offer.TOS
+			agreed, err = ext.Negotiate(own, offer)
+		}
+	}
+	if queuePair {
+		key = path.Key{TOS: verbs.TOS()}
+	}
+	g.Dialect, g.Transport, g.TransportName = dialect.Choose(agreed, queuePair), w.rank, w.Name
+	return key, err
+}
+
+// rejection returns the frame that tells a peer why its link is not kept.
+func rejection(code uint8) []byte { return transport.Rejection(code).Frame() }
+
+// refuse closes a link after one try at saying why, if there are last words.
+func refuse(link transport.Link, lastWords []byte) {
+	if lastWords != nil {
+		_, _ = link.Write([][]byte{lastWords})
+	}
+	_ = link.Close()
+}
+
+func readFull(ctx context.Context, link transport.Link, buf []byte) (int, error) {
+	got := 0
+	for got < len(buf) {
+		n, err := link.Read([][]byte{buf[got:]})
+		if got += n; err == nil && n == 0 {
+			err = link.Wait(ctx, false)
+		}
+		if err != nil {
+			return got, err
+		}
+	}
+	return got, nil
+}
+
+func writeAll(ctx context.Context, link transport.Link, buf []byte) error {
+	for {
+		n, err := link.Write([][]byte{buf})
+		if !errors.Is(err, transport.ErrFull) {
+			return err
+		}
+		if err := link.Wait(ctx, true); err != nil {
+			return err
+		}
+		buf = buf[n:]
+	}
+}

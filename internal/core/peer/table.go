@@ -1,0 +1,182 @@
+// Package peer knows who a node's peers are, which of them are up, and how to get
+// a link for each of their paths. It is not on a datagram's way.
+//
+// A peer's lock comes before those of its paths. Paths only say that something has
+// changed; [Peer.review] then looks at them all, and does what their state calls for.
+package peer
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/presence"
+	"github.com/gords/gords/internal/core/transport"
+)
+
+// farewell bounds the wait for peers to take our last acknowledgements.
+const farewell = time.Second
+
+// Config holds the settings that concern peers. The public Config documents those it shares.
+type Config struct {
+	// Transports lists them, best first.
+	Transports []transport.Kind
+	Allow      []netip.Prefix
+	// TLS says that the transports that encrypt demand it of all peers outside
+	// Plaintext, so that those must be kept off the others.
+	TLS       bool
+	Plaintext []netip.Prefix
+
+	MaxPeers, MaxHandshakes, Paths int
+}
+
+// Table is a node's peers and transports. It is safe for concurrent use.
+type Table struct {
+	config   Config
+	env      *path.Env
+	networks []*network
+	// needTicks is called when there is a peer for Tick to look after.
+	needTicks func()
+	// ctx ends when the node starts to close.
+	ctx         context.Context
+	cancel      context.CancelFunc
+	supervisors sync.WaitGroup
+	// connections counts those that MaxPeers limits.
+	connections atomic.Int32
+	budget      dialBudget
+
+	mu         sync.Mutex // a leaf
+	random     *rand.Rand
+	peers      map[netip.Addr]*Peer
+	handshakes []*handshake
+	refusals   []Refusal // oldest first
+}
+
+// NewTable returns one that has no contact with peers until Start.
+func NewTable(config Config, env *path.Env, seed uint64, needTicks func()) *Table {
+	t := &Table{config: config, env: env, needTicks: needTicks, random: rand.New(rand.NewPCG(seed, 0)), peers: map[netip.Addr]*Peer{}}
+	t.ctx, t.cancel = context.WithCancel(context.Background())
+	for rank, kind := range config.Transports {
+		t.networks = append(t.networks, &network{Kind: kind, table: t, rank: rank, lost: make(chan error, 1)})
+	}
+	t.budget.env = env
+	return t
+}
+
+// Start opens the transports, the least first, since that is the one that must work.
+func (t *Table) Start() error {
+	for _, w := range slices.Backward(t.networks) {
+		if !w.Encrypts && t.config.TLS && len(t.config.Plaintext) == 0 {
+			w.setError(errOnlyTLS)
+			continue
+		}
+		switch err := w.start(); {
+		case err != nil && !w.Optional:
+			return err
+		case err != nil && len(t.networks) == 1:
+			return fmt.Errorf("%s was demanded: %w", w.title(), err)
+		}
+		t.supervisors.Go(w.supervise)
+	}
+	return nil
+}
+
+func (t *Table) all() []*Peer {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Collect(maps.Values(t.peers))
+}
+
+// each calls f for every peer, with its lock.
+func (t *Table) each(f func(*Peer)) {
+	for _, p := range t.all() {
+		p.locked(f)
+	}
+}
+
+// ifKnown does the same for one peer, if there is such a one.
+func (t *Table) ifKnown(addr netip.Addr, f func(*Peer)) {
+	t.mu.Lock()
+	p := t.peers[addr]
+	t.mu.Unlock()
+	if p != nil {
+		p.locked(f)
+	}
+}
+
+// with creates the peer if need be. It is kept only if f gives it a connection.
+func (t *Table) with(addr netip.Addr, f func(*Peer)) {
+	for called := false; !called; {
+		t.mu.Lock()
+		p := t.peers[addr]
+		if p == nil {
+			p = newPeer(t, addr, t.random.Uint64())
+			t.peers[addr] = p
+		}
+		t.mu.Unlock()
+		called = p.locked(func(p *Peer) {
+			if f(p); len(p.connections) == 0 {
+				p.forget()
+			}
+		})
+	}
+	t.needTicks()
+}
+
+// AddFlow gives a new flow its path, and returns the presence of its peer.
+func (t *Table) AddFlow(f *path.Flow) (news *presence.Presence, err error) {
+	t.with(f.To.Addr(), func(p *Peer) { news, err = &p.presence, p.addFlow(f) })
+	return news, err
+}
+
+// Reset drops the links to a peer for one type of service.
+func (t *Table) Reset(addr netip.Addr, tos uint8) error {
+	if t.ctx.Err() != nil {
+		return net.ErrClosed
+	}
+	err := endpoint.Errorf(syscall.ENOTCONN, "no link to %v with TOS %d is up; rds-info -n lists those that are", addr, tos)
+	t.ifKnown(addr, func(p *Peer) {
+		for m := range p.members() {
+			if m.TOS == tos && m.Drop(path.ErrReset) {
+				err = nil
+			}
+		}
+	})
+	return err
+}
+
+// Tick is called for each period of the slow clock, and reports whether there are peers.
+func (t *Table) Tick() (busy bool) {
+	t.each(func(p *Peer) { busy = p.tick() || busy })
+	return busy
+}
+
+// crowded reports whether the table is nearly full.
+func (t *Table) crowded() bool {
+	return int(t.connections.Load()) >= t.config.MaxPeers-t.config.MaxPeers/8
+}
+
+// Close sends the last acknowledgements, and returns when links and transports are gone.
+func (t *Table) Close() {
+	t.cancel()
+	t.budget.close()
+	t.supervisors.Wait()
+	t.each((*Peer).stop)
+	impatient := time.AfterFunc(farewell, func() {
+		t.each(func(p *Peer) { p.dropLinks(func(int) bool { return true }, net.ErrClosed) })
+	})
+	defer impatient.Stop()
+	for _, w := range t.networks {
+		w.close(w.take(net.ErrClosed))
+	}
+}

@@ -1,0 +1,132 @@
+// Package presence carries news of peers to the sockets that have dealt with them.
+//
+// A monitor's lock comes before a presence's, and both before an account's.
+package presence
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/endpoint"
+)
+
+// Presence is whether one peer is up, and who wants to know.
+type Presence struct {
+	Addr netip.Addr
+	// Watched is called, under locks, when the first monitor is turned on.
+	Watched func()
+
+	mu       sync.Mutex
+	state    endpoint.News     // Up, Down, Gone, or 0 while that is not known
+	monitors map[*Monitor]bool // and whether each is on
+	watchers int               // those that are
+}
+
+// Tell passes news on, unless it is none.
+func (p *Presence) Tell(news endpoint.News) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if news == p.state {
+		return
+	}
+	if news != endpoint.Restarted {
+		p.state = news
+	}
+	for m, on := range p.monitors {
+		if on {
+			m.Account.Tell(p.Addr, news)
+		}
+	}
+}
+
+// IsWatched reports whether a monitor is on.
+func (p *Presence) IsWatched() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.watchers > 0
+}
+
+// Forget takes the peer off all monitors.
+func (p *Presence) Forget() {
+	p.mu.Lock()
+	monitors := slices.Collect(maps.Keys(p.monitors))
+	p.mu.Unlock()
+	for _, m := range monitors {
+		m.mu.Lock()
+		delete(m.peers, p)
+		m.mu.Unlock()
+	}
+}
+
+func (p *Presence) set(m *Monitor, on, remove bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch was := p.monitors[m]; {
+	case was && !on:
+		p.watchers--
+	case on && !was:
+		if p.state != 0 {
+			m.Account.Tell(p.Addr, p.state)
+		}
+		if p.watchers++; p.watchers == 1 {
+			p.Watched()
+		}
+	}
+	if p.monitors == nil {
+		p.monitors = map[*Monitor]bool{}
+	}
+	if p.monitors[m] = on; remove {
+		delete(p.monitors, m)
+	}
+}
+
+// Monitor is the peers that one socket has sent to or heard from.
+type Monitor struct {
+	Account *account.Account
+	latest  atomic.Pointer[Presence]
+
+	mu         sync.Mutex
+	on, closed bool
+	peers      map[*Presence]struct{}
+}
+
+// Add records a peer. Nil stands for the node itself.
+func (m *Monitor) Add(p *Presence) {
+	if p == nil || m.latest.Load() == p {
+		return
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.latest.Store(p)
+	if _, known := m.peers[p]; !known && !m.closed {
+		if m.peers == nil {
+			m.peers = map[*Presence]struct{}{}
+		}
+		m.peers[p] = struct{}{}
+		p.set(m, m.on, false)
+	}
+}
+
+// Set turns the monitor off, or on, which tells the present state of each peer.
+func (m *Monitor) Set(on bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.on = on
+	for p := range m.peers {
+		p.set(m, on, false)
+	}
+}
+
+// Close leaves all peers.
+func (m *Monitor) Close() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for p := range m.peers {
+		p.set(m, false, true)
+	}
+	m.closed, m.peers = true, nil
+}

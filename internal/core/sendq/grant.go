@@ -1,0 +1,87 @@
+package sendq
+
+import (
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wire"
+)
+
+// The sender's side of grants. Package inbox has the receiver's.
+
+// maxRequest is how much a flow asks for at once, unless one datagram is more.
+const maxRequest = 256 << 10
+
+type grant struct {
+	// limited lasts from the congestion of the destination until it says so.
+	limited bool
+	// asking means that a request is unanswered, and holding that the answer has
+	// yet to be given back.
+	asking, holding bool
+	credit          int
+}
+
+// Limit makes f ask for room from now on, as its destination has been congested.
+func (f *Flow) Limit() { f.limited = true }
+
+// AwaitingGrants returns how many flows do.
+func (q *Queue) AwaitingGrants() int { return len(q.asking) }
+
+// spendGrant reports whether e may leave.
+func (q *Queue) spendGrant(e *Entry) bool {
+	f := e.flow
+	f.limited = q.dialect.Extended && (f.limited || q.Congestion.Congested(f.To))
+	if !f.limited || !e.queues() {
+		return true
+	}
+	if f.credit < e.Len() {
+		return false
+	}
+	f.credit -= e.Len()
+	return true
+}
+
+// queues reports whether e is bound for the destination's queue.
+func (e *Entry) queues() bool { return e.Result == nil && (e.Op == nil || !e.Op.Silent) }
+
+// request asks for room for the next datagrams of f, unless it has.
+func (q *Queue) request(f *Flow, it *Item) int {
+	if f.asking {
+		return 0
+	}
+	size := 0
+	for e := f.next; e != nil && (size == 0 || size+e.Len() <= maxRequest); e = e.next {
+		size, e.sealed = size+e.Len(), true
+	}
+	if q.asking == nil {
+		q.asking = map[wire.Ports]*Flow{}
+	}
+	q.asking[wire.MakePorts(f.From, f.To)] = f
+	q.counters.Inc(stats.SendGrantRequested)
+	f.grant = grant{limited: true, asking: true}
+	it.Control = wire.Control{Op: wire.OpRequest, Port: f.To, Value: uint64(f.From), Length: size}
+	return wire.HeaderLen
+}
+
+func (q *Queue) returnGrant(f *Flow, it *Item) int {
+	if !f.holding {
+		return 0
+	}
+	f.holding, f.credit = false, 0
+	it.Control = wire.Control{Op: wire.OpRequest, Port: f.To, Value: uint64(f.From)}
+	return wire.HeaderLen
+}
+
+// Grant takes the answer to a request. A negative size lifts the limit.
+func (q *Queue) Grant(from, to uint16, size int) {
+	if f := q.asking[wire.MakePorts(from, to)]; f != nil {
+		q.forgetGrant(f)
+		f.grant = grant{limited: size >= 0, holding: size >= 0, credit: size}
+		q.activate(f)
+	}
+}
+
+func (q *Queue) forgetGrant(f *Flow) {
+	if f.asking {
+		delete(q.asking, wire.MakePorts(f.From, f.To))
+	}
+	f.grant = grant{limited: f.limited}
+}

@@ -1,0 +1,296 @@
+package sendq
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/dialect"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/sequence"
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/mr"
+)
+
+var (
+	current      = dialect.Choose(ext.Agreement{Revision: 2, Features: dialect.Offer.Features}, false)
+	firstRelease = dialect.Choose(ext.Agreement{Revision: 1, Features: dialect.Offer.Features}, false)
+)
+
+// fixture is a queue with a link, and the owner of its flows.
+type fixture struct {
+	Queue
+	t     *testing.T
+	now   time.Duration
+	fates []endpoint.Status // one for each datagram
+}
+
+func newFixture(t *testing.T, d dialect.Dialect) *fixture {
+	x := &fixture{t: t, now: time.Second}
+	x.Init(0, new(stats.Counters))
+	x.Link(d, 0)
+	return x
+}
+
+func (x *fixture) Settled(e *Entry, status endpoint.Status) {
+	for range e.Frames {
+		x.fates = append(x.fates, status)
+	}
+}
+
+func (x *fixture) flowTo(port uint16) *Flow {
+	f := &Flow{Owner: x, From: 100, To: port}
+	x.Add(f)
+	return f
+}
+
+func (x *fixture) send(f *Flow, size int, t Ticket, op *endpoint.Transfer) {
+	frame := f.Alloc(wire.HeaderLen + size)
+	(&wire.Header{Len: uint32(size), SrcPort: f.From, DstPort: f.To}).Put(frame.Bytes())
+	x.Push(f, frame, t, op)
+}
+
+func (x *fixture) sendPlain(f *Flow, sizes ...int) {
+	for _, size := range sizes {
+		x.send(f, size, Ticket{}, nil)
+	}
+}
+
+func (x *fixture) sendRun(f *Flow, sizes ...int) {
+	var r Run
+	x.OpenRun(f, &r, len(sizes)*(wire.HeaderLen+slices.Max(sizes)), 1<<20)
+	for _, size := range sizes {
+		if !r.Add(make([]byte, size)) {
+			x.t.Fatalf("the run has no room for %d bytes", size)
+		}
+	}
+	x.CloseRun(f, &r, 0, 0)
+}
+
+func (x *fixture) relink(d dialect.Dialect, ack uint64) {
+	x.Unlink()
+	x.Link(d, 0)
+	x.Acknowledge(ack)
+	x.Sync(0)
+}
+
+var opNames = map[wire.Op]string{
+	wire.OpWrite: "write", wire.OpWritePiece: "write", wire.OpRead: "read", wire.OpFragment: "fragment", wire.OpRequest: "request",
+}
+
+// take describes the frames of at most so many items. A datagram is "number:port/size".
+func (x *fixture) take(items int) (frames []string) {
+	for it := new(Item); items > 0 && x.Next(x.now, it); items-- {
+		if c := it.Control; c.Op != 0 {
+			frames = append(frames, fmt.Sprintf("%s %d+%d", opNames[c.Op], c.Offset, c.Length))
+		}
+		if it.Frames.Block == nil {
+			continue
+		}
+		for data := it.Frames.Bytes(); len(data) > 0; data = data[wire.HeaderLen+wire.PayloadLen(data):] {
+			var h wire.Header
+			if h.Parse(data); it.Plain {
+				frames = append(frames, fmt.Sprintf("%d:%d/%d", h.Seq, h.DstPort, int(h.Len)-it.Skip))
+			} else {
+				frames = append(frames, "resume")
+			}
+		}
+	}
+	return frames
+}
+
+func (x *fixture) expectFrames(want ...string) {
+	x.t.Helper()
+	if got := x.take(100); !slices.Equal(got, want) {
+		x.t.Fatalf("the link got %q, want %q", got, want)
+	}
+}
+
+func (x *fixture) expectFates(want ...endpoint.Status) {
+	x.t.Helper()
+	if !slices.Equal(x.fates, want) {
+		x.t.Fatalf("the fates are %v, want %v", x.fates, want)
+	}
+	x.fates = nil
+}
+
+func TestFlowsShareByBytes(t *testing.T) {
+	x := newFixture(t, current)
+	x.sendPlain(x.flowTo(2), slices.Repeat([]int{200 << 10}, 20)...)
+	x.sendPlain(x.flowTo(3), slices.Repeat([]int{1 << 10}, 4000)...)
+	var given [4]int
+	for it := new(Item); given[2] < 3<<20 && x.Next(x.now, it); {
+		var h wire.Header
+		h.Parse(it.Frames.Bytes())
+		given[h.DstPort] += it.Frames.Len()
+		if lead := given[2] - given[3]; max(lead, -lead) > 200<<10+Piece {
+			t.Fatalf("the flows have been given %d and %d bytes", given[2], given[3])
+		}
+	}
+	if given[2] < 3<<20 {
+		t.Fatalf("the queue ran dry after %v bytes", given[2:])
+	}
+}
+
+func TestVerdictsAndAcknowledgementsSplitARun(t *testing.T) {
+	x := newFixture(t, current)
+	x.sendRun(x.flowTo(2), 1, 2, 3, 4, 5)
+	x.expectFrames("1:2/1", "2:2/2", "3:2/3", "4:2/4", "5:2/5")
+	x.Judge(sequence.Verdict{First: 2, Last: 2, Reason: sequence.Refused})
+	x.Acknowledge(3)
+	x.expectFates(endpoint.Delivered, endpoint.Refused, endpoint.Delivered)
+	x.relink(current, 3)
+	x.expectFrames("4:2/4", "5:2/5")
+}
+
+func TestDeferredDatagramsGoAgainInOrder(t *testing.T) {
+	x := newFixture(t, firstRelease)
+	full, other := x.flowTo(2), x.flowTo(3)
+	x.sendPlain(full, 1, 2)
+	x.expectFrames("1:2/1", "2:2/2")
+	x.sendPlain(full, 3)
+	x.sendPlain(other, 4)
+	x.Congestion.Set(2, true)
+	x.Judge(sequence.Verdict{First: 1, Last: 2, Reason: sequence.Deferred})
+	x.Acknowledge(2)
+	x.expectFrames("3:3/4")
+	x.Congestion.Set(2, false)
+	x.MapChanged()
+	x.expectFrames("resume", "5:2/1", "6:2/2", "7:2/3")
+	x.expectFates()
+}
+
+func TestOnlyWhatHasNotLeftExpires(t *testing.T) {
+	x := newFixture(t, current)
+	f, soon, late := x.flowTo(2), 2*time.Second, 3*time.Second
+	x.send(f, 1, Ticket{Expiry: soon}, nil)
+	x.expectFrames("1:2/1")
+	x.send(f, 2, Ticket{Expiry: late}, nil)
+	x.send(f, 3, Ticket{Expiry: soon}, nil)
+	x.sendPlain(f, 4)
+	if next := x.Expire(soon); next != late {
+		t.Errorf("the next expiry is at %v, want %v", next, late)
+	}
+	x.expectFates(endpoint.Expired)
+	x.relink(current, 0)
+	x.expectFrames("1:2/1", "2:2/2", "3:2/4")
+}
+
+func TestCongestedPortGetsOnlyWhatItGrants(t *testing.T) {
+	x := newFixture(t, current)
+	x.Congestion.Set(2, true)
+	x.sendPlain(x.flowTo(2), 52, 152)
+	x.sendPlain(x.flowTo(3), 1)
+	x.expectFrames("request 0+300", "1:3/1")
+	x.relink(current, 1)
+	x.expectFrames("request 0+300")
+	x.Grant(100, 2, 100)
+	x.expectFrames("2:2/52", "request 0+200")
+	x.Grant(100, 2, 200)
+	x.expectFrames("3:2/152", "request 0+0")
+}
+
+func TestLargeDatagramMakesWayForSmallOnes(t *testing.T) {
+	for _, c := range []struct {
+		dialect.Dialect
+		want []string
+	}{
+		{current, []string{"fragment 0+65536", "5:3/1", "fragment 65536+65536", "6:2/18928"}},
+		{firstRelease, []string{"5:2/150000", "6:3/1"}},
+	} {
+		x := newFixture(t, c.Dialect)
+		bulk, small := x.flowTo(2), x.flowTo(3)
+		for range 2 {
+			x.Acknowledge(x.Handed())
+			x.sendPlain(bulk, 20<<10)
+			x.sendPlain(small, 1)
+			x.take(100)
+		}
+		x.sendPlain(bulk, 150000)
+		x.sendPlain(small, 1)
+		x.expectFrames(c.want...)
+	}
+}
+
+func transfer(op mr.Access, size int) *endpoint.Transfer {
+	return &endpoint.Transfer{Op: op, Cookie: 1, Local: [][]byte{make([]byte, size)}}
+}
+
+func TestWriteGoesOnFromTheLastPieceThatArrived(t *testing.T) {
+	x := newFixture(t, current)
+	x.send(x.flowTo(2), 1, Ticket{}, transfer(mr.RemoteWrite, 2*wire.MaxPayload+5))
+	x.expectFrames("write 0+1048576", "write 1048576+1048576", "write 2097152+5", "3:2/1")
+	x.Unlink()
+	x.Link(current, 0)
+	x.expectFrames() // it may all have arrived
+	x.Acknowledge(1)
+	x.Sync(0)
+	x.expectFrames("write 1048576+1048576", "write 2097152+5", "5:2/1")
+	x.relink(current, 5)
+	x.expectFrames()
+	x.expectFates(endpoint.Delivered)
+}
+
+func TestDatagramWaitsForItsRead(t *testing.T) {
+	x := newFixture(t, current)
+	x.send(x.flowTo(2), 1, Ticket{}, transfer(mr.RemoteRead, 10))
+	x.expectFrames("read 0+10")
+	x.relink(current, 0)
+	x.expectFrames("read 0+10")
+	x.Complete(2, Moved)
+	x.expectFrames("3:2/1")
+}
+
+func TestFirstReleaseGetsNoReplayOrLargeOperation(t *testing.T) {
+	x := newFixture(t, firstRelease)
+	f := x.flowTo(2)
+	x.send(f, 1, Ticket{}, transfer(mr.RemoteWrite, wire.MaxPayload+1))
+	x.send(f, 2, Ticket{}, transfer(mr.RemoteWrite, 10))
+	x.sendPlain(f, 3)
+	x.expectFrames("write 0+10", "1:2/2", "2:2/3")
+	x.relink(firstRelease, 0)
+	x.expectFrames("2:2/3")
+	x.expectFates(endpoint.Outdated, endpoint.Dropped)
+}
+
+func TestRestartFailsOnlyWhatHasLeft(t *testing.T) {
+	x := newFixture(t, current)
+	x.sendPlain(x.flowTo(2), 1, 2)
+	x.take(1)
+	x.Unlink()
+	x.Restart()
+	x.Link(current, 0)
+	x.expectFates(endpoint.PeerRestarted)
+	x.expectFrames("2:2/2")
+}
+
+func TestWithdrawnDatagramIsNotSentAgain(t *testing.T) {
+	x := newFixture(t, current)
+	canceled := x.flowTo(2)
+	x.sendPlain(canceled, 1)
+	x.sendPlain(x.flowTo(3), 2)
+	x.expectFrames("1:2/1", "2:3/2")
+	x.Withdraw(canceled, endpoint.Canceled, func(*Entry) bool { return true })
+	x.relink(current, 0)
+	x.expectFrames("2:3/2")
+	x.Acknowledge(2)
+	x.expectFates(endpoint.Canceled, endpoint.Delivered)
+}
+
+func TestMovedFlowSharesNoMemoryWithItsLastQueue(t *testing.T) {
+	from, to := newFixture(t, current), newFixture(t, current)
+	from.sendPlain(from.flowTo(1), 10)
+	withdrawn, moving := from.flowTo(2), from.flowTo(3)
+	from.sendPlain(withdrawn, 20)
+	from.expectFrames("1:1/10", "2:2/20")
+	from.Withdraw(withdrawn, endpoint.Canceled, func(*Entry) bool { return true })
+	from.sendPlain(moving, 30, 40) // in the memory that the second slot still names
+	from.Remove(moving)
+	if to.Add(moving); from.flight.At(1).entry == moving.head {
+		t.Error("a slot of the last queue names an entry of the next")
+	}
+	to.expectFrames("1:3/30", "2:3/40")
+}

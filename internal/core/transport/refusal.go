@@ -1,0 +1,51 @@
+package transport
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gords/gords/internal/core/wire"
+)
+
+// The errors of links that access control or a limit stopped.
+var (
+	// ErrRefused matches when the peer would not have this node.
+	ErrRefused = errors.New("the peer refused the link")
+	// ErrUntrusted matches when the peer did not prove who it is.
+	ErrUntrusted = errors.New("the peer is not trusted")
+)
+
+// Rejection is a node's reason for not keeping a link, and the error that its
+// peer gets. It is sent before any authentication, so it only explains.
+type Rejection uint8
+
+// ParseRejection reports whether the first header of a link is a rejection.
+func ParseRejection(h *wire.Header) (Rejection, bool) {
+	control := wire.ParseControl(h)
+	return Rejection(control.Code), h.Flags == wire.FlagMap && control.Op == wire.OpReject
+}
+
+// Frame returns the wire form of r.
+func (r Rejection) Frame() []byte {
+	return (&wire.Control{Op: wire.OpReject, Code: uint8(r)}).Append(nil)
+}
+
+// Unwrap returns [ErrRefused].
+func (Rejection) Unwrap() error { return ErrRefused }
+
+func (r Rejection) Error() string {
+	why := fmt.Sprintf(" with code %d; its log says why", uint8(r))
+	switch r {
+	case wire.RejectNotAllowed:
+		why = ", because this address is not in its allow-list"
+	case wire.RejectTooManyPeers:
+		why = ", because it has its limit of connections; raise its Config.MaxPeers, or use fewer types of service"
+	case wire.RejectNeedsTLS:
+		why = ", because it demands TLS; set Config.TLS here, or list this address in its Config.Plaintext"
+	case wire.RejectHasNoTLS:
+		why = ", because it has TLS off; set Config.TLS there, or list it in Config.Plaintext here"
+	case wire.RejectAddressInUse:
+		why = ", because another node reaches it from the same address, as through NAT; give each node an address of its own"
+	}
+	return ErrRefused.Error() + why
+}

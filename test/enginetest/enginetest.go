@@ -1,0 +1,57 @@
+// Package enginetest makes nodes for tests, which may play a kernel or an earlier
+// release, or run on a simulated network.
+package enginetest
+
+import (
+	"cmp"
+	"net/netip"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/dialect"
+	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/peer"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/mr"
+)
+
+// FirstRelease is the offer of the first release.
+var FirstRelease = ext.Offer{Version: dialect.Offer.Version, Revision: 1, Features: dialect.Offer.Features}
+
+// Config is [engine.Config] and [engine.Platform] in one. Zero values are the defaults.
+type Config struct {
+	Addr      netip.Addr
+	TCP, RDMA transport.Opener
+
+	Logger                         *zap.Logger
+	PeerTimeout, Spin              time.Duration
+	BusyPoll, TLS                  bool
+	Allow, Plaintext               []netip.Prefix
+	MaxPeers, MaxHandshakes, Paths int
+	Regions                        mr.Config
+
+	Poller transport.Poller
+	Offer  *ext.Offer
+	Seed   uint64
+}
+
+// New returns a node that has yet to be started.
+func New(c Config) (*engine.Node, error) {
+	peers := peer.Config{Allow: c.Allow, TLS: c.TLS, Plaintext: c.Plaintext, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths}
+	if c.RDMA != nil {
+		peers.Transports = append(peers.Transports, transport.RDMA(c.RDMA))
+	}
+	if c.TCP != nil {
+		peers.Transports = append(peers.Transports, transport.TCP(c.TCP))
+	}
+	platform := engine.Native()
+	platform.Offer, platform.Seed = *cmp.Or(c.Offer, &platform.Offer), cmp.Or(c.Seed, platform.Seed)
+	if c.Poller != nil {
+		platform.NewPoller = func(bool) (transport.Poller, error) { return c.Poller, nil }
+	}
+	return engine.New(engine.Config{
+		Addr: c.Addr, Peers: peers, Regions: c.Regions, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll, Logger: c.Logger,
+	}, platform)
+}

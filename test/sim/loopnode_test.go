@@ -1,0 +1,270 @@
+package sim
+
+import (
+	"cmp"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/internal/core/dialect"
+	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/shard"
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/memory/lease"
+	"github.com/gords/gords/mr"
+	"github.com/gords/gords/test/enginetest"
+)
+
+// slowCommand is the longest that a device takes.
+const slowCommand = 300 * time.Millisecond
+
+// loopNode puts the engine's parts together for a loop. Paths and all below them are
+// real; it stands in for the packages engine, peer and shard, which have goroutines.
+type loopNode struct {
+	loop     *loop
+	network  *network
+	config   enginetest.Config
+	random   *rand.Rand
+	env      path.Env
+	counters stats.Counters
+	inboxes  inbox.Table
+
+	tcp, device *station // the device may be nil
+	ports       []*loopPort
+	peers       []*loopPeer
+	handshakes  []*handshake
+	// links counts those of paths, and jobs the calls of Env.Go that have not returned.
+	links, jobs int
+	closing     bool
+	// readSize is how much a path reads at once.
+	readSize int
+}
+
+func (l *loop) newNode(r *rand.Rand, w *network, config enginetest.Config) node {
+	n := &loopNode{loop: l, network: w, config: config, random: rand.New(rand.NewPCG(config.Seed, 0))}
+	n.readSize = oneOf(r, 16<<10, len(readBuffer))
+	n.env = path.Env{
+		Addr: config.Addr, Offer: *cmp.Or(config.Offer, &dialect.Offer), PeerTimeout: config.PeerTimeout,
+		Inboxes: &n.inboxes, Regions: lease.NewRegions(config.Regions), Counters: &n.counters,
+		Log: &stats.Log{Logger: config.Logger.With(zap.Stringer("node", config.Addr)), Counters: &n.counters},
+		Now: func() time.Duration { return 1 + l.now() }, Go: n.startJob, NewTask: n.newTask,
+	}
+	n.inboxes.Changed = l.newTurn(n.env.MapChanged).wake
+	return n
+}
+
+// startJob runs what waits for a device, which now and then takes its time.
+func (n *loopNode) startJob(f func()) {
+	n.jobs++
+	job := func() {
+		n.loop.spawn(func() {
+			f()
+			n.jobs--
+		})
+	}
+	if n.device != nil && n.network.slowDevices && n.random.IntN(4) == 0 {
+		n.loop.after(oneOf(n.random, time.Millisecond, slowCommand), job)
+	} else {
+		job()
+	}
+}
+
+// awaitJobs comes before a call that might wait for one of them, and so stop the loop.
+func (n *loopNode) awaitJobs() { n.waitUntil(func() bool { return n.jobs == 0 }) }
+
+func (n *loopNode) waitUntil(condition func() bool) {
+	for !condition() {
+		n.loop.awaitEnds(n.loop.ended)
+	}
+}
+
+func (n *loopNode) Start() error {
+	n.tcp = n.network.open(stationName{addr: n.env.Addr}, n)
+	if n.config.RDMA != nil {
+		if t, err := n.config.RDMA(n); err == nil {
+			n.device = t.(*station)
+			n.Regions().SetRegistrar(n.device)
+		}
+	}
+	n.loop.after(n.env.TickPeriod(), n.tick)
+	return nil
+}
+
+func (n *loopNode) tick() {
+	if n.closing {
+		return
+	}
+	n.env.Ticks.Add(1)
+	for _, p := range n.ports {
+		p.tick()
+	}
+	for _, p := range n.peers {
+		p.Tick()
+		p.Changed()
+	}
+	n.loop.after(n.env.TickPeriod(), n.tick)
+}
+
+func (n *loopNode) Regions() *mr.Table { return n.env.Regions.Table }
+
+func (n *loopNode) Reset(peer netip.Addr, _ uint8) error {
+	if peer == n.env.Addr || !n.peer(peer).Drop(path.ErrReset) {
+		return syscall.ENOTCONN
+	}
+	return nil
+}
+
+func (n *loopNode) Close() {
+	const farewell = time.Second
+	n.closing = true
+	ports := slices.Clone(n.ports)
+	for _, p := range ports {
+		p.beginClose()
+	}
+	for _, p := range ports {
+		p.release()
+	}
+	for len(n.handshakes) > 0 {
+		n.handshakes[0].fail(net.ErrClosed)
+	}
+	for _, p := range n.peers {
+		p.stop()
+	}
+	n.loop.after(farewell, func() {
+		for _, p := range n.peers {
+			p.Drop(net.ErrClosed)
+		}
+	})
+	n.waitUntil(func() bool { return n.links == 0 && n.jobs == 0 })
+	n.closeDevice(n.device)
+	_ = n.tcp.Close() // it cannot fail
+}
+
+func (n *loopNode) closeDevice(device *station) {
+	if device != nil {
+		n.Regions().SetRegistrar(nil)
+		_ = device.Close() // it cannot fail
+	}
+}
+
+// Lost implements [transport.Handler]. The node does not look for another device.
+func (n *loopNode) Lost(err error) {
+	device := n.device
+	n.device = nil
+	for _, p := range n.peers {
+		if p.Status().Dialect.Device {
+			p.Drop(err)
+		}
+	}
+	n.links++ // so that Close waits
+	n.loop.spawn(func() {
+		n.awaitJobs()
+		n.closeDevice(device)
+		n.links--
+	})
+}
+
+func (*loopNode) Admit(netip.Addr, uint8) error { return nil }
+
+func (*loopNode) Failed(netip.Addr, error) {}
+
+func (*loopNode) Count(string, uint64) {}
+
+func (n *loopNode) State(datagrams bool) (s engine.State) {
+	add := func(d engine.DatagramState) bool {
+		s.Datagrams = append(s.Datagrams, d)
+		return true
+	}
+	listSent := func(_ uint8, from uint16, to netip.AddrPort, seq uint64, size int) bool {
+		return datagrams && add(engine.DatagramState{Queue: "send", Port: from, Remote: to, Seq: seq, Size: size})
+	}
+	for _, p := range n.ports {
+		in := p.inbox.State(func(from *inbox.Source, port uint16, _ uint64, size int) bool {
+			return datagrams && add(engine.DatagramState{Queue: "receive", Port: p.number, Remote: netip.AddrPortFrom(from.Addr, port), Size: size})
+		})
+		p.loopback.Snapshot(listSent)
+		s.Sockets = append(s.Sockets, engine.SocketState{
+			Port: p.number, ReadBuffer: in.Limit, WriteBuffer: int(p.account.Limit.Load()), Unread: in.Unread,
+			Unacknowledged: p.account.Unacknowledged(), Congested: in.Congested, WaitingSenders: in.WaitingSenders,
+		})
+	}
+	for _, p := range n.peers {
+		c := engine.ConnectionState{Snapshot: p.Snapshot(listSent), Peer: p.presence.Addr, State: "down"}
+		if c.Up {
+			c.State = "up"
+		}
+		s.Connections = append(s.Connections, c)
+	}
+	if n.closing { // nobody looks before
+		s.Counters = n.counters.Snapshot()
+	}
+	return s
+}
+
+// readBuffer serves all tasks, since only one runs at a time.
+var readBuffer = make([]byte, 256<<10)
+
+// task is a [path.Task].
+type task struct {
+	loop                       *loop
+	write, read, poll, delayed *turn
+	delaying                   bool
+	alarms                     int // counts them, so that an old one does nothing
+	watched                    *end
+}
+
+func (n *loopNode) newTask(w shard.Worker) path.Task {
+	l, buf := n.loop, readBuffer[:n.readSize]
+	t := &task{loop: l, write: l.newTurn(w.Write), read: l.newTurn(func() { w.Read(buf, false) })}
+	t.poll = l.newTurn(func() {
+		if t.watched != nil && t.watched.ready() {
+			w.Read(buf, true)
+			t.poll.wake()
+		}
+	})
+	t.delayed = l.newTurn(func() {
+		t.delaying = false
+		w.Delayed()
+	})
+	return t
+}
+
+func (t *task) Schedule() { t.write.wake() }
+
+func (t *task) ScheduleAfter(d time.Duration) {
+	t.alarms++
+	alarm := t.alarms
+	t.loop.after(d, func() {
+		if t.alarms == alarm {
+			t.Schedule()
+		}
+	})
+}
+
+func (t *task) Delay() {
+	if !t.delaying {
+		t.delaying = true
+		t.loop.after(time.Millisecond, t.delayed.wake)
+	}
+}
+
+func (t *task) MarkReady() { t.read.wake() }
+
+func (t *task) Watch(link transport.Link, interest transport.Interest) error {
+	t.watched = endOf(link)
+	t.watched.interest, t.watched.watcher = interest, t.poll.wake
+	t.poll.wake()
+	return nil
+}
+
+func (*task) Waits() uint32 { return 0 }
+
+func (t *task) ReadInPassing() { t.MarkReady() }
