@@ -18,23 +18,23 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/gords/gords/rds"
-	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/sessiontest"
 	"github.com/gords/gords/test/testnet"
 	"github.com/gords/gords/test/verbstest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var must, wantError = muxtest.Must, muxtest.WantError
+var must, wantError = sessiontest.Must, sessiontest.WantError
 
 func start(t testing.TB, node *rds.Node, port uint16, config Config) *Endpoint {
-	e := New(muxtest.Socket(t, node, port), config)
+	e := New(sessiontest.Socket(t, node, port), config)
 	t.Cleanup(func() { e.Close() })
 	return e
 }
 
 func pair(t testing.TB, config Config) (client, server *Endpoint) {
-	return start(t, muxtest.Node(t), 0, Config{}), start(t, muxtest.Node(t), 0, config)
+	return start(t, sessiontest.Node(t), 0, Config{}), start(t, sessiontest.Node(t), 0, config)
 }
 
 func echo(_ context.Context, _ string, request []byte) ([]byte, error) { return request, nil }
@@ -48,7 +48,7 @@ func noise(size int) []byte {
 func wantEcho(t testing.TB, client *Endpoint, to rds.Addr, size int) {
 	t.Helper()
 	request := noise(size)
-	if reply, err := client.Call(muxtest.Context(t), to, "echo", request); err != nil || !bytes.Equal(reply, request) {
+	if reply, err := client.Call(sessiontest.Context(t), to, "echo", request); err != nil || !bytes.Equal(reply, request) {
 		t.Errorf("an echo of %d bytes gave %d bytes and %v", size, len(reply), err)
 	}
 }
@@ -108,12 +108,12 @@ func testBodies(t *testing.T, clientNode, serverNode *rds.Node, sizes ...int) (b
 	if regions := clientNode.State(rds.StateQuery{Regions: true}).Regions; len(regions) > 0 {
 		t.Errorf("%d regions are left", len(regions))
 	}
-	return muxtest.Counter(serverNode, "send_rdma_bytes")
+	return sessiontest.Counter(serverNode, "send_rdma_bytes")
 }
 
 func TestLargeBodiesGoByRDMA(t *testing.T) {
 	t.Parallel()
-	got := testBodies(t, muxtest.Node(t), muxtest.Node(t), 0, 1, maxInline, maxInline+1, pieceLen, pieceLen+1, MaxBody)
+	got := testBodies(t, sessiontest.Node(t), sessiontest.Node(t), 0, 1, maxInline, maxInline+1, pieceLen, pieceLen+1, MaxBody)
 	if want := uint64(2 * (maxInline + 1 + 2*pieceLen + 1 + MaxBody)); got != want {
 		t.Errorf("%d bytes went by RDMA, want %d", got, want)
 	}
@@ -122,7 +122,7 @@ func TestLargeBodiesGoByRDMA(t *testing.T) {
 func TestLargeBodiesOnADevice(t *testing.T) {
 	rig, config := verbstest.Real(t), rds.Config{Transport: rds.TransportRDMA}
 	const size = 3*pieceLen + 1
-	if got := testBodies(t, muxtest.NodeAt(t, rig.A, config), muxtest.NodeAt(t, rig.B, config), 1, size); got != 2*size {
+	if got := testBodies(t, sessiontest.NodeAt(t, rig.A, config), sessiontest.NodeAt(t, rig.B, config), 1, size); got != 2*size {
 		t.Errorf("%d bytes went by RDMA, want %d", got, 2*size)
 	}
 }
@@ -130,17 +130,17 @@ func TestLargeBodiesOnADevice(t *testing.T) {
 func TestLargeBodiesNeedNoRegions(t *testing.T) {
 	t.Parallel()
 	const size = 3 * window * pieceLen
-	poor := muxtest.NodeAt(t, testnet.Addr(t), rds.Config{Transport: rds.TransportTCP, MaxPinnedBytes: pieceLen})
-	if got := testBodies(t, poor, muxtest.Node(t), size); got >= 2*size {
+	poor := sessiontest.NodeAt(t, testnet.Addr(t), rds.Config{Transport: rds.TransportTCP, MaxPinnedBytes: pieceLen})
+	if got := testBodies(t, poor, sessiontest.Node(t), size); got >= 2*size {
 		t.Errorf("all %d bytes went by RDMA, so the pool was never full", got)
 	}
 }
 
 func TestFailedRDMAFallsBackToADatagram(t *testing.T) {
 	t.Parallel()
-	node := muxtest.Node(t)
-	server := start(t, muxtest.Node(t), 0, Config{Handler: echo})
-	p, body := muxtest.Dial(t, node, server.Addr(), protocolName), noise(maxInline+1)
+	node := sessiontest.Node(t)
+	server := start(t, sessiontest.Node(t), 0, Config{Handler: echo})
+	p, body := sessiontest.Dial(t, node, server.Addr(), protocolName), noise(maxInline+1)
 	badKey := []byte("12345678")
 	p.Send(kindRequest, 1, 0, appendRequestPrefix(nil, "", len(body)))
 	p.Send(kindKey, 1, 0, badKey)
@@ -170,7 +170,7 @@ func TestHandlerSeesTheCall(t *testing.T) {
 	if want := fmt.Sprint("plain ", client.Addr(), false); err != nil || string(reply) != want {
 		t.Errorf("got %q, %v; want %q", reply, err, want)
 	}
-	reply, err = client.Call(muxtest.Context(t), server.Addr(), "outer", nil)
+	reply, err = client.Call(sessiontest.Context(t), server.Addr(), "outer", nil)
 	if want := fmt.Sprint("inner ", server.Addr(), true); err != nil || string(reply) != want {
 		t.Errorf("got %q, %v; want %q", reply, err, want)
 	}
@@ -197,7 +197,7 @@ func TestHandlerFailuresComeBack(t *testing.T) {
 		"error": "no such key", "panic": "panic: out of cheese", "exit": "ended its goroutine", "long": "xxx",
 		"huge": "over the limit", "own context": "canceled",
 	} {
-		_, err := client.Call(muxtest.Context(t), server.Addr(), method, nil)
+		_, err := client.Call(sessiontest.Context(t), server.Addr(), method, nil)
 		if text, ok := errors.AsType[HandlerError](err); !ok || !strings.Contains(string(text), want) || errors.Is(err, ErrNotRun) {
 			t.Errorf("%s: got %.100v, want a HandlerError with %q", method, err, want)
 		}
@@ -233,7 +233,7 @@ func TestDeathOfEitherSideEndsTheCall(t *testing.T) {
 	t.Parallel()
 	g := newGate()
 	client, server := pair(t, Config{Handler: g.handle, Timeout: time.Hour})
-	doomed := start(t, muxtest.Node(t), 0, Config{})
+	doomed := start(t, sessiontest.Node(t), 0, Config{})
 	begin(t.Context(), doomed, server.Addr(), "wait")
 	handler := <-g.entered
 	doomed.socket.Close()
@@ -248,7 +248,7 @@ func TestDeathOfEitherSideEndsTheCall(t *testing.T) {
 func TestCallsThatSurelyDidNotRun(t *testing.T) {
 	t.Parallel()
 	client, server := pair(t, Config{Handler: echo, MaxBytes: 1 << 20})
-	ctx := muxtest.Context(t)
+	ctx := sessiontest.Context(t)
 	canceled, cancel := context.WithCancel(ctx)
 	cancel()
 	call := func(ctx context.Context, to rds.Addr, method string, size int) error {
@@ -272,11 +272,11 @@ func TestCallsThatSurelyDidNotRun(t *testing.T) {
 
 func TestCallFindsARestartedServer(t *testing.T) {
 	t.Parallel()
-	client, node := start(t, muxtest.Node(t), 0, Config{}), muxtest.Node(t)
+	client, node := start(t, sessiontest.Node(t), 0, Config{}), sessiontest.Node(t)
 	for round := range 6 {
 		server := start(t, node, 4000, Config{Handler: echo})
 		if wantEcho(t, client, server.Addr(), 1); round%2 == 0 {
-			must(t, server.Shutdown(muxtest.Context(t)))
+			must(t, server.Shutdown(sessiontest.Context(t)))
 		} else {
 			server.socket.Close()
 		}
@@ -287,7 +287,7 @@ func TestHandlersAreBoundedAndClientsTakeTurns(t *testing.T) {
 	t.Parallel()
 	g := newGate()
 	greedy, server := pair(t, Config{Handler: g.handle, MaxHandlers: 2})
-	modest := start(t, muxtest.Node(t), 0, Config{})
+	modest := start(t, sessiontest.Node(t), 0, Config{})
 	waiting := func(want int) {
 		testnet.WaitFor(t, "requests to queue", func() bool {
 			s := &server.server.slots
@@ -324,9 +324,9 @@ func TestClientsThatDoNotReadDelayNoOther(t *testing.T) {
 	client, server := pair(t, Config{MaxBytes: limit, MaxHandlers: 2, Handler: func(_ context.Context, method string, request []byte) ([]byte, error) {
 		return map[string][]byte{"echo": request, "0": large[:maxInline], "1": large}[method], nil
 	}})
-	node := muxtest.Node(t)
+	node := sessiontest.Node(t)
 	for i := range 4 {
-		p := muxtest.Dial(t, node, server.Addr(), protocolName)
+		p := sessiontest.Dial(t, node, server.Addr(), protocolName)
 		defer p.Socket.Close()
 		must(t, p.Socket.SetReadBuffer(4096))
 		for id, before := uint64(0), server.Stats().Refused; server.Stats().Refused == before; id++ {
@@ -363,7 +363,7 @@ func TestShutdownFinishesWhatItHas(t *testing.T) {
 	<-g.entered
 	var stopped atomic.Bool
 	var stopping sync.WaitGroup
-	stopping.Go(func() { stopped.Store(server.Shutdown(muxtest.Context(t)) == nil) })
+	stopping.Go(func() { stopped.Store(server.Shutdown(sessiontest.Context(t)) == nil) })
 	testnet.WaitFor(t, "a refusal", func() bool { return errors.Is(<-begin(t.Context(), client, server.Addr(), "echo"), ErrNotRun) })
 	close(g.open)
 	must(t, <-result)
@@ -388,10 +388,10 @@ func TestShutdownGivesUpWithItsContext(t *testing.T) {
 func FuzzServer(f *testing.F) {
 	f.Add([]byte{16, 1, 7, 0, 0, 0, 0, 0, 1, 1, 'm', 'b', 19, 1, 0, 0, 0})
 	f.Add([]byte{16, 1, 5, 9, 30, 0, 9, 0, 0, 0, 20, 1, 8, 1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 21, 1, 1, 0, 0, 0})
-	node := muxtest.Node(f)
+	node := sessiontest.Node(f)
 	f.Fuzz(func(t *testing.T, script []byte) {
 		server := start(t, node, 0, Config{Handler: echo})
-		p := muxtest.Dial(t, node, server.Addr(), protocolName)
+		p := sessiontest.Dial(t, node, server.Addr(), protocolName)
 		defer p.Socket.Close()
 		p.Play(script)
 		wantEcho(t, server, server.Addr(), 1)
@@ -404,15 +404,15 @@ func FuzzServer(f *testing.F) {
 func FuzzClient(f *testing.F) {
 	f.Add([]byte{17, 1, 2, 2, 0, 'o', 'k'}, false)
 	f.Add([]byte{22, 1, 0, 0, 0, 17, 1, 0, 1, 20, 23, 1, 0, 1, 0, 21, 1, 1, 1, 0, 0, 18, 1, 0, 3, 0}, true)
-	node := muxtest.Node(f)
+	node := sessiontest.Node(f)
 	f.Fuzz(func(t *testing.T, script []byte, large bool) {
-		client, socket := start(t, node, 0, Config{}), muxtest.Socket(t, node, 0)
+		client, socket := start(t, node, 0, Config{}), sessiontest.Socket(t, node, 0)
 		ctx, cancel := context.WithCancel(t.Context())
 		var calling sync.WaitGroup
 		calling.Go(func() {
 			_, _ = client.Call(ctx, socket.Addr(), "", make([]byte, map[bool]int{true: pieceLen + 1}[large]))
 		})
-		p := muxtest.Accept(t, socket)
+		p := sessiontest.Accept(t, socket)
 		p.Expect(kindRequest)
 		p.Play(script)
 		p.Sync()

@@ -7,7 +7,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 )
 
@@ -24,7 +24,7 @@ func (e *Endpoint) Call(ctx context.Context, to rds.Addr, method string, request
 		for again := true; again; {
 			c := &outgoing{exchange: exchange{mux: e.mux}, socket: e.socket}
 			reply, err = c.run(ctx, to, method, request)
-			again = !c.heard && errors.Is(err, mux.ErrNotOpened)
+			again = !c.heard && errors.Is(err, session.ErrNotOpened)
 		}
 	}
 	if err != nil {
@@ -56,7 +56,7 @@ func (c *outgoing) run(ctx context.Context, to rds.Addr, method string, request 
 		return nil, err
 	}
 	defer c.session.Remove(c.id)
-	c.session.Post(&mux.Datagram{
+	c.session.Post(&session.Datagram{
 		Kind: kindRequest, ID: c.id, Value: uint64(timeout),
 		Prefix: appendRequestPrefix(c.prefix[:0], method, len(request)), Payload: inlinePart(request),
 	})

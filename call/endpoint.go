@@ -7,7 +7,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 )
 
@@ -45,7 +45,7 @@ type Stats struct {
 // Endpoint makes calls, serves them, or both. It is safe for concurrent use.
 type Endpoint struct {
 	socket *rds.Socket
-	mux    *mux.Mux
+	mux    *session.Mux
 	server server
 }
 
@@ -53,7 +53,7 @@ type Endpoint struct {
 // serve it.
 func New(socket *rds.Socket, config Config) *Endpoint {
 	e := &Endpoint{socket: socket}
-	e.mux = mux.New(socket, mux.Protocol{
+	e.mux = session.New(socket, session.Protocol{
 		Name: protocolName, MaxPayload: pieceLen, Valid: valid, Open: e.server.open, Timeout: config.Timeout,
 	})
 	e.server.mux, e.server.handler = e.mux, config.Handler

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"syscall"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 )
 
 var (
@@ -23,13 +23,13 @@ type HandlerError string
 func (e HandlerError) Error() string { return string(e) }
 
 var (
-	errNoHandler = &mux.Error{Errno: syscall.ECONNREFUSED, Text: "the socket there has no handler"}
-	errStopping  = &mux.Error{Errno: syscall.ECONNREFUSED, Text: "the server is shutting down"}
-	errViolation = &mux.Error{Errno: syscall.EPROTO, Text: "the peer broke the protocol"}
+	errNoHandler = &session.Error{Errno: syscall.ECONNREFUSED, Text: "the socket there has no handler"}
+	errStopping  = &session.Error{Errno: syscall.ECONNREFUSED, Text: "the server is shutting down"}
+	errViolation = &session.Error{Errno: syscall.EPROTO, Text: "the peer broke the protocol"}
 )
 
 func tooLong(what string, size, limit int) error {
-	return &mux.Error{Errno: syscall.EMSGSIZE, Text: fmt.Sprintf("a %s of %d bytes is over the limit of %d", what, size, limit)}
+	return &session.Error{Errno: syscall.EMSGSIZE, Text: fmt.Sprintf("a %s of %d bytes is over the limit of %d", what, size, limit)}
 }
 
 func notRun(cause error) error { return fmt.Errorf("%w: %w", ErrNotRun, cause) }

@@ -5,7 +5,7 @@ import (
 	"context"
 	"sync"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 )
 
 // maxEvents is more than a peer that keeps to the window can have waiting.
@@ -13,7 +13,7 @@ const maxEvents = MaxBody/pieceLen + 4*window
 
 // event is a datagram, with a payload of its own, or the end of an RDMA operation.
 type event struct {
-	kind    mux.Kind
+	kind    session.Kind
 	value   uint64
 	payload []byte
 }
@@ -21,10 +21,10 @@ type event struct {
 // exchange is what both ends of a call have: a way to the other, and a queue of what
 // has come from there for the one goroutine that drives this end.
 type exchange struct {
-	mux     *mux.Mux
-	session *mux.Session
+	mux     *session.Mux
+	session *session.Session
 	id      uint64
-	waiter  mux.Waiter
+	waiter  session.Waiter
 
 	mu     sync.Mutex
 	events []event
@@ -32,8 +32,8 @@ type exchange struct {
 	err    error    // follows the events
 }
 
-func (x *exchange) post(kind mux.Kind, value uint64, payload []byte) {
-	x.session.Post(&mux.Datagram{Kind: kind, ID: x.id, Value: value, Payload: payload})
+func (x *exchange) post(kind session.Kind, value uint64, payload []byte) {
+	x.session.Post(&session.Datagram{Kind: kind, ID: x.id, Value: value, Payload: payload})
 }
 
 // awaitRoom returns when a body or piece may be posted.
@@ -46,8 +46,10 @@ func (x *exchange) awaitRoom(ctx context.Context) (err error) {
 	return err
 }
 
-// Receive implements [mux.Exchange].
-func (x *exchange) Receive(d *mux.Datagram) { x.push(event{d.Kind, d.Value, bytes.Clone(d.Payload)}) }
+// Receive implements [session.Exchange].
+func (x *exchange) Receive(d *session.Datagram) {
+	x.push(event{d.Kind, d.Value, bytes.Clone(d.Payload)})
+}
 
 func (x *exchange) push(e event) {
 	x.mu.Lock()
@@ -64,7 +66,7 @@ func (x *exchange) push(e event) {
 	x.mux.Wake(&x.waiter)
 }
 
-// Fail implements [mux.Exchange].
+// Fail implements [session.Exchange].
 func (x *exchange) Fail(err error) {
 	x.mu.Lock()
 	if x.err == nil {

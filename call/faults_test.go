@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/rds"
-	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/sessiontest"
 	"github.com/gords/gords/test/testnet"
 )
 
@@ -91,7 +91,7 @@ func TestAtMostOnceThroughFaults(t *testing.T) {
 	seed := testnet.Seed(t)
 	h := &history{runs: map[uint64]int{}, results: map[uint64]error{}}
 	config := Config{Handler: h.handler(t), MaxHandlers: 4}
-	clientNode, serverNode := muxtest.Node(t), muxtest.Node(t)
+	clientNode, serverNode := sessiontest.Node(t), sessiontest.Node(t)
 	const port = 4000
 	server := start(t, serverNode, port, config)
 	to := server.Addr()
@@ -117,12 +117,12 @@ func TestAtMostOnceThroughFaults(t *testing.T) {
 		case 0:
 			server.Close()
 		case 1:
-			_ = server.Shutdown(muxtest.Context(t))
+			_ = server.Shutdown(sessiontest.Context(t))
 		case 2:
 			server.socket.Close()
 		case 3:
 			serverNode.Close()
-			serverNode = muxtest.NodeAt(t, to.IP, rds.Config{Transport: rds.TransportTCP})
+			serverNode = sessiontest.NodeAt(t, to.IP, rds.Config{Transport: rds.TransportTCP})
 		case 4:
 			client.Load().socket.Close()
 			client.Store(start(t, clientNode, port, Config{}))
@@ -135,7 +135,7 @@ func TestAtMostOnceThroughFaults(t *testing.T) {
 	}
 	stop()
 	callers.Wait()
-	_ = server.Shutdown(muxtest.Context(t))
+	_ = server.Shutdown(sessiontest.Context(t))
 
 	h.mu.Lock()
 	defer h.mu.Unlock()

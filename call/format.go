@@ -5,7 +5,7 @@ import (
 	"math"
 	"time"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 )
 
 // MaxBody is the length in bytes of the longest request and of the longest reply.
@@ -28,10 +28,10 @@ const (
 
 // The kinds of datagram, and what their Value is.
 const (
-	kindRequest = mux.KindOpen + iota // the time left in nanoseconds, or 0
-	kindReply                         // the length of the body
-	kindFailed                        // a reason
-	kindEnd                           // nothing; the client wants no more
+	kindRequest = session.KindOpen + iota // the time left in nanoseconds, or 0
+	kindReply                             // the length of the body
+	kindFailed                            // a reason
+	kindEnd                               // nothing; the client wants no more
 	// For the rest it is the number of a piece.
 	kindKey   // from the client: the key for it, or 0 to have it in a datagram
 	kindPiece // the bytes themselves
@@ -64,7 +64,7 @@ func appendRequestPrefix(b []byte, method string, size int) []byte {
 	return append(append(binary.BigEndian.AppendUint32(b, uint32(size)), byte(len(method))), method...)
 }
 
-func parseRequest(d *mux.Datagram) (r request, ok bool) {
+func parseRequest(d *session.Datagram) (r request, ok bool) {
 	b := d.Payload
 	if len(b) < requestPrefixLen || len(b) < requestPrefixLen+int(b[4]) || d.Value > math.MaxInt64 {
 		return r, false
@@ -89,7 +89,7 @@ func inlinePart(body []byte) []byte {
 	return body
 }
 
-func valid(d *mux.Datagram) bool {
+func valid(d *session.Datagram) bool {
 	switch d.Kind {
 	case kindRequest:
 		_, ok := parseRequest(d)

@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 )
 
@@ -26,7 +26,7 @@ const (
 )
 
 type server struct {
-	mux     *mux.Mux
+	mux     *session.Mux
 	handler Handler
 	budget  budget
 	slots   slots
@@ -34,32 +34,32 @@ type server struct {
 }
 
 // open admits or refuses a request.
-func (s *server) open(session *mux.Session, d *mux.Datagram) mux.Work {
+func (s *server) open(from *session.Session, d *session.Datagram) session.Work {
 	r, _ := parseRequest(d) // valid has seen it
 	charge := callOverhead + r.size
 	reason, ok := uint64(failedNoHandler), false
 	if s.handler != nil {
-		reason, ok = s.budget.admit(session.Remote(), charge)
+		reason, ok = s.budget.admit(from.Remote(), charge)
 	}
 	if !ok {
 		s.mux.Refused.Add(1)
-		session.Post(&mux.Datagram{Kind: kindFailed, ID: d.ID, Value: reason})
+		from.Post(&session.Datagram{Kind: kindFailed, ID: d.ID, Value: reason})
 		return nil
 	}
 	c := &incoming{
-		exchange: exchange{mux: s.mux, session: session, id: d.ID},
+		exchange: exchange{mux: s.mux, session: from, id: d.ID},
 		server:   s, charge: charge, method: string(r.method), size: r.size, body: bytes.Clone(r.inline),
 	}
 	if r.size > maxInline {
 		c.piecesDue = r.size
 	}
 	if r.timeout > 0 {
-		c.ctx, c.cancel = context.WithTimeout(callerContext{context.Background(), session}, r.timeout)
+		c.ctx, c.cancel = context.WithTimeout(callerContext{context.Background(), from}, r.timeout)
 	} else {
-		c.ctx, c.cancel = context.WithCancel(callerContext{context.Background(), session})
+		c.ctx, c.cancel = context.WithCancel(callerContext{context.Background(), from})
 	}
 	switch {
-	case !session.Accept(d.ID, c):
+	case !from.Accept(d.ID, c):
 		c.release()
 	case r.size <= maxInline && s.penalty.Load() <= slowPenalty && s.slots.tryTake():
 		c.hasSlot = true
@@ -82,7 +82,7 @@ func (s *server) noteHandler(took time.Duration) {
 // callerContext is what [Caller] finds.
 type callerContext struct {
 	context.Context
-	session *mux.Session
+	session *session.Session
 }
 
 func (c callerContext) Value(key any) any {
@@ -112,8 +112,8 @@ type incoming struct {
 	inFlight atomic.Int32
 }
 
-// Receive implements [mux.Exchange].
-func (c *incoming) Receive(d *mux.Datagram) {
+// Receive implements [session.Exchange].
+func (c *incoming) Receive(d *session.Datagram) {
 	switch {
 	case d.Kind == kindEnd:
 		c.Fail(context.Canceled)
@@ -127,7 +127,7 @@ func (c *incoming) Receive(d *mux.Datagram) {
 	}
 }
 
-// Fail implements [mux.Exchange].
+// Fail implements [session.Exchange].
 func (c *incoming) Fail(err error) {
 	c.exchange.Fail(err)
 	c.cancel()
@@ -309,7 +309,7 @@ func (c *incoming) move(op rds.Access, key event, piece []byte) error {
 	c.inFlight.Add(1)
 	c.moving.Add(1)
 	rdma := &rds.RDMA{Op: op, Cookie: rds.Cookie(binary.BigEndian.Uint64(key.payload)), Local: [][]byte{piece}}
-	c.session.PostAfter(rdma, &mux.Datagram{Kind: kindMoved, ID: c.id, Value: key.value}, func(err error) {
+	c.session.PostAfter(rdma, &session.Datagram{Kind: kindMoved, ID: c.id, Value: key.value}, func(err error) {
 		defer c.moving.Done()
 		c.inFlight.Add(-1)
 		if err != nil {

@@ -10,16 +10,16 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 )
 
 var (
-	errPeerClosed  = &mux.Error{Errno: syscall.EPIPE, Text: "broken pipe: the peer has closed the stream"}
-	errWriteClosed = &mux.Error{Errno: syscall.EPIPE, Text: "broken pipe: write after CloseWrite"}
-	errViolation   = &mux.Error{Errno: syscall.ECONNRESET, Text: "connection reset: data is missing, or the peer broke the protocol"}
-	errAborted     = &mux.Error{Errno: syscall.ECONNRESET, Text: "connection reset by the peer"}
-	errNoListener  = &mux.Error{Errno: syscall.ECONNREFUSED, Text: "connection refused: the socket there is not listening"}
-	errBacklogFull = &mux.Error{
+	errPeerClosed  = &session.Error{Errno: syscall.EPIPE, Text: "broken pipe: the peer has closed the stream"}
+	errWriteClosed = &session.Error{Errno: syscall.EPIPE, Text: "broken pipe: write after CloseWrite"}
+	errViolation   = &session.Error{Errno: syscall.ECONNRESET, Text: "connection reset: data is missing, or the peer broke the protocol"}
+	errAborted     = &session.Error{Errno: syscall.ECONNRESET, Text: "connection reset by the peer"}
+	errNoListener  = &session.Error{Errno: syscall.ECONNREFUSED, Text: "connection refused: the socket there is not listening"}
+	errBacklogFull = &session.Error{
 		Errno: syscall.ECONNREFUSED,
 		Text:  "connection refused: the listener's backlog is full; it must accept faster, or raise Config.Backlog",
 	}
@@ -28,7 +28,7 @@ var (
 // conn is one end of a stream.
 type conn struct {
 	endpoint *Endpoint
-	session  *mux.Session
+	session  *session.Session
 	id       uint64
 
 	reading, writing direction
@@ -54,7 +54,7 @@ type conn struct {
 type direction struct {
 	// turn is held for a whole Read or Write.
 	turn    sync.Mutex
-	waiter  mux.Waiter
+	waiter  session.Waiter
 	blocked bool
 
 	deadline time.Time
@@ -62,7 +62,7 @@ type direction struct {
 	expired  bool
 }
 
-func newConn(e *Endpoint, s *mux.Session) *conn {
+func newConn(e *Endpoint, s *session.Session) *conn {
 	return &conn{endpoint: e, session: s, granted: firstWindow, window: firstWindow, limit: firstWindow}
 }
 
@@ -76,8 +76,8 @@ func (c *conn) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
 }
 
-func (c *conn) post(kind mux.Kind, value uint64) {
-	c.session.Post(&mux.Datagram{Kind: kind, ID: c.id, Value: value})
+func (c *conn) post(kind session.Kind, value uint64) {
+	c.session.Post(&session.Datagram{Kind: kind, ID: c.id, Value: value})
 }
 
 // interrupted returns why a call in direction d must end. It is called with mu held.
@@ -156,7 +156,7 @@ func (c *conn) Write(p []byte) (n int, err error) {
 		if size == 0 {
 			return n, c.opError("write", err)
 		}
-		c.session.Post(&mux.Datagram{Kind: kindData, ID: c.id, Value: offset, Payload: p[n : n+size]})
+		c.session.Post(&session.Datagram{Kind: kindData, ID: c.id, Value: offset, Payload: p[n : n+size]})
 		if n += size; n == len(p) {
 			return n, nil
 		}
@@ -207,7 +207,7 @@ func (c *conn) CloseWrite() error {
 }
 
 // postEnd sends the stream's length, behind the data of a Write that is just ending.
-func (c *conn) postEnd(kind mux.Kind) {
+func (c *conn) postEnd(kind session.Kind) {
 	c.writing.turn.Lock()
 	defer c.writing.turn.Unlock()
 	c.post(kind, c.sent)
@@ -246,15 +246,15 @@ func (c *conn) abort(err error) {
 	c.session.Remove(c.id)
 }
 
-// Fail implements [mux.Exchange].
+// Fail implements [session.Exchange].
 func (c *conn) Fail(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.end(err, err)
 }
 
-// Receive implements [mux.Exchange].
-func (c *conn) Receive(d *mux.Datagram) {
+// Receive implements [session.Exchange].
+func (c *conn) Receive(d *session.Datagram) {
 	c.mu.Lock()
 	late := c.gone
 	legal := late || c.apply(d)
@@ -269,7 +269,7 @@ func (c *conn) Receive(d *mux.Datagram) {
 }
 
 // apply acts on d, unless that breaks the protocol. It is called with mu held.
-func (c *conn) apply(d *mux.Datagram) (legal bool) {
+func (c *conn) apply(d *session.Datagram) (legal bool) {
 	switch {
 	case d.Kind == kindAbort:
 		err := abortError(d.Value)

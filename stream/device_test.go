@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/gords/gords/rds"
-	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/sessiontest"
 	"github.com/gords/gords/test/testnet"
 	"github.com/gords/gords/test/verbstest"
 )
@@ -17,8 +17,8 @@ func TestStreamsOutliveFailoverOnADevice(t *testing.T) {
 	if os.Getenv("GORDS_GUEST") == "" {
 		testnet.Skip(t, "it removes the device, so it runs only in a guest")
 	}
-	client := newSide(t, muxtest.NodeAt(t, rig.A, rds.Config{}), 0, Config{})
-	server := newSide(t, muxtest.NodeAt(t, rig.B, rds.Config{}), 0, Config{})
+	client := newSide(t, sessiontest.NodeAt(t, rig.A, rds.Config{}), 0, Config{})
+	server := newSide(t, sessiontest.NodeAt(t, rig.B, rds.Config{}), 0, Config{})
 	progress, finish := echoLoad(t, client, server, 1)
 	defer finish()
 	flowOver := func(transport string) {

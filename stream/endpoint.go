@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 )
 
@@ -18,7 +18,7 @@ const (
 	defaultBacklog = 1024
 )
 
-var errListening = &mux.Error{Errno: syscall.EADDRINUSE, Text: "address already in use: it has a listener"}
+var errListening = &session.Error{Errno: syscall.EADDRINUSE, Text: "address already in use: it has a listener"}
 
 // Config holds the settings of an [Endpoint]. The zero value of a field is its default.
 type Config struct {
@@ -43,7 +43,7 @@ type Stats struct {
 // Endpoint runs streams on one socket, which may both listen and dial. It is safe for
 // concurrent use.
 type Endpoint struct {
-	mux     *mux.Mux
+	mux     *session.Mux
 	backlog int
 	// sharing is nil unless the endpoint closes with its last listener or stream.
 	sharing *sharing
@@ -62,7 +62,7 @@ func New(socket *rds.Socket, config Config) *Endpoint {
 
 func newEndpoint(socket *rds.Socket, config Config) *Endpoint {
 	e := &Endpoint{backlog: cmp.Or(max(config.Backlog, 0), defaultBacklog)}
-	e.mux = mux.New(socket, mux.Protocol{
+	e.mux = session.New(socket, session.Protocol{
 		Name: protocolName, MaxPayload: maxPayload, Valid: valid, Open: e.open, Timeout: config.Timeout,
 	})
 	return e
@@ -101,7 +101,7 @@ func (e *Endpoint) dial(ctx context.Context, to rds.Addr) (net.Conn, error) {
 		switch err := c.connect(ctx, to); {
 		case err == nil:
 			return c, nil
-		case !errors.Is(err, mux.ErrNotOpened):
+		case !errors.Is(err, session.ErrNotOpened):
 			return nil, &net.OpError{Op: "dial", Net: network, Source: e.Addr(), Addr: to, Err: err}
 		}
 	}
@@ -154,7 +154,7 @@ func (e *Endpoint) Listen() (net.Listener, error) {
 }
 
 // open answers a dial.
-func (e *Endpoint) open(s *mux.Session, d *mux.Datagram) mux.Work {
+func (e *Endpoint) open(s *session.Session, d *session.Datagram) session.Work {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	l := e.listener
@@ -164,7 +164,7 @@ func (e *Endpoint) open(s *mux.Session, d *mux.Datagram) mux.Work {
 			reason = abortNoListener
 		}
 		e.mux.Refused.Add(1)
-		s.Post(&mux.Datagram{Kind: kindAbort, ID: d.ID, Value: reason})
+		s.Post(&session.Datagram{Kind: kindAbort, ID: d.ID, Value: reason})
 		return nil
 	}
 	c := newConn(e, s)

@@ -1,12 +1,12 @@
 package stream
 
-import "github.com/gords/gords/internal/mux"
+import "github.com/gords/gords/internal/session"
 
 const protocolName = 'S'
 
 // The kinds of datagram, and what their Value is.
 const (
-	kindOpen   = mux.KindOpen + iota
+	kindOpen   = session.KindOpen + iota
 	kindAccept // nothing
 	kindData   // the offset of the payload
 	kindWindow // the offset up to which the peer may write
@@ -30,6 +30,6 @@ const (
 	maxWindow = 4 << 20
 )
 
-func valid(d *mux.Datagram) bool {
+func valid(d *session.Datagram) bool {
 	return d.Kind <= kindAbort && (d.Kind == kindData) == (len(d.Payload) > 0)
 }

@@ -3,13 +3,13 @@ package stream
 import (
 	"sync"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 )
 
 const (
 	smallChunk = 4 << 10
 	// largeChunk is the length of a receive buffer.
-	largeChunk = mux.HeaderLen + maxPayload
+	largeChunk = session.HeaderLen + maxPayload
 	// minKept is the shortest payload that is worth keeping its whole buffer for.
 	minKept = 16 << 10
 )
@@ -34,11 +34,11 @@ var (
 func (q *queue) empty() bool { return q.head == nil }
 
 // push adds the payload of d, and keeps the memory in proportion to window.
-func (q *queue) push(d *mux.Datagram, window uint64) {
+func (q *queue) push(d *session.Datagram, window uint64) {
 	if len(d.Payload) >= minKept && q.large < int(window/maxPayload) {
 		c := largeChunks.Get().(*chunk)
 		c.buf, d.Buffer = d.Buffer, c.buf
-		c.start, c.end = mux.HeaderLen, mux.HeaderLen+len(d.Payload)
+		c.start, c.end = session.HeaderLen, session.HeaderLen+len(d.Payload)
 		q.large++
 		q.link(c)
 		return

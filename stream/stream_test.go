@@ -19,13 +19,13 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/gords/gords/rds"
-	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/sessiontest"
 	"github.com/gords/gords/test/testnet"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var must, wantError = muxtest.Must, muxtest.WantError
+var must, wantError = sessiontest.Must, sessiontest.WantError
 
 // side is an endpoint and what is below it.
 type side struct {
@@ -36,7 +36,7 @@ type side struct {
 }
 
 func newSide(t testing.TB, node *rds.Node, port uint16, config Config) *side {
-	s := &side{node: node, socket: muxtest.Socket(t, node, port)}
+	s := &side{node: node, socket: sessiontest.Socket(t, node, port)}
 	s.Endpoint = New(s.socket, config)
 	t.Cleanup(func() { s.Close() })
 	var err error
@@ -46,12 +46,12 @@ func newSide(t testing.TB, node *rds.Node, port uint16, config Config) *side {
 }
 
 func twoSides(t testing.TB, config Config) (client, server *side) {
-	return newSide(t, muxtest.Node(t), 0, config), newSide(t, muxtest.Node(t), 0, config)
+	return newSide(t, sessiontest.Node(t), 0, config), newSide(t, sessiontest.Node(t), 0, config)
 }
 
 func connect(t testing.TB, client, server *side) (dialled, accepted net.Conn) {
 	t.Helper()
-	dialled, err := client.Dial(muxtest.Context(t), server.Addr().String())
+	dialled, err := client.Dial(sessiontest.Context(t), server.Addr().String())
 	must(t, err)
 	accepted, err = server.listener.Accept()
 	must(t, err)
@@ -84,7 +84,7 @@ func TestListenAndDialFreeTheirAddresses(t *testing.T) {
 		must(t, err)
 		_, err = Listen(address)
 		wantError(t, err, syscall.EADDRINUSE)
-		dialled, err := Dial(muxtest.Context(t), local, address)
+		dialled, err := Dial(sessiontest.Context(t), local, address)
 		must(t, err)
 		accepted, err := l.Accept()
 		must(t, err)
@@ -98,7 +98,7 @@ func TestListenAndDialFreeTheirAddresses(t *testing.T) {
 		must(t, accepted.Close())
 	}
 	for _, host := range hosts {
-		muxtest.NodeAt(t, host, rds.Config{})
+		sessiontest.NodeAt(t, host, rds.Config{})
 	}
 }
 
@@ -215,7 +215,7 @@ func TestStreamsOutliveResets(t *testing.T) {
 	must(t, client.socket.SetWriteBuffer(2*maxPayload)) // so that writers wait for room too
 	progress, finish := echoLoad(t, client, server, 3)
 	defer finish()
-	muxtest.ResetLinks(t, 20, progress, client.node, server.node)
+	sessiontest.ResetLinks(t, 20, progress, client.node, server.node)
 }
 
 func TestRefusedDials(t *testing.T) {
@@ -223,13 +223,13 @@ func TestRefusedDials(t *testing.T) {
 	client, server := twoSides(t, Config{Backlog: 1})
 	refused := func(to rds.Addr) {
 		t.Helper()
-		_, err := client.Dial(muxtest.Context(t), to.String())
+		_, err := client.Dial(sessiontest.Context(t), to.String())
 		if failure, ok := errors.AsType[net.Error](err); !ok || failure.Timeout() || !errors.Is(err, syscall.ECONNREFUSED) {
 			t.Errorf("a dial of %v gave %v", to, err)
 		}
 	}
 	refused(rds.Addr{IP: server.node.IP(), Port: 9})
-	waiting, err := client.Dial(muxtest.Context(t), server.Addr().String())
+	waiting, err := client.Dial(sessiontest.Context(t), server.Addr().String())
 	must(t, err)
 	refused(server.Addr())
 	must(t, server.listener.Close())
@@ -244,12 +244,12 @@ func TestRefusedDials(t *testing.T) {
 
 func TestDialIsRefusedUntilANodeRuns(t *testing.T) {
 	t.Parallel()
-	client, to := newSide(t, muxtest.Node(t), 0, Config{Timeout: time.Hour}), rds.Addr{IP: testnet.Addr(t), Port: 9}
+	client, to := newSide(t, sessiontest.Node(t), 0, Config{Timeout: time.Hour}), rds.Addr{IP: testnet.Addr(t), Port: 9}
 	for range 2 { // the second time, there is no more news of it
-		_, err := client.Dial(muxtest.Context(t), to.String())
+		_, err := client.Dial(sessiontest.Context(t), to.String())
 		wantError(t, err, syscall.ECONNREFUSED)
 	}
-	connect(t, client, newSide(t, muxtest.NodeAt(t, to.IP, rds.Config{Transport: rds.TransportTCP}), to.Port, Config{}))
+	connect(t, client, newSide(t, sessiontest.NodeAt(t, to.IP, rds.Config{Transport: rds.TransportTCP}), to.Port, Config{}))
 }
 
 func TestDialEndsWithItsContext(t *testing.T) {
@@ -257,7 +257,7 @@ func TestDialEndsWithItsContext(t *testing.T) {
 	client, server := twoSides(t, Config{})
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	_, err := client.Dial(ctx, muxtest.Socket(t, server.node, 0).Addr().String())
+	_, err := client.Dial(ctx, sessiontest.Socket(t, server.node, 0).Addr().String())
 	if failure, ok := errors.AsType[net.Error](err); !ok || !failure.Timeout() || !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("got %v, want a timeout", err)
 	}
@@ -275,7 +275,7 @@ func TestEndOfPeerIsNeverEndOfFile(t *testing.T) {
 		},
 		"node restarts": func(t *testing.T, s *side) {
 			s.node.Close()
-			newSide(t, muxtest.NodeAt(t, s.node.IP(), rds.Config{}), s.Addr().Port, Config{})
+			newSide(t, sessiontest.NodeAt(t, s.node.IP(), rds.Config{}), s.Addr().Port, Config{})
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -286,7 +286,7 @@ func TestEndOfPeerIsNeverEndOfFile(t *testing.T) {
 			write(t, peer, "half")
 			write(t, finishedPeer, "whole")
 			must(t, closeWrite(finishedPeer))
-			must(t, server.socket.Flush(muxtest.Context(t)))
+			must(t, server.socket.Flush(sessiontest.Context(t)))
 			end(t, server)
 			wantRest(t, cut, "half", syscall.ECONNRESET)
 			wantRest(t, finished, "whole", nil)
@@ -300,7 +300,7 @@ func TestBrokenRulesResetOnlyThatStream(t *testing.T) {
 	t.Parallel()
 	client, server := twoSides(t, Config{})
 	a, b := connect(t, client, server)
-	p := muxtest.Dial(t, client.node, server.Addr(), protocolName)
+	p := sessiontest.Dial(t, client.node, server.Addr(), protocolName)
 	breaches := []func(id uint64){
 		func(id uint64) { p.Send(kindData, id, 1, []byte("gap")) },
 		func(id uint64) { p.Send(kindData, id, 0, make([]byte, firstWindow+1)) },
@@ -333,7 +333,7 @@ func TestIdleStreamsAreSmall(t *testing.T) {
 		runtime.ReadMemStats(&stats)
 		return int(stats.HeapInuse + stats.StackInuse)
 	}
-	node := muxtest.Node(t)
+	node := sessiontest.Node(t)
 	client, server := newSide(t, node, 0, Config{}), newSide(t, node, 0, Config{})
 	before := inUse()
 	accepted := make([]net.Conn, streams)
@@ -354,13 +354,13 @@ func TestIdleStreamsAreSmall(t *testing.T) {
 func FuzzEndpoint(f *testing.F) {
 	f.Add([]byte{16, 1, 0, 0, 0, 18, 1, 2, 0, 0, 'h', 'i', 19, 1, 0, 255, 63, 20, 1, 0, 2, 0, 21, 1, 0, 2, 0})
 	f.Add([]byte{16, 1, 0, 0, 0, 16, 1, 0, 0, 0, 22, 1, 0, 9, 0, 4, 0, 0, 1, 0})
-	node := muxtest.Node(f)
+	node := sessiontest.Node(f)
 	f.Fuzz(func(t *testing.T, script []byte) {
 		server := newSide(t, node, 0, Config{})
-		p := muxtest.Dial(t, node, server.Addr(), protocolName)
+		p := sessiontest.Dial(t, node, server.Addr(), protocolName)
 		defer p.Socket.Close()
 		p.Play(script)
-		c, err := server.Dial(muxtest.Context(t), server.Addr().String())
+		c, err := server.Dial(sessiontest.Context(t), server.Addr().String())
 		must(t, err)
 		write(t, c, "still serving")
 	})

@@ -16,7 +16,7 @@ const module = "github.com/gords/gords/"
 var layers = [][]string{
 	{"cmd/"},
 	{"call", "stream"},
-	{"internal/mux"},
+	{"internal/session"},
 	{"rds"},
 	{"internal/attach/", "internal/memory/lending"},
 	{"internal/core/engine"},

@@ -12,7 +12,7 @@ import (
 
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/stream"
-	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/sessiontest"
 	"github.com/gords/gords/test/testnet"
 )
 
@@ -29,7 +29,7 @@ type gossip struct {
 func nextPort(a rds.Addr) string { return rds.Addr{IP: a.IP, Port: a.Port + 1}.String() }
 
 func newGossip(t *testing.T, node *rds.Node) *gossip {
-	g := &gossip{socket: muxtest.Socket(t, node, 4000), packets: make(chan *memberlist.Packet), streams: make(chan net.Conn)}
+	g := &gossip{socket: sessiontest.Socket(t, node, 4000), packets: make(chan *memberlist.Packet), streams: make(chan net.Conn)}
 	var err error
 	g.listener, err = stream.Listen(nextPort(g.socket.Addr()))
 	must(t, err)
@@ -99,7 +99,7 @@ func TestMemberlist(t *testing.T) {
 		})
 	}
 	for range 4 {
-		node, config := muxtest.Node(t), memberlist.DefaultLocalConfig()
+		node, config := sessiontest.Node(t), memberlist.DefaultLocalConfig()
 		config.Name, config.Transport, config.LogOutput = node.IP().String(), newGossip(t, node), io.Discard
 		config.TCPTimeout, config.ProbeInterval, config.PushPullInterval = testnet.Patience, 200*time.Millisecond, time.Second
 		m, err := memberlist.Create(config)

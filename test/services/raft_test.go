@@ -10,7 +10,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/gords/gords/rds"
-	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/sessiontest"
 	"github.com/gords/gords/test/testnet"
 )
 
@@ -45,7 +45,7 @@ func TestRaft(t *testing.T) {
 		cluster    raft.Configuration
 	)
 	for i := range nodes {
-		nodes[i] = muxtest.Node(t)
+		nodes[i] = sessiontest.Node(t)
 		transports[i] = raft.NewNetworkTransportWithLogger(raftLayer{listen(t, nodes[i])}, 3, testnet.Patience, logger)
 		address := transports[i].LocalAddr()
 		cluster.Servers = append(cluster.Servers, raft.Server{ID: raft.ServerID(address), Address: address})

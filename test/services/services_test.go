@@ -20,7 +20,7 @@ import (
 
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/stream"
-	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/sessiontest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -30,7 +30,7 @@ const (
 	workers = 4
 )
 
-var must = muxtest.Must
+var must = sessiontest.Must
 
 // countingListener shows whether a library has hidden an error by dialling again.
 type countingListener struct {
@@ -70,19 +70,19 @@ func throughResets(t *testing.T, step func(worker int) error, nodes ...*rds.Node
 			}
 		})
 	}
-	muxtest.ResetLinks(t, resets, steps.Load, nodes...)
+	sessiontest.ResetLinks(t, resets, steps.Load, nodes...)
 	t.Logf("%d steps through %d resets", steps.Load(), resets)
 }
 
 func TestConn(t *testing.T) {
-	client, server := muxtest.Node(t), muxtest.Node(t)
+	client, server := sessiontest.Node(t), sessiontest.Node(t)
 	nettest.TestConn(t, func() (dialled, accepted net.Conn, stop func(), err error) {
 		l, err := stream.Listen(server.IP().String() + ":0")
 		if err != nil {
 			return nil, nil, nil, err
 		}
 		defer l.Close()
-		if dialled, err = stream.Dial(muxtest.Context(t), client.IP().String(), l.Addr().String()); err == nil {
+		if dialled, err = stream.Dial(sessiontest.Context(t), client.IP().String(), l.Addr().String()); err == nil {
 			accepted, err = l.Accept()
 		}
 		return dialled, accepted, func() { _, _ = dialled.Close(), accepted.Close() }, err
@@ -90,7 +90,7 @@ func TestConn(t *testing.T) {
 }
 
 func TestHTTP(t *testing.T) {
-	clientNode, serverNode := muxtest.Node(t), muxtest.Node(t)
+	clientNode, serverNode := sessiontest.Node(t), sessiontest.Node(t)
 	l := listen(t, serverNode)
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
@@ -119,7 +119,7 @@ func TestHTTP(t *testing.T) {
 }
 
 func TestGRPC(t *testing.T) {
-	clientNode, serverNode := muxtest.Node(t), muxtest.Node(t)
+	clientNode, serverNode := sessiontest.Node(t), sessiontest.Node(t)
 	l, server := listen(t, serverNode), grpc.NewServer()
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 	go server.Serve(l) //nolint:errcheck // Stop ends it
@@ -129,7 +129,7 @@ func TestGRPC(t *testing.T) {
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDisableRetry())
 	must(t, err)
 	defer conn.Close()
-	client, ctx := grpc_health_v1.NewHealthClient(conn), muxtest.Context(t)
+	client, ctx := grpc_health_v1.NewHealthClient(conn), sessiontest.Context(t)
 	throughResets(t, func(int) error {
 		_, err := client.Check(ctx, &grpc_health_v1.HealthCheckRequest{})
 		return err

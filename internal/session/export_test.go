@@ -1,4 +1,4 @@
-package mux
+package session
 
 func (m *Mux) Peers() int {
 	m.mu.Lock()

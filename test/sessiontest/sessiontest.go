@@ -1,5 +1,5 @@
-// Package muxtest holds what the tests of streams and calls share.
-package muxtest
+// Package sessiontest holds what the tests of streams and calls share.
+package sessiontest
 
 import (
 	"context"
@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -106,7 +106,7 @@ func Dial(tb testing.TB, node *rds.Node, to rds.Addr, protocol byte) *Peer {
 func Accept(tb testing.TB, socket *rds.Socket) *Peer {
 	tb.Helper()
 	Must(tb, socket.SetDeadline(time.Now().Add(testnet.Patience)))
-	m := rds.Message{Data: make([]byte, mux.HeaderLen)}
+	m := rds.Message{Data: make([]byte, session.HeaderLen)}
 	Must(tb, socket.RecvMsg(context.Background(), &m))
 	p := &Peer{socket, tb, m.Addr, m.Data[1], binary.BigEndian.Uint64(m.Data[4:]) + 1}
 	p.Send(welcome, 0, 0, nil)
@@ -114,7 +114,7 @@ func Accept(tb testing.TB, socket *rds.Socket) *Peer {
 }
 
 // Header returns the header of a datagram of the peer's session.
-func (p *Peer) Header(kind mux.Kind, id, value uint64) []byte {
+func (p *Peer) Header(kind session.Kind, id, value uint64) []byte {
 	b := binary.BigEndian.AppendUint64([]byte{'g', p.protocol, 1, byte(kind)}, p.session)
 	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(b, id), value)
 }
@@ -122,12 +122,12 @@ func (p *Peer) Header(kind mux.Kind, id, value uint64) []byte {
 // Sync returns when the endpoint has read what was sent.
 func (p *Peer) Sync() {
 	p.tb.Helper()
-	p.SendRaw(append([]byte{'g', 0, 0, hello}, make([]byte, mux.HeaderLen)...))
+	p.SendRaw(append([]byte{'g', 0, 0, hello}, make([]byte, session.HeaderLen)...))
 	p.Expect(reset)
 }
 
 // Send sends a datagram of the session.
-func (p *Peer) Send(kind mux.Kind, id, value uint64, payload []byte) {
+func (p *Peer) Send(kind session.Kind, id, value uint64, payload []byte) {
 	p.tb.Helper()
 	p.SendRaw(append(p.Header(kind, id, value), payload...))
 }
@@ -140,9 +140,9 @@ func (p *Peer) SendRaw(b []byte) {
 }
 
 // Expect skips datagrams up to one of that kind, and returns its ID and Value.
-func (p *Peer) Expect(kind mux.Kind) (id, value uint64) {
+func (p *Peer) Expect(kind session.Kind) (id, value uint64) {
 	p.tb.Helper()
-	for m := (rds.Message{Data: make([]byte, mux.HeaderLen)}); ; {
+	for m := (rds.Message{Data: make([]byte, session.HeaderLen)}); ; {
 		Must(p.tb, p.Socket.RecvMsg(context.Background(), &m))
 		if m.Data[3] == byte(kind) {
 			return binary.BigEndian.Uint64(m.Data[12:]), binary.BigEndian.Uint64(m.Data[20:])
@@ -156,7 +156,7 @@ func (p *Peer) Play(script []byte) {
 	p.tb.Helper()
 	for len(script) >= 5 {
 		end := min(5+int(script[2]), len(script))
-		p.Send(mux.Kind(script[0]%32), uint64(script[1]%4), uint64(script[3])<<(script[4]%64), script[5:end])
+		p.Send(session.Kind(script[0]%32), uint64(script[1]%4), uint64(script[3])<<(script[4]%64), script[5:end])
 		script = script[end:]
 	}
 }

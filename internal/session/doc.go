@@ -1,4 +1,4 @@
-// Package mux runs many exchanges, such as streams or calls, over one RDS socket.
+// Package session runs many exchanges, such as streams or calls, over one RDS socket.
 // It is the common part of packages stream and call, and like them uses only the
 // public API of package rds.
 //
@@ -8,4 +8,4 @@
 //
 // Sending never blocks: see [Session.Post]. Receiving is done by whoever waits: see
 // [Mux.Wait]. docs/protocol.md has the format.
-package mux
+package session

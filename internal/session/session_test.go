@@ -1,4 +1,4 @@
-package mux_test
+package session_test
 
 import (
 	"context"
@@ -8,9 +8,9 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/gords/gords/internal/mux"
+	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
-	"github.com/gords/gords/test/muxtest"
+	"github.com/gords/gords/test/sessiontest"
 	"github.com/gords/gords/test/testnet"
 )
 
@@ -24,15 +24,15 @@ const (
 // failures is an exchange that reports its end.
 type failures chan error
 
-func (failures) Receive(*mux.Datagram) {}
-func (f failures) Fail(err error)      { f <- err }
+func (failures) Receive(*session.Datagram) {}
+func (f failures) Fail(err error)          { f <- err }
 
 // start returns a Mux that adds x for each open, or without x sends the open back.
-func start(t *testing.T, node *rds.Node, timeout time.Duration, x mux.Exchange) *mux.Mux {
-	m := mux.New(muxtest.Socket(t, node, 0), mux.Protocol{
+func start(t *testing.T, node *rds.Node, timeout time.Duration, x session.Exchange) *session.Mux {
+	m := session.New(sessiontest.Socket(t, node, 0), session.Protocol{
 		Name: protocolName, MaxPayload: 100, Timeout: timeout,
-		Valid: func(d *mux.Datagram) bool { return d.Kind == mux.KindOpen },
-		Open: func(s *mux.Session, d *mux.Datagram) mux.Work {
+		Valid: func(d *session.Datagram) bool { return d.Kind == session.KindOpen },
+		Open: func(s *session.Session, d *session.Datagram) session.Work {
 			if x == nil {
 				s.Post(d)
 			} else {
@@ -46,24 +46,24 @@ func start(t *testing.T, node *rds.Node, timeout time.Duration, x mux.Exchange) 
 	return m
 }
 
-func dial(t *testing.T, m *mux.Mux, to rds.Addr) (*mux.Session, error) {
-	ctx, w := muxtest.Context(t), new(mux.Waiter)
+func dial(t *testing.T, m *session.Mux, to rds.Addr) (*session.Session, error) {
+	ctx, w := sessiontest.Context(t), new(session.Waiter)
 	defer m.WakeOn(ctx, w)()
 	return m.Dial(ctx, to, w)
 }
 
 func TestBadDatagramsAreCountedAndChangeNothing(t *testing.T) {
 	t.Parallel()
-	node := muxtest.Node(t)
+	node := sessiontest.Node(t)
 	m := start(t, node, 0, nil)
-	p := muxtest.Dial(t, node, m.Addr(), protocolName)
+	p := sessiontest.Dial(t, node, m.Addr(), protocolName)
 	with := func(offset int, value byte) []byte {
-		b := p.Header(mux.KindOpen, 1, 0)
+		b := p.Header(session.KindOpen, 1, 0)
 		b[offset] = value
 		return b
 	}
 	malformed := [][]byte{
-		nil, with(0, 'g')[:mux.HeaderLen-1], with(0, 'x'), with(1, 'X'), with(2, 2), with(3, 0), with(3, 6), with(3, 17),
+		nil, with(0, 'g')[:session.HeaderLen-1], with(0, 'x'), with(1, 'X'), with(2, 2), with(3, 0), with(3, 6), with(3, 17),
 		append(with(0, 'g'), make([]byte, 101)...),
 	}
 	for _, b := range malformed {
@@ -73,8 +73,8 @@ func TestBadDatagramsAreCountedAndChangeNothing(t *testing.T) {
 	if id, _ := p.Expect(kindReset); id != 1 {
 		t.Errorf("the reset names exchange %d, want 1", id)
 	}
-	p.Send(mux.KindOpen, 7, 0, nil)
-	p.Expect(mux.KindOpen)
+	p.Send(session.KindOpen, 7, 0, nil)
+	p.Expect(session.KindOpen)
 	if bad, stray := m.Malformed.Load(), m.Stray.Load(); bad != uint64(len(malformed)) || stray != 1 {
 		t.Errorf("counted %d malformed and %d stray, want %d and 1", bad, stray, len(malformed))
 	}
@@ -82,8 +82,8 @@ func TestBadDatagramsAreCountedAndChangeNothing(t *testing.T) {
 
 func TestHelloOfAnotherVersionIsAnswered(t *testing.T) {
 	t.Parallel()
-	node := muxtest.Node(t)
-	p := muxtest.Dial(t, node, start(t, node, 0, nil).Addr(), protocolName)
+	node := sessiontest.Node(t)
+	p := sessiontest.Dial(t, node, start(t, node, 0, nil).Addr(), protocolName)
 	hello := p.Header(kindHello, 0, 0)
 	hello[2] = 2
 	p.SendRaw(hello)
@@ -92,55 +92,55 @@ func TestHelloOfAnotherVersionIsAnswered(t *testing.T) {
 
 func TestCountRevealsALostDatagram(t *testing.T) {
 	t.Parallel()
-	node, ended := muxtest.Node(t), make(failures, 1)
-	p := muxtest.Dial(t, node, start(t, node, time.Hour, ended).Addr(), protocolName)
-	p.Send(mux.KindOpen, 1, 0, nil)
+	node, ended := sessiontest.Node(t), make(failures, 1)
+	p := sessiontest.Dial(t, node, start(t, node, time.Hour, ended).Addr(), protocolName)
+	p.Send(session.KindOpen, 1, 0, nil)
 	p.Send(kindHeartbeat, 2, 0, nil)
-	muxtest.WantError(t, <-ended, syscall.ECONNRESET)
+	sessiontest.WantError(t, <-ended, syscall.ECONNRESET)
 }
 
 func TestSilentPeerTimesOut(t *testing.T) {
 	t.Parallel()
-	node := muxtest.Node(t)
-	_, err := dial(t, start(t, node, 100*time.Millisecond, nil), muxtest.Socket(t, node, 0).Addr())
-	muxtest.WantError(t, err, syscall.ETIMEDOUT)
+	node := sessiontest.Node(t)
+	_, err := dial(t, start(t, node, 100*time.Millisecond, nil), sessiontest.Socket(t, node, 0).Addr())
+	sessiontest.WantError(t, err, syscall.ETIMEDOUT)
 }
 
 func TestIdleSessionEndsInOrder(t *testing.T) {
 	t.Parallel()
-	node := muxtest.Node(t)
+	node := sessiontest.Node(t)
 	client, server := start(t, node, time.Second, nil), start(t, node, time.Second, nil)
 	s, err := dial(t, client, server.Addr())
-	muxtest.Must(t, err)
+	sessiontest.Must(t, err)
 	testnet.WaitFor(t, "both sides to forget each other", func() bool { return client.Peers()+server.Peers() == 0 })
 	_, err = s.Open(make(failures))
-	muxtest.WantError(t, err, mux.ErrNotOpened)
+	sessiontest.WantError(t, err, session.ErrNotOpened)
 	_, err = dial(t, client, server.Addr())
-	muxtest.Must(t, err)
+	sessiontest.Must(t, err)
 }
 
 func TestPeerThatAsksAndNeverReadsIsDropped(t *testing.T) {
 	t.Parallel()
-	node := muxtest.Node(t)
+	node := sessiontest.Node(t)
 	m := start(t, node, 0, nil)
 	m.SetMaxBacklog(100)
-	flooder, other := muxtest.Dial(t, node, m.Addr(), protocolName), muxtest.Dial(t, node, m.Addr(), protocolName)
-	muxtest.Must(t, flooder.Socket.SetReadBuffer(4096))
-	for ctx := muxtest.Context(t); m.Refused.Load() == 0; muxtest.Must(t, context.Cause(ctx)) {
-		flooder.Send(mux.KindOpen, 1, 0, nil)
-		other.Send(mux.KindOpen, 1, 0, nil)
-		other.Expect(mux.KindOpen)
+	flooder, other := sessiontest.Dial(t, node, m.Addr(), protocolName), sessiontest.Dial(t, node, m.Addr(), protocolName)
+	sessiontest.Must(t, flooder.Socket.SetReadBuffer(4096))
+	for ctx := sessiontest.Context(t); m.Refused.Load() == 0; sessiontest.Must(t, context.Cause(ctx)) {
+		flooder.Send(session.KindOpen, 1, 0, nil)
+		other.Send(session.KindOpen, 1, 0, nil)
+		other.Expect(session.KindOpen)
 	}
 }
 
 func TestCloseSaysByeOnlyIfAllWasAnswered(t *testing.T) {
 	t.Parallel()
-	node := muxtest.Node(t)
+	node := sessiontest.Node(t)
 	m := start(t, node, 0, make(failures, 1))
-	busy := muxtest.Dial(t, node, m.Addr(), protocolName)
-	busy.Send(mux.KindOpen, 1, 0, nil)
-	idle := muxtest.Dial(t, node, m.Addr(), protocolName)
-	muxtest.Must(t, m.Close())
+	busy := sessiontest.Dial(t, node, m.Addr(), protocolName)
+	busy.Send(session.KindOpen, 1, 0, nil)
+	idle := sessiontest.Dial(t, node, m.Addr(), protocolName)
+	sessiontest.Must(t, m.Close())
 	busy.Expect(kindReset)
 	idle.Expect(kindBye)
 }

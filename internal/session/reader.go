@@ -1,4 +1,4 @@
-package mux
+package session
 
 import (
 	"context"
