@@ -1,7 +1,6 @@
 package attach
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -35,7 +34,7 @@ func (p *Port) Atomic(ctx context.Context, operation endpoint.Atomic) (uint64, e
 	}
 	p.ledger.lender.Push()
 	err = p.attached(w, nil, func(a *attachment) error {
-		if err := cmp.Or(a.stopped(w), a.require(true, "atomics")); err != nil {
+		if err := a.stopped(w); err != nil {
 			return err
 		}
 		if err := a.insist(w, 0, &r); err != nil && !r.abandoned {

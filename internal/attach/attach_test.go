@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"unsafe"
@@ -186,8 +187,11 @@ func TestCloseLeavesNoMappingOrDescriptor(t *testing.T) {
 
 func TestBadHandshakesReleaseThePort(t *testing.T) {
 	h := newHost(t)
-	if _, _, _, err := control.Attach(h.addr, 0, layoutVersion+1, false); !errors.Is(err, syscall.EPROTONOSUPPORT) {
-		t.Errorf("Attach with another layout = %v", err)
+	for layout, remedy := range map[int]string{layoutVersion - 1: "upgrade the program", layoutVersion + 1: "upgrade rdsd"} {
+		_, _, _, err := control.Attach(h.addr, 0, layout, false)
+		if !errors.Is(err, syscall.EPROTONOSUPPORT) || !strings.Contains(err.Error(), remedy) {
+			t.Errorf("Attach with layout %d = %v", layout, err)
+		}
 	}
 	unsealed, err := unix.MemfdCreate("unsealed", unix.MFD_CLOEXEC)
 	check(t, err)

@@ -34,8 +34,6 @@ type attachment struct {
 	node control.Node
 	conn *net.UnixConn
 	bell bell
-	// features are those of the node.
-	features feature
 
 	memory []byte
 	shared *shared
@@ -83,6 +81,9 @@ type attachment struct {
 // dial returns an attachment with one user.
 func (p *Port) dial(number uint16) (*attachment, error) {
 	conn, node, number, err := control.Attach(p.options.Node, number, layoutVersion, p.options.Embedded)
+	if errors.Is(err, syscall.EPROTONOSUPPORT) {
+		return nil, fmt.Errorf("%v and this program must be built from one release of gords: %w", node, err)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -113,7 +114,6 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 		return nil, err
 	}
 	a.flushed.Store(r.result)
-	a.features = feature(a.shared.nodeFeatures.Load()) & p.features
 	return a, nil
 }
 
@@ -131,7 +131,6 @@ func (a *attachment) share() error {
 	}
 	defer unix.Close(fd)
 	s := overlay[shared](memory)
-	s.clientFeatures.Store(uint32(a.port.features))
 	if err := a.sendDescriptor(fd); err != nil {
 		return errors.Join(err, unix.Munmap(memory))
 	}
@@ -178,14 +177,6 @@ func (a *attachment) reason() error {
 func (a *attachment) corrupt() error {
 	return endpoint.Errorf(syscall.EPROTO, "the memory that the socket shares with %v is corrupt; "+
 		"look for a stray write in this program, then close the socket and Listen again", a.node)
-}
-
-// require returns an error if what is wanted is beyond the node's release.
-func (a *attachment) require(wanted bool, what string) error {
-	if !wanted || a.features&featureExtension != 0 {
-		return nil
-	}
-	return endpoint.Errorf(syscall.EOPNOTSUPP, "%v is of a release that has no %s; upgrade it", a.node, what)
 }
 
 func (a *attachment) frozen() error { return fmt.Errorf("%v %w", a.node, control.ErrFrozen) }

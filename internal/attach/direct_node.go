@@ -36,7 +36,7 @@ type directTable struct {
 	opened, sent, read, dropped uint64
 }
 
-// party is a session whose client knows direct rings.
+// party is a session as the direct rings see it.
 type party struct {
 	table  *directTable
 	port   uint16
@@ -72,12 +72,8 @@ func (t *directTable) join(port uint16, s *shared, b bell) *party {
 	return p
 }
 
-// leave comes before the port is free for another. Like all methods that a
-// mailbox or a call uses, it does nothing for a nil party.
+// leave comes before the port is free for another.
 func (p *party) leave() {
-	if p == nil {
-		return
-	}
 	t := p.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -94,7 +90,7 @@ func (p *party) leave() {
 
 // eachIncoming calls f with the table's lock.
 func (p *party) eachIncoming(f func(*directRing)) {
-	if p == nil || !p.receives.Load() {
+	if !p.receives.Load() {
 		return
 	}
 	p.table.mu.Lock()
@@ -106,7 +102,7 @@ func (p *party) eachIncoming(f func(*directRing)) {
 
 // revokePermits sends the party's senders through the node, where they meet its congestion.
 func (p *party) revokePermits() {
-	if p != nil && p.permitted.Load() && p.permitted.Swap(false) {
+	if p.permitted.Load() && p.permitted.Swap(false) {
 		p.eachIncoming((*directRing).revoke)
 	}
 }
@@ -208,7 +204,7 @@ func (t *directTable) expire() {
 // permit, and returns the credit cut down to when the sender should ask again.
 func (s *session) offerDirect(to netip.AddrPort, size, credit int, answer *reply) int {
 	p := s.party
-	if p == nil || size > maxDirectPayload || to.Addr() != s.proxy.Port.Addr().Addr() || to.Port() == p.port {
+	if size > maxDirectPayload || to.Addr() != s.proxy.Port.Addr().Addr() || to.Port() == p.port {
 		return credit
 	}
 	receiver := p.table.find(to.Port())

@@ -362,13 +362,3 @@ func TestDirectRingsAreBoundedAndEndWhenIdle(t *testing.T) {
 	testnet.WaitFor(t, "mappings and descriptors to be freed", func() bool { h.server.direct.expire(); return within(before) })
 	goDirect(t, senders[2], large)
 }
-
-func TestNoDirectRingWithoutTheFeature(t *testing.T) {
-	withoutFeatures(t, func(t *testing.T, h *host, p *Port) {
-		other := h.dial(t)
-		converse(t, p, other, 8*askSoon)
-		if converse(t, other, p, 8*askSoon); h.counter("attach_direct_opened") != 0 {
-			t.Error("a ring was opened")
-		}
-	})
-}

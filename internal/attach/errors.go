@@ -18,11 +18,8 @@ var ErrRestarted error = &endpoint.Error{Errno: syscall.ENETRESET,
 var sentinels = [...]error{
 	endpoint.ErrEmpty, endpoint.ErrFull, endpoint.ErrCongested, endpoint.ErrNoRDMA,
 	mr.ErrPoolFull, mr.ErrUnknownKey, mr.ErrAccess, net.ErrClosed,
-	endpoint.ErrOutdated, endpoint.ErrExpired, endpoint.ErrUnreachable,
+	endpoint.ErrExpired, endpoint.ErrUnreachable,
 }
-
-// firstSentinels are those that the first release knows.
-const firstSentinels = 8
 
 // wrappedSentinel is an error of the node that said more than its sentinel does.
 type wrappedSentinel struct {
@@ -43,7 +40,7 @@ func (r *reply) setError(err error) {
 		if errors.Is(err, sentinel) {
 			r.sentinel = uint8(i + 1)
 		}
-		if err == sentinel && i < firstSentinels { //nolint:errorlint // a bare one needs no text, and so no allocation
+		if err == sentinel { //nolint:errorlint // a bare one needs no text, and so no allocation
 			return
 		}
 	}

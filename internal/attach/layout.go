@@ -10,26 +10,9 @@ import (
 	"github.com/gords/gords/mr"
 )
 
-// layoutVersion names all that this file and ring.go define. It grows only by
-// features, in bytes that were zero before and with values that an end uses only
-// if the other has announced the feature.
-const layoutVersion = 1
-
-// feature is a set of additions to the first release's layout.
-type feature uint32
-
-const (
-	// featureLoans adds shared.state, kindSpending, the trait many, and the value
-	// of opRegister and of opClose.
-	featureLoans feature = 1 << iota
-	// featureDirect adds what direct.go defines.
-	featureDirect
-	// featureExtension adds the traits from extended on, the notices from noticeValue on,
-	// the peer monitor, and regions and operations that are atomic or over 1 MiB.
-	featureExtension
-
-	allFeatures = featureLoans | featureDirect | featureExtension
-)
+// layoutVersion names all that this file, ring.go and direct.go define. A node
+// refuses a client of any other.
+const layoutVersion = 2
 
 // What a node says in shared.state. It rings after each change.
 const (
@@ -81,12 +64,10 @@ type shared struct {
 	mark atomic.Uint64
 	// expelled is 1 if the node ended the session because of the client.
 	expelled atomic.Uint32
-	// Each end announces its features before the first call.
-	clientFeatures, nodeFeatures atomic.Uint32
-	state                        atomic.Uint32
+	state    atomic.Uint32
 	// slots has the client's word on each direct ring to it.
 	slots [maxSocketRings]atomic.Uint32
-	_     [len(gap{}) - 12 - 4*maxSocketRings]byte
+	_     [len(gap{}) - 4 - 4*maxSocketRings]byte
 
 	// events counts the times that a call which found the node not ready was
 	// told to try again.
@@ -174,8 +155,6 @@ const (
 	hasTransfer
 	noFence
 	silent
-	// many asks for as many notifications as fit the reply's entries.
-	many
 	extended
 	// atomicOp makes an opSend add to a word or, with swaps, compare and swap it. It
 	// makes an opCancel withdraw only the one whose token is the value.
@@ -215,11 +194,8 @@ const (
 )
 
 type reply struct {
-	// value is credit, a flush's epoch, a cookie or a token.
-	value  uint64
-	peer   address
-	status endpoint.Status
-	kind   notice
+	// value is credit, a flush's epoch or a cookie.
+	value uint64
 
 	// An errno that is not zero means an error.
 	errno    uint16

@@ -145,13 +145,10 @@ func (l *ledger) takeFailures(last bool) []endpoint.Failure {
 	return failures
 }
 
-// addRegion does nothing for an id of 0.
 func (l *ledger) addRegion(id uint64, cookie mr.Cookie) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if id != 0 {
-		l.regions[id], l.cookies[cookie] = cookie, id
-	}
+	l.regions[id], l.cookies[cookie] = cookie, id
 }
 
 // regionID returns 0 for a cookie that the ledger does not know.

@@ -22,8 +22,7 @@ type mailbox struct {
 	backlog        bool
 
 	regions regions
-	// party is nil unless the client knows direct rings.
-	party *party
+	party   *party
 }
 
 var _ engine.Mailbox = (*mailbox)(nil)

@@ -69,9 +69,6 @@ func (a *attachment) collect(w patience) error {
 
 func (a *attachment) collectSome(w patience) (more bool, err error) {
 	r := request{call: call{op: opNotification}, events: a.shared.events.Load()}
-	if a.features&featureLoans != 0 {
-		r.traits = many
-	}
 	if err = a.call(w, &r); wouldWait(err) {
 		return false, nil
 	}
@@ -81,20 +78,15 @@ func (a *attachment) collectSome(w patience) (more bool, err error) {
 // collectAll ends the loans of all operations that have completed.
 func (a *attachment) collectAll(w patience) (err error) {
 	// The node holds no more than this, and others may keep adding to it.
-	for left, more := maxNotifications, true; more && left > 0 && a.port.ledger.awaitsOperations(); left-- {
-		if more, err = a.collectSome(w); a.features&featureLoans != 0 {
-			left -= len(a.shared.reply.entries)/2 - 1
-		}
+	for left, more := maxNotifications, true; more && left > 0 && a.port.ledger.awaitsOperations(); left -= len(a.shared.reply.entries) / 2 {
+		more, err = a.collectSome(w)
 	}
 	return err
 }
 
-// recordNotifications is called with calling. ErrEmpty comes with the last of many.
+// recordNotifications is called with calling. ErrEmpty comes with the last notifications.
 func (a *attachment) recordNotifications(r *request, answer *reply, err error) {
 	entries := answer.entries[:min(int(answer.listed), len(answer.entries))]
-	if r.traits&many == 0 && err == nil {
-		entries = []entry{{answer.value, answer.peer, answer.status, answer.kind}}
-	}
 	var notified bool
 	var value uint64
 	for _, e := range entries {

@@ -19,9 +19,8 @@ const (
 	defaultLinger = 3 * time.Second
 	// dialPatience is how long a node may take to accept the shared memory.
 	dialPatience = 10 * time.Second
-	// exitPatience is how long a node that hung up with no farewell may take to
-	// exit. The first release hangs up when it begins to drain.
-	exitPatience = maxDrain + 2*time.Second
+	// exitPatience is how long a node that hung up with no farewell may take to exit.
+	exitPatience = 2 * time.Second
 )
 
 // Options say which node to attach to, and how.
@@ -42,9 +41,8 @@ type Options struct {
 // Locks are taken in this order: a turn, sendMu, recvMu, the ledger's. No mutex is
 // held while waiting for the node.
 type Port struct {
-	options  Options
-	features feature
-	addr     netip.AddrPort
+	options Options
+	addr    netip.AddrPort
 	// closeMargin is how long past its linger time Close waits for the node, and
 	// revokeAfter how long Unregister does.
 	closeMargin, revokeAfter time.Duration
@@ -87,11 +85,9 @@ var _ endpoint.Port = (*Port)(nil)
 
 // Dial binds a port of another process's node. Where there is none to attach to,
 // the error matches [control.ErrNoNode] or [control.ErrUntrusted].
-func Dial(options Options) (*Port, error) { return dialWith(options, allFeatures) }
-
-func dialWith(options Options, features feature) (*Port, error) {
+func Dial(options Options) (*Port, error) {
 	p := &Port{
-		options: options, features: features, closeMargin: 5 * time.Second, revokeAfter: time.Second,
+		options: options, closeMargin: 5 * time.Second, revokeAfter: time.Second,
 		pace: pace.New(options.Spin, options.BusyPoll), receiving: newTurn(), notified: newTurn(),
 		settings: map[endpoint.Option]int64{},
 	}
@@ -211,9 +207,6 @@ func (p *Port) Cancel(to netip.AddrPort) error {
 // Set implements [endpoint.Port].
 func (p *Port) Set(option endpoint.Option, value int64) error {
 	c := call{op: opSet, option: option, value: uint64(value)}
-	if a := p.current.Load(); option == endpoint.PeerMonitor && a.features&featureExtension == 0 {
-		return a.require(value != 0, "news of peers")
-	}
 	if option != endpoint.Linger || value < 0 {
 		return p.call(c)
 	}

@@ -1,16 +1,13 @@
 package attach
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
-	"syscall"
 	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/mr"
 )
@@ -30,20 +27,10 @@ func (p *Port) register(w patience, flags endpoint.Flags, buf []byte, access mr.
 	var r request
 	err := p.attached(w, func() (endpoint.Flags, time.Time) { return flags, time.Time{} }, func(a *attachment) error {
 		counters := access&mr.RemoteAtomic != 0
-		if err := cmp.Or(a.require(counters, "atomics"), a.require(len(buf) > wire.MaxPayload, "regions over 1 MiB")); err != nil {
-			return err
-		}
 		id := p.ledger.lastID.Add(1)
 		r = request{call: call{op: opRegister, access: access, value: id}, id: id}
 		if once {
 			r.traits = useOnce
-		}
-		// Without word of its spending, a use-once region would be on record for ever.
-		if _, _, shared := arena.Find(buf); once && a.features&featureLoans == 0 {
-			if r.id = 0; !shared && len(buf) > 0 {
-				return endpoint.Errorf(syscall.EFAULT,
-					"%v is of a release that cannot reach this memory for a use-once region; take it from rds.Alloc, or upgrade", a.node)
-			}
 		}
 		terms := arena.Terms{Region: true, Writable: access&^mr.RemoteRead != 0, Counters: counters, Remote: true, Live: live}
 		place, err := p.ledger.lender.Lend(id, buf, terms)
@@ -51,7 +38,7 @@ func (p *Port) register(w patience, flags endpoint.Flags, buf []byte, access mr.
 			r.memory = []arena.Place{place}
 			err = a.call(w, &r)
 		}
-		if err != nil || r.id == 0 { // no peer has the key of one that was abandoned
+		if err != nil { // no peer has the key of one that was abandoned
 			p.ledger.lender.End(id)
 		}
 		return err
@@ -89,9 +76,6 @@ func (p *Port) Unregister(cookie mr.Cookie) error {
 	r := request{call: call{op: opUnregister, cookie: cookie}, id: id}
 	w, cancel := briefly(p.unregisterPatience(a))
 	defer cancel()
-	if id == 0 && a.features&featureLoans == 0 {
-		w = untilClose() // only the node knows its use-once regions
-	}
 	err := net.ErrClosed
 	if !p.closed.Load() {
 		if err = a.call(w, &r); r.answered {

@@ -52,10 +52,10 @@ func TestLargestRecordTakesHalfTheRingAtMost(t *testing.T) {
 	}
 }
 
-// The values are those of layout 1. If they change, so must layoutVersion.
+// If these values change after a release, so must layoutVersion.
 func TestLayoutIsThatOfItsVersion(t *testing.T) {
-	got := [...]int{layoutVersion, sharedSize, callSize, placeSize, departureSize, arrivalSize, int(opClose), firstSentinels}
-	if want := [...]int{1, 4462712, 72, 24, 20, 40, 13, 8}; got != want {
+	got := [...]int{layoutVersion, sharedSize, callSize, placeSize, departureSize, arrivalSize, int(opClose)}
+	if want := [...]int{2, 4462688, 72, 24, 20, 40, 13}; got != want {
 		t.Errorf("got %d, want %d", got, want)
 	}
 }

@@ -1,7 +1,6 @@
 package attach
 
 import (
-	"cmp"
 	"context"
 	"net/netip"
 	"time"
@@ -216,8 +215,7 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 	p.sendMu.Lock()
 	to, err := p.destination(m)
 	p.sendMu.Unlock()
-	large := m.Transfer != nil && (&endpoint.Payload{More: m.Transfer.Local}).Len() > wire.MaxPayload
-	if err = cmp.Or(err, a.require(large, "RDMA operations over 1 MiB"), a.require(!m.Expiry.IsZero(), "Expiry")); err != nil {
+	if err != nil {
 		return err
 	}
 	size := m.Len()

@@ -70,10 +70,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	case opSend:
 		return s.send(c, to, rest)
 	case opNotification:
-		if c.traits&many != 0 {
-			return s.listNotifications(answer)
-		}
-		return s.nextNotification(answer)
+		return s.listNotifications(answer)
 	case opStartFlush, opResumeFlush:
 		return s.flush(c, answer)
 	case opCancel:
@@ -104,9 +101,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	case opFlushRegions:
 		return port.FlushRegions()
 	default:
-		if s.features&featureLoans != 0 {
-			_ = s.proxy.Set(endpoint.Linger, int64(c.value)) // a bad one leaves the last
-		}
+		_ = s.proxy.Set(endpoint.Linger, int64(c.value)) // a bad one leaves the last
 		s.party.leave()
 		s.endRegions(0)
 		failures, err := s.proxy.Close(s.alive)
@@ -171,14 +166,6 @@ func (s *session) transferOf(c *call) *endpoint.Transfer {
 		NoFence: c.traits&noFence != 0, Silent: c.traits&silent != 0,
 	}
 	return &s.transfer
-}
-
-func (s *session) nextNotification(answer *reply) error {
-	n, err := s.proxy.NextNotification()
-	delete(s.atomics, n.Token)
-	e := entryOf(n)
-	answer.value, answer.peer, answer.status, answer.kind = e.value, e.to, e.status, e.kind
-	return err
 }
 
 // listNotifications fails with ErrEmpty once it has listed the last.

@@ -23,11 +23,10 @@ const (
 
 // Server serves the sockets that other processes attach to one node.
 type Server struct {
-	node     *engine.Node
-	limit    int
-	log      *zap.Logger
-	features feature
-	direct   directTable
+	node   *engine.Node
+	limit  int
+	log    *zap.Logger
+	direct directTable
 	// stopping ends when sessions are to wind up, and stopped when they may
 	// linger no more.
 	stopping, stopped context.Context
@@ -51,7 +50,7 @@ type tenant struct {
 
 // NewServer returns a server for at most limit sockets at a time.
 func NewServer(node *engine.Node, limit int, log *zap.Logger) *Server {
-	s := &Server{node: node, limit: limit, log: log, features: allFeatures, tenants: map[uint16]*tenant{}}
+	s := &Server{node: node, limit: limit, log: log, tenants: map[uint16]*tenant{}}
 	s.direct = directTable{limit: maxNodeRings, idle: directIdle, parties: map[uint16]*party{}, rings: map[*directRing]struct{}{}}
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.stopped, s.abort = context.WithCancel(context.Background())
@@ -77,8 +76,7 @@ func (s *Server) Attach(number uint16, layout, pid int) (uint16, func(*net.UnixC
 		return 0, nil, errNodeStopping
 	case layout != layoutVersion:
 		s.refused.Add(1)
-		return 0, nil, endpoint.Errorf(syscall.EPROTONOSUPPORT,
-			"the program shares memory in layout %d and the node in %d; upgrade the older one", layout, layoutVersion)
+		return 0, nil, layoutError(layout)
 	case s.attached >= s.limit:
 		s.refused.Add(1)
 		return 0, nil, endpoint.Errorf(syscall.EMFILE,
@@ -93,6 +91,15 @@ func (s *Server) Attach(number uint16, layout, pid int) (uint16, func(*net.UnixC
 	s.opened.Add(1)
 	s.running.Add(1)
 	return port.Addr().Port(), func(conn *net.UnixConn) { go s.serve(conn, port, pid) }, nil
+}
+
+func layoutError(layout int) error {
+	remedy := "upgrade the program to the gords of rdsd"
+	if layout > layoutVersion {
+		remedy = "upgrade rdsd to the gords of the program"
+	}
+	return endpoint.Errorf(syscall.EPROTONOSUPPORT,
+		"the program shares memory in layout %d and the node in %d; %s", layout, layoutVersion, remedy)
 }
 
 // awaitVacancy waits for the end of the port's session, if its process has gone.

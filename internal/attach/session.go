@@ -37,8 +37,6 @@ type session struct {
 	zone   string
 	proxy  *engine.Proxy
 	vacate func()
-	// features are those that both ends have.
-	features feature
 	// alive ends with the client, and when the node allows no more lingering.
 	alive context.Context
 	// descriptors holds what the client has sent and no call has claimed yet, or
@@ -79,10 +77,8 @@ func runSession(server *Server, conn *net.UnixConn, bell bell, port *engine.Port
 		return nil, err
 	}
 	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
-	s.regions.watch(server.node.Regions(), port.Addr().Port(), s.features&featureLoans != 0)
-	if s.features&featureDirect != 0 {
-		s.party = server.direct.join(port.Addr().Port(), s.shared, bell)
-	}
+	s.regions.watch(server.node.Regions(), port.Addr().Port())
+	s.party = server.direct.join(port.Addr().Port(), s.shared, bell)
 	s.proxy = port.Proxy(&s.mailbox)
 	// However the session ends, the engine lets go of the memory before it is unmapped.
 	defer func() { hangUp(); s.regions.unwatch(); _, _ = s.proxy.Close(alive) }()
@@ -94,9 +90,7 @@ func runSession(server *Server, conn *net.UnixConn, bell bell, port *engine.Port
 		return nil, nil
 	case errors.Is(err, errNodeStopping):
 		// The client learns it before the lingering.
-		if s.endRegions(stateStopping); s.features&featureLoans == 0 {
-			_ = conn.CloseWrite()
-		}
+		s.endRegions(stateStopping)
 		s.drain()
 		failures, _ = s.proxy.Close(server.stopped)
 		farewell.setFailures(failures)
@@ -184,8 +178,7 @@ func (s *session) mapMemory() (memory []byte, err error) {
 		return nil, errors.Join(errCorrupt, unix.Munmap(memory))
 	}
 	shared := overlay[shared](memory)
-	s.shared, s.features = shared, feature(shared.clientFeatures.Load())&s.server.features
-	shared.nodeFeatures.Store(uint32(s.server.features))
+	s.shared = shared
 	s.in.cursor = cursor{data: shared.sendRing[:], own: &shared.sendTail, peer: &shared.sendHead}
 	s.out.cursor = cursor{data: shared.recvRing[:], own: &shared.recvHead, peer: &shared.recvTail}
 	return memory, nil

@@ -15,8 +15,6 @@ const maxSpent = 2048
 
 // regions are those of one session, under the IDs that its client gave them.
 type regions struct {
-	// tell means that the client hears of those that are spent.
-	tell bool
 	// unwatch has to be called before the port's number is free for another.
 	unwatch func()
 
@@ -26,8 +24,8 @@ type regions struct {
 }
 
 // watch starts following the table's use-once regions of that port.
-func (r *regions) watch(table *mr.Table, port uint16, tell bool) {
-	r.ids, r.tell = map[mr.Cookie]uint64{}, tell
+func (r *regions) watch(table *mr.Table, port uint16) {
+	r.ids = map[mr.Cookie]uint64{}
 	table.OnSpend(port, r.spend)
 	r.unwatch = sync.OnceFunc(func() { table.OnSpend(port, nil) })
 }
@@ -54,7 +52,7 @@ func (r *regions) removeAll() []mr.Cookie {
 func (r *regions) spend(cookie mr.Cookie) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if id := r.ids[cookie]; id != 0 && r.tell {
+	if id := r.ids[cookie]; id != 0 {
 		r.spent = append(r.spent, id)
 	}
 	delete(r.ids, cookie)

@@ -102,7 +102,7 @@ type attachment struct {
 func (a *attachments) add(port uint16, p Process, conn *net.UnixConn) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if p == (Process{}) { // a program of the first release, or one without /proc
+	if p == (Process{}) { // a program without /proc
 		delete(a.ports, port)
 		return
 	}

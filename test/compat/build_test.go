@@ -18,7 +18,7 @@ import (
 )
 
 // releasedCommit is the release that today's code must work with.
-const releasedCommit = "2726d2e"
+const releasedCommit = "ada5d78"
 
 var enabled = flag.Bool("compat", false, "build the released commands and run them against today's")
 

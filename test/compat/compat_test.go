@@ -44,13 +44,16 @@ func TestReleaseAgainstCurrent(t *testing.T) {
 	}
 	released, current := buildBoth(t)
 	t.Run("names", func(t *testing.T) { checkNames(t, released, current) })
-	t.Run("rds-run", func(t *testing.T) { checkRun(t, released, current) })
+	t.Run("old program", func(t *testing.T) { checkRefusal(t, side{released, current}, "upgrade the program") })
+	t.Run("old rdsd", func(t *testing.T) {
+		checkRefusal(t, side{current, released}, "must be built from one release of gords", "upgrade the older one")
+	})
 	// Runs mostly wait, so more go at once than t.Parallel would allow.
 	for _, l := range loads {
 		var runs sync.WaitGroup
 		for _, pair := range [][2]side{
 			{{released, ""}, {current, ""}},
-			{{released, current}, {current, released}},
+			{{released, released}, {current, current}},
 		} {
 			// The active side has the lower address, so each version dials once.
 			for _, ends := range [][2]side{pair, {pair[1], pair[0]}} {
@@ -60,6 +63,20 @@ func TestReleaseAgainstCurrent(t *testing.T) {
 			}
 		}
 		runs.Wait()
+	}
+}
+
+// checkRefusal requires that a program does not attach to the rdsd of another version, and says why.
+func checkRefusal(t *testing.T, s side, wanted ...string) {
+	ip := testnet.Addr(t)
+	s.daemon.startDaemon(t, ip, "")
+	p := s.tools.start(t, fmt.Sprintf("rds-ping -c 1 -I %v %v", ip, ip))
+	testnet.WaitFor(t, "rds-ping to end", p.ended)
+	_, stderr := p.output()
+	for _, text := range wanted {
+		if p.ProcessState.Success() || !strings.Contains(stderr, text) {
+			t.Errorf("rds-ping did not fail with %q", text)
+		}
 	}
 }
 
@@ -85,10 +102,10 @@ func (l load) run(t *testing.T, ends [2]side) {
 	awaitTraffic(t, active)
 	for i, end := range ends {
 		other := ends[1-i].tools
-		other.start(t, fmt.Sprintf("rds-ping -c 1 -i 60 -I %v %v", ips[i], ips[1-i])).succeed(t)
+		end.tools.start(t, fmt.Sprintf("rds-ping -c 1 -i 60 -I %v %v", ips[i], ips[1-i])).succeed(t)
 		checkView(t, other, ips[i], ips[1-i])
 		for range l.resets {
-			l.reset(t, end.tools, ips[i], ips[1-i])
+			l.reset(t, other, ips[i], ips[1-i])
 		}
 	}
 	awaitTraffic(t, active)

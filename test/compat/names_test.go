@@ -5,11 +5,10 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"net/netip"
 	"regexp"
+	"strings"
 	"testing"
 
-	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
 
@@ -46,13 +45,12 @@ func (b build) names(t *testing.T) map[string]bool {
 	ips := testnet.Addrs(t, 3)
 	b.startDaemon(t, ips[0], "")
 	b.startDaemon(t, ips[1], "")
-	s, err := rds.Listen(netip.AddrPortFrom(ips[0], 0).String())
-	check(t, err)
-	defer s.Close()
-	_, err = s.WriteTo([]byte("stays in the queue"), s.Addr())
-	check(t, err)
-	check(t, s.Flush(t.Context()))
-	b.start(t, fmt.Sprintf("rds-ping -c 1 -i 60 -I %v %v", ips[0], ips[1])).succeed(t)
+	// It keeps a socket open.
+	ping := b.start(t, fmt.Sprintf("rds-ping -i 60 -I %v %v", ips[0], ips[1]))
+	testnet.WaitFor(t, "a reply", func() bool {
+		stdout, _ := ping.output()
+		return strings.Contains(stdout, "usec")
+	})
 
 	addKeys(t, names, "json", json.RawMessage(b.start(t, "rds-info --json --only "+ips[0].String()).succeed(t)))
 	b.start(t, fmt.Sprintf("rds-info --only %v --metrics %v:9385", ips[0], ips[2]))
