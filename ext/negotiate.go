@@ -33,7 +33,7 @@ type Offer struct {
 	// Oldest is the oldest. Zero means minor 0 of Version's major.
 	Oldest Version
 	// Revision is the newest layout of control frames that the node knows.
-	// It knows all earlier ones too.
+	// It knows the earlier ones too, back to revision 2.
 	Revision uint8
 	// TOS names the connection that the link is for.
 	TOS      uint8
@@ -82,6 +82,9 @@ type Agreement struct {
 	Features Features
 }
 
+// oldestRevision is the oldest layout of control frames that is still spoken.
+const oldestRevision = 2
+
 // ErrNoCommonVersion means that two nodes cannot talk to each other.
 var ErrNoCommonVersion = errors.New("no protocol version in common")
 
@@ -96,6 +99,9 @@ func Negotiate(ours, theirs Offer) (Agreement, error) {
 	features := ours.Features & theirs.Features
 	if features&FeatureReliable == 0 {
 		features = 0
+	} else if theirs.Revision < oldestRevision {
+		return Agreement{}, fmt.Errorf("%w: the peer runs an old gords, with revision %d of the control frames; "+
+			"upgrade it to commit ada5d78, which talks to both, and from there to this release", ErrNoCommonVersion, theirs.Revision)
 	}
 	return Agreement{version, min(ours.Revision, theirs.Revision), features}, nil
 }

@@ -69,6 +69,7 @@ func TestBothEndsAgreeOnWhatBothOffer(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		ours, theirs := rapid.Make[ext.Offer]().Draw(t, "ours"), rapid.Make[ext.Offer]().Draw(t, "theirs")
 		ours.Version, ours.Oldest, theirs.Version, theirs.Oldest = 0x0301, 0, 0x0301, 0
+		ours.Revision, theirs.Revision = max(ours.Revision, 2), max(theirs.Revision, 2)
 		want := ext.Agreement{Version: 0x0301, Revision: min(ours.Revision, theirs.Revision)}
 		if common := ours.Features & theirs.Features; common&ext.FeatureReliable != 0 {
 			want.Features = common
@@ -94,8 +95,8 @@ func FuzzOffer(f *testing.F) {
 		if theirs.Encode() != a {
 			t.Errorf("%x parsed as %+v, which encodes differently", a, theirs)
 		}
-		got, err := ext.Negotiate(ext.Offer{Version: 0x0301, Revision: 1, Features: ext.FeatureReliable}, theirs)
-		if err == nil && (got.Version < 0x0300 || got.Version > 0x0301 || got.Revision > 1 || got.Features > ext.FeatureReliable) {
+		got, err := ext.Negotiate(ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliable}, theirs)
+		if err == nil && (got.Version < 0x0300 || got.Version > 0x0301 || got.Revision > 2 || got.Features > ext.FeatureReliable) {
 			t.Errorf("agreed on %+v, which we did not offer", got)
 		}
 	})

@@ -17,7 +17,7 @@ import (
 //
 // It waits until ctx or the write deadline ends. After that error, or one that
 // matches [ErrPeerRestarted], the operation may or may not have been applied.
-// With a kernel or the first release of gords, the error matches EOPNOTSUPP.
+// With a kernel, the error matches EOPNOTSUPP.
 func (s *Socket) FetchAdd(ctx context.Context, to Addr, c Cookie, offset, delta uint64) (old uint64, err error) {
 	return s.atomic(ctx, endpoint.Atomic{To: to.AddrPort(), Cookie: c, Offset: offset, Operand: delta})
 }

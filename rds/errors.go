@@ -40,9 +40,8 @@ var (
 	// it may for such peers. The datagram will not arrive, unless it had left before.
 	// A send that would wait in vain returns it. It matches EHOSTUNREACH.
 	ErrUnreachable error = endpoint.ErrUnreachable
-	// ErrDropped means that a link to a kernel, or to the first release of gords,
-	// broke during an RDMA operation. It may have moved all, some or none of its
-	// data, and is not repeated. It matches ECONNABORTED.
+	// ErrDropped means that a link to a kernel broke during an RDMA operation. It may
+	// have moved all, some or none of its data, and is not repeated. It matches ECONNABORTED.
 	ErrDropped = reason(syscall.ECONNABORTED,
 		"the link broke during the RDMA operation; ask the peer for a new key and repeat it")
 )
@@ -75,8 +74,8 @@ func statusError(status endpoint.Status) error {
 		return ErrExpired
 	case endpoint.Unreachable:
 		return ErrUnreachable
-	case endpoint.Outdated:
-		return endpoint.ErrOutdated
+	case endpoint.KernelLimit:
+		return endpoint.ErrKernelLimit
 	case endpoint.Unsupported:
 		return endpoint.ErrNoRDMA
 	default:

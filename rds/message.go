@@ -11,7 +11,7 @@ import (
 )
 
 // MaxDatagram is the size in bytes of the largest datagram, and of the largest
-// RDMA operation with a kernel or the first release of gords.
+// RDMA operation with a kernel.
 const MaxDatagram = wire.MaxPayload
 
 // Flags modify one send or receive.

@@ -253,7 +253,7 @@ func (n *Node) socketClosed() {
 
 // Reset breaks the node's link to a peer for one type of service, as a fault in
 // the network would. The connection recovers by itself and loses nothing, but
-// for RDMA operations in flight to a kernel or to the first release. If no such
+// for RDMA operations in flight to a kernel. If no such
 // link is up, the error matches ENOTCONN.
 func (n *Node) Reset(peer netip.Addr, tos uint8) error {
 	return opError("reset", Addr{IP: n.ip}, Addr{IP: peer}, n.engine.Reset(peer.Unmap(), tos))

@@ -47,7 +47,7 @@ type RDMA struct {
 	// Offset is where in the region the operation starts.
 	Offset uint64
 	// Local is the memory on this side: up to 1,024 segments, and from 1 byte
-	// to 1 GiB in all, or [MaxDatagram] with a kernel or the first release of gords.
+	// to 1 GiB in all, or [MaxDatagram] with a kernel.
 	// It is borrowed until the message's notification,
 	// or until a later Flush has completed or Close has returned. A socket
 	// attached to rdsd copies memory that is not from [Alloc].

@@ -1,5 +1,5 @@
-// Package enginetest makes nodes for tests, which may play a kernel or an earlier
-// release, or run on a simulated network.
+// Package enginetest makes nodes for tests, which may play a kernel or another
+// version, or run on a simulated network.
 package enginetest
 
 import (
@@ -10,15 +10,11 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/peer"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/mr"
 )
-
-// FirstRelease is the offer of the first release.
-var FirstRelease = ext.Offer{Version: dialect.Offer.Version, Revision: 1, Features: dialect.Offer.Features}
 
 // Config is [engine.Config] and [engine.Platform] in one. Zero values are the defaults.
 type Config struct {

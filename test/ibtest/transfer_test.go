@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"net/netip"
-	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -14,7 +13,6 @@ import (
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/test/enginetest"
 	"github.com/gords/gords/test/softdev"
 	"github.com/gords/gords/test/testnet"
 )
@@ -119,7 +117,7 @@ func TestDeviceCarriesOutOperationsAndSpendsKeys(t *testing.T) {
 	}
 }
 
-func TestBrokenOperationCompletesOnceOrWithTheFirstReleaseIsDropped(t *testing.T) {
+func TestBrokenOperationCompletesOnceOrWithLinuxsProtocolIsDropped(t *testing.T) {
 	for name, c := range map[string]struct {
 		at               verbs.Opcode
 		fault            softdev.Verdict
@@ -157,8 +155,8 @@ func TestBrokenOperationCompletesOnceOrWithTheFirstReleaseIsDropped(t *testing.T
 				t.Error("the key is not spent")
 			}
 		})
-		t.Run(name+" with the first release", func(t *testing.T) {
-			b := startBlocksOf(t, &enginetest.FirstRelease)
+		t.Run(name+" with Linux's protocol", func(t *testing.T) {
+			b := startBlocksOf(t, &ext.Offer{})
 			block, cookie := b.expose(1)
 			status, announced, writes := strike(b, cookie)
 			// A datagram that reached the peer's device may or may not have been read.
@@ -173,11 +171,10 @@ func TestBrokenOperationCompletesOnceOrWithTheFirstReleaseIsDropped(t *testing.T
 }
 
 func TestOperationsAndKeysOutliveTheRemovalOfADevice(t *testing.T) {
-	for _, side := range []string{"owner", "initiator", "owner, first release", "initiator, first release"} {
+	for _, side := range []string{"owner", "initiator"} {
 		t.Run(side, func(t *testing.T) {
-			role, _, first := strings.Cut(side, ",")
-			b := startBlocksOf(t, map[bool]*ext.Offer{true: &enginetest.FirstRelease}[first])
-			victim := map[string]*node{"owner": b.client, "initiator": b.server}[role]
+			b := startBlocks(t)
+			victim := map[string]*node{"owner": b.client, "initiator": b.server}[side]
 			block, cookie := b.expose(1)
 			later, laterCookie := b.expose(1)
 			held := make(chan struct{}, 1)
@@ -195,14 +192,10 @@ func TestOperationsAndKeysOutliveTheRemovalOfADevice(t *testing.T) {
 			testnet.WaitFor(t, "the write to be posted", func() bool { return len(held) > 0 })
 			victim.Remove()
 			b.server.OnWork(nil)
-			if first {
-				b.wantOutcome(endpoint.Dropped)
-			} else {
-				if b.wantOutcome(endpoint.Delivered); !bytes.Equal(block, filled(2)) {
-					t.Error("the write did not go on over TCP")
-				}
-				block, cookie = b.expose(1)
+			if b.wantOutcome(endpoint.Delivered); !bytes.Equal(block, filled(2)) {
+				t.Error("the write did not go on over TCP")
 			}
+			block, cookie = b.expose(1)
 			b.client.awaitLink(b.server, "tcp")
 			testnet.WaitFor(t, "the device to be released", func() bool { return victim.Usage() == softdev.Usage{} })
 

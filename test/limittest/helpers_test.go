@@ -117,7 +117,7 @@ func kernelPeer(t *testing.T, from, to netip.Addr) *rawPeer {
 // gordsPeer greets as a gords node does. Its address must be below the node's.
 func gordsPeer(t *testing.T, from, to netip.Addr, tos uint8) *rawPeer {
 	p := connect(t, from, to)
-	offer := ext.Offer{Version: 0x0301, Revision: 1, TOS: tos, Features: ext.FeatureReliable | ext.FeatureRDMA}
+	offer := ext.Offer{Version: 0x0301, Revision: 2, TOS: tos, Features: ext.FeatureReliable | ext.FeatureRDMA}
 	p.send(frame(wire.Header{Seq: 1, Flags: wire.FlagMap, Len: cong.Size, Ext: offer.Encode()}))
 	return p
 }

@@ -43,7 +43,7 @@ type flow struct {
 	peer     *host
 	messages []*message
 	// failures counts those that Flush and Close reported, which name no datagram.
-	failures              [endpoint.Outdated + 1]int
+	failures              [endpoint.KernelLimit + 1]int
 	cancels               int // in progress
 	canceledAt            stamp
 	heldBackAt, clearedAt stamp
@@ -55,10 +55,10 @@ func (f *flow) plain() bool {
 	return h != f.peer && (h.plain || f.peer.plain)
 }
 
-// outdated reports whether the flow may have had a link without replay and atomics.
-func (f *flow) outdated() bool {
+// limited reports whether the flow may have had a link without replay and atomics.
+func (f *flow) limited() bool {
 	p := f.from.process
-	return p.host != f.peer && (!p.replays || f.peer.outdatedUntil > p.bootedAt)
+	return p.host != f.peer && (!p.emulates || f.peer.limitedUntil > p.bootedAt)
 }
 
 type message struct {
@@ -221,10 +221,10 @@ func (m *message) mayFail(status endpoint.Status) bool {
 		return m.expired()
 	case endpoint.Unreachable: // no socket here holds enough for that
 		return false
-	case endpoint.Outdated:
-		return m.op != nil && f.outdated() && (m.op.atomic != nil || len(m.op.local.buf) > wire.MaxPayload)
+	case endpoint.KernelLimit:
+		return m.op != nil && f.limited() && (m.op.atomic != nil || len(m.op.local.buf) > wire.MaxPayload)
 	}
-	return m.op != nil && f.outdated()
+	return m.op != nil && f.limited()
 }
 
 // excuses returns the errors with which the send of m may fail, however long it waits.
@@ -235,8 +235,8 @@ func (w *world) excuses(m *message) (allowed []error) {
 	if m.mayFail(endpoint.Unsupported) {
 		allowed = append(allowed, endpoint.ErrNoRDMA)
 	}
-	if m.mayFail(endpoint.Outdated) {
-		allowed = append(allowed, endpoint.ErrOutdated)
+	if m.mayFail(endpoint.KernelLimit) {
+		allowed = append(allowed, endpoint.ErrKernelLimit)
 	}
 	if m.expired() {
 		allowed = append(allowed, endpoint.ErrExpired)
@@ -248,14 +248,14 @@ var statusNames = [...]string{
 	endpoint.Delivered: "delivered", endpoint.Refused: "refused", endpoint.PeerRestarted: "peer restarted",
 	endpoint.Canceled: "canceled", endpoint.Undelivered: "undelivered", endpoint.RemoteError: "remote error",
 	endpoint.Dropped: "dropped", endpoint.Unsupported: "unsupported", endpoint.Expired: "expired",
-	endpoint.Unreachable: "unreachable", endpoint.Outdated: "outdated",
+	endpoint.Unreachable: "unreachable", endpoint.KernelLimit: "kernel limit",
 }
 
 // isFinal reports whether a status rules out that the datagram arrived. The
 // other failures leave that open.
 func isFinal(status endpoint.Status) bool {
 	switch status {
-	case endpoint.Refused, endpoint.RemoteError, endpoint.Unsupported, endpoint.Outdated, endpoint.Expired:
+	case endpoint.Refused, endpoint.RemoteError, endpoint.Unsupported, endpoint.KernelLimit, endpoint.Expired:
 		return true
 	}
 	return false

@@ -18,7 +18,6 @@ import (
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/test/enginetest"
 )
 
 // The bits of a fuzz input's mode.
@@ -26,7 +25,6 @@ const (
 	asKernel    = 1 << iota // greet as a kernel does
 	deaf                    // read nothing
 	verbatim                // send the input as it is, rather than as a script
-	extended                // offer revision 2
 	furtherPath             // name the second path in the greeting
 )
 
@@ -92,7 +90,7 @@ func FuzzFramesFromPeer(f *testing.F) {
 		}
 	}
 	for _, script := range extendedScripts() {
-		for _, mode := range []uint8{0, extended, extended | deaf, extended | furtherPath} {
+		for _, mode := range []uint8{0, deaf, furtherPath} {
 			f.Add(mode, script)
 		}
 	}
@@ -252,11 +250,7 @@ func (g *rogue) connect() {
 	victim.handler.Accept(far)
 	hello := wire.Header{Len: cong.Size, Flags: wire.FlagMap}
 	if g.mode&asKernel == 0 {
-		offer := enginetest.FirstRelease
-		if g.mode&extended != 0 {
-			offer = dialect.Offer
-		}
-		hello.Seq, hello.Ext = g.incarnation, offer.Encode()
+		hello.Seq, hello.Ext = g.incarnation, dialect.Offer.Encode()
 	}
 	if g.mode&furtherPath != 0 {
 		hello.SrcPort = 1

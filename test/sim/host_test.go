@@ -24,11 +24,11 @@ const (
 // The releases that a process may be of. Nil is this one.
 var (
 	reliableOffers = []*ext.Offer{
-		nil, nil, nil, nil, &enginetest.FirstRelease,
-		{Version: 0x0300, Revision: 1, Features: ext.FeatureReliable},
+		nil, nil, nil, nil, nil,
+		{Version: 0x0300, Revision: 2, Features: ext.FeatureReliable},
 		{Version: 0x0302, Revision: 3, Features: ext.FeatureReliable | ext.FeatureRDMA | 1<<9},
 	}
-	plainOffers = []*ext.Offer{{}, {}, {Version: 0x0301, Revision: 1}}
+	plainOffers = []*ext.Offer{{}, {}, {Version: 0x0301, Revision: 2}}
 )
 
 // host is an address, on which processes come and go.
@@ -49,8 +49,8 @@ type host struct {
 	// unboundUntil when each port last had no socket that took all sources.
 	restartedAt  stamp
 	unboundUntil [portCount]stamp
-	// outdatedUntil is when it last had a process that does not replay RDMA operations.
-	outdatedUntil stamp
+	// limitedUntil is when it last had a process that does not replay RDMA operations.
+	limitedUntil stamp
 }
 
 // process is one life of a node.
@@ -58,12 +58,12 @@ type process struct {
 	host     *host
 	node     node
 	bootedAt stamp
-	// emulates says that it does RDMA operations which no device can, and replays
-	// that it also takes them through resets, and knows atomics.
-	emulates, replays bool
-	extended          bool // it has one incarnation for all its paths to a peer
-	spreads           bool // it uses several paths
-	sockets           [portCount]*socket
+	// emulates says that it does RDMA operations which no device can, takes them
+	// through resets, and knows atomics.
+	emulates bool
+	greets   bool // it has one incarnation for all its paths to a peer
+	spreads  bool // it uses several paths
+	sockets  [portCount]*socket
 	// calls counts the calls that have not returned, and closes those of Close.
 	calls, closes int
 	// met is when a connection was last known to have reached a peer's process.
@@ -118,9 +118,9 @@ func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 	h.process = &process{host: h, node: node, bootedAt: w.now(), met: map[connection]stamp{}}
 	p := h.process
 	p.emulates, p.spreads = offer == nil || offer.Features&ext.FeatureRDMA != 0, h.paths > 1
-	p.extended = offer == nil || offer.Revision >= 2
-	if p.replays = p.emulates && p.extended; !p.replays {
-		h.outdatedUntil = forever
+	p.greets = offer == nil || offer.Features&ext.FeatureReliable != 0
+	if !p.emulates {
+		h.limitedUntil = forever
 	}
 	if h.restartedAt != 0 {
 		h.restartedAt = w.now()
@@ -179,7 +179,7 @@ func (w *world) bury(p *process, graceful bool) {
 			}
 		}
 		w.checkRemains(p, state, graceful)
-		h.stopping, h.outdatedUntil = false, min(h.outdatedUntil, w.now())
+		h.stopping, h.limitedUntil = false, min(h.limitedUntil, w.now())
 	})
 }
 

@@ -41,7 +41,7 @@ func (s *socket) heardFrom(sender *socket) {
 	}
 	n := s.newsOf(p.host)
 	if last := n.sender; last != nil && last.process != p {
-		n.succeeded = n.succeeded || last.tos == sender.tos || s.process.extended && (p.extended || last.process.extended)
+		n.succeeded = n.succeeded || last.tos == sender.tos || s.process.greets && (p.greets || last.process.greets)
 	}
 	n.sender = sender
 }

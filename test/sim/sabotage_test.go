@@ -58,7 +58,7 @@ var sabotages = []struct {
 	{"NewsOfReturn", "news: to .* is down", []patch{{"../../internal/core/presence", "Presence.Tell", "if news == endpoint.Up && p.state != 0 { return }"}}},
 	{"NewsOfRestart", "news: .* no restart", []patch{{"../../internal/core/account", "Account.Tell", "if news == endpoint.Restarted { return }"}}},
 
-	{"NoReplay", "needless failure: .*dropped", []patch{{"../../internal/core/sendq", "Queue.Unlink", "q.dialect.Extended = false"}}},
+	{"NoReplay", "needless failure: .*dropped", []patch{{"../../internal/core/sendq", "Queue.Unlink", "q.dialect.OwnerRDMA = false"}}},
 	{"RepeatedWrite", "once: .*write .* carried out again", []patch{forgetfulSender}},
 	{"RepeatAfterKeyIsSpent", "once: .*use-once true.* carried out again", []patch{forgetfulSender, {"../../internal/memory/lease", "Regions.Spend", "return nil"}}},
 	{"ReadAfterItsDatagram", "memory: .*read .* wrong bytes", []patch{{"../../internal/core/sendq", "Operation.finished", "return !op.Silent && op.issued == op.Size"}}},

@@ -10,7 +10,6 @@ import (
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
-	"github.com/gords/gords/test/enginetest"
 )
 
 // What a seed does changes with the simulation, so each bug that one has found
@@ -152,37 +151,16 @@ func TestRestartIsNewsOnANewPathToo(t *testing.T) {
 	})
 }
 
-// The peer would take a further path for its only one, and mix up their numbers.
-func TestFurtherPathIsNotKeptWithTheFirstRelease(t *testing.T) {
-	play(t, []*ext.Offer{nil, nil}, func(w *world, r *rand.Rand) {
-		w.respawn(r, w.hosts[0], 2)
-		first, second, old := w.plainSocket(0, 0), w.open(w.hosts[0].process, 1, 0), w.plainSocket(1, 0)
-		w.sendOne(r, first, old, 1)
-		w.sendOne(r, second, old, 1)
-		w.pass(time.Second)
-		w.stop(w.hosts[1])
-		w.pass(2 * time.Second)
-		w.sendOne(r, second, old, 2)
-		w.launch(r, w.hosts[1], &enginetest.FirstRelease)
-		w.plainSocket(1, 0)
-		w.pass(3 * time.Second)
-		for _, c := range first.process.node.State(false).Connections {
-			if c.Up != (c.Path == 0) {
-				w.failf("paths: number %d is %s", c.Path, c.State)
-			}
-		}
-	})
-}
-
 func TestSendsAreCountedOnAPathThatNeverHadALink(t *testing.T) {
 	play(t, []*ext.Offer{nil, nil}, func(w *world, r *rand.Rand) {
 		w.respawn(r, w.hosts[0], 2)
+		w.hosts[1].plain = true
 		old := w.plainSocket(1, 0)
 		w.sendOne(r, w.plainSocket(0, 0), old, 1)
 		w.pass(10 * time.Millisecond)
 		w.stop(w.hosts[1])
 		w.pass(20 * time.Millisecond)
-		w.launch(r, w.hosts[1], &enginetest.FirstRelease)
+		w.launch(r, w.hosts[1], &ext.Offer{})
 		w.sendOne(r, w.open(w.hosts[0].process, 1, 0), old, 1)
 	})
 }

@@ -119,7 +119,7 @@ var failureCounters = [...]stats.Counter{
 	endpoint.Refused: stats.SendFailRefused, endpoint.PeerRestarted: stats.SendFailRestarted,
 	endpoint.Canceled: stats.SendFailCanceled, endpoint.Undelivered: stats.SendFailUndelivered,
 	endpoint.RemoteError: stats.SendFailRemoteError, endpoint.Dropped: stats.SendFailDropped,
-	endpoint.Unsupported: stats.SendFailUnsupported, endpoint.Outdated: stats.SendFailUnsupported,
+	endpoint.Unsupported: stats.SendFailUnsupported, endpoint.KernelLimit: stats.SendFailUnsupported,
 	endpoint.Expired: stats.SendFailExpired, endpoint.Unreachable: stats.SendFailUnreachable,
 	endpoint.NodeRestarted: stats.SendFailRestarted,
 }

@@ -26,11 +26,8 @@ type Dialect struct {
 	// SharesTOS means that one path serves all types of service.
 	SharesTOS bool
 	// Device means that a device may carry out RDMA operations, and OwnerRDMA
-	// that the owner's software may.
+	// that the owner's software may, which lets one go in pieces and outlive its link.
 	Device, OwnerRDMA bool
-	// Extended means revision 2 of the control frames: paths, grants, pieces,
-	// replay and atomics.
-	Extended bool
 }
 
 // MaxPayload is the most in any dialect: Oracle's kernel admits a little over 1 MiB.
@@ -54,7 +51,7 @@ func Choose(agreed ext.Agreement, queuePair bool) Dialect {
 	d := kernelOnTCP
 	if agreed.Features&ext.FeatureReliable != 0 {
 		d = gords
-		d.OwnerRDMA, d.Extended = agreed.Features&ext.FeatureRDMA != 0, agreed.Revision >= 2
+		d.OwnerRDMA = agreed.Features&ext.FeatureRDMA != 0
 	} else if queuePair {
 		d = kernelOnRDMA
 	}
@@ -64,9 +61,6 @@ func Choose(agreed ext.Agreement, queuePair bool) Dialect {
 
 // Known reports whether the peer has been heard.
 func (d *Dialect) Known() bool { return d.Stack != "" }
-
-// Replays reports whether an RDMA operation outlives its link, and may go in pieces.
-func (d *Dialect) Replays() bool { return d.Extended && d.OwnerRDMA }
 
 // Features names the agreed ones.
 func (d *Dialect) Features() (names []string) {

@@ -202,7 +202,7 @@ const (
 	Unsupported // the peer cannot do RDMA on this link
 	Expired
 	Unreachable   // given up, because too much waited for peers that are down
-	Outdated      // the peer knows no atomics or large operations
+	KernelLimit   // the peer knows no atomics or large operations
 	NodeRestarted // it was with the node of an attached port when that ended
 )
 

@@ -37,9 +37,9 @@ var (
 var ErrNoRDMA = &Error{syscall.EOPNOTSUPP, "the peer is a kernel, which does RDMA only on a device and with keys that " +
 	"a device holds; give both hosts an RDMA device, or run gords on the peer"}
 
-// ErrOutdated is the answer to an operation that only newer peers know.
-var ErrOutdated = &Error{syscall.EOPNOTSUPP, "the peer is a kernel or runs the first release of gords, which take " +
-	"no atomics and no RDMA operation over 1 MiB; upgrade the peer, or split the operation"}
+// ErrKernelLimit is the answer to an operation that takes a gords node at the other end.
+var ErrKernelLimit = &Error{syscall.EOPNOTSUPP, "the peer is a kernel, which takes no atomics and no RDMA operation " +
+	"over 1 MiB; run gords on the peer, or split the operation"}
 
 // ErrExpired is the fate of a datagram that had not left by its expiry.
 var ErrExpired = &Error{syscall.ETIME, "it had not left by its Expiry; send a fresh one, and check that the peer runs and reads"}

@@ -12,7 +12,6 @@ import (
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
-	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/test/enginetest"
 	"github.com/gords/gords/test/testnet"
@@ -176,15 +175,6 @@ func TestPathsSpreadPairsAndABrokenOneDelaysOnlyItsOwn(t *testing.T) {
 			startStreams(t, streams...)()
 		})
 	}
-}
-
-func TestTheFirstReleaseGetsOnePath(t *testing.T) {
-	t.Parallel()
-	addrs := testnet.Addrs(t, 2)
-	a := startSocket(t, enginetest.Config{Addr: addrs[0], Paths: wire.MaxPaths})
-	b := startSocket(t, enginetest.Config{Addr: addrs[1], Offer: &enginetest.FirstRelease})
-	startStreams(t, stream{a, b, 100, []int{100}}, stream{a.host.bind(0), b.host.bind(0), 100, []int{100}})()
-	b.host.wantCounter("conn_up", 1)
 }
 
 func TestAdditionsApplyOnceThroughResets(t *testing.T) {

@@ -19,10 +19,10 @@ import (
 )
 
 var (
-	currentOffer = ext.Offer{Version: 0x0301, Revision: 1, Features: ext.FeatureReliable | ext.FeatureRDMA}
+	currentOffer = ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA}
 	offers       = map[string]*ext.Offer{
 		"unannounced": {},
-		"old":         {Version: 0x0300, Revision: 1, Features: ext.FeatureReliable},
+		"old":         {Version: 0x0300, Revision: 2, Features: ext.FeatureReliable},
 		"current":     nil,
 		"newer":       {Version: 0x0402, Oldest: 0x0300, Revision: 7, Features: 0xff},
 	}
@@ -93,6 +93,25 @@ func TestBothEndsNameBothVersionsWhenNoneIsCommon(t *testing.T) {
 	}
 	b.host.stop()
 	startSocket(t, enginetest.Config{Addr: addrs[1]}).expect(a.Addr(), nil)
+}
+
+func TestRevisionOneIsRefusedWithTheUpgradeStep(t *testing.T) {
+	t.Parallel()
+	for ours := range 2 {
+		addrs := testnet.Addrs(t, 2)
+		outdated := currentOffer
+		outdated.Revision = 1
+		a := startSocket(t, enginetest.Config{Addr: addrs[ours]})
+		b := startSocket(t, enginetest.Config{Addr: addrs[1-ours], Offer: &outdated})
+		a.send(b.Addr(), nil)
+		testnet.WaitFor(t, "the upgrade step in the error", func() bool {
+			return strings.Contains(a.host.connection(b.host.addr).ConnectError, "upgrade it to commit ada5d78")
+		})
+		a.host.awaitCounter("conn_drop_version", 1)
+		a.host.wantCounter("conn_up", 0)
+		b.host.stop()
+		startSocket(t, enginetest.Config{Addr: addrs[1-ours]}).expect(a.Addr(), nil)
+	}
 }
 
 func TestStrangersAreDroppedAndCounted(t *testing.T) {

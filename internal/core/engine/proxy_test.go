@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/transport"
@@ -26,16 +25,8 @@ func (deafOwner) Deliver(int, bool)                                 {}
 func (deafOwner) Revoke()                                           {}
 func (deafOwner) Retry()                                            {}
 
-func TestDatagramsSentOnCreditStayBehindDeferredOnes(t *testing.T) {
-	sendOnCredit(t, &enginetest.FirstRelease, "send_deferred")
-}
-
 func TestDatagramsSentOnCreditWaitForGrants(t *testing.T) {
-	sendOnCredit(t, nil, "send_grant_requested")
-}
-
-// sendOnCredit starts to read once the sender has moved the given counter.
-func sendOnCredit(t *testing.T, offer *ext.Offer, counter string) {
+	const counter = "send_grant_requested"
 	check := func(err error) {
 		if t.Helper(); err != nil {
 			t.Fatal(err)
@@ -44,7 +35,7 @@ func sendOnCredit(t *testing.T, offer *ext.Offer, counter string) {
 	var nodes [2]*engine.Node
 	var ports [2]*engine.Port
 	for i, ip := range testnet.Addrs(t, 2) {
-		node, err := enginetest.New(enginetest.Config{Addr: ip, Offer: offer, TCP: func(h transport.Handler) (transport.Transport, error) {
+		node, err := enginetest.New(enginetest.Config{Addr: ip, TCP: func(h transport.Handler) (transport.Transport, error) {
 			return tcp.Listen(tcp.Config{Addr: ip}, h)
 		}})
 		check(err)

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
@@ -156,14 +155,14 @@ func TestAWithdrawnOperationGivesBackItsMemory(t *testing.T) {
 
 // cuts are the places at which a link may break during an operation.
 var cuts = map[string]cutOff{
-	"before a write":                   {mr.RemoteWrite, false, 0, false},
-	"in a write":                       {mr.RemoteWrite, false, 5000, false},
-	"between a write and its datagram": {mr.RemoteWrite, false, header + mebibyte, false},
-	"before a write's acknowledgement": {mr.RemoteWrite, true, 0, true},
-	"in a read's request":              {mr.RemoteRead, false, 20, false},
-	"in a read's reply":                {mr.RemoteRead, true, 5000, false},
-	"between a read and its datagram":  {mr.RemoteRead, false, header, false},
-	"before a read's acknowledgement":  {mr.RemoteRead, true, header + mebibyte, true},
+	"before a write":                   {mr.RemoteWrite, false, 0},
+	"in a write":                       {mr.RemoteWrite, false, 5000},
+	"between a write and its datagram": {mr.RemoteWrite, false, header + mebibyte},
+	"before a write's acknowledgement": {mr.RemoteWrite, true, 0},
+	"in a read's request":              {mr.RemoteRead, false, 20},
+	"in a read's reply":                {mr.RemoteRead, true, 5000},
+	"between a read and its datagram":  {mr.RemoteRead, false, header},
+	"before a read's acknowledgement":  {mr.RemoteRead, true, header + mebibyte},
 }
 
 const header = wire.HeaderLen
@@ -172,13 +171,12 @@ type cutOff struct {
 	kind      mr.Access
 	backwards bool // the cut strikes what the owner writes
 	after     int
-	delivered bool
 }
 
-// strike starts an operation between nodes that make the given offer, and cuts it off.
-func (c cutOff) strike(t *testing.T, offer *ext.Offer) (op *operation, a, b *socket) {
+// strike starts an operation, and cuts it off.
+func (c cutOff) strike(t *testing.T) (op *operation, a, b *socket) {
 	// Heartbeats would shift the offsets.
-	p, a, b := relayedPair(t, enginetest.Config{PeerTimeout: 10 * testnet.Patience, Offer: offer})
+	p, a, b := relayedPair(t, enginetest.Config{PeerTimeout: 10 * testnet.Patience})
 	op, struck := newOperation(a, b, c.kind), p.lower
 	if c.backwards {
 		struck = p.higher
@@ -193,7 +191,7 @@ func TestAnOperationThatIsCutOffCompletesOnce(t *testing.T) {
 	for name, c := range cuts {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			op, a, b := c.strike(t, nil)
+			op, a, b := c.strike(t)
 			b.expect(a.Addr(), nil)
 			if c.kind == mr.RemoteWrite { // the owner has its memory back, and no repeat may touch it
 				op.wantData()
@@ -209,29 +207,6 @@ func TestAnOperationThatIsCutOffCompletesOnce(t *testing.T) {
 			b.host.wantCounter("recv_rdma_refused", 0)
 			if b.Unregister(op.Transfer.Cookie) == nil {
 				t.Error("the key is not spent")
-			}
-		})
-	}
-}
-
-func TestWithTheFirstReleaseAnOperationThatIsCutOffEndsOnceAndIsNotRepeated(t *testing.T) {
-	t.Parallel()
-	for name, c := range cuts {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			op, a, b := c.strike(t, &enginetest.FirstRelease)
-			op.wantStatus(endpoint.Dropped)
-			if c.delivered {
-				b.expect(a.Addr(), nil)
-				op.wantData()
-			}
-			op.finish()
-			if moved := b.host.counter("recv_rdma_bytes"); moved > mebibyte {
-				t.Errorf("the owner moved %d bytes", moved)
-			}
-			b.host.wantCounter("recv_rdma_refused", 0)
-			if spent := b.Unregister(op.Transfer.Cookie) != nil; spent != c.delivered {
-				t.Errorf("the key is spent: %v, and the datagram delivered: %v", spent, c.delivered)
 			}
 		})
 	}

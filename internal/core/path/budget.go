@@ -116,7 +116,7 @@ func (l *link) memoryFor(h *wire.Header, data []byte) int {
 	size, open := int(h.Len), l.fragments.Block != nil
 	switch {
 	case h.Flags == wire.FlagMap:
-		if c := wire.ParseControl(h); c.Op == wire.OpFragment && l.dialect.Extended && !h.IsMap() && !open && c.Value != 0 {
+		if c := wire.ParseControl(h); c.Op == wire.OpFragment && l.dialect.Controls && !h.IsMap() && !open && c.Value != 0 {
 			return int(min(c.Value, wire.MaxPayload)) + sendq.Piece
 		}
 	case open && !l.isTail(h) && size > sendq.Piece:

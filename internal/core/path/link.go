@@ -81,7 +81,7 @@ type Greeting struct {
 	Closed func()
 }
 
-// Origin returns the digest of the peer's own address, if its dialect is extended.
+// Origin returns the digest of the peer's own address, if it sends an incarnation.
 func (g *Greeting) Origin() uint16 { return uint16(g.Header.Seq >> originShift) }
 
 // link is a path's state for the stream or queue pair that carries it.

@@ -217,7 +217,6 @@ func (p *Path) receiveMap(bitmap []byte) {
 }
 
 func (p *Path) mapChanged() {
-	p.queue.MapChanged()
 	p.stalled.Wake(&p.queue.Congestion, p.resume)
 	for i, flows := 0, p.queue.Flows(); i < len(flows) && p.queue.Congestion.Len() > 0; i++ {
 		if f := flowOf(flows[i]); p.queue.Congestion.Congested(f.To.Port()) {

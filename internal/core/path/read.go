@@ -163,7 +163,7 @@ func (l *link) parse(data []byte) {
 	}
 }
 
-func (l *link) isTail(h *wire.Header) bool { return h.Flags&wire.FlagTail != 0 && l.dialect.Extended }
+func (l *link) isTail(h *wire.Header) bool { return h.Flags&wire.FlagTail != 0 && l.dialect.Controls }
 
 // checkHeader does what is due for any header, and reports whether to go on.
 func (l *link) checkHeader(h *wire.Header) bool {

@@ -188,9 +188,6 @@ func verdictFrame(v sequence.Verdict) wire.Control {
 
 // beginControl chooses where a control frame's data goes.
 func (l *link) beginControl(c *wire.Control, size int) {
-	if c.Op > wire.OpReject && !l.dialect.Extended {
-		c.Op = 0
-	}
 	switch c.Op {
 	case wire.OpWrite, wire.OpWritePiece, wire.OpReadReply, wire.OpFragment, wire.OpReadPiece, wire.OpAtomic:
 	default:

@@ -149,8 +149,8 @@ func (p *Path) enqueue(f *Flow, m *endpoint.Outgoing, frame buffer.Span, t sendq
 	switch p.queue.Supports(&t, moved) {
 	case endpoint.Unsupported:
 		return endpoint.ErrNoRDMA
-	case endpoint.Outdated:
-		return endpoint.ErrOutdated
+	case endpoint.KernelLimit:
+		return endpoint.ErrKernelLimit
 	}
 	if _, err := p.admit(f, mode); err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
@@ -64,6 +65,8 @@ func (t *Table) recordRefusal(peer netip.Addr, err error) error {
 	log := t.env.Log.Info
 	if errors.Is(err, errNoGreeting) { // as health checks do all day
 		log = t.env.Log.Debug
+	} else if errors.Is(err, ext.ErrNoCommonVersion) { // only the operator can mend it
+		log = t.env.Log.Warn
 	}
 	log("link refused", zap.Stringer("peer", peer), zap.Error(err))
 	t.mu.Lock()

@@ -30,7 +30,6 @@ var (
 	errAddressInUse = errors.New("another node is already connected from this address, as through NAT; give each node an address of its own")
 	// errChallenged means to ask again after challengePeriod.
 	errChallenged = errors.New("the peer's last link is neither dead nor answering")
-	errOnePath    = errors.New("the peer now runs the first release of gords, which has one path")
 	errNotKept    = errors.New("the link has served its purpose")
 )
 
@@ -88,12 +87,6 @@ func (w *network) admit(ctx context.Context, n *newcomer, dialled *path.Key) (er
 
 func (p *Peer) admit(w *network, n *newcomer) (err error) {
 	key := n.key
-	if d := &n.Dialect; key.Index != 0 && d.Controls && !d.Extended {
-		if n.Dialed {
-			return errOnePath
-		}
-		key.Index = 0
-	}
 	if n.Dialect.SharesTOS && n.versionErr == nil {
 		if key, err = p.placeKernelStream(n); err != nil {
 			return err
@@ -114,7 +107,7 @@ func (p *Peer) admit(w *network, n *newcomer) (err error) {
 		return p.table.turnAway(stats.ConnDropVersion, p.addr, n.versionErr)
 	}
 	m := c.memberFor(n.Greeting)
-	if err := p.checkIdentity(m, n); err != nil {
+	if err := p.checkIdentity(n); err != nil {
 		return err
 	}
 	if n.knock {
@@ -131,10 +124,10 @@ func (p *Peer) admit(w *network, n *newcomer) (err error) {
 
 // isStranger reports whether n has another address of its own than the peer had.
 func (p *Peer) isStranger(n *newcomer) bool {
-	return n.Dialect.Extended && p.hasOrigin && n.Origin() != p.origin
+	return n.Dialect.Controls && p.hasOrigin && n.Origin() != p.origin
 }
 
-func (p *Peer) checkIdentity(target *member, n *newcomer) error {
+func (p *Peer) checkIdentity(n *newcomer) error {
 	inUse := false
 	if p.isStranger(n) {
 		// Until then, the program may still be answering the last one.
@@ -144,7 +137,7 @@ func (p *Peer) checkIdentity(target *member, n *newcomer) error {
 			}
 			p.tellRestart()
 		}
-	} else if m := p.incumbent(target, n); m != nil {
+	} else if m := p.incumbent(n); m != nil {
 		if inUse = n.challenge.alive(m, p.env.Now()); !inUse {
 			return errChallenged
 		}
@@ -153,17 +146,16 @@ func (p *Peer) checkIdentity(target *member, n *newcomer) error {
 		n.lastWords = rejection(wire.RejectAddressInUse)
 		return p.table.turnAway(stats.ConnDropSharedAddress, p.addr, errAddressInUse)
 	}
-	p.origin, p.hasOrigin = n.Origin(), n.Dialect.Extended
+	p.origin, p.hasOrigin = n.Origin(), n.Dialect.Controls
 	return nil
 }
 
 // incumbent returns a path whose link is up to another process than that of n, or
-// nil. Before revision 2, each path has an incarnation of its own.
-func (p *Peer) incumbent(target *member, n *newcomer) *member {
+// nil.
+func (p *Peer) incumbent(n *newcomer) *member {
 	for m := range p.members() {
 		s := &m.status
-		if !n.Dialed && s.State == path.Up && s.Dialect.Controls && (m == target || s.Dialect.Extended) &&
-			(!n.Dialect.Controls || s.Incarnation != n.Header.Seq) {
+		if !n.Dialed && s.State == path.Up && s.Dialect.Controls && (!n.Dialect.Controls || s.Incarnation != n.Header.Seq) {
 			return m
 		}
 	}
@@ -173,7 +165,7 @@ func (p *Peer) incumbent(target *member, n *newcomer) *member {
 // takesKnock reports whether a knock is to be the link, since dialling back does not work.
 func (c *connection) takesKnock(n *newcomer) bool {
 	p := c.peer
-	return n.Dialect.Extended && !c.linked() && (p.undiallable || c.knockedAt != 0 && p.env.Now()-c.knockedAt > knockPatience)
+	return n.Dialect.Controls && !c.linked() && (p.undiallable || c.knockedAt != 0 && p.env.Now()-c.knockedAt > knockPatience)
 }
 
 func (c *connection) answerKnock(w *network) {
@@ -196,7 +188,7 @@ func (c *connection) adopt(m *member) {
 	}
 	m.successor, p.greeted = nil, true
 	m.Adopt(g)
-	c.spreads = g.Dialect.Extended && w.Streams
+	c.spreads = g.Dialect.Controls && w.Streams
 	c.attempts, c.connectError, c.knockedAt, c.restoring = 0, nil, 0, false
 	c.summoned = c.summoned && !w.Streams
 	c.dialers[w.rank].err = nil

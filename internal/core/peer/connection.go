@@ -147,7 +147,7 @@ func (c *connection) memberFor(g *path.Greeting) *member {
 }
 
 // baseKey returns that of the connection that finds out for c who the peer is: a
-// kernel has one stream for all types of service, and only revision 2 has paths.
+// kernel has one stream for all types of service, and only gords names its paths.
 func (c *connection) baseKey() path.Key {
 	if c.key.Index != 0 {
 		return path.Key{TOS: c.key.TOS}

@@ -294,7 +294,7 @@ func (a *attempt) exchangeGreetings(ctx context.Context, link transport.Link) (g
 	if a.furtherKernelPath && writeErr == nil && staysSilent(ctx, link) {
 		g = &path.Greeting{Link: link}
 	} else if g, err = readGreeting(ctx, link); err == nil && a.knock {
-		if _, _ = a.network.negotiate(g); !g.Dialect.Extended {
+		if _, _ = a.network.negotiate(g); !g.Dialect.Controls {
 			err = errNoGreeting
 		}
 	}

@@ -172,7 +172,7 @@ func (p *Peer) observe() (changed bool) {
 // isSucceededBy reports whether a path has met another process than the latest link
 // did. A path that is new cannot know that by itself.
 func (p *Peer) isSucceededBy(s *path.Status) bool {
-	return p.peerIncarnation != 0 && (p.dialect.Extended != s.Dialect.Extended || s.Dialect.Extended && p.peerIncarnation != s.Incarnation)
+	return p.peerIncarnation != 0 && (p.dialect.Controls != s.Dialect.Controls || s.Dialect.Controls && p.peerIncarnation != s.Incarnation)
 }
 
 func (p *Peer) tellRestart() {
@@ -185,7 +185,7 @@ func (p *Peer) tellRestart() {
 func (p *Peer) retireOutdated() {
 	for m := range p.members() {
 		switch d := &m.status.Dialect; {
-		case !d.Known() || d.Controls == p.dialect.Controls && d.Extended == p.dialect.Extended || m.status.State == path.Unproven:
+		case !d.Known() || d.Controls == p.dialect.Controls || m.status.State == path.Unproven:
 		case m.status.State == path.Down:
 			m.Restart(false)
 			m.status.Dialect, m.status.InFlight = dialect.Dialect{}, false

@@ -220,9 +220,6 @@ func (q *Queue) HoldsBack(port uint16) bool {
 // Resumes counts the deferrals that have ended.
 func (q *Queue) Resumes() uint32 { return q.resumes }
 
-// MapChanged ends the deferrals that waited for it.
-func (q *Queue) MapChanged() { q.advance() }
-
 // advance drops the void slots at the head of the flight, which no acknowledgement
 // may ever cover, and ends the deferrals that can be. With grants, a port need not
 // have cleared for that.
@@ -234,7 +231,7 @@ func (q *Queue) advance() {
 		return
 	}
 	q.deferrals = slices.DeleteFunc(q.deferrals, func(d deferral) bool {
-		if !q.dialect.Extended && q.Congestion.Congested(d.port) || q.flight.Len() > 0 && q.flight.At(0).seq <= d.barrier {
+		if q.flight.Len() > 0 && q.flight.At(0).seq <= d.barrier {
 			return false
 		}
 		q.deferred.Set(d.port, false)
@@ -282,7 +279,7 @@ func (q *Queue) Unlink() {
 		switch {
 		case e.own == Ping || e.own == Pong && !q.dialect.Controls && s.seq <= q.started:
 			q.dropOwn(e)
-		case e.Op != nil && !q.dialect.Replays():
+		case e.Op != nil && !q.dialect.OwnerRDMA:
 			q.settle(e, endpoint.Dropped)
 		default:
 			return true

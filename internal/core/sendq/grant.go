@@ -28,7 +28,7 @@ func (q *Queue) AwaitingGrants() int { return len(q.asking) }
 // spendGrant reports whether e may leave.
 func (q *Queue) spendGrant(e *Entry) bool {
 	f := e.flow
-	f.limited = q.dialect.Extended && (f.limited || q.Congestion.Congested(f.To))
+	f.limited = q.dialect.Controls && (f.limited || q.Congestion.Congested(f.To))
 	if !f.limited || !e.queues() {
 		return true
 	}

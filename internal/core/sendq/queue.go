@@ -26,7 +26,7 @@ import (
 
 // Queue is ready for use after Init.
 type Queue struct {
-	// Congestion is the peer's map. Call MapChanged after changing it.
+	// Congestion is the peer's map.
 	Congestion cong.Map
 	counters   *stats.Counters
 	dialect    dialect.Dialect

@@ -16,8 +16,8 @@ import (
 )
 
 var (
-	current      = dialect.Choose(ext.Agreement{Revision: 2, Features: dialect.Offer.Features}, false)
-	firstRelease = dialect.Choose(ext.Agreement{Revision: 1, Features: dialect.Offer.Features}, false)
+	current    = dialect.Choose(ext.Agreement{Revision: 2, Features: dialect.Offer.Features}, false)
+	onlyDevice = dialect.Choose(ext.Agreement{}, true)
 )
 
 // fixture is a queue with a link, and the owner of its flows.
@@ -147,7 +147,7 @@ func TestVerdictsAndAcknowledgementsSplitARun(t *testing.T) {
 }
 
 func TestDeferredDatagramsGoAgainInOrder(t *testing.T) {
-	x := newFixture(t, firstRelease)
+	x := newFixture(t, current)
 	full, other := x.flowTo(2), x.flowTo(3)
 	x.sendPlain(full, 1, 2)
 	x.expectFrames("1:2/1", "2:2/2")
@@ -156,10 +156,9 @@ func TestDeferredDatagramsGoAgainInOrder(t *testing.T) {
 	x.Congestion.Set(2, true)
 	x.Judge(sequence.Verdict{First: 1, Last: 2, Reason: sequence.Deferred})
 	x.Acknowledge(2)
-	x.expectFrames("3:3/4")
-	x.Congestion.Set(2, false)
-	x.MapChanged()
-	x.expectFrames("resume", "5:2/1", "6:2/2", "7:2/3")
+	x.expectFrames("resume", "request 0+150", "4:3/4")
+	x.Grant(100, 2, 150)
+	x.expectFrames("5:2/1", "6:2/2", "7:2/3", "request 0+0")
 	x.expectFates()
 }
 
@@ -199,7 +198,7 @@ func TestLargeDatagramMakesWayForSmallOnes(t *testing.T) {
 		want []string
 	}{
 		{current, []string{"fragment 0+65536", "5:3/1", "fragment 65536+65536", "6:2/18928"}},
-		{firstRelease, []string{"5:2/150000", "6:3/1"}},
+		{onlyDevice, []string{"5:2/150000", "6:3/1"}},
 	} {
 		x := newFixture(t, c.Dialect)
 		bulk, small := x.flowTo(2), x.flowTo(3)
@@ -244,16 +243,16 @@ func TestDatagramWaitsForItsRead(t *testing.T) {
 	x.expectFrames("3:2/1")
 }
 
-func TestFirstReleaseGetsNoReplayOrLargeOperation(t *testing.T) {
-	x := newFixture(t, firstRelease)
+func TestADeviceAloneGetsNoReplayOrLargeOperation(t *testing.T) {
+	x := newFixture(t, onlyDevice)
 	f := x.flowTo(2)
 	x.send(f, 1, Ticket{}, transfer(mr.RemoteWrite, wire.MaxPayload+1))
 	x.send(f, 2, Ticket{}, transfer(mr.RemoteWrite, 10))
 	x.sendPlain(f, 3)
-	x.expectFrames("write 0+10", "1:2/2", "2:2/3")
-	x.relink(firstRelease, 0)
-	x.expectFrames("2:2/3")
-	x.expectFates(endpoint.Outdated, endpoint.Dropped)
+	x.expectFrames("2:2/2", "3:2/3")
+	x.relink(onlyDevice, 0)
+	x.expectFrames("3:2/3")
+	x.expectFates(endpoint.KernelLimit, endpoint.Dropped)
 }
 
 func TestRestartFailsOnlyWhatHasLeft(t *testing.T) {

@@ -122,8 +122,8 @@ func (q *Queue) Supports(t *Ticket, size int) endpoint.Status {
 	case !q.linked || t.Cookie == 0 && size == 0 && t.Result == nil:
 	case !d.OwnerRDMA && (!d.Device || t.Cookie != 0 && (q.ownDomain == 0 || t.Cookie.Domain() != q.ownDomain)):
 		return endpoint.Unsupported
-	case !d.Replays() && (t.Result != nil || size > wire.MaxPayload):
-		return endpoint.Outdated
+	case !d.OwnerRDMA && (t.Result != nil || size > wire.MaxPayload):
+		return endpoint.KernelLimit
 	}
 	return endpoint.Delivered
 }
@@ -161,7 +161,7 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 		// A device would carry out the first pieces of an operation that ends out
 		// of range, so an empty read asks the owner first.
 		device, size = false, 0
-	case !device && d.Replays() && q.Shared(now):
+	case !device && q.Shared(now):
 		size = min(size, Piece-wire.HeaderLen)
 	}
 	reads, last, inPieces := size == 0 || !op.writes(), offset+size == op.Size, size < op.Size || op.Offset > wire.MaxOffset
@@ -171,7 +171,7 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 		device && (q.deviceBytes >= maxOnDevice || q.deviceBytes >= maxOnSharedDevice && q.Shared(now)):
 		q.block(f)
 		return 0
-	case !device && inPieces && (!d.Replays() || op.Offset > math.MaxUint32-uint64(op.Size)): // no region reaches there
+	case !device && inPieces && (!d.OwnerRDMA || op.Offset > math.MaxUint32-uint64(op.Size)): // no region reaches there
 		q.settle(e, endpoint.RemoteError)
 		return q.nextOf(f, now, it)
 	case !device && !reads && last && !q.spendGrant(e):
@@ -289,7 +289,7 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 	switch e, op := p.entry, p.entry.Op; {
 	case e.decided || outcome == Refused:
 		q.settle(e, endpoint.RemoteError)
-	case outcome == CutOff && !q.dialect.Replays():
+	case outcome == CutOff && !q.dialect.OwnerRDMA:
 		q.settle(e, endpoint.Dropped)
 	case outcome == CutOff:
 		// If this was what broke the link, it must not break the next.

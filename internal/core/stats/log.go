@@ -21,6 +21,8 @@ type Log struct {
 	lines  int
 }
 
+func (l *Log) Warn(message string, fields ...zap.Field) { l.write(zap.WarnLevel, message, fields) }
+
 func (l *Log) Info(message string, fields ...zap.Field) { l.write(zap.InfoLevel, message, fields) }
 
 func (l *Log) Debug(message string, fields ...zap.Field) { l.write(zap.DebugLevel, message, fields) }

@@ -9,8 +9,8 @@ import (
 // Op is the kind of a control frame.
 type Op uint8
 
-// The control frames of revision 1. Only OpResume and a silent OpWrite take a
-// sequence number of their own.
+// The control frames. Only OpResume, OpAtomic and a silent OpWrite or OpWritePiece
+// take a sequence number of their own.
 const (
 	// OpAck carries an acknowledgement. Value is the highest one that its
 	// sender has seen. Code is AckPlease to ask for one in return, or Farewell
@@ -33,13 +33,9 @@ const (
 	// OpReject stands in for the first map of a node that will not keep the
 	// link, for the reason in Code.
 	OpReject
-)
-
-// The control frames of revision 2. OpAtomic and a silent OpWritePiece take a number.
-const (
 	// OpWritePiece and OpReadPiece are OpWrite and OpRead for part of an
 	// operation that ends at End, all of which the owner checks.
-	OpWritePiece Op = 0xe8 + iota
+	OpWritePiece
 	OpReadPiece
 	// OpFragment carries Length bytes, from Offset on, of a datagram of Value
 	// bytes. The rest follows under [FlagTail]. A Value of 0 withdraws it.
