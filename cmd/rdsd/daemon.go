@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"sync"
 	"time"
@@ -14,6 +16,7 @@ import (
 
 	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/rds"
 )
@@ -32,6 +35,8 @@ type daemon struct {
 
 	log   *zap.Logger
 	nodes []*rds.Node
+	// reloading keeps a signal's reload apart from a caller's.
+	reloading sync.Mutex
 }
 
 // serve runs a node on each host until a signal to stop, and then drains them
@@ -43,11 +48,12 @@ func (d *daemon) serve(hosts []string, stops, reloads <-chan os.Signal) error {
 		d.closeNodes()
 		return err
 	}
+	control.HandleReload(d.reload)
 	d.log.Info("serving", zap.Strings("addresses", hosts), zap.String("version", cli.Version()))
 	d.notify("READY=1")
 	go func() { // apart, since a file may be slow to read
 		for range reloads {
-			d.reload()
+			_ = d.reload() // it is in the log
 		}
 	}()
 
@@ -105,18 +111,37 @@ func (d *daemon) start(ctx context.Context, hosts []string) error {
 	return nil
 }
 
-func (d *daemon) reload() {
+func (d *daemon) reload() error {
+	d.reloading.Lock()
+	defer d.reloading.Unlock()
 	if d.config.TLS == nil {
 		d.log.Info("nothing to reload, since TLS is off")
-		return
+		return nil
 	}
 	if err := d.renewTLS(); err != nil {
 		d.log.Error("cannot reload the TLS files; the old certificate and authorities stay in use", zap.Error(err))
 		d.notify("STATUS=The last reload failed, and the old certificate and authorities stay in use")
-		return
+		return fmt.Errorf("the old certificate and authorities stay in use: %w", err)
 	}
 	d.log.Info("reloaded the TLS files", zap.Time("expires", d.nodes[0].State(rds.StateQuery{}).TLSExpiresAt))
 	d.notify("STATUS=")
+	return nil
+}
+
+// askReload has the rdsd that serves host reload, and waits for the result.
+func askReload(host string, port uint16) error {
+	ip, err := hostaddr.Resolve(host, netip.Addr{})
+	if err != nil {
+		return err
+	}
+	node, err := control.Find(netip.AddrPortFrom(ip, cmp.Or(port, rds.DefaultPort)))
+	if err == nil {
+		err = control.Reload(context.Background(), node)
+	}
+	if err != nil {
+		return fmt.Errorf("reload rdsd on %v: %w", ip, err)
+	}
+	return nil
 }
 
 // renewTLS changes all nodes or none.

@@ -34,6 +34,7 @@ func run(args []string) int {
 	cli.Choice(c, &format, "log-format", []string{"text", "json"}, "form of the log on standard error")
 	cli.Text(c, &d.metrics, "metrics", "serve Prometheus metrics on `ADDRESS`, such as 127.0.0.1:9385")
 	cli.Int(c, &d.metricsDetail, "metrics-detail", "", 0, math.MaxInt32, "sockets, and connections, that get series of their own")
+	reload := c.Bool("reload", false, "have the running rdsd read its TLS files again, and fail if it refuses them")
 	c.Report = func(text string) {
 		if d.log == nil {
 			d.log = newLogger(stderr, level, format)
@@ -44,20 +45,25 @@ func run(args []string) int {
 	if status, ok := c.Parse(args); !ok {
 		return status
 	}
+	var hosts []string
+	for _, operand := range c.Args() {
+		hosts = append(hosts, cli.SplitList(strings.TrimSuffix(operand, ","))...)
+	}
 	switch {
-	case c.NArg() == 0:
+	case len(hosts) == 0:
 		return c.Fail(errors.New("no address given; name one of this host's, as in rdsd 10.0.0.1"))
 	case c.Changed("metrics-detail") && d.metrics == "":
 		return c.Fail(errors.New("--metrics-detail needs --metrics"))
+	case *reload:
+		if err := askReload(hosts[0], d.config.Port); err != nil {
+			return c.Fail(err)
+		}
+		return 0
 	}
 
 	d.log = newLogger(stderr, level, format)
 	d.config.Logger = d.log
 	release := captureStderr(stderr, d.log)
-	var hosts []string
-	for _, operand := range c.Args() {
-		hosts = append(hosts, cli.SplitList(strings.TrimSuffix(operand, ","))...)
-	}
 	err := d.serve(hosts, stops, reloads)
 	release()
 	if err != nil {

@@ -154,11 +154,10 @@ func TestHangupReloadsAllTLSFilesOrNone(t *testing.T) {
 	served, old, renewed := ips[1:3], testcert.New(t), testcert.New(t)
 	certificate, key, authority := old.Files(served...)
 	daemon, log := startLoggingDaemon(t, "--tls-cert", certificate, "--tls-key", key, "--tls-ca", authority, served[0].String(), served[1].String())
-	install := func(newCertificate, newKey, newAuthority string) {
+	replace := func(newCertificate, newKey, newAuthority string) {
 		for from, to := range map[string]string{newCertificate: certificate, newKey: key, newAuthority: authority} {
 			check(t, os.Rename(from, to))
 		}
-		daemon.signal(t, syscall.SIGHUP)
 	}
 	expectTrustIn := func(ca *testcert.Authority) {
 		for _, ip := range []netip.Addr{ips[0], ips[3]} { // one dials, and one is dialled
@@ -171,15 +170,26 @@ func TestHangupReloadsAllTLSFilesOrNone(t *testing.T) {
 		}
 	}
 
-	install(renewed.Files(served[0]))
+	replace(renewed.Files(served[0]))
+	daemon.signal(t, syscall.SIGHUP)
 	log.await(t, "stay in use", "does not name "+served[1].String())
 	check(t, os.Truncate(key, 40))
 	daemon.signal(t, syscall.SIGHUP)
 	log.await(t, "stay in use", "--tls-key")
+	reload := func() (string, error) { return spawn(t, "rdsd", nil, "--reload", served[1].String()).wait() }
+	if output, err := reload(); err == nil || !strings.Contains(output, "--tls-key") {
+		t.Errorf("--reload of a broken key: %v, and wrote %q", err, output)
+	}
 	expectTrustIn(old)
-	install(renewed.Files(served...))
+	replace(renewed.Files(served...))
+	daemon.signal(t, syscall.SIGHUP)
 	log.await(t, "reloaded")
 	expectTrustIn(renewed)
+
+	replace(old.Files(served...))
+	_, err := reload()
+	check(t, err)
+	expectTrustIn(old)
 }
 
 func TestMetricsAreServedInSums(t *testing.T) {

@@ -62,11 +62,36 @@ func peerCredentials(conn *net.UnixConn) (c credentials, err error) {
 	}
 	controlErr := raw.Control(func(fd uintptr) {
 		var peer *unix.Ucred
-		if peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+		peer, err = askPeer(int(fd))
+		if err == nil && int(peer.Pid) == os.Getpid() {
+			err = checkPeerAnswers()
+		}
+		if err == nil {
 			c = credentials{pid: int(peer.Pid), uid: knownUser(peer.Uid), groups: append([]int{knownGroup(peer.Gid)}, peerGroups(fd)...)}
 		}
 	})
 	return c, errors.Join(controlErr, err)
+}
+
+// askPeer is a variable so that a test can play another kernel.
+var askPeer = func(fd int) (*unix.Ucred, error) { return unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED) }
+
+var errNoPeerCredentials = errorf(unix.EACCES, "this kernel does not say who is at the other end of a Unix socket, "+
+	"so no process can be trusted; upgrade it (gVisor says so since November 2025)")
+
+// checkPeerAnswers fails on a kernel that names the asker as the peer, whoever that
+// is. Such a kernel does it even for a socket that has no peer.
+func checkPeerAnswers() error {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	nobody, err := askPeer(fd)
+	if err == nil && int(nobody.Pid) == os.Getpid() {
+		return errNoPeerCredentials
+	}
+	return nil
 }
 
 // peerGroups returns the supplementary groups, or none if the kernel will not tell.

@@ -33,6 +33,7 @@ const (
 const (
 	opState  = "state"
 	opReset  = "reset"
+	opReload = "reload"
 	opAttach = "attach"
 )
 

@@ -48,7 +48,7 @@ type Server struct {
 	admits    func(credentials) bool
 	timeout   time.Duration // of a conversation
 	// answer reports whether it gave the connection away.
-	answer func(conn *net.UnixConn, r request, pid int) (kept bool)
+	answer func(conn *net.UnixConn, r request, caller credentials) (kept bool)
 
 	ctx     context.Context // ends with Close
 	cancel  context.CancelFunc
@@ -88,7 +88,9 @@ func listen[Q, S any](service Service[Q, S], timeout time.Duration, admits func(
 		listeners: listeners, admits: admits, timeout: timeout,
 		conversations: make(chan struct{}, maxConversations), snapshots: make(chan struct{}, maxSnapshots),
 	}
-	s.answer = func(conn *net.UnixConn, r request, pid int) bool { return service.answer(s, conn, r, pid) }
+	s.answer = func(conn *net.UnixConn, r request, caller credentials) bool {
+		return service.answer(s, conn, r, caller)
+	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	for _, l := range listeners {
 		s.running.Go(func() { s.accept(l) })
@@ -136,7 +138,10 @@ func (s *Server) admit(conn *net.UnixConn) {
 	var refusal *Error
 	caller, err := peerCredentials(conn)
 	switch {
-	case err != nil || !s.admits(caller):
+	case err != nil:
+		s.denied.Add(1)
+		refusal = asError(err)
+	case !s.admits(caller):
 		s.denied.Add(1)
 		refusal = errorf(syscall.EACCES, "the caller, whom the node sees as %s, may not use this node; run as its user or as root, "+
 			"or join the group that rdsd --group names", describeUser(caller.uid))
@@ -157,7 +162,7 @@ func (s *Server) admit(conn *net.UnixConn) {
 		}()
 		stop := context.AfterFunc(s.ctx, func() { conn.Close() })
 		defer stop()
-		if !s.converse(conn, caller.pid) {
+		if !s.converse(conn, caller) {
 			conn.Close()
 		}
 	})
@@ -181,7 +186,7 @@ func (s *Server) awaitSlot() bool {
 	return false
 }
 
-func (s *Server) converse(conn *net.UnixConn, pid int) (kept bool) {
+func (s *Server) converse(conn *net.UnixConn, caller credentials) (kept bool) {
 	line, err := readLine(bufio.NewReader(conn), maxRequest)
 	if len(line) == 0 && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)) {
 		return false // the caller only wanted our pid
@@ -195,10 +200,10 @@ func (s *Server) converse(conn *net.UnixConn, pid int) (kept bool) {
 		s.reject(conn, refusal)
 		return false
 	}
-	return s.answer(conn, r, pid)
+	return s.answer(conn, r, caller)
 }
 
-func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, pid int) (kept bool) {
+func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, caller credentials) (kept bool) {
 	switch r.Op {
 	case opState:
 		var query Q
@@ -211,8 +216,10 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, p
 		send(conn, reply[S]{Result: service.State(query), Owners: s.attached.owners()})
 	case opReset:
 		send(conn, reply[nothing]{Error: asError(service.Reset(r.Peer, r.TOS))})
+	case opReload:
+		send(conn, reply[nothing]{Error: asError(reloadFor(caller))})
 	case opAttach:
-		port, serve, err := service.Attach(r.Port, r.Layout, pid)
+		port, serve, err := service.Attach(r.Port, r.Layout, caller.pid)
 		if err == nil {
 			s.attached.add(port, r.Process, conn)
 		}
@@ -223,7 +230,7 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, p
 			return true
 		}
 	default:
-		s.reject(conn, errorf(syscall.EOPNOTSUPP, "operation %q is unknown; there are state, reset and attach", r.Op))
+		s.reject(conn, errorf(syscall.EOPNOTSUPP, "operation %q is unknown; there are state, reset, reload and attach", r.Op))
 	}
 	return false
 }
