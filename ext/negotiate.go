@@ -23,6 +23,8 @@ const (
 	// FeatureRDMA is RDMA reads and writes carried out by the region's owner,
 	// which is how they work over TCP.
 	FeatureRDMA
+	// FeaturePostpone lets that owner hand an operation back, to be sent again later.
+	FeaturePostpone
 )
 
 // Offer is what a gords node announces in the extension area of the first

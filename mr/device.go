@@ -207,7 +207,7 @@ func (t *Table) adopt(key *deviceKey, cookie Cookie) (bool, error) {
 // explainRefusal counts and describes a failure to register r, which is d's
 // unless it is ErrPoolFull.
 func (t *Table) explainRefusal(d *device, r region, err error) error {
-	size := len(r.buf)
+	size := r.size
 	noRoom := errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.ENOSPC)
 	lacksMemory := errors.Is(err, syscall.EPERM)
 	var memory lockedMemory

@@ -37,9 +37,9 @@ func (p *pool) dirtyCount() int { return len(p.classes[0].dirty) + len(p.classes
 
 // take stores r in a clean entry.
 func (p *pool) take(r region) (slot uint32) {
-	c := p.classOf(len(r.buf))
+	c := p.classOf(r.size)
 	c.taken++
-	c.bytes += int64(len(r.buf))
+	c.bytes += int64(r.size)
 	if last := len(c.clean) - 1; last >= 0 {
 		slot, c.clean = c.clean[last], c.clean[:last]
 		p.slots[slot] = r
@@ -52,19 +52,19 @@ func (p *pool) take(r region) (slot uint32) {
 func (p *pool) activate(slot uint32, cookie Cookie) {
 	r := &p.slots[slot]
 	r.cookie, r.state = cookie, live
-	c := p.classOf(len(r.buf))
+	c := p.classOf(r.size)
 	c.inUse++
 	c.peak = max(c.peak, c.inUse)
 }
 
 // move gives a region its next state, and returns its class.
 func (p *pool) move(r *region, next state) *class {
-	c := p.classOf(len(r.buf))
+	c := p.classOf(r.size)
 	switch r.state {
 	case live:
 		c.inUse--
 	case dirty:
-		p.dirtyBytes -= int64(len(r.buf))
+		p.dirtyBytes -= int64(r.size)
 	case dying:
 		c.dying--
 		delete(p.dying, r.key)
@@ -78,7 +78,7 @@ func (p *pool) markDirty(slot uint32) {
 	r := &p.slots[slot]
 	c := p.move(r, dirty)
 	c.dirty = append(c.dirty, slot)
-	p.dirtyBytes += int64(len(r.buf))
+	p.dirtyBytes += int64(r.size)
 }
 
 func (p *pool) markDying(r *region) {
@@ -90,7 +90,7 @@ func (p *pool) recycle(slot uint32) {
 	r := &p.slots[slot]
 	c := p.move(r, clean)
 	c.taken--
-	c.bytes -= int64(len(r.buf))
+	c.bytes -= int64(r.size)
 	c.clean = append(c.clean, slot)
 	*r = region{}
 }

@@ -64,7 +64,7 @@ func (t *Table) appendBatch(regions []Region, first, last uint32) []Region {
 		}
 		r := &t.pool.slots[e.slot]
 		regions = append(regions, Region{
-			Key: e.key, Port: r.owner, Size: len(r.buf), Access: r.access,
+			Key: e.key, Port: r.owner, Size: r.size, Access: r.access,
 			UseOnce: r.useOnce, State: r.stateName(), Age: now - r.born,
 		})
 		return len(regions) < end

@@ -72,7 +72,8 @@ const (
 )
 
 type region struct {
-	buf     []byte
+	buf     []byte // nil if the region is foreign
+	size    int
 	cookie  Cookie
 	born    time.Duration // since the table's epoch
 	key     *deviceKey    // nil unless a device holds the key
@@ -106,11 +107,22 @@ func NewTable(config Config) *Table {
 // A device holds the key if there is one, unless it declines, the region's pages
 // span more than 256 MiB, or its only right is [RemoteAtomic].
 func (t *Table) Register(owner uint16, buf []byte, access Access, useOnce bool) (Cookie, error) {
-	if err := t.validate(buf, access); err != nil {
+	return t.register(region{buf: buf, size: len(buf), owner: owner, access: access, useOnce: useOnce}, addressOf(buf))
+}
+
+// RegisterForeign is Register for size bytes that the table's user cannot touch, and
+// that have the given address where they are. The key is made in software, and
+// [Table.Resolve] returns nil for the bytes.
+func (t *Table) RegisterForeign(owner uint16, address uintptr, size int, access Access, useOnce bool) (Cookie, error) {
+	return t.register(region{size: size, owner: owner, access: access, useOnce: useOnce}, address)
+}
+
+func (t *Table) register(r region, address uintptr) (Cookie, error) {
+	if err := t.validate(address, r.size, r.access); err != nil {
 		return 0, err
 	}
-	r := region{buf: buf, born: time.Since(t.epoch), owner: owner, access: access, useOnce: useOnce, state: reserved}
-	for flushed, declined := false, false; ; {
+	r.born, r.state = time.Since(t.epoch), reserved
+	for flushed, declined := false, r.buf == nil; ; {
 		cookie, request, err := t.reserve(r, !declined && r.suitsDevice())
 		if request.device != nil {
 			cookie, err = t.registerOnDevice(request)
@@ -129,9 +141,9 @@ func (t *Table) Register(owner uint16, buf []byte, access Access, useOnce bool) 
 	}
 }
 
-func (t *Table) validate(buf []byte, access Access) error {
-	switch size := len(buf); {
-	case size == 0:
+func (t *Table) validate(address uintptr, size int, access Access) error {
+	switch {
+	case size <= 0:
 		return fmt.Errorf("register an empty buffer: %w (a region has at least 1 byte)", syscall.EINVAL)
 	case int64(size) > maxRegionSize:
 		return fmt.Errorf("register %d bytes: %w (a region has at most %d; split the buffer)",
@@ -142,9 +154,9 @@ func (t *Table) validate(buf []byte, access Access) error {
 	case access == 0 || access&^(deviceRights|RemoteAtomic) != 0:
 		return fmt.Errorf("register with rights %#x: %w (give any of RemoteRead, RemoteWrite and RemoteAtomic)",
 			uint8(access), syscall.EINVAL)
-	case access&RemoteAtomic != 0 && addressOf(buf)%wordSize != 0:
+	case access&RemoteAtomic != 0 && address%wordSize != 0:
 		return fmt.Errorf("register with RemoteAtomic: %w (the buffer starts %d bytes past a multiple of %d; align it)",
-			syscall.EINVAL, addressOf(buf)%wordSize, wordSize)
+			syscall.EINVAL, address%wordSize, wordSize)
 	}
 	return nil
 }
@@ -155,7 +167,7 @@ func addressOf(buf []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceD
 func (t *Table) reserve(r region, onDevice bool) (Cookie, request, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if err := t.checkRoom(len(r.buf)); err != nil {
+	if err := t.checkRoom(r.size); err != nil {
 		return 0, request{}, err
 	}
 	slot := t.pool.take(r)
@@ -200,9 +212,12 @@ func (t *Table) Resolve(owner uint16, c Cookie, offset uint64, length int, acces
 	if r == nil {
 		return nil, ErrUnknownKey
 	}
-	size := uint64(len(r.buf))
+	size := uint64(r.size)
 	if access&^r.access != 0 || length < 0 || offset > size || uint64(length) > size-offset {
 		return nil, ErrAccess
+	}
+	if r.buf == nil {
+		return nil, nil
 	}
 	end := offset + uint64(length)
 	return r.buf[offset:end:end], nil

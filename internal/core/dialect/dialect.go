@@ -28,6 +28,8 @@ type Dialect struct {
 	// Device means that a device may carry out RDMA operations, and OwnerRDMA
 	// that the owner's software may, which lets one go in pieces and outlive its link.
 	Device, OwnerRDMA bool
+	// Postpones means that the owner may hand an operation back for later.
+	Postpones bool
 }
 
 // MaxPayload is the most in any dialect: Oracle's kernel admits a little over 1 MiB.
@@ -40,7 +42,7 @@ var (
 )
 
 // Offer is what this release announces.
-var Offer = ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA}
+var Offer = ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA | ext.FeaturePostpone}
 
 // Loopback is that of a node with itself.
 var Loopback = Choose(ext.Agreement{Revision: Offer.Revision, Features: Offer.Features}, false)
@@ -51,6 +53,7 @@ func Choose(agreed ext.Agreement, queuePair bool) Dialect {
 	d := kernelOnTCP
 	if agreed.Features&ext.FeatureReliable != 0 {
 		d = gords
+		d.Postpones = agreed.Features&ext.FeaturePostpone != 0
 		d.OwnerRDMA = agreed.Features&ext.FeatureRDMA != 0
 	} else if queuePair {
 		d = kernelOnRDMA

@@ -2,11 +2,13 @@ package engine
 
 import (
 	"net"
+	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
 )
 
@@ -21,6 +23,29 @@ func (p *Port) Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, 
 	}
 	p.hasRegions.Store(true)
 	return p.node.Regions().Register(p.number, buf, access, useOnce)
+}
+
+// RegisterForeign is Register for memory that only the owner of k can touch, and that
+// has the given address there. All of a port's foreign regions have the same keeper.
+func (p *Port) RegisterForeign(k *lease.Keeper, address uintptr, size int, access mr.Access, useOnce bool) (mr.Cookie, error) {
+	p.lending.RLock()
+	defer p.lending.RUnlock()
+	if p.closed() {
+		return 0, net.ErrClosed
+	}
+	p.hasRegions.Store(true)
+	p.node.env.Regions.SetKeeper(p.number, k)
+	return p.node.Regions().RegisterForeign(p.number, address, size, access, useOnce)
+}
+
+// NeedsDeviceKey reports whether the node's device holds keys, and the peer at to is not
+// known to manage without, as it would have to for a foreign region.
+func (p *Port) NeedsDeviceKey(to netip.AddrPort) bool {
+	if p.node.Regions().Domain() == 0 {
+		return false
+	}
+	f, err := p.flowTo(to)
+	return err == nil && !f.AsksOwners()
 }
 
 // Unregister implements [endpoint.Port]. It ends the region even while the port lingers.

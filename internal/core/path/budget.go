@@ -104,10 +104,16 @@ func (l *link) stopsAt(h *wire.Header, data []byte) bool {
 		}
 		l.count(stats.RecvLinkStarved)
 	}
-	l.setAside, l.paused = append(h.Append(nil), data...), true
-	l.env.budget.setAside.Add(int64(len(l.setAside)))
+	l.putAside(h.Append(nil), data)
+	l.paused = true
 	l.watch()
 	return true
+}
+
+// putAside keeps what has been read beyond the place where the link pauses.
+func (l *link) putAside(header, data []byte) {
+	l.setAside = slices.Concat(header, data)
+	l.env.budget.setAside.Add(int64(len(l.setAside)))
 }
 
 // memoryFor returns how much must be reserved for a frame. A datagram in fragments

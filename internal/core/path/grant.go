@@ -4,7 +4,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/wire"
 )
 
@@ -50,15 +49,22 @@ func (g *grantQueue) close() {
 	g.closed = true
 }
 
-// request passes one on to its inbox, which may be nil. It reports false if the
+// request passes one on to its inbox, or to the keeper of its foreign regions. It reports false if the
 // peer asks on and on without reading the answers.
-func (g *grantQueue) request(in *inbox.Inbox, c *wire.Control) bool {
-	from := uint16(c.Value)
+func (g *grantQueue) request(env *Env, c *wire.Control) bool {
+	in, from := env.Inboxes.At(c.Port), uint16(c.Value)
 	g.mu.Lock()
 	g.requests += min(c.Length, 1)
 	waiting := g.requests
 	g.mu.Unlock()
 	switch {
+	case c.Code == wire.AwaitOwner && c.Length > 0:
+		if in != nil {
+			in.Request(g, from, 0)
+		}
+		if r := (ownerRequest{g, from, c.Port}); waiting > maxRequests || !env.Regions.Keeper(c.Port).Await(r) {
+			r.Wake()
+		}
 	case in != nil && (c.Length == 0 || waiting <= maxRequests):
 		in.Request(g, from, min(c.Length, wire.MaxPayload+overhead))
 	case c.Length > 0 && in == nil:
@@ -81,8 +87,8 @@ func (g *grantQueue) drain(send func(wire.Control)) {
 	g.answered.Store(false)
 }
 
-func (l *link) receiveRequest(in *inbox.Inbox, c *wire.Control) {
-	if !l.grants.request(in, c) {
+func (l *link) receiveRequest(c *wire.Control) {
+	if !l.grants.request(l.env, c) {
 		l.violate("it asks for room and does not read the answers")
 	}
 }

@@ -106,6 +106,7 @@ type link struct {
 	reader
 	writer
 	confirmation
+	forwarding
 	grants   grantQueue
 	splicing splicePool
 }
@@ -268,6 +269,7 @@ func (l *link) drop(reason error) {
 // finishClosing is called with no lock, since a device may take long.
 func (l *link) finishClosing() {
 	_ = l.io.Close() // the link is gone either way
+	l.awaitOwner()
 	defer l.closed()
 	p := l.Path
 	p.lock()

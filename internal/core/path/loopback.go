@@ -1,6 +1,9 @@
 package path
 
 import (
+	"context"
+	"slices"
+
 	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
@@ -9,6 +12,8 @@ import (
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/buffer"
+	"github.com/gords/gords/internal/memory/lease"
+	"github.com/gords/gords/mr"
 )
 
 // loopback stands in for the link of a socket's path to its own node. The sender
@@ -19,6 +24,8 @@ type loopback struct {
 	item      sendq.Item
 	segments  [][]byte
 	listening bool
+	// paused means that the item is with the owner of a foreign region.
+	paused bool
 }
 
 // NewLoopback returns a path to the node itself, which must be closed.
@@ -77,16 +84,59 @@ func (p *Path) passThrough(f *Flow, payload []byte) bool {
 }
 
 func (p *Path) runLoopback() {
-	for it := &p.loop.item; p.queue.Next(0, it) || p.takeLocalGrants() && p.queue.Next(0, it); {
-		allowed := p.controlLocally(it)
-		if seq := p.queue.Handed(); !allowed {
-			p.queue.Judge(sequence.Verdict{First: seq, Last: seq, Reason: sequence.RemoteError})
-		} else if it.Frames.Block != nil {
-			p.deliverLocally(it)
+	for it := &p.loop.item; !p.loop.paused && (p.queue.Next(0, it) || p.takeLocalGrants() && p.queue.Next(0, it)); {
+		op, keeper, outcome := p.controlLocally(it)
+		if keeper == nil {
+			p.concludeLocally(it, &op, outcome)
+		} else {
+			p.forwardLocally(it, op, keeper)
 		}
-		clear(it.Data)
-		p.queue.Acknowledge(p.queue.Handed())
 	}
+}
+
+// forwardLocally is [link.forward] for the item.
+func (p *Path) forwardLocally(it *sendq.Item, op lease.Operation, keeper *lease.Keeper) {
+	p.loop.paused = true
+	block := it.Frames.Block
+	if block != nil { // its entry may be withdrawn meanwhile
+		block.Hold()
+	}
+	p.env.Go(func() {
+		outcome := keeper.Carry(context.Background(), &op, true)
+		p.lock()
+		defer p.mu.Unlock()
+		if op.Kind == mr.RemoteRead && outcome == lease.Done {
+			p.replyLocally(it.Control.Seq, op.Data)
+		}
+		p.concludeLocally(it, &op, outcome)
+		block.Release()
+		p.loop.paused = false
+		p.runLoopback()
+		p.follow()
+	})
+}
+
+// concludeLocally delivers and acknowledges an item whose operation, if it has one, has ended.
+func (p *Path) concludeLocally(it *sendq.Item, op *lease.Operation, outcome lease.Outcome) {
+	seq := p.queue.Handed()
+	v := sequence.Verdict{First: seq, Last: seq, Reason: reasonFor(outcome)}
+	if op.Kind == mr.RemoteAtomic {
+		p.countAtomic(outcome)
+	}
+	switch {
+	case op.Kind == mr.RemoteRead:
+		ends := [...]sendq.Outcome{lease.Done: sendq.Moved, lease.Refused: sendq.Refused, lease.Postponed: sendq.Postponed}
+		p.queue.Complete(it.Control.Seq, ends[outcome])
+	case outcome != lease.Done:
+		p.queue.Judge(v)
+	case op.Kind == mr.RemoteAtomic:
+		v.Reason, v.Value = sequence.Answered, op.Old
+		p.queue.Judge(v)
+	case it.Plain:
+		p.deliverLocally(it)
+	}
+	clear(it.Data)
+	p.queue.Acknowledge(seq)
 }
 
 func (p *Path) takeLocalGrants() bool {
@@ -96,27 +146,54 @@ func (p *Path) takeLocalGrants() bool {
 	return p.queue.Due()
 }
 
-// controlLocally carries out the control frame of an item, and reports false for
-// a write that is refused.
-func (p *Path) controlLocally(it *sendq.Item) bool {
-	switch c := &it.Control; c.Op {
-	case wire.OpRequest:
-		p.loop.request(p.env.Inboxes.At(c.Port), c)
-		p.lookAtPort(c.Port) // or a port that has cleared would be asked again without end
-	case wire.OpWrite, wire.OpWritePiece:
-		data, l := p.resolve(c)
-		return l != nil && l.Use(func() { (&endpoint.Payload{More: it.Data}).Gather(data) })
-	case wire.OpRead, wire.OpReadPiece:
-		data, l := p.resolve(c)
-		p.loop.segments, _, _, _ = p.queue.Reading(c.Seq, p.loop.segments[:0])
-		outcome := sendq.Refused
-		if l != nil && l.Use(func() { (&endpoint.Payload{More: p.loop.segments}).Scatter(data) }) {
-			outcome = sendq.Moved
-		}
-		clear(p.loop.segments)
-		p.queue.Complete(c.Seq, outcome)
+// controlLocally carries out the control frame of an item, if it has one. It leaves an
+// operation on a foreign region to its keeper, which it then returns.
+func (p *Path) controlLocally(it *sendq.Item) (op lease.Operation, _ *lease.Keeper, outcome lease.Outcome) {
+	c := &it.Control
+	if it.Frames.Block != nil && !it.Plain {
+		var h wire.Header
+		h.Parse(it.Frames.Bytes())
+		*c = wire.ParseControl(&h)
 	}
-	return true
+	switch c.Op {
+	case wire.OpRequest:
+		p.loop.request(p.env, c)
+		p.lookAtPort(c.Port) // or a port that has cleared would be asked again without end
+		return op, nil, lease.Done
+	case wire.OpAtomic:
+		return p.applyAtomic(c, wire.ParseOperands(it.Frames.Bytes()[overhead:]))
+	case wire.OpWrite, wire.OpWritePiece:
+		op = transferOf(mr.RemoteWrite, c, nil)
+	case wire.OpRead, wire.OpReadPiece:
+		op = transferOf(mr.RemoteRead, c, nil)
+	default:
+		return op, nil, lease.Done
+	}
+
+	t, outcome := p.resolve(c), lease.Refused
+	switch {
+	case t.Lease != nil:
+		t.Lease.Use(func() {
+			if op.Kind == mr.RemoteRead {
+				p.replyLocally(c.Seq, t.Data)
+			} else {
+				(&endpoint.Payload{More: it.Data}).Gather(t.Data)
+			}
+			outcome = lease.Done
+		})
+	case t.Keeper == nil:
+	case op.Kind == mr.RemoteRead:
+		op.Data = make([]byte, c.Length)
+	default:
+		op.Data = slices.Concat(it.Data...)
+	}
+	return op, t.Keeper, outcome
+}
+
+func (p *Path) replyLocally(id uint64, data []byte) {
+	p.loop.segments, _, _, _ = p.queue.Reading(id, p.loop.segments[:0])
+	(&endpoint.Payload{More: p.loop.segments}).Scatter(data)
+	clear(p.loop.segments)
 }
 
 func (p *Path) deliverLocally(it *sendq.Item) {
@@ -125,12 +202,6 @@ func (p *Path) deliverLocally(it *sendq.Item) {
 		h.Parse(frames)
 		d, v := inbox.Datagram{Data: frames[overhead:], Size: int(h.Len), Force: true}, sequence.Verdict{First: h.Seq, Last: h.Seq}
 		switch {
-		case !it.Plain:
-			c := wire.ParseControl(&h)
-			v.Reason = sequence.RemoteError
-			if old, ok := p.applyAtomic(&c, wire.ParseOperands(d.Data)); ok {
-				v.Reason, v.Value = sequence.Answered, old
-			}
 		case h.DstPort == wire.PingPort:
 			p.count(stats.RecvPing)
 			p.count(stats.SendPong)

@@ -37,10 +37,10 @@ type output struct {
 
 // reply is the answer to a read.
 type reply struct {
-	seq     uint64
-	data    []byte
-	lease   *lease.Lease // nil once data is a copy
-	refused bool
+	seq   uint64
+	data  []byte
+	lease *lease.Lease // nil once data is a copy
+	code  uint8        // of one that has no data
 }
 
 func (o *output) idle() bool { return len(o.bufs) == 0 && !o.unfinished && o.post == nil }
@@ -136,10 +136,8 @@ func (o *output) addReplies(limit int) bool {
 	added := 0
 	for ; added < len(o.replies) && (added == 0 || o.size < limit); added++ {
 		r := &o.replies[added]
-		c := wire.Control{Op: wire.OpReadReply, Seq: r.seq, Length: len(r.data)}
-		if r.refused {
-			c.Code = wire.ReadRefused
-		} else if r.lease != nil {
+		c := wire.Control{Op: wire.OpReadReply, Seq: r.seq, Length: len(r.data), Code: r.code}
+		if r.lease != nil {
 			o.leases = append(o.leases, r.lease)
 		}
 		o.addControl(c, r.data)
@@ -148,19 +146,17 @@ func (o *output) addReplies(limit int) bool {
 	return len(o.replies) > 0
 }
 
-// queueReply takes the lock, and reports whether there was room for another. The
-// lease is nil if the read is refused.
-func (o *output) queueReply(seq uint64, data []byte, l *lease.Lease) bool {
+// queueReply takes the lock, and reports whether there was room for another.
+func (o *output) queueReply(r reply) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	switch {
-	case len(o.replies) == sendq.MaxReads:
+	if len(o.replies) == sendq.MaxReads {
 		return false
-	case l != nil && l.Hold(o):
-		o.replies = append(o.replies, reply{seq: seq, data: data, lease: l})
-	default:
-		o.replies = append(o.replies, reply{seq: seq, refused: true})
 	}
+	if r.lease != nil && !r.lease.Hold(o) {
+		r = reply{seq: r.seq, code: wire.ReadRefused}
+	}
+	o.replies = append(o.replies, r)
 	return true
 }
 

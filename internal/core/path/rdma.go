@@ -1,9 +1,6 @@
 package path
 
 import (
-	"sync/atomic"
-	"unsafe"
-
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
@@ -16,9 +13,8 @@ import (
 // The RDMA operations that no device carries out. Links read into and write from
 // regions and local buffers directly, under their leases.
 
-// resolve returns the memory that a read or write names. The lease is nil if the
-// sender may not have it.
-func (p *Path) resolve(c *wire.Control) (data []byte, l *lease.Lease) {
+// resolve returns the way to the memory that a read or write names.
+func (p *Path) resolve(c *wire.Control) (t lease.Target) {
 	access, end := mr.RemoteRead, c.Offset+uint64(c.Length)
 	if c.Op == wire.OpWrite || c.Op == wire.OpWritePiece || c.Op == wire.OpReadPiece && c.Code == wire.CheckWrite {
 		access = mr.RemoteWrite
@@ -28,40 +24,102 @@ func (p *Path) resolve(c *wire.Control) (data []byte, l *lease.Lease) {
 		sound, end = end <= c.End && (c.Length == 0 || c.Op == wire.OpWritePiece || access == mr.RemoteRead), c.End
 	}
 	if sound && c.Length <= wire.MaxPayload && p.dialect.OwnerRDMA && c.Seq > p.rx.Last() {
-		data, l = p.env.Regions.Resolve(c.Port, mr.Cookie(c.Value), c.Offset, end, access)
+		t = p.env.Regions.Resolve(c.Port, mr.Cookie(c.Value), c.Offset, end, access)
 	}
-	if l == nil {
+	if !t.Allowed() {
 		p.count(stats.RecvRDMARefused)
-		return nil, nil
+		return t
 	}
 	p.env.Counters.Add(stats.RecvRDMABytes, c.Length)
-	return data[:c.Length], l
+	if t.Keeper == nil {
+		t.Data = t.Data[:c.Length]
+	}
+	return t
+}
+
+func transferOf(kind mr.Access, c *wire.Control, data []byte) lease.Operation {
+	return lease.Operation{Kind: kind, Cookie: mr.Cookie(c.Value), Offset: c.Offset, Data: data}
 }
 
 func (l *link) beginWritten(c *wire.Control, size int) {
-	data, held := l.resolve(c)
-	if l.in.begin(size, buffer.Span{}, held, data); held == nil {
-		l.failedOp = c.Seq
+	if l.postpones(c.Port) {
+		l.failedOp, l.failure = c.Seq, sequence.Postponed
+		l.skip(size)
+		return
 	}
+	t := l.resolve(c)
+	if !t.Allowed() {
+		l.failedOp, l.failure = c.Seq, sequence.RemoteError
+	}
+	if t.Keeper == nil {
+		l.in.begin(size, buffer.Span{}, t.Lease, t.Data)
+		return
+	}
+	l.keeper = t.Keeper
+	l.assemble(size)
 }
 
-func (l *link) endWritten(c *wire.Control) {
-	if l.in.end(false) {
-		l.failedOp = c.Seq
-	}
-	if c.Code == wire.Silent && l.accept(c.Seq, true) {
-		if l.ackNow = true; l.failedOp == c.Seq {
-			l.rx.Reject(sequence.RemoteError)
+func (l *link) endWritten(c *wire.Control, data buffer.Span) {
+	keeper := l.keeper
+	if keeper == nil {
+		outcome := lease.Done
+		if revoked := l.in.end(false); revoked {
+			outcome = lease.Refused
 		}
+		l.concludeWrite(c, outcome)
+		return
+	}
+	l.keeper = nil
+	data.Block.Hold()
+	l.forward(keeper, transferOf(mr.RemoteWrite, c, data.Bytes()[:c.Length]), func(_ *lease.Operation, outcome lease.Outcome) {
+		if outcome != lease.Postponed { // or the owner may be reading it, and the collector frees it
+			data.Block.Release()
+		}
+		l.concludeWrite(c, outcome)
+	})
+}
+
+func (l *link) concludeWrite(c *wire.Control, outcome lease.Outcome) {
+	if outcome != lease.Done {
+		l.failedOp, l.failure = c.Seq, reasonFor(outcome)
+	}
+	if c.Code != wire.Silent || !l.accept(c.Seq, true) {
+		return
+	}
+	l.ackNow = true
+	if l.failedOp == c.Seq {
+		l.reject(c.Port, l.failure)
 	}
 }
 
 func (l *link) receiveRead(c *wire.Control) {
-	data, held := l.resolve(c)
-	if held == nil {
-		l.failedOp = c.Seq
+	if l.postpones(c.Port) {
+		l.answerRead(c, lease.Target{}, lease.Postponed)
+		return
 	}
-	if !l.out.queueReply(c.Seq, data, held) {
+	switch t := l.resolve(c); {
+	case !t.Allowed():
+		l.answerRead(c, t, lease.Refused)
+	case t.Keeper == nil || c.Length == 0:
+		l.answerRead(c, t, lease.Done)
+	default:
+		l.forward(t.Keeper, transferOf(mr.RemoteRead, c, make([]byte, c.Length)), func(op *lease.Operation, outcome lease.Outcome) {
+			l.answerRead(c, lease.Target{Data: op.Data}, outcome)
+		})
+	}
+}
+
+func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome) {
+	r := reply{seq: c.Seq}
+	switch outcome {
+	case lease.Done:
+		r.data, r.lease = t.Data, t.Lease
+	case lease.Refused:
+		r.code = wire.ReadRefused
+	case lease.Postponed:
+		r.code = wire.ReadPostponed
+	}
+	if !l.out.queueReply(r) {
 		l.violate("it asked for more than %d reads at once", sendq.MaxReads)
 		return
 	}
@@ -85,9 +143,12 @@ func (l *link) beginReply(c *wire.Control, size int) {
 func (l *link) endReply(c *wire.Control) {
 	l.in.end(false)
 	l.useful = true
-	if c.Code == 0 {
+	switch c.Code {
+	case 0:
 		l.queue.Complete(c.Seq, sendq.Moved)
-	} else {
+	case wire.ReadPostponed:
+		l.queue.Complete(c.Seq, sendq.Postponed)
+	default:
 		l.queue.Complete(c.Seq, sendq.Refused)
 	}
 }
@@ -95,34 +156,55 @@ func (l *link) endReply(c *wire.Control) {
 // receiveAtomic relies on the duplicate filter to apply each operation once, and
 // on the keeping of verdicts to get its result to the sender.
 func (l *link) receiveAtomic(c *wire.Control, o wire.Operands) {
-	if !l.accept(c.Seq, true) {
+	if c.Seq <= l.rx.Last() || l.rx.Saturated() {
+		l.accept(c.Seq, true) // which refuses it, and says why
 		return
 	}
+	if l.postpones(c.Port) {
+		l.answerAtomic(c, 0, lease.Postponed)
+		return
+	}
+	op, keeper, outcome := l.applyAtomic(c, o)
+	if keeper == nil {
+		l.answerAtomic(c, op.Old, outcome)
+		return
+	}
+	l.forward(keeper, op, func(op *lease.Operation, outcome lease.Outcome) { l.answerAtomic(c, op.Old, outcome) })
+}
+
+func (l *link) answerAtomic(c *wire.Control, old uint64, outcome lease.Outcome) {
+	l.accept(c.Seq, true)
 	l.ackNow, l.useful = true, true
-	if old, ok := l.applyAtomic(c, o); ok {
+	l.countAtomic(outcome)
+	if outcome == lease.Done {
 		l.rx.Answer(old)
 	} else {
-		l.rx.Reject(sequence.RemoteError)
+		l.reject(c.Port, reasonFor(outcome))
 	}
 }
 
-func (p *Path) applyAtomic(c *wire.Control, o wire.Operands) (old uint64, ok bool) {
-	const wordSize = 8
-	data, l := p.env.Regions.Resolve(c.Port, mr.Cookie(c.Value), o.Offset, o.Offset+wordSize, mr.RemoteAtomic)
-	ok = l != nil && o.Offset%wordSize == 0 && l.Use(func() {
-		word := (*atomic.Uint64)(unsafe.Pointer(&data[0])) // the region is aligned
-		if c.Code != wire.Swap {
-			old = word.Add(o.Operand) - o.Operand
-			return
-		}
-		for old = word.Load(); old == o.Compare && !word.CompareAndSwap(old, o.Operand); {
-			old = word.Load()
-		}
-	})
-	if ok {
+// applyAtomic leaves an operation on a foreign region to its keeper, which it then returns.
+func (p *Path) applyAtomic(c *wire.Control, o wire.Operands) (lease.Operation, *lease.Keeper, lease.Outcome) {
+	op := lease.Operation{
+		Kind: mr.RemoteAtomic, Cookie: mr.Cookie(c.Value), Offset: o.Offset, Operand: o.Operand, Compare: o.Compare, Swap: c.Code == wire.Swap,
+	}
+	if o.Offset%lease.WordSize != 0 { // the region is aligned
+		return op, nil, lease.Refused
+	}
+	t, outcome := p.env.Regions.Resolve(c.Port, op.Cookie, o.Offset, o.Offset+lease.WordSize, mr.RemoteAtomic), lease.Refused
+	if t.Lease != nil {
+		t.Lease.Use(func() {
+			op.Apply(t.Data)
+			outcome = lease.Done
+		})
+	}
+	return op, t.Keeper, outcome
+}
+
+func (p *Path) countAtomic(outcome lease.Outcome) {
+	if outcome == lease.Done {
 		p.count(stats.RecvAtomic)
-	} else {
+	} else if outcome == lease.Refused {
 		p.count(stats.RecvRDMARefused)
 	}
-	return old, ok
 }

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
@@ -31,8 +32,9 @@ type reader struct {
 	// fragments is the datagram whose first fragmented bytes have come.
 	fragments  buffer.Span
 	fragmented int
-	// failedOp is the number of a datagram whose operation we refused.
+	// failedOp is the number of a datagram whose operation was not carried out, and failure why.
 	failedOp    uint64
+	failure     sequence.Reason
 	segments    [][]byte
 	completions []transport.Completion
 
@@ -133,6 +135,10 @@ func (l *link) parse(data []byte) {
 				break
 			}
 			l.endFrame()
+			if l.paused && l.state != Closing {
+				l.putAside(nil, data)
+				break
+			}
 			continue
 		}
 		if l.rawLen == 0 && len(data) >= wire.HeaderLen {

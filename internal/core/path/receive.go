@@ -34,7 +34,7 @@ func (l *link) receive(h *wire.Header, d *inbox.Datagram) {
 	case !l.accept(h.Seq, verdicts || l.mayRepeat(h)):
 		return
 	case verdicts && h.Seq == l.failedOp:
-		l.rx.Reject(sequence.RemoteError)
+		l.reject(h.DstPort, l.failure)
 		return
 	case (h.DstPort <= wire.ProbePort || h.SrcPort == wire.PingPort) && l.receiveForNode(h):
 		return
@@ -231,7 +231,7 @@ func (l *link) endControl(c *wire.Control, data buffer.Span) {
 			l.deferred.Set(c.Port, false)
 		}
 	case wire.OpWrite, wire.OpWritePiece:
-		l.endWritten(c)
+		l.endWritten(c, data)
 	case wire.OpReadPiece:
 		c.Length = int(min(wire.ParseOperands(data.Bytes()).Operand, wire.MaxPayload+1))
 		fallthrough
@@ -242,7 +242,7 @@ func (l *link) endControl(c *wire.Control, data buffer.Span) {
 	case wire.OpAtomic:
 		l.receiveAtomic(c, wire.ParseOperands(data.Bytes()))
 	case wire.OpRequest:
-		l.receiveRequest(l.env.Inboxes.At(c.Port), c)
+		l.receiveRequest(c)
 	case wire.OpGrant:
 		l.takeGrant(*c)
 	case wire.OpFragment:

@@ -155,6 +155,10 @@ func (q *Queue) Acknowledge(ack uint64) {
 }
 
 func (q *Queue) conclude(e *Entry, s *slot, v sequence.Verdict) {
+	if v.Reason == sequence.Postponed && (e.Op != nil || e.Result != nil) {
+		q.postpone(e, s)
+		return
+	}
 	if e.Op != nil {
 		e.Op.confirmed = max(e.Op.confirmed, s.end)
 	}
@@ -202,10 +206,26 @@ type deferral struct {
 }
 
 func (q *Queue) park(e *Entry) {
-	f := e.flow
 	q.counters.Add(stats.SendDeferred, e.Frames)
 	q.unnumber(e)
-	f.parked, f.limited = true, true
+	e.flow.limited = true
+	q.parkFlow(e.flow)
+}
+
+// postpone takes back what went under the number of a slot, and was not carried out.
+func (q *Queue) postpone(e *Entry, s *slot) {
+	if s.end > s.offset {
+		e.Op.rewind(s.offset)
+	}
+	if !s.piece {
+		q.unnumber(e)
+	}
+	e.flow.postponed = true
+	q.parkFlow(e.flow)
+}
+
+func (q *Queue) parkFlow(f *Flow) {
+	f.parked = true
 	if q.deferred.Set(f.To, true) {
 		q.deferrals = append(q.deferrals, deferral{f.To, q.lastSeq})
 		q.AskAll()
@@ -322,7 +342,7 @@ func (q *Queue) Sync(peerDomain uint8) {
 			continue
 		}
 		if s.end > s.offset {
-			e.Op.issued = max(s.offset, e.Op.confirmed)
+			e.Op.rewind(s.offset)
 			q.counters.Inc(stats.SendRDMAReplayed)
 		}
 		if s.entry = nil; !s.piece {

@@ -17,6 +17,8 @@ type grant struct {
 	// yet to be given back.
 	asking, holding bool
 	credit          int
+	// postponed means that operations wait until a request has been answered.
+	postponed bool
 }
 
 // Limit makes f ask for room from now on, as its destination has been congested.
@@ -59,6 +61,16 @@ func (q *Queue) request(f *Flow, it *Item) int {
 	f.grant = grant{limited: true, asking: true}
 	it.Control = wire.Control{Op: wire.OpRequest, Port: f.To, Value: uint64(f.From), Length: size}
 	return wire.HeaderLen
+}
+
+// awaitOwner asks to be told when the owner of the destination takes operations again.
+func (q *Queue) awaitOwner(f *Flow, it *Item) int {
+	cost := q.request(f, it)
+	if cost > 0 {
+		it.Control.Code = wire.AwaitOwner
+	}
+	f.postponed = true
+	return cost
 }
 
 func (q *Queue) returnGrant(f *Flow, it *Item) int {

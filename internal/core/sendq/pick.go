@@ -136,6 +136,8 @@ func (q *Queue) nextOf(f *Flow, now time.Duration, it *Item) int {
 		case q.waitsForFragments(e):
 			q.block(f)
 			return 0
+		case f.postponed && (e.Result != nil || e.Op != nil && !e.Op.finished()):
+			return q.awaitOwner(f, it)
 		case e.Op != nil && !e.Op.finished():
 			return q.nextPiece(e, now, it)
 		case e != q.fragmenting && !q.spendGrant(e):

@@ -58,6 +58,8 @@ const (
 	Moved Outcome = iota
 	Refused
 	CutOff
+	// Postponed is for a read that the owner will take later.
+	Postponed
 )
 
 // piece is one whose reply or completion is awaited.
@@ -97,6 +99,9 @@ func (q *Queue) recycleOperation(op *Operation) {
 }
 
 func (op *Operation) writes() bool { return op.Op == mr.RemoteWrite }
+
+// rewind has all from offset on issued again, but for what is known to be in place.
+func (op *Operation) rewind(offset int) { op.issued = min(op.issued, max(offset, op.confirmed)) }
 
 // finished reports whether only its datagram is left to send.
 func (op *Operation) finished() bool {
@@ -297,6 +302,11 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 			op.issued = min(op.issued, p.offset)
 			q.counters.Inc(stats.SendRDMAReplayed)
 		}
+	case outcome == Postponed:
+		// The owner may have deferred the port, and then waits for a resume.
+		op.rewind(p.offset)
+		e.flow.postponed = true
+		q.parkFlow(e.flow)
 	case p.size == 0:
 		op.checked = true
 	default:

@@ -11,6 +11,7 @@ const (
 	Deferred                      // its socket is full; the sender keeps it
 	RemoteError                   // its RDMA operation was refused
 	Answered                      // it is an atomic operation, which found Value
+	Postponed                     // its operation was not carried out; the sender keeps it
 )
 
 // Verdict gives the reason for a run of datagrams.

@@ -53,14 +53,16 @@ const (
 
 // The values of Code.
 const (
-	AckPlease   = 1 // OpAck
-	Farewell    = 2 // OpAck
-	Silent      = 1 // OpWrite
-	ReadRefused = 1 // OpReadReply
-	CheckWrite  = 1 // OpReadPiece: it asks for the right to write, and for no data
-	Unlimited   = 1 // OpGrant
-	Swap        = 1 // OpAtomic
-	padded      = 0x80
+	AckPlease     = 1 // OpAck
+	Farewell      = 2 // OpAck
+	Silent        = 1 // OpWrite
+	ReadRefused   = 1 // OpReadReply
+	ReadPostponed = 2 // OpReadReply
+	AwaitOwner    = 1 // OpRequest: it asks to be told when postponed operations may come again
+	CheckWrite    = 1 // OpReadPiece: it asks for the right to write, and for no data
+	Unlimited     = 1 // OpGrant
+	Swap          = 1 // OpAtomic
+	padded        = 0x80
 
 	RejectNotAllowed   = 1 // OpReject
 	RejectTooManyPeers = 2 // OpReject

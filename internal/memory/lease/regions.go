@@ -11,8 +11,9 @@ import (
 type Regions struct {
 	Table *mr.Table
 
-	mu     sync.Mutex
-	leases map[uint16]map[uint32]*regionLease // by owner and key
+	mu      sync.Mutex
+	leases  map[uint16]map[uint32]*regionLease // by owner and key
+	keepers map[uint16]*Keeper                 // by owner
 }
 
 type regionLease struct {
@@ -22,17 +23,44 @@ type regionLease struct {
 
 // NewRegions returns an empty table.
 func NewRegions(config mr.Config) *Regions {
-	return &Regions{Table: mr.NewTable(config), leases: map[uint16]map[uint32]*regionLease{}}
+	return &Regions{Table: mr.NewTable(config), leases: map[uint16]map[uint32]*regionLease{}, keepers: map[uint16]*Keeper{}}
 }
 
-// Resolve returns the bytes from offset to end of a region, which may be used
-// only while their lease is held. The lease is nil if the access is not allowed.
-func (r *Regions) Resolve(owner uint16, c mr.Cookie, offset, end uint64, access mr.Access) ([]byte, *Lease) {
+// SetKeeper names the keeper of an owner's foreign regions, until FreeAll.
+func (r *Regions) SetKeeper(owner uint16, k *Keeper) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.keepers[owner] = k
+}
+
+// Keeper returns that keeper, or nil.
+func (r *Regions) Keeper(owner uint16) *Keeper {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.keepers[owner]
+}
+
+// Target is the way to some bytes of a region: Data, which may be used only while Lease
+// is held, or else the Keeper of a foreign region. The zero value is a refusal.
+type Target struct {
+	Data   []byte
+	Lease  *Lease
+	Keeper *Keeper
+}
+
+// Allowed reports whether t is no refusal.
+func (t *Target) Allowed() bool { return t.Lease != nil || t.Keeper != nil }
+
+// Resolve returns the way to the bytes from offset to end of a region.
+func (r *Regions) Resolve(owner uint16, c mr.Cookie, offset, end uint64, access mr.Access) Target {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	data, err := r.Table.Resolve(owner, c, offset, int(end-offset), access)
 	if err != nil {
-		return nil, nil
+		return Target{}
+	}
+	if data == nil {
+		return Target{Keeper: r.keepers[owner]}
 	}
 	if r.leases[owner] == nil {
 		r.leases[owner] = map[uint32]*regionLease{}
@@ -42,7 +70,7 @@ func (r *Regions) Resolve(owner uint16, c mr.Cookie, offset, end uint64, access 
 		l = &regionLease{cookie: c}
 		r.leases[owner][c.Key()] = l
 	}
-	return data, &l.Lease
+	return Target{Data: data, Lease: &l.Lease}
 }
 
 // Free ends a region. Even if another call was first, the memory is the caller's
@@ -71,6 +99,7 @@ func (r *Regions) FreeAll(owner uint16) {
 	r.mu.Lock()
 	leases := r.leases[owner]
 	delete(r.leases, owner)
+	delete(r.keepers, owner)
 	r.mu.Unlock()
 	for _, l := range leases {
 		l.Revoke()
