@@ -3,6 +3,7 @@ package rds_test
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"strings"
 	"syscall"
 	"testing"
@@ -72,15 +73,15 @@ func TestSocketOutlivesItsNodeWithAnExactReport(t *testing.T) {
 	_ = daemon.node.Close() // it has the same to report
 
 	for _, want := range []rds.Notification{
-		{Kind: rds.RegionLost, Token: uint64(lost), Err: rds.ErrNodeRestarted},
 		{Kind: rds.Completed, Addr: peer.Addr(), Token: 1},
 		{Kind: rds.Completed, Addr: dead, Token: 2, Err: rds.ErrNodeRestarted},
+		{Kind: rds.RegionLost, Token: uint64(lost), Err: rds.ErrNodeRestarted},
 	} {
 		if got, err := s.RecvNotification(ctx, 0); err != nil || got != want {
 			t.Fatalf("got %+v, %v, want %+v", got, err, want)
 		}
 	}
-	wantFailure(t, s.Flush(ctx), rds.DeliveryError{Addr: dead, Count: 2, Err: rds.ErrUndelivered})
+	wantFailure(t, s.Flush(ctx), rds.DeliveryError{Addr: dead, Count: 1, Err: rds.ErrNodeRestarted})
 	wantError(t, s.SendMsg(ctx, &rds.Message{Flags: rds.DontWait}), syscall.EAGAIN)
 	brief, cancel := context.WithTimeout(ctx, time.Millisecond)
 	defer cancel()
@@ -141,4 +142,64 @@ func TestDirectDatagramsComeBeforeTheNewsOfARestart(t *testing.T) {
 		}
 		wantError(t, b.RecvMsg(patient(t), &rds.Message{}), rds.ErrNodeRestarted)
 	}
+}
+
+func TestStoppedNodeHasHandedOverAllThatItAcknowledged(t *testing.T) {
+	t.Parallel()
+	const count = 3500
+	for want, newHost := range map[error]func(*testing.T, netip.Addr, *rds.Config) *host{syscall.ENETDOWN: daemonHost, rds.ErrNodeRestarted: lastingHost} {
+		ips := testnet.Addrs(t, 2)
+		daemon, peer := newHost(t, ips[0], &rds.Config{}), embeddedHost(t, ips[1], nil).socket()
+		s := daemon.socket()
+		for i := range count {
+			send(t, peer, s.Addr(), pattern(1000, i))
+		}
+		must(t, errors.Join(peer.Flush(patient(t)), daemon.node.Close()))
+		for i := range count {
+			expect(t, s, peer.Addr(), pattern(1000, i))
+		}
+		wantError(t, s.RecvMsg(patient(t), &rds.Message{}), want)
+	}
+}
+
+func wantNotification(t *testing.T, s *rds.Socket, kind rds.NotificationKind, ip netip.Addr) {
+	t.Helper()
+	if n, err := s.RecvNotification(patient(t), 0); err != nil || n.Kind != kind || n.Addr.IP != ip {
+		t.Fatalf("got %+v, %v, want kind %v of %v", n, err, kind, ip)
+	}
+}
+
+func TestCongestionWakeUpOutlivesTheNode(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	daemon, deaf := lastingHost(t, ips[0], &rds.Config{}), embeddedHost(t, ips[1], nil).socket()
+	s := daemon.socket()
+	must(t, errors.Join(s.SetCongestionMonitor(true), s.SetLinger(0), deaf.SetReadBuffer(100)))
+	testnet.WaitFor(t, "congestion", func() bool {
+		return errors.Is(s.SendMsg(patient(t), &rds.Message{Addr: deaf.Addr(), Data: make([]byte, 100), Flags: rds.DontWait}), syscall.ENOBUFS)
+	})
+	_ = daemon.node.Close() // some datagrams may be left
+	lastingHost(t, ips[0], &rds.Config{})
+	wantNotification(t, s, rds.Uncongested, ips[1])
+	_, err := s.RecvNotification(patient(t), rds.DontWait)
+	wantError(t, err, syscall.EAGAIN)
+}
+
+func TestNewsOfPeersOutlivesTheNode(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	config := &rds.Config{PeerTimeout: 300 * time.Millisecond}
+	daemon, peer := lastingHost(t, ips[0], config), embeddedHost(t, ips[1], nil)
+	s := daemon.socket()
+	must(t, s.SetPeerMonitor(true))
+	send(t, peer.socket(), s.Addr(), nil)
+	wantNotification(t, s, rds.PeerUp, ips[1])
+	must(t, daemon.node.Close())
+	daemon = lastingHost(t, ips[0], config)
+	testnet.WaitFor(t, "the next node to reach the peer", func() bool {
+		state := daemon.node.State(rds.StateQuery{})
+		return len(state.Sockets) > 0 && len(state.Connections) > 0 && state.Connections[0].State == "up"
+	})
+	must(t, peer.node.Close())
+	wantNotification(t, s, rds.PeerDown, ips[1])
 }

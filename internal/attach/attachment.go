@@ -44,6 +44,10 @@ type attachment struct {
 	hungUp        chan struct{}
 	// farewell is the node's last word, if it had one.
 	farewell atomic.Pointer[reply]
+	// backlog is the records that come after the ring, from a node that stops, until they are due.
+	backlog atomic.Pointer[[]byte]
+	// lastNotices is the entries that came with the farewell. It may be read after hungUp.
+	lastNotices []byte
 	// overdue counts the calls that are left to a goroutine because the node does not answer.
 	overdue atomic.Int32
 	// quietAt is one more than the count of events when there was last no notification.
@@ -158,7 +162,7 @@ func (a *attachment) setDown() {
 }
 
 // regionsEnded reports whether the node has said that it uses no region of the port any more.
-func (a *attachment) regionsEnded() bool { return a.shared.state.Load()&stateRegionsEnded != 0 }
+func (a *attachment) regionsEnded() bool { return a.shared.regionsEnded.Load() != 0 }
 
 func (a *attachment) expelled() bool { return a.shared.expelled.Load() != 0 }
 

@@ -1,7 +1,10 @@
 package attach
 
 import (
+	"io"
+	"math"
 	"net"
+	"os"
 	"syscall"
 	"unsafe"
 
@@ -34,6 +37,33 @@ func (b bell) send(mark byte, body []byte, fds ...int) (sent bool) {
 		sent = unix.Sendmsg(int(fd), append([]byte{mark}, body...), rights, nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) == nil
 	})
 	return sent
+}
+
+// sendFile sends a mark with a memory file, which holds data of any size.
+func (b bell) sendFile(mark byte, data []byte) error {
+	fd, err := unix.MemfdCreate("gords-last", unix.MFD_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	file := os.NewFile(uintptr(fd), "memory file")
+	defer file.Close()
+	if _, err := file.Write(data); err != nil {
+		return err
+	}
+	if !b.send(mark, nil, fd) {
+		return errClientGone
+	}
+	return nil
+}
+
+// readFile returns what sendFile sent, and closes the descriptors.
+func readFile(fds []int) []byte {
+	defer closeAll(fds[1:])
+	file := os.NewFile(uintptr(fds[0]), "memory file")
+	defer file.Close()
+	// An error ends the data early, and the node's end is reported as a loss anyway.
+	data, _ := io.ReadAll(io.NewSectionReader(file, 0, math.MaxInt64))
+	return data
 }
 
 // sayFarewell sends the last bytes of a session.

@@ -131,13 +131,19 @@ func (a *attachment) finishAbandoned(r *request) {
 func (a *attachment) apply(r *request, answer *reply) error {
 	p, err := a.port, answer.err()
 	r.result = answer.value
+	if p.options.Reattach {
+		p.expected.note(&r.call, err)
+	}
 	switch r.op {
 	case opAdmit:
 		return a.useAdmission(r, answer.permit(), err)
 	case opSend:
 		a.recordSend(r, err)
 	case opNotification:
-		a.recordNotifications(r, answer, err)
+		p.recordNotifications(answer.entries[:min(int(answer.listed), len(answer.entries))])
+		if wouldWait(err) { // which comes with the last of them
+			a.quietAt.Store(uint64(r.events) + 1)
+		}
 	case opStartFlush, opResumeFlush, opClose:
 		p.ledger.fail(answer.takeFailures(p.zone())...)
 		a.closed = r.op == opClose

@@ -14,21 +14,19 @@ import (
 // refuses a client of any other.
 const layoutVersion = 2
 
-// What a node says in shared.state. It rings after each change.
-const (
-	// stateRegionsEnded: the port is closing, and all its keys are dead.
-	stateRegionsEnded = 1 << iota
-	// stateStopping: the node takes no more calls or datagrams.
-	stateStopping
-)
-
 // The bytes on the connection from the node, beside the bell's strokes, which are 0.
 const (
 	// A reply follows farewellMark, and then the end: the node has let go of the client's
 	// memory. The reply lists the failures of all that the node took from the ring.
-	farewellMark = 1
+	farewellMark = iota + 1
 	// A directNotice follows directMark.
-	directMark = 2
+	directMark
+	// stoppingMark says that the node takes no more calls or datagrams.
+	stoppingMark
+	// backlogMark comes before that, with a file of the records that did not fit the ring.
+	backlogMark
+	// noticesMark comes before the farewell, with a file of entries: the notifications not fetched.
+	noticesMark
 )
 
 // gap keeps words with different writers in different cache lines.
@@ -64,7 +62,8 @@ type shared struct {
 	mark atomic.Uint64
 	// expelled is 1 if the node ended the session because of the client.
 	expelled atomic.Uint32
-	state    atomic.Uint32
+	// regionsEnded is 1 once the port is closing, and all its keys are dead. The node then rings.
+	regionsEnded atomic.Uint32
 	// slots has the client's word on each direct ring to it.
 	slots [maxSocketRings]atomic.Uint32
 	_     [len(gap{}) - 4 - 4*maxSocketRings]byte
@@ -128,6 +127,7 @@ const (
 	opRegister
 	opUnregister
 	opFlushRegions
+	opWatch
 	opClose
 )
 
@@ -190,6 +190,7 @@ const (
 	placeSize     = int(unsafe.Sizeof(place{}))
 	departureSize = int(unsafe.Sizeof(departure{}))
 	arrivalSize   = int(unsafe.Sizeof(arrival{}))
+	entrySize     = int(unsafe.Sizeof(entry{}))
 	idSize        = 8
 )
 
@@ -261,4 +262,8 @@ func overlay[T shared | call | extension | place | departure | arrival | directS
 
 func bytesOf[T call | place | address | reply | directNotice](value *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
+}
+
+func entryBytes(entries []entry) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(entries))), len(entries)*entrySize)
 }

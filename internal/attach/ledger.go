@@ -226,9 +226,6 @@ type ending struct {
 	released bool
 	// report means that the port goes on, and tells the program what it has lost.
 	report bool
-	// exact means that failures has all that went wrong with what the node took.
-	exact    bool
-	failures []endpoint.Failure
 }
 
 // settle ends all loans, and all sends that the node has not completed.
@@ -244,19 +241,13 @@ func (l *ledger) settle(e ending) {
 	} else {
 		_ = l.lender.Revoke(ids...) // only a process that is out of mappings fails, and it has no other remedy
 	}
-	l.fail(e.failures...)
 	for _, id := range ids {
-		s, isSend := l.sends[id]
-		// The node's report counts failures, and does not say which sends they were.
-		suspect := func(f endpoint.Failure) bool { return !f.To.IsValid() || packAddress(f.To) == s.to }
 		switch cookie := l.regions[id]; {
 		case !e.report:
 		case cookie != 0:
 			l.reports.Promise()
 			l.reports.Notify(endpoint.Notification{Token: uint64(cookie), Status: endpoint.NodeRestarted, RegionLost: true})
-		case isSend && e.exact && s.outcome == nil && (!s.notify || !slices.ContainsFunc(e.failures, suspect)):
-			l.complete(id, endpoint.Delivered, 0)
-		case isSend:
+		default:
 			l.complete(id, endpoint.NodeRestarted, 0)
 		}
 	}

@@ -20,9 +20,6 @@ func (a *attachment) listen() {
 		if len(data) == 0 {
 			return
 		}
-		if a.shared.state.Load()&stateStopping != 0 {
-			a.setDown()
-		}
 		if heard.bytes = append(heard.bytes, data...); fds != nil {
 			heard.descriptors = append(heard.descriptors, fds)
 		}
@@ -33,7 +30,7 @@ func (a *attachment) listen() {
 // inbound is what has come from the node and is not a whole message yet.
 type inbound struct {
 	bytes []byte
-	// descriptors has those of each offer.
+	// descriptors has those of each message that came with any.
 	descriptors [][]int
 }
 
@@ -41,6 +38,16 @@ func (in *inbound) close() {
 	for _, fds := range in.descriptors {
 		closeAll(fds)
 	}
+}
+
+// next returns the descriptors of the message at hand. It is -1 if they were lost.
+func (in *inbound) next() []int {
+	if len(in.descriptors) == 0 {
+		return []int{-1}
+	}
+	fds := in.descriptors[0]
+	in.descriptors = in.descriptors[1:]
+	return fds
 }
 
 func (a *attachment) interpret(in *inbound) {
@@ -61,10 +68,15 @@ func (a *attachment) interpret(in *inbound) {
 			rest = rest[len(bytesOf(&n)):]
 			if other := netip.AddrPortFrom(a.addr.Addr(), n.port); n.event == directEnded {
 				a.endDirect(n.id, other)
-			} else if len(in.descriptors) > 0 {
-				a.acceptDirect(n, other, in.descriptors[0])
-				in.descriptors = in.descriptors[1:]
+			} else {
+				a.acceptDirect(n, other, in.next())
 			}
+		case stoppingMark:
+			a.setDown()
+		case backlogMark:
+			a.backlog.Store(new(readFile(in.next())))
+		case noticesMark:
+			a.lastNotices = readFile(in.next())
 		}
 	}
 }

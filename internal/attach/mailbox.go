@@ -2,6 +2,7 @@ package attach
 
 import (
 	"net/netip"
+	"sync/atomic"
 
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/mr"
@@ -20,6 +21,8 @@ type mailbox struct {
 	// the engine knows to have left it.
 	put, collected uint64
 	backlog        bool
+	// overflowing means that out is no longer the shared ring.
+	overflowing bool
 
 	regions regions
 	party   *party
@@ -43,6 +46,15 @@ func (m *mailbox) Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data
 	copy(body[arrivalSize:], data)
 	m.put += tally(len(data))
 	return true
+}
+
+// overflow makes all further records go to private memory, which has room for a queue of that size.
+func (m *mailbox) overflow(bytes int) {
+	if !m.overflowing {
+		m.overflowing = true
+		room := make([]byte, 2*bytes+(maxSpent+1)*idSize)
+		m.out = producer{cursor: cursor{data: room, own: new(atomic.Uint64), peer: new(atomic.Uint64)}}
+	}
 }
 
 func (m *mailbox) Collect() (datagrams, bytes int) {

@@ -84,9 +84,8 @@ func (a *attachment) collectAll(w patience) (err error) {
 	return err
 }
 
-// recordNotifications is called with calling. ErrEmpty comes with the last notifications.
-func (a *attachment) recordNotifications(r *request, answer *reply, err error) {
-	entries := answer.entries[:min(int(answer.listed), len(answer.entries))]
+// recordNotifications is called with calling, or when the last call has ended.
+func (p *Port) recordNotifications(entries []entry) {
 	var notified bool
 	var value uint64
 	for _, e := range entries {
@@ -94,15 +93,15 @@ func (a *attachment) recordNotifications(r *request, answer *reply, err error) {
 			value = e.value
 			continue
 		}
-		n := e.notification(a.port.zone())
+		n := e.notification(p.zone())
 		n.Value, value = value, 0
-		notified = a.port.ledger.record(n) || notified
-	}
-	if wouldWait(err) {
-		a.quietAt.Store(uint64(r.events) + 1)
+		if p.options.Reattach && !p.expected.hear(n) {
+			continue
+		}
+		notified = p.ledger.record(n) || notified
 	}
 	if notified {
-		a.port.sleepers.wake()
+		p.sleepers.wake()
 	}
 }
 
@@ -113,12 +112,15 @@ func (e *entry) notification(zone string) endpoint.Notification {
 	return endpoint.Notification{Peer: e.to.unpack(zone), Token: e.value, Status: e.status, Uncongested: e.kind == noticeUncongested}
 }
 
-func entryOf(n endpoint.Notification) entry {
+func appendNotification(entries []entry, n endpoint.Notification) []entry {
+	if n.Value != 0 {
+		entries = append(entries, entry{value: n.Value, kind: noticeValue})
+	}
 	e := entry{n.Token, packAddress(n.Peer), n.Status, noticeCompleted}
 	if n.Uncongested {
 		e.kind = noticeUncongested
 	} else if n.News != 0 {
 		e.kind, e.value = noticeNews, uint64(n.News)
 	}
-	return e
+	return append(entries, e)
 }

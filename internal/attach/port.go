@@ -61,7 +61,8 @@ type Port struct {
 	// Of the calls that wait for a datagram or a notification, only one each listens to the bell.
 	receiving, notified turn
 
-	ledger ledger
+	ledger   ledger
+	expected expectations
 
 	sendMu   sync.Mutex
 	peer     address

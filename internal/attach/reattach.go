@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"syscall"
 	"time"
@@ -73,15 +74,15 @@ func (p *Port) settle(a *attachment) {
 	}
 	if ending.report = !a.closed && p.failure(a) == nil; ending.report {
 		p.endSpent(a)
-		if ending.exact = farewell != nil; ending.exact {
-			ending.failures = farewell.takeFailures(p.zone())
-		}
 		p.sendMu.Lock()
 		lost := a.unconfirmed.counts()
-		if ending.exact {
+		if farewell != nil {
 			lost = a.unsent()
 		}
 		p.sendMu.Unlock()
+		if farewell != nil {
+			p.recordFarewell(farewell, a.lastNotices)
+		}
 		for to, count := range lost {
 			p.ledger.fail(endpoint.Failure{To: to.unpack(p.zone()), Status: endpoint.NodeRestarted, Count: count})
 		}
@@ -89,12 +90,27 @@ func (p *Port) settle(a *attachment) {
 	p.ledger.settle(ending)
 }
 
+// recordFarewell takes a node's last report. What the node gave up went down with it.
+func (p *Port) recordFarewell(farewell *reply, notices []byte) {
+	entries := make([]entry, len(notices)/entrySize)
+	copy(entryBytes(entries), notices)
+	for _, list := range [][]entry{entries, farewell.entries[:]} {
+		for i := range list {
+			if list[i].status == endpoint.Undelivered {
+				list[i].status = endpoint.NodeRestarted
+			}
+		}
+	}
+	p.recordNotifications(entries)
+	p.ledger.fail(farewell.takeFailures(p.zone())...)
+}
+
 // unsent counts the datagrams that the node has left in the ring. It is called with sendMu.
 func (a *attachment) unsent() map[address]int {
 	counts, tail := map[address]int{}, a.shared.sendTail.Load()
 	left := consumer{cursor{data: a.out.data, peer: &a.shared.sendHead, position: tail, seen: tail, offset: int(tail % ringSize &^ 7)}}
-	for k, body, _ := left.peek(); k != 0; k, body, _ = left.peek() {
-		if left.skip(body); k == kindDatagram && len(body) >= departureSize {
+	for k, body := range left.records() {
+		if k == kindDatagram && len(body) >= departureSize {
 			counts[overlay[departure](body).to]++
 		}
 	}
@@ -107,7 +123,8 @@ func (p *Port) reattach(old *attachment) *attachment {
 	for pause := minRedial; !p.closed.Load(); pause = min(2*pause, maxRedial) {
 		a, err := p.dial(p.addr.Port())
 		if err == nil {
-			if err = p.restore(a); err == nil && p.install(a) {
+			err = p.restore(a)
+			if err == nil && p.resume(a) {
 				return a
 			}
 			a.discard()
@@ -125,7 +142,22 @@ func (p *Port) reattach(old *attachment) *attachment {
 	return nil
 }
 
-// restore gives a new attachment the port's peer and options.
+// resume installs a, and then wakes the senders that the last node had turned away.
+// The new one knows of no congestion, and turns them away again if there still is any.
+func (p *Port) resume(a *attachment) bool {
+	congested := p.expected.congested
+	p.expected.congested = nil
+	if !p.install(a) {
+		return false
+	}
+	for to := range congested {
+		p.ledger.reports.NotifyCleared(to.unpack(p.zone()))
+	}
+	p.sleepers.wake()
+	return true
+}
+
+// restore gives a new attachment the port's peer, its options and the peers that it watches.
 func (p *Port) restore(a *attachment) error {
 	p.sendMu.Lock()
 	peer, settings := p.peer, maps.Clone(p.settings)
@@ -142,6 +174,13 @@ func (p *Port) restore(a *attachment) error {
 	settings[endpoint.Linger] = p.linger.Load()
 	for option, value := range settings {
 		if err := a.call(untilClose(), &request{call: call{op: opSet, option: option, value: uint64(value)}}); err != nil {
+			return err
+		}
+	}
+	for _, peer := range p.expected.inherit() {
+		// One that this node does not allow, or has no room for, stays unwatched.
+		r := request{call: call{op: opWatch, to: packAddress(netip.AddrPortFrom(peer, 0))}}
+		if err := a.call(untilClose(), &r); !r.answered {
 			return err
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/endpoint"
@@ -62,7 +63,7 @@ func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags e
 }
 
 func (a *attachment) hasOwnArrival() bool {
-	return a.shared.recvHead.Load() != a.shared.recvTail.Load()
+	return a.shared.recvHead.Load() != a.shared.recvTail.Load() || a.backlog.Load() != nil
 }
 
 func (a *attachment) hasArrival() bool {
@@ -92,8 +93,15 @@ func (p *Port) take(batch []endpoint.Incoming, flags endpoint.Flags) (n int, err
 		return 0, nil
 	}
 	a := p.unread[0]
-	down, settled := a.down.Load(), a.settled.Load()
-	if n, err = a.take(batch, flags&endpoint.Peek != 0); n > 0 {
+	down, settled, backlog := a.down.Load(), a.settled.Load(), a.backlog.Load()
+	n, err = a.take(batch, flags&endpoint.Peek != 0)
+	if n == 0 && err == nil && backlog != nil && len(batch) > 0 {
+		a.in = a.after(*backlog)
+		a.shared.recvHead.Store(a.in.seen) // the node has finished with it
+		a.backlog.Store(nil)
+		n, err = a.take(batch, flags&endpoint.Peek != 0)
+	}
+	if n > 0 {
 		p.ledger.lender.Pull()
 	}
 	switch {
@@ -151,6 +159,14 @@ func (a *attachment) take(batch []endpoint.Incoming, peek bool) (n int, err erro
 	return n, err
 }
 
+// after returns a consumer of records that go on from the end of the ring.
+func (a *attachment) after(records []byte) consumer {
+	start := a.shared.recvHead.Load()
+	end := new(atomic.Uint64)
+	end.Store(start + uint64(len(records)))
+	return consumer{cursor{data: records, own: &a.shared.recvTail, peer: end, position: start, seen: end.Load()}}
+}
+
 // skip passes a record of the socket's own ring, with a datagram of that size.
 func (a *attachment) skip(record []byte, size int) {
 	a.in.skip(record)
@@ -178,10 +194,14 @@ func (p *Port) spend(k kind, record []byte) []byte {
 func (p *Port) endSpent(a *attachment) {
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
-	ahead := a.in
-	for k, record, _ := ahead.peek(); k != 0; k, record, _ = ahead.peek() {
+	for k, record := range a.in.records() {
 		p.spend(k, record)
-		ahead.skip(record)
+	}
+	if backlog := a.backlog.Load(); backlog != nil {
+		rest := a.after(*backlog)
+		for k, record := range rest.records() {
+			p.spend(k, record)
+		}
 	}
 }
 

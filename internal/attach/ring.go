@@ -3,6 +3,7 @@ package attach
 import (
 	"encoding/binary"
 	"errors"
+	"iter"
 	"sync/atomic"
 )
 
@@ -136,6 +137,20 @@ func (c *consumer) peek() (kind, []byte, error) {
 		}
 	}
 	return 0, nil, nil
+}
+
+// records yields those that are there to read, and leaves them there.
+func (c *consumer) records() iter.Seq2[kind, []byte] {
+	return func(yield func(kind, []byte) bool) {
+		ahead := *c
+		for {
+			k, body, _ := ahead.peek()
+			if k == 0 || !yield(k, body) {
+				return
+			}
+			ahead.skip(body)
+		}
+	}
 }
 
 func (c *consumer) skip(body []byte) { c.advance(recordSize(len(body))) }

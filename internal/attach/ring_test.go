@@ -55,7 +55,7 @@ func TestLargestRecordTakesHalfTheRingAtMost(t *testing.T) {
 // If these values change after a release, so must layoutVersion.
 func TestLayoutIsThatOfItsVersion(t *testing.T) {
 	got := [...]int{layoutVersion, sharedSize, callSize, placeSize, departureSize, arrivalSize, int(opClose)}
-	if want := [...]int{2, 4462688, 72, 24, 20, 40, 13}; got != want {
+	if want := [...]int{2, 4462688, 72, 24, 20, 40, 14}; got != want {
 		t.Errorf("got %d, want %d", got, want)
 	}
 }

@@ -2,6 +2,7 @@ package attach
 
 import (
 	"context"
+	"errors"
 	"math"
 	"net/netip"
 	"time"
@@ -28,10 +29,15 @@ func (s *session) serveCall(body []byte) error {
 	}
 	stages := c.number << stageBits
 	wanted := s.shared.call.CompareAndSwap(stages|posted, stages|accepted)
+	var err error
 	if wanted {
 		answer := &s.shared.reply
 		answer.value, answer.listed = 0, 0
-		answer.setError(s.carryOut(&c, rest, answer))
+		err = s.carryOut(&c, rest, answer)
+		answer.setError(err)
+	}
+	if errors.Is(err, errClientGone) {
+		return err
 	}
 	s.in.skip(body)
 	s.in.publish()
@@ -100,14 +106,10 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 		return port.Unregister(c.cookie)
 	case opFlushRegions:
 		return port.FlushRegions()
+	case opWatch:
+		return s.proxy.Watch(to.Addr())
 	default:
-		_ = s.proxy.Set(endpoint.Linger, int64(c.value)) // a bad one leaves the last
-		s.party.leave()
-		s.endRegions(0)
-		failures, err := s.proxy.Close(s.alive)
-		answer.setFailures(failures)
-		s.vacate()
-		return err
+		return s.close(time.Duration(c.value), answer)
 	}
 }
 
@@ -175,10 +177,8 @@ func (s *session) listNotifications(answer *reply) error {
 		if err != nil {
 			return err
 		}
-		if delete(s.atomics, n.Token); n.Value != 0 {
-			entries = append(entries, entry{value: n.Value, kind: noticeValue})
-		}
-		entries = append(entries, entryOf(n))
+		delete(s.atomics, n.Token)
+		entries = appendNotification(entries, n)
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"container/list"
 	"context"
 	"net"
 	"sync"
@@ -36,6 +37,9 @@ type Server struct {
 	mu       sync.Mutex
 	attached int
 	tenants  map[uint16]*tenant // by port
+	// orphans has a function that gives up each session that outlives its process,
+	// the oldest first. They keep their places under the limit until those are needed.
+	orphans  list.List
 	failures []endpoint.Failure // of the sockets that Close closed
 
 	opened, refused, died, corrupt atomic.Uint64
@@ -44,8 +48,11 @@ type Server struct {
 // tenant is the process that has a port.
 type tenant struct {
 	bell bell
-	// gone is closed when its session has ended.
-	gone chan struct{}
+	log  *zap.Logger
+	// vacate gives up the port's place, and closes gone. It comes before the client
+	// hears that its socket is closed, so that it can open the next at once.
+	vacate func()
+	gone   chan struct{}
 }
 
 // NewServer returns a server for at most limit sockets at a time.
@@ -87,6 +94,10 @@ func (s *Server) Attach(number uint16, layout, pid int) (uint16, func(*net.UnixC
 		return 0, nil, err
 	}
 	port.SetPID(pid)
+	if s.attached+s.orphans.Len() >= s.limit {
+		giveUp, _ := s.orphans.Remove(s.orphans.Front()).(context.CancelFunc)
+		giveUp()
+	}
 	s.attached++
 	s.opened.Add(1)
 	s.running.Add(1)
@@ -102,7 +113,7 @@ func layoutError(layout int) error {
 		"the program shares memory in layout %d and the node in %d; %s", layout, layoutVersion, remedy)
 }
 
-// awaitVacancy waits for the end of the port's session, if its process has gone.
+// awaitVacancy waits for the port to be free, if its process has gone.
 // A program that is started again at once can be faster than the news of that.
 func (s *Server) awaitVacancy(number uint16) {
 	s.mu.Lock()
@@ -118,30 +129,40 @@ func (s *Server) awaitVacancy(number uint16) {
 
 func (s *Server) serve(conn *net.UnixConn, port *engine.Port, pid int) {
 	defer s.running.Done()
-	number, t := port.Addr().Port(), &tenant{newBell(conn), make(chan struct{})}
-	defer close(t.gone)
+	number := port.Addr().Port()
+	t := &tenant{bell: newBell(conn), log: s.log.WithLazy(zap.Stringer("socket", port.Addr()), zap.Int("pid", pid)), gone: make(chan struct{})}
+	t.vacate = sync.OnceFunc(func() { s.vacate(number, t) })
 	s.mu.Lock()
 	s.tenants[number] = t
 	s.mu.Unlock()
 
-	failures, err := runSession(s, conn, t.bell, port)
-	if err != nil {
-		s.log.Info("attached socket ended without Close",
-			zap.Stringer("socket", port.Addr()), zap.Int("pid", pid), zap.Error(err))
-	}
+	failures := runSession(s, conn, t, port)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.failures = append(s.failures, failures...); s.tenants[number] == t {
-		delete(s.tenants, number)
-	}
+	s.failures = append(s.failures, failures...)
 }
 
-// vacate makes room for another socket. It comes before the client hears that its
-// socket is closed, so that it can open the next at once.
-func (s *Server) vacate() {
+func (s *Server) vacate(number uint16, t *tenant) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.attached--
+	if s.tenants[number] == t {
+		delete(s.tenants, number)
+	}
+	close(t.gone)
+}
+
+// adopt turns a tenant into an orphan, until end is called.
+func (s *Server) adopt(t *tenant, giveUp context.CancelFunc) (end func()) {
+	s.mu.Lock()
+	orphan := s.orphans.PushBack(giveUp)
+	s.mu.Unlock()
+	t.vacate()
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.orphans.Remove(orphan)
+	}
 }
 
 // Close ends the attached sockets, which linger together, and returns the

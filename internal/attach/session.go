@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -36,7 +35,7 @@ type session struct {
 	conn   *net.UnixConn
 	zone   string
 	proxy  *engine.Proxy
-	vacate func()
+	tenant *tenant
 	// alive ends with the client, and when the node allows no more lingering.
 	alive context.Context
 	// descriptors holds what the client has sent and no call has claimed yet, or
@@ -55,15 +54,15 @@ type session struct {
 	buffers   [][]byte
 }
 
-// runSession serves a port until it is closed, and returns why unless the client
-// did that. The failures are those of a socket that the node's stopping closed.
-func runSession(server *Server, conn *net.UnixConn, bell bell, port *engine.Port) (failures []endpoint.Failure, err error) {
+// runSession serves a port until it is closed. It returns the failures of a socket
+// that the node's stopping closed.
+func runSession(server *Server, conn *net.UnixConn, t *tenant, port *engine.Port) []endpoint.Failure {
 	alive, hangUp := context.WithCancel(server.stopped)
 	s := &session{
-		server: server, conn: conn, zone: port.Addr().Addr().Zone(), alive: alive,
-		vacate: sync.OnceFunc(server.vacate), descriptors: make(chan int, 1), atomics: map[uint64]func(){},
+		server: server, conn: conn, zone: port.Addr().Addr().Zone(), alive: alive, tenant: t,
+		descriptors: make(chan int, 1), atomics: map[uint64]func(){},
 	}
-	s.bell, s.rung = bell, make(chan struct{}, 1)
+	s.bell, s.rung = t.bell, make(chan struct{}, 1)
 	go func() { defer close(s.descriptors); defer hangUp(); s.listen() }()
 	var farewell reply
 	defer s.cleanUp(&farewell)
@@ -71,57 +70,37 @@ func runSession(server *Server, conn *net.UnixConn, bell bell, port *engine.Port
 
 	memory, err := s.mapMemory()
 	if err != nil {
-		server.died.Add(1)
+		s.endedWithoutClose(&server.died, err)
 		_, _ = port.Close() // it has sent nothing
 		farewell.setError(err)
-		return nil, err
+		return nil
 	}
 	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
 	s.regions.watch(server.node.Regions(), port.Addr().Port())
-	s.party = server.direct.join(port.Addr().Port(), s.shared, bell)
+	s.party = server.direct.join(port.Addr().Port(), s.shared, s.bell)
 	s.proxy = port.Proxy(&s.mailbox)
 	// However the session ends, the engine lets go of the memory before it is unmapped.
-	defer func() { hangUp(); s.regions.unwatch(); _, _ = s.proxy.Close(alive) }()
+	defer s.proxy.Release()
 	err = s.pump()
-	s.party.leave()
+	s.beginClose()
 
 	switch {
 	case errors.Is(err, errClosed):
-		return nil, nil
 	case errors.Is(err, errNodeStopping):
-		// The client learns it before the lingering.
-		s.endRegions(stateStopping)
-		s.drain()
-		failures, _ = s.proxy.Close(server.stopped)
-		farewell.setFailures(failures)
-		return failures, nil
+		return s.stop(&farewell)
 	case errors.Is(err, errClientGone):
-		server.died.Add(1)
-		s.drain()
+		s.endedWithoutClose(&server.died, err)
+		s.outlive()
 	default:
-		server.corrupt.Add(1)
+		s.endedWithoutClose(&server.corrupt, err)
 		s.shared.expelled.Store(1)
 	}
-	return nil, err
-}
-
-// endRegions frees the port's regions before it lingers, and tells the client.
-func (s *session) endRegions(also uint32) {
-	s.regions.unwatch()
-	cookies := s.regions.removeAll()
-	for _, cookie := range cookies {
-		_ = s.proxy.Port.Unregister(cookie) // it may just have been spent
-	}
-	if len(cookies) > 0 {
-		_ = s.proxy.Port.FlushRegions() // the port is open
-	}
-	s.shared.state.Store(stateRegionsEnded | also)
-	s.bell.ring()
+	return nil
 }
 
 // cleanUp comes after the port has closed, when nothing uses the client's memory.
 func (s *session) cleanUp(farewell *reply) {
-	s.vacate()
+	s.tenant.vacate()
 	s.bell.sayFarewell(farewell)
 	s.conn.Close()
 	for fd := range s.descriptors {
@@ -257,15 +236,4 @@ func (s *session) forward() (err error) {
 	s.in.publish()
 	s.announce(awaitRoom)
 	return err
-}
-
-// drain queues what the client has sent so far, and leaves its calls unanswered.
-func (s *session) drain() {
-	for end := s.in.position + ringSize; s.in.position < end; {
-		if k, body, _ := s.in.peek(); k == kindCall {
-			s.in.skip(body)
-		} else if s.forward() != nil {
-			return
-		}
-	}
 }

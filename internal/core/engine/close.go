@@ -74,5 +74,5 @@ func (p *Port) giveUpAll() {
 	p.endRegions()
 	p.account.Writers.Close()
 	p.account.Notified.Close()
-	p.node.unbind(p.number)
+	p.node.unbind(p, false)
 }

@@ -49,6 +49,8 @@ type Node struct {
 	closing bool
 	random  *rand.Rand
 	ports   map[uint16]*Port
+	// orphans still send for owners who have gone, and have given up their numbers.
+	orphans []*Port
 }
 
 // New returns a node that has no contact with peers until Start.
@@ -117,11 +119,19 @@ func (n *Node) freePort() uint16 {
 	return 0
 }
 
-func (n *Node) unbind(number uint16) {
+// unbind frees the number of p. Unless p stays on as an orphan, the node forgets it.
+func (n *Node) unbind(p *Port, orphan bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	delete(n.ports, number)
-	n.inboxes.Set(number, nil)
+	if n.ports[p.number] == p {
+		delete(n.ports, p.number)
+		n.inboxes.Set(p.number, nil)
+	} else {
+		n.orphans = slices.DeleteFunc(n.orphans, func(o *Port) bool { return o == p })
+	}
+	if orphan {
+		n.orphans = append(n.orphans, p)
+	}
 }
 
 // allPorts returns them in order.
@@ -129,14 +139,20 @@ func (n *Node) allPorts() []*Port {
 	n.mu.Lock()
 	ports := slices.Collect(maps.Values(n.ports))
 	n.mu.Unlock()
-	slices.SortFunc(ports, func(a, b *Port) int { return int(a.number) - int(b.number) })
+	slices.SortFunc(ports, byNumber)
 	return ports
 }
+
+func byNumber(a, b *Port) int { return int(a.number) - int(b.number) }
 
 // tick reports whether there is anything for the next one to look after.
 func (n *Node) tick() (busy bool) {
 	n.env.Ticks.Add(1)
-	for _, p := range n.allPorts() {
+	n.mu.Lock()
+	ports := slices.AppendSeq(slices.Clone(n.orphans), maps.Values(n.ports))
+	n.mu.Unlock()
+	slices.SortStableFunc(ports, byNumber)
+	for _, p := range ports {
 		busy = p.tick() || busy
 	}
 	n.counters.Add(stats.ShardStarted, n.shards.Balance(n.env.TickPeriod()))

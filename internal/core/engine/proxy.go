@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"net/netip"
+	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
@@ -23,7 +24,7 @@ type Mailbox interface {
 }
 
 // Proxy acts for a port's owner in another process, from one goroutine. No call
-// on it or on its port waits, but for Idle and Close: where one would, it fails
+// on it or on its port waits, but for Idle and those that close it: where one would, it fails
 // with ErrFull, ErrCongested or ErrEmpty, and [Mailbox.Retry] follows.
 type Proxy struct {
 	Port    *Port
@@ -147,6 +148,63 @@ func (x *Proxy) Idle(hasWork func() bool, sleep func()) {
 	x.Port.shard().Idle(&x.pace, x.Port.inbox.Forwarded, hasWork, sleep)
 }
 
-// Close is [Port.Close], and stops lingering when ctx ends. The mailbox is not
-// used afterwards.
-func (x *Proxy) Close(ctx context.Context) ([]endpoint.Failure, error) { return x.Port.close(ctx) }
+// Watch makes a peer one of those that the port's monitor tells of, as a send to it would.
+func (x *Proxy) Watch(peer netip.Addr) error {
+	p := x.Port
+	to, err := p.node.destination(netip.AddrPortFrom(peer, 0))
+	if err != nil || to.Addr() == p.Addr().Addr() {
+		return err
+	}
+	f := path.NewFlow(&p.account, p.number, to, p.tos)
+	presence, err := p.node.peers.AddFlow(f)
+	if err == nil {
+		p.inbox.Monitor.Add(presence)
+		f.Retire()
+	}
+	return err
+}
+
+// A proxy closes in steps: Evacuate if the owner is to get what is queued, then
+// Shut, Disown if the owner has gone, Linger, and Release. Only the last is a must.
+
+// Evacuate repeats [inbox.Inbox.Evacuate] until it is done or ctx ends.
+func (x *Proxy) Evacuate(ctx context.Context, enlarge func(bytes int)) {
+	for !x.Port.inbox.Evacuate(enlarge) && ctx.Err() == nil {
+		time.Sleep(time.Millisecond) // a device is invalidating a key
+	}
+}
+
+// Shut ends all sending and receiving, and returns the port's linger time.
+func (x *Proxy) Shut() time.Duration {
+	x.Port.beginClose()
+	return x.Port.linger
+}
+
+// Disown frees the port's regions and its number, while its datagrams stay on their way.
+func (x *Proxy) Disown() {
+	x.Port.endRegions()
+	x.Port.node.unbind(x.Port, true)
+}
+
+// Linger waits until all that was sent has its fate, ctx ends or the time is up, and
+// returns the bytes that are left.
+func (x *Proxy) Linger(ctx context.Context, limit time.Duration) int {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	x.Port.awaitFates(ctx)
+	return x.Port.account.Unacknowledged()
+}
+
+// Release fails what is left, and returns all that the owner has not been told.
+// The mailbox is not used afterwards.
+func (x *Proxy) Release() (unread []endpoint.Notification, failures []endpoint.Failure) {
+	p := x.Port
+	p.beginClose()
+	p.release()
+	for p.account.HasNotification() {
+		n, _ := p.account.NextNotification()
+		unread = append(unread, n)
+	}
+	failures, _ = p.account.TakeFailures(true)
+	return unread, failures
+}

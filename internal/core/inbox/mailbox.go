@@ -39,6 +39,20 @@ func (in *Inbox) Forward(m Mailbox) { in.change(func() { in.mailbox = m }) }
 // Refill finds out what the owner has read, and hands it more.
 func (in *Inbox) Refill() { in.change(func() {}) }
 
+// Evacuate refuses all that comes later, and reports whether all that is queued
+// has gone to the mailbox. If any has not, it first calls enlarge with a bound on
+// its bytes. What is behind a gate follows when that opens.
+func (in *Inbox) Evacuate(enlarge func(bytes int)) (done bool) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.closed = true
+	if in.arrivals.Len() > 0 {
+		enlarge(in.unread)
+		in.forward()
+	}
+	return in.arrivals.Len() == 0
+}
+
 // Forwarded changes when a datagram has gone to the mailbox.
 func (in *Inbox) Forwarded() uint32 { return in.forwarded.Load() }
 

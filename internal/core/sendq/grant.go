@@ -49,6 +49,11 @@ func (q *Queue) request(f *Flow, it *Item) int {
 	if f.asking {
 		return 0
 	}
+	// A port's last owner may still be sending, and a grant names only ports.
+	if q.asking[wire.MakePorts(f.From, f.To)] != nil {
+		q.block(f)
+		return 0
+	}
 	size := 0
 	for e := f.next; e != nil && (size == 0 || size+e.Len() <= maxRequest); e = e.next {
 		size, e.sealed = size+e.Len(), true
@@ -94,6 +99,7 @@ func (q *Queue) Grant(from, to uint16, size int) {
 func (q *Queue) forgetGrant(f *Flow) {
 	if f.asking {
 		delete(q.asking, wire.MakePorts(f.From, f.To))
+		q.unblock()
 	}
 	f.grant = grant{limited: f.limited}
 }

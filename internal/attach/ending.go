@@ -1,0 +1,128 @@
+package attach
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/internal/core/endpoint"
+)
+
+// The ways in which a session ends.
+
+// orphanPatience is how long the datagrams of a program that has gone wait with
+// none of them getting through, unless its linger time is longer.
+const orphanPatience = time.Minute
+
+// beginClose frees the port's direct rings and regions, and tells the client. It may be repeated.
+func (s *session) beginClose() {
+	s.party.leave()
+	s.regions.unwatch()
+	cookies := s.regions.removeAll()
+	for _, cookie := range cookies {
+		_ = s.proxy.Port.Unregister(cookie) // it may just have been spent
+	}
+	if len(cookies) > 0 {
+		_ = s.proxy.Port.FlushRegions() // the port is open
+	}
+	if s.shared.regionsEnded.Swap(1) == 0 {
+		s.bell.ring()
+	}
+}
+
+// close is the client's Close. It fails if the client goes before the lingering ends.
+func (s *session) close(linger time.Duration, answer *reply) error {
+	_ = s.proxy.Set(endpoint.Linger, int64(linger)) // a bad one leaves the last
+	s.beginClose()
+	left := s.proxy.Linger(s.alive, s.proxy.Shut())
+	if left > 0 && s.alive.Err() != nil && s.server.stopping.Err() == nil {
+		return errClientGone
+	}
+	answer.setFailures(allFailures(s.proxy.Release()))
+	s.tenant.vacate()
+	return nil
+}
+
+// stop ends the session of a node that stops. The client gets every datagram that
+// the node has acknowledged, and the fate of every one that it has sent.
+func (s *session) stop(farewell *reply) []endpoint.Failure {
+	s.proxy.Evacuate(s.server.stopped, s.overflow)
+	s.drain()
+	linger := s.proxy.Shut()
+	if s.overflowing {
+		s.handOver(backlogMark, s.out.data[:s.out.position])
+	}
+	s.bell.send(stoppingMark, nil)
+
+	s.proxy.Linger(s.server.stopped, linger)
+	unread, failures := s.proxy.Release()
+	var entries []entry
+	for _, n := range unread {
+		entries = appendNotification(entries, n)
+	}
+	s.handOver(noticesMark, entryBytes(entries))
+	farewell.setFailures(failures)
+	return allFailures(unread, failures)
+}
+
+func (s *session) handOver(mark byte, data []byte) {
+	if len(data) == 0 {
+		return
+	}
+	if err := s.bell.sendFile(mark, data); err != nil {
+		s.tenant.log.Warn("cannot hand a program what waits for it", zap.Int("bytes", len(data)), zap.Error(err))
+	}
+}
+
+// outlive delivers what a program sent before it went, for as long as that makes
+// progress. Its port is free for another meanwhile.
+func (s *session) outlive() {
+	s.drain()
+	linger := s.proxy.Shut()
+	s.proxy.Disown()
+	ctx, giveUp := context.WithCancel(s.server.stopped)
+	defer giveUp()
+	defer s.server.adopt(s.tenant, giveUp)()
+	defer context.AfterFunc(s.server.stopping, func() { time.AfterFunc(min(linger, maxDrain), giveUp) })()
+
+	for left := s.proxy.Linger(ctx, 0); left > 0 && linger > 0 && ctx.Err() == nil; {
+		before := left
+		left = s.proxy.Linger(ctx, max(linger, orphanPatience))
+		if left == before {
+			break
+		}
+	}
+	for _, f := range allFailures(s.proxy.Release()) {
+		if f.Status == endpoint.Undelivered {
+			s.tenant.log.Warn("datagrams of a program that has gone were not delivered", zap.Stringer("to", f.To), zap.Int("count", f.Count))
+		}
+	}
+}
+
+// drain queues what the client has sent so far, and leaves its calls unanswered.
+func (s *session) drain() {
+	for end := s.in.position + ringSize; s.in.position < end; {
+		if k, body, _ := s.in.peek(); k == kindCall {
+			s.in.skip(body)
+		} else if s.forward() != nil {
+			return
+		}
+	}
+}
+
+func (s *session) endedWithoutClose(counter *atomic.Uint64, why error) {
+	counter.Add(1)
+	s.tenant.log.Info("attached socket ended without Close", zap.Error(why))
+}
+
+// allFailures adds those in notifications to a report.
+func allFailures(unread []endpoint.Notification, failures []endpoint.Failure) []endpoint.Failure {
+	for _, n := range unread {
+		if n.Status != endpoint.Delivered && n.News == 0 {
+			failures = endpoint.AddFailures(failures, endpoint.Failure{To: n.Peer, Status: n.Status, Count: 1})
+		}
+	}
+	return failures
+}
