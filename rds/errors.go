@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/mr"
 )
 
@@ -15,34 +16,34 @@ import (
 var (
 	// ErrRefused means that the destination port was not bound, or that its
 	// socket is connected to someone else. It matches ECONNREFUSED.
-	ErrRefused = reason(syscall.ECONNREFUSED, "no socket took it; bind the destination port before sending to it")
+	ErrRefused = syserr.New(syscall.ECONNREFUSED, "no socket took it; bind the destination port before sending to it")
 	// ErrPeerRestarted means that the datagram was in flight when its peer
 	// restarted, and may or may not have arrived. It matches ECONNRESET.
-	ErrPeerRestarted = reason(syscall.ECONNRESET,
+	ErrPeerRestarted = syserr.New(syscall.ECONNRESET,
 		"the peer restarted while it was in flight; send it again if a repeat does no harm")
 	// ErrCanceled means that [Socket.CancelSentTo] withdrew the datagram. If
 	// it had left, it may still arrive. It matches ECANCELED.
-	ErrCanceled = reason(syscall.ECANCELED, "canceled by the sender")
+	ErrCanceled = syserr.New(syscall.ECANCELED, "canceled by the sender")
 	// ErrUndelivered means that the datagram was not yet acknowledged when
 	// [Socket.Close] stopped lingering. It matches ETIMEDOUT.
-	ErrUndelivered = reason(syscall.ETIMEDOUT,
+	ErrUndelivered = syserr.New(syscall.ETIMEDOUT,
 		"not acknowledged when the socket closed; check that the peer runs and reads, or Flush before Close")
 	// ErrRemoteAccess means that the owner refused an RDMA operation. The
 	// datagram was not delivered, and no memory was touched unless the region was
 	// freed during a write. It matches EREMOTEIO.
-	ErrRemoteAccess = reason(syscall.EREMOTEIO,
+	ErrRemoteAccess = syserr.New(syscall.EREMOTEIO,
 		"the peer refused the RDMA operation; check that the key is live and its own, and the range and rights")
 	// ErrExpired means that the datagram had not left by its [Message.Expiry], and
 	// will never arrive. A send that is still waiting for room then returns it. It
 	// matches ETIME.
-	ErrExpired error = endpoint.ErrExpired
+	ErrExpired = endpoint.ErrExpired
 	// ErrUnreachable means that the peer is down, and that the socket holds all that
 	// it may for such peers. The datagram will not arrive, unless it had left before.
 	// A send that would wait in vain returns it. It matches EHOSTUNREACH.
-	ErrUnreachable error = endpoint.ErrUnreachable
+	ErrUnreachable = endpoint.ErrUnreachable
 	// ErrDropped means that a link to a kernel broke during an RDMA operation. It may
 	// have moved all, some or none of its data, and is not repeated. It matches ECONNABORTED.
-	ErrDropped = reason(syscall.ECONNABORTED,
+	ErrDropped = syserr.New(syscall.ECONNABORTED,
 		"the link broke during the RDMA operation; ask the peer for a new key and repeat it")
 )
 
@@ -50,9 +51,7 @@ var (
 // may. Registering works again once some are freed or spent. It matches EAGAIN.
 var ErrPoolFull = mr.ErrPoolFull
 
-var errPeerGone = reason(syscall.ECONNREFUSED, "the peer's node has stopped or refuses links; check that it runs and allows this one")
-
-func reason(errno syscall.Errno, text string) error { return &endpoint.Error{Errno: errno, Text: text} }
+var errPeerGone = syserr.New(syscall.ECONNREFUSED, "the peer's node has stopped or refuses links; check that it runs and allows this one")
 
 func statusError(status endpoint.Status) error {
 	switch status {

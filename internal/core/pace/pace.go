@@ -1,12 +1,14 @@
-// Package pace decides how long to poll for another process on this host.
+// Package pace decides which waits poll before they sleep, and for how long. Where
+// polling finds nothing, more and more waits go without it.
 //
-// That process may need the very core on which we poll, so each round gives the
-// core away. Where nothing comes, more and more waits go without polling. Where a
-// busy stranger takes the core and keeps it, the whole process stops polling for
-// a while: a sleeper that is woken gets a core sooner than one who gave it away.
+// A wait for another process on this host may occupy the very core that this
+// process needs, so each round gives the core away. Where a busy stranger takes the
+// core and keeps it, all such waits stop polling for a while: a sleeper that is
+// woken gets a core sooner than one who gave it away.
 package pace
 
 import (
+	"cmp"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -19,6 +21,12 @@ const (
 	DefaultSpin = 100 * time.Microsecond
 	// GoschedEvery is after how many rounds other goroutines should get a turn.
 	GoschedEvery = 64
+
+	// soleTurn is for how long waits may poll in a row on a program's only P. Go
+	// looks at the program's other descriptors only when that P is idle.
+	soleTurn = 60 * time.Microsecond
+	// maxPenalty is four times the most waits that rest after one vain spin.
+	maxPenalty = 256
 
 	// A yield that takes longer than stranger went to a process that does not yield back.
 	stranger = 500 * time.Microsecond
@@ -52,34 +60,78 @@ func (r *retreat) begin(now, lost time.Duration) {
 }
 
 // Pace is the polling history of one waiter. It is not safe for concurrent use.
+//
+// A wait for links reads the clock anyway, and calls Grant and then Found or Failed.
+// One for another process calls Begin, Yield after each round, and Succeed.
 type Pace struct {
-	spin time.Duration
-	busy bool
+	Limit time.Duration // of one spin; 0 means never
+	SoleP bool
+	busy  bool
 
-	last, end time.Duration
-	backoff   Backoff
+	rest, penalty int           // how many waits are to go without polling, now and after a failure
+	turnEnd       time.Duration // of the current soleTurn, or 0
+	last, end     time.Duration // of the rounds since Begin
 }
 
-// New returns a pace that polls for spin at most, or for ever if busy is set.
-// A spin of zero is the default, and a negative one means never.
+// New returns a pace for waits for another process, which poll for spin at most, or
+// for ever if busy is set. A spin of zero is the default, and a negative one means never.
 func New(spin time.Duration, busy bool) Pace {
-	if spin == 0 {
-		spin = DefaultSpin
+	if spin < 0 || runtime.GOMAXPROCS(0) == 1 {
+		return Pace{busy: busy}
 	}
-	if runtime.GOMAXPROCS(0) == 1 {
-		spin = -1
+	return Pace{Limit: cmp.Or(spin, DefaultSpin), busy: busy}
+}
+
+// ForLinks returns one for spins of at most limit. A negative limit means never.
+func ForLinks(limit time.Duration, cpus, procs int) Pace {
+	switch {
+	case limit < 0 || cpus == 1:
+		return Pace{}
+	case procs == 1:
+		return Pace{Limit: min(limit, soleTurn), SoleP: true}
 	}
-	return Pace{spin: spin, busy: busy}
+	return Pace{Limit: limit}
+}
+
+// Grant reports whether a wait that begins now should poll.
+func (p *Pace) Grant(now time.Duration) bool {
+	switch {
+	case p.Limit == 0:
+		return false
+	case p.rest > 0:
+		p.rest--
+		return false
+	case p.SoleP && p.turnEnd == 0:
+		p.turnEnd = now + soleTurn
+	case p.SoleP && now > p.turnEnd:
+		p.turnEnd = 0
+		return false
+	}
+	return true
+}
+
+// Found records a spin that found what it was for, after idling for so long. It has
+// paid only if that was well within the limit: waits that tend to end near it cost
+// several times what sleeping does.
+func (p *Pace) Found(idle time.Duration) {
+	if idle > p.Limit/2 && !p.SoleP {
+		p.Failed()
+	} else {
+		p.penalty /= 2
+	}
+}
+
+// Failed records one that did not.
+func (p *Pace) Failed() {
+	p.penalty = min(2*p.penalty+1, maxPenalty)
+	p.rest, p.turnEnd = p.penalty/4, 0
 }
 
 // Begin starts a wait, and reports whether it should poll.
 func (p *Pace) Begin() bool {
-	if p.backoff.Rest() {
-		return false
-	}
 	p.last = time.Since(epoch)
-	p.end = p.last + p.spin
-	return p.busy || p.spin > 0 && !crowd.active(p.last)
+	p.end = p.last + p.Limit
+	return p.busy || p.Grant(p.last) && !crowd.active(p.last)
 }
 
 // Yield ends a round that found nothing, and reports whether to make another.
@@ -96,10 +148,10 @@ func (p *Pace) Yield() bool {
 	case p.last < p.end:
 		return true
 	default:
-		p.backoff.Fail()
+		p.Failed()
 	}
 	return false
 }
 
-// Succeed records that polling found what it was for.
-func (p *Pace) Succeed() { p.backoff.ease() }
+// Succeed records that those rounds found what they were for, which takes back much less than a failure.
+func (p *Pace) Succeed() { p.penalty = max(p.penalty-1, 0) }

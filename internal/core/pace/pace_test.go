@@ -30,3 +30,66 @@ func TestNegativeSpinNeverPollsAndBusyAlwaysDoes(t *testing.T) {
 		t.Error("wrong decision")
 	}
 }
+
+// grants marks with s each of n waits, gap apart, that spins.
+func grants(b *Pace, n int, gap time.Duration) string {
+	marks := make([]byte, n)
+	for i := range marks {
+		if marks[i] = '-'; b.Grant(time.Duration(i) * gap) {
+			marks[i] = 's'
+		}
+	}
+	return string(marks)
+}
+
+func TestWaitsSpinOnlyWhereOthersCanStillRun(t *testing.T) {
+	for name, c := range map[string]struct {
+		spin, wantLimit time.Duration
+		cpus, procs     int
+		want            string
+	}{
+		"several Ps": {time.Second, time.Second, 2, 2, "ssssssss"},
+		"a sole P":   {time.Second, soleTurn, 2, 1, "sss-sss-"},
+		"one CPU":    {time.Second, 0, 1, 2, "--------"},
+		"turned off": {-1, 0, 2, 2, "--------"},
+	} {
+		b := ForLinks(c.spin, c.cpus, c.procs)
+		if got := grants(&b, len(c.want), soleTurn/2); got != c.want || b.Limit != c.wantLimit {
+			t.Errorf("%s: spins are %s and take up to %v, want %s and %v", name, got, b.Limit, c.want, c.wantLimit)
+		}
+	}
+}
+
+func TestSpinsThatFindNothingBecomeRareUntilOnePays(t *testing.T) {
+	b := ForLinks(time.Second, 2, 2)
+	restAfterFailure := func() (waits int) {
+		for b.Failed(); !b.Grant(0); {
+			waits++
+		}
+		return waits
+	}
+	for i, want := range []int{0, 0, 1, 3, 7, 15, 31, 63, 64, 64} {
+		if got := restAfterFailure(); got != want {
+			t.Fatalf("after failure %d, %d waits did not spin, want %d", i+1, got, want)
+		}
+	}
+	for range 9 {
+		b.Found(time.Millisecond)
+	}
+	if got := restAfterFailure(); got != 0 {
+		t.Errorf("after spins that paid, one failure stopped %d spins, want none", got)
+	}
+}
+
+func TestSpinsThatEndNearTheLimitBecomeRare(t *testing.T) {
+	b, spins := ForLinks(DefaultSpin, 2, 2), 0
+	for range 1000 {
+		if b.Grant(0) {
+			spins++
+			b.Found(DefaultSpin * 9 / 10)
+		}
+	}
+	if spins > 30 {
+		t.Errorf("%d of 1000 waits spun", spins)
+	}
+}

@@ -27,7 +27,7 @@ type Config struct {
 // Group is the shards of a node. It has one until there is load for more.
 type Group struct {
 	newPoller func(gated bool) (transport.Poller, error)
-	spins     pace.Budget
+	spins     pace.Pace
 	busyPoll  bool
 	born      time.Time
 	running   sync.WaitGroup
@@ -48,7 +48,7 @@ type Group struct {
 // NewGroup starts the first shard.
 func NewGroup(c Config) (*Group, error) {
 	g := &Group{
-		newPoller: c.NewPoller, spins: pace.NewBudget(c.Spin, runtime.NumCPU(), runtime.GOMAXPROCS(0)), busyPoll: c.BusyPoll,
+		newPoller: c.NewPoller, spins: pace.ForLinks(c.Spin, runtime.NumCPU(), runtime.GOMAXPROCS(0)), busyPoll: c.BusyPoll,
 		born: time.Now(), inUse: 1,
 	}
 	g.shards.Store(new([]*Shard))

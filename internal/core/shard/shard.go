@@ -61,7 +61,7 @@ type Shard struct {
 	buffer            []byte
 	polled            []int32
 	steps, guesses    uint // the latter in a row
-	spins             pace.Budget
+	spins             pace.Pace
 	delayedAt         time.Duration // when a spinner last did that work
 
 	watcher    *waiter
