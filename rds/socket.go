@@ -55,7 +55,7 @@ func newSocket(port endpoint.Port, release func()) *Socket {
 }
 
 func (s *Socket) fail(op string, remote Addr, err error) error {
-	if err == error(endpoint.ErrEmpty) { //nolint:errorlint // only the bare value has a ready wrapper
+	if err == endpoint.ErrEmpty { //nolint:errorlint // only the bare value has a ready wrapper
 		return s.errEmpty
 	}
 	return opError(op, s.local, remote, err)
@@ -102,8 +102,9 @@ func (s *Socket) Connect(peer Addr) error {
 // or until ctx or the write deadline ends. Acknowledged means queued at the
 // destination socket, not read.
 //
-// It reports, as [DeliveryError] values, each failure that no earlier Flush
-// reported, except those of messages that asked for a notification.
+// It reports, as [DeliveryError] values, the failures of those datagrams, except
+// of messages that asked for a notification. It leaves out what a Flush had already
+// returned when it was called, so calls that overlap may each report the same failure.
 func (s *Socket) Flush(ctx context.Context) error {
 	return s.fail("flush", Addr{}, joinFailures(s.port.Flush(ctx)))
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/sendq"
-	"github.com/gords/gords/internal/core/shard"
 	"github.com/gords/gords/internal/core/stats"
+	waitq "github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
 )
@@ -29,7 +29,7 @@ type loopPort struct {
 	inbox    *inbox.Inbox
 	loopback *path.Path
 	flows    []*path.Flow
-	blocked  map[*shard.WaitQueue][]*program
+	closing  waitq.Queue
 
 	monitor, released bool
 	linger            time.Duration
@@ -38,7 +38,7 @@ type loopPort struct {
 func (n *loopNode) bind(number uint16) (port, error) {
 	p := &loopPort{
 		node: n, number: number, inbox: inbox.New(number, 4<<20, &n.inboxes, &n.counters),
-		loopback: path.NewLoopback(&n.env), blocked: map[*shard.WaitQueue][]*program{},
+		loopback: path.NewLoopback(&n.env),
 	}
 	p.account.Counters, p.inbox.Monitor.Account = &n.counters, &p.account
 	p.account.Limit.Store(8 << 20)
@@ -52,7 +52,7 @@ func (p *loopPort) Set(option endpoint.Option, value int64) error {
 	case endpoint.ReadBuffer:
 		p.inbox.SetLimit(int(value))
 	case endpoint.WriteBuffer:
-		p.account.Limit.Store(value)
+		p.account.SetLimit(value)
 	case endpoint.Linger:
 		p.linger = time.Duration(value)
 	case endpoint.CongestionMonitor:
@@ -68,29 +68,44 @@ func (p *loopPort) Connect(peer netip.AddrPort) error {
 	return nil
 }
 
-// waitFor blocks until q shows that a condition holds, and reports whether that was
-// before the deadline, unless that is the zero value.
-func (p *loopPort) waitFor(q *shard.WaitQueue, deadline time.Time, condition func() bool) bool {
+// onceWaker wakes a blocked program for the first of its entries.
+type onceWaker struct{ program *program }
+
+func (w *onceWaker) Wake() {
+	if w.program != nil {
+		w.program.wake()
+		w.program = nil
+	}
+}
+
+// waitFor blocks until a condition holds, and reports whether that was before the
+// deadline, unless that is the zero value. The condition returns a ticket for its
+// next change, and is also tested again when the port closes and at each alarm.
+func (p *loopPort) waitFor(deadline time.Time, alarm *waitq.Queue, condition func() (waitq.Ticket, bool)) bool {
 	l := p.node.loop
 	for first := true; ; first = false {
-		version := q.Version()
+		tickets := [...]waitq.Ticket{alarm.Ticket(), p.closing.Ticket(), {}}
+		var holds bool
+		tickets[2], holds = condition()
 		switch {
-		case condition():
+		case holds:
 			return true
 		case deadline.IsZero():
 		case time.Until(deadline) <= 0:
 			return false
 		case first:
-			l.after(time.Until(deadline), q.WakeAll)
+			l.after(time.Until(deadline), alarm.WakeAll)
 		}
-		p.blocked[q] = append(p.blocked[q], l.current)
-		q.Notify(version, func() {
-			for _, waiting := range p.blocked[q] {
-				waiting.wake()
-			}
-			p.blocked[q] = p.blocked[q][:0]
-		})
+		var entries [len(tickets)]waitq.Entry
+		waker := &onceWaker{l.current}
+		for i, ticket := range tickets {
+			entries[i].Waker = waker
+			ticket.Add(&entries[i])
+		}
 		l.block()
+		for i := range entries {
+			entries[i].Remove()
+		}
 	}
 }
 
@@ -98,13 +113,14 @@ func wouldWait(err error) bool {
 	return errors.Is(err, endpoint.ErrEmpty) || errors.Is(err, endpoint.ErrFull) || errors.Is(err, endpoint.ErrCongested)
 }
 
-func (p *loopPort) await(ctx context.Context, q *shard.WaitQueue, flags endpoint.Flags, try func() error) (err error) {
+func (p *loopPort) await(ctx context.Context, flags endpoint.Flags, try func(alarm *waitq.Queue) (waitq.Ticket, error)) (err error) {
 	deadline, _ := ctx.Deadline() // a timer of its own ends the context, which the loop does not order
-	if !p.waitFor(q, deadline, func() bool {
+	var alarm waitq.Queue
+	if !p.waitFor(deadline, &alarm, func() (ticket waitq.Ticket, done bool) {
 		if err = net.ErrClosed; !p.account.Closed.Load() {
-			err = try()
+			ticket, err = try(&alarm)
 		}
-		return !wouldWait(err) || flags&endpoint.DontWait != 0
+		return ticket, !wouldWait(err) || flags&endpoint.DontWait != 0
 	}) {
 		return context.DeadlineExceeded
 	}
@@ -179,8 +195,10 @@ func (p *loopPort) send(ctx context.Context, m *endpoint.Outgoing, result *sendq
 		t.Expiry = max(p.node.env.Now()+time.Until(m.Expiry), 1)
 	}
 	blocks := m.Flags&endpoint.DontWait == 0
-	return p.await(ctx, &p.account.Writers, m.Flags, func() error {
-		err := p.flowTo(m.To).Send(m, t, path.Mode{Blocks: blocks, Monitor: !blocks && p.monitor, Held: held})
+	return p.await(ctx, m.Flags, func(alarm *waitq.Queue) (waitq.Ticket, error) {
+		f := p.flowTo(m.To)
+		ticket := f.Ticket()
+		err := f.Send(m, t, path.Mode{Blocks: blocks, Monitor: !blocks && p.monitor, Held: held})
 		if err != nil && held {
 			p.push()
 		}
@@ -188,22 +206,22 @@ func (p *loopPort) send(ctx context.Context, m *endpoint.Outgoing, result *sendq
 		case !expires || !wouldWait(err):
 		case time.Until(m.Expiry) <= 0:
 			p.node.counters.Inc(stats.SendFailExpired)
-			return endpoint.ErrExpired
+			return ticket, endpoint.ErrExpired
 		case blocks && !alarmed:
 			alarmed = true
-			p.node.loop.after(time.Until(m.Expiry), p.account.Writers.WakeAll)
+			p.node.loop.after(time.Until(m.Expiry), alarm.WakeAll)
 		}
-		return err
+		return ticket, err
 	})
 }
 
-// awaitFates blocks a call until a condition holds that a fate brings about.
-func (p *loopPort) awaitFates(ctx context.Context, condition func() bool) error {
-	return p.await(ctx, &p.account.Writers, 0, func() error {
-		if !condition() {
-			return endpoint.ErrFull
+// awaitFates blocks a call while a flow is busy, which a fate ends.
+func (p *loopPort) awaitFates(ctx context.Context, busy func(*path.Flow) bool) error {
+	return p.await(ctx, 0, func(*waitq.Queue) (waitq.Ticket, error) {
+		if i := slices.IndexFunc(p.flows, busy); i >= 0 {
+			return p.flows[i].Ticket(), endpoint.ErrFull
 		}
-		return nil
+		return waitq.Ticket{}, nil
 	})
 }
 
@@ -214,7 +232,7 @@ func (p *loopPort) Atomic(ctx context.Context, a endpoint.Atomic) (old uint64, s
 		return 0, 0, err
 	}
 	f := p.knownFlow(a.To)
-	if err := p.awaitFates(ctx, func() bool { return done }); err != nil {
+	if err := p.awaitFates(ctx, func(each *path.Flow) bool { return each == f && !done }); err != nil {
 		if f.Withdraw(endpoint.Canceled, result); status != endpoint.Delivered {
 			return 0, 0, err
 		}
@@ -230,11 +248,9 @@ func (p *loopPort) askAcks() {
 
 func (p *loopPort) Flush(ctx context.Context) ([]endpoint.Failure, error) {
 	p.askAcks()
-	epoch := p.account.Epoch.Add(1)
-	err := p.awaitFates(ctx, func() bool {
-		return !slices.ContainsFunc(p.flows, func(f *path.Flow) bool { return !f.Flushed(epoch) })
-	})
-	failures, _ := p.account.TakeFailures(false)
+	flush := p.account.BeginFlush()
+	err := p.awaitFates(ctx, func(f *path.Flow) bool { return !f.Flushed(flush.Epoch) })
+	failures, _ := p.account.EndFlush(flush)
 	return failures, err
 }
 
@@ -249,10 +265,13 @@ func (p *loopPort) Cancel(to netip.AddrPort) error {
 }
 
 func (p *loopPort) RecvNotification(ctx context.Context, flags endpoint.Flags) (n endpoint.Notification, err error) {
-	err = p.await(ctx, &p.account.Notified, flags, func() (err error) {
+	err = p.await(ctx, flags, func(*waitq.Queue) (_ waitq.Ticket, err error) {
 		n, err = p.account.NextNotification()
-		return err
+		return p.account.Notified.Ticket(), err
 	})
+	if err != nil && p.account.HasNotification() {
+		p.account.Notified.WakeOne()
+	}
 	return n, err
 }
 
@@ -262,17 +281,23 @@ func (p *loopPort) RecvRuns(take func(*engine.Arrived)) bool { return p.inbox.Ta
 
 func (p *loopPort) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (r endpoint.Receipt, err error) {
 	var taken, posted bool
-	err = p.await(ctx, &p.inbox.Readers, flags, func() error {
+	err = p.await(ctx, flags, func(*waitq.Queue) (waitq.Ticket, error) {
 		if taken, posted = posted && p.inbox.Unpost(&r), false; !taken {
 			taken, posted = p.inbox.Take(&into, flags&endpoint.Peek != 0, flags == 0, &r)
 		}
-		if !taken {
-			return endpoint.ErrEmpty
+		switch {
+		case taken:
+			return waitq.Ticket{}, nil
+		case posted:
+			return p.inbox.Poster.Ticket(), endpoint.ErrEmpty
 		}
-		return nil
+		return p.inbox.Readers.Ticket(), endpoint.ErrEmpty
 	})
 	if posted && p.inbox.Unpost(&r) {
 		return r, nil
+	}
+	if err != nil {
+		p.inbox.PassOn()
 	}
 	return r, err
 }
@@ -294,19 +319,22 @@ func (p *loopPort) Unregister(cookie mr.Cookie) error {
 
 func (p *loopPort) Close() ([]endpoint.Failure, error) {
 	p.beginClose()
-	p.waitFor(&p.account.Writers, time.Now().Add(p.linger), p.isEmpty)
+	p.drain(time.Now().Add(p.linger))
 	p.release()
 	failures, _ := p.account.TakeFailures(true)
 	return failures, nil
 }
 
-func (p *loopPort) isEmpty() bool { return p.account.Unacknowledged() == 0 }
+func (p *loopPort) drain(deadline time.Time) {
+	p.waitFor(deadline, new(waitq.Queue), func() (waitq.Ticket, bool) {
+		return p.account.Drained.Ticket(), p.account.Unacknowledged() == 0
+	})
+}
 
 func (p *loopPort) beginClose() {
 	if !p.account.Closed.Swap(true) {
 		p.inbox.Close()
-		p.account.Writers.WakeAll()
-		p.account.Notified.WakeAll()
+		p.closing.WakeAll()
 		p.askAcks()
 	}
 }
@@ -316,7 +344,7 @@ func (p *loopPort) release() {
 	for _, f := range p.flows {
 		f.Withdraw(endpoint.Undelivered, nil)
 	}
-	p.waitFor(&p.account.Writers, time.Time{}, p.isEmpty) // a device may have the memory of some
+	p.drain(time.Time{}) // a device may have the memory of some
 	if n.awaitJobs(); p.released {
 		return
 	}

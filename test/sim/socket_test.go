@@ -29,7 +29,7 @@ type socket struct {
 	closing, killed      bool
 	receiving, listening bool // a goroutine does so until the close
 	receivers            int
-	calls                int // in progress
+	calls, flushes       int // in progress
 }
 
 func (s *socket) unboundUntil() *stamp { return &s.process.host.unboundUntil[s.addr.Port()-firstPort] }
@@ -258,6 +258,9 @@ func (w *world) keepListening(s *socket) {
 
 func (w *world) flush(s *socket, wait patience) {
 	w.start(s, func() {
+		w.join(&s.flushes) // flushes that overlap report the same failures, which the checker counts
+		s.flushes++
+		defer func() { s.flushes-- }()
 		ctx, cancel, _ := wait.apply()
 		defer cancel()
 		call := w.now()

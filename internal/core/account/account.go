@@ -10,21 +10,21 @@ import (
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/sequence"
-	"github.com/gords/gords/internal/core/shard"
 	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 const maxNotifications = 1 << 16
 
-// Account is safe for concurrent use. Its lock is a leaf.
+// Account is safe for concurrent use. Its lock comes before only those of wait queues.
 type Account struct {
 	Counters *stats.Counters
 	// RevokeCredit, if set before the first send, is called under locks when
 	// credit that an owner in another process has may no longer be good.
 	RevokeCredit func()
-	// Writers wait for room, for a port to clear, or for fates, and Notified for
-	// notifications.
-	Writers, Notified shard.WaitQueue
+	// Notified is woken once for each notification, and Drained when all that a
+	// closed account held has its fate. Senders wait on their [Share].
+	Notified, Drained wait.Queue
 	// Limit is the send buffer. Closed stops all admission. Epoch counts flushes,
 	// which wait only for datagrams of earlier ones.
 	Limit  atomic.Int64
@@ -32,9 +32,13 @@ type Account struct {
 	Epoch  atomic.Uint32
 	// total is all that awaits its fate, and stuck the part that makes no progress.
 	total, stuck atomic.Int64
+	// wakeBelow is the highest need.below in short, of shares that move and of stuck ones.
+	wakeBelow struct{ moving, stuck atomic.Int64 }
 
 	mu            sync.Mutex
-	failures      []endpoint.Failure
+	short         []*Share           // those on which senders wait for room
+	flushes       []*Flush           // in progress, oldest first
+	failures      []endpoint.Failure // unreported, and of none of those
 	notifications sequence.Ring[endpoint.Notification]
 	promised      int                     // notifications still to come
 	cleared       map[netip.AddrPort]bool // those with an unread notification
@@ -86,7 +90,7 @@ func (a *Account) NotifyCleared(to netip.AddrPort) {
 
 func (a *Account) push(n endpoint.Notification) {
 	*a.notifications.Push() = n
-	a.Notified.WakeAll()
+	a.Notified.WakeOne()
 }
 
 // HasNotification reports whether one is unread.
@@ -108,54 +112,10 @@ func (a *Account) NextNotification() (endpoint.Notification, error) {
 	if n.Uncongested {
 		delete(a.cleared, n.Peer)
 	} else if n.News != 0 {
-		if n.News = a.nextNews(n.Peer.Addr()); n.News == endpoint.Gone {
+		n.News = a.nextNews(n.Peer.Addr())
+		if n.News == endpoint.Gone {
 			n.News, n.Status = endpoint.Down, endpoint.Refused
 		}
 	}
 	return n, nil
-}
-
-var failureCounters = [...]stats.Counter{
-	endpoint.Refused: stats.SendFailRefused, endpoint.PeerRestarted: stats.SendFailRestarted,
-	endpoint.Canceled: stats.SendFailCanceled, endpoint.Undelivered: stats.SendFailUndelivered,
-	endpoint.RemoteError: stats.SendFailRemoteError, endpoint.Dropped: stats.SendFailDropped,
-	endpoint.Unsupported: stats.SendFailUnsupported, endpoint.KernelLimit: stats.SendFailUnsupported,
-	endpoint.Expired: stats.SendFailExpired, endpoint.Unreachable: stats.SendFailUnreachable,
-	endpoint.NodeRestarted: stats.SendFailRestarted,
-}
-
-// CountFailures counts datagrams with a status, if that is a failure.
-func (a *Account) CountFailures(status endpoint.Status, count int) {
-	if status != endpoint.Delivered {
-		a.Counters.Add(failureCounters[status], count)
-	}
-}
-
-// Fail keeps failures for the next flush.
-func (a *Account) Fail(to netip.AddrPort, status endpoint.Status, count int) {
-	a.CountFailures(status, count)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.record(to, status, count)
-}
-
-func (a *Account) record(to netip.AddrPort, status endpoint.Status, count int) {
-	a.failures = endpoint.AddFailures(a.failures, endpoint.Failure{To: to, Status: status, Count: count})
-}
-
-// TakeFailures returns those that nobody has been told of. Once the account is
-// closed they go only to its last taker, who gets those in notifications too.
-func (a *Account) TakeFailures(last bool) (failures []endpoint.Failure, ok bool) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.Closed.Load() && !last {
-		return nil, false
-	}
-	for ; last && a.notifications.Len() > 0; a.notifications.Pop() {
-		if n := a.notifications.At(0); n.Status != endpoint.Delivered && !n.RegionLost {
-			a.record(n.Peer, n.Status, 1)
-		}
-	}
-	failures, a.failures = a.failures, nil
-	return failures, true
 }

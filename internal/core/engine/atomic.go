@@ -8,24 +8,32 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/sendq"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 // Atomic implements [endpoint.Port].
 func (p *Port) Atomic(ctx context.Context, a endpoint.Atomic) (old uint64, status endpoint.Status, err error) {
 	var done atomic.Bool
-	result := &sendq.Result{Done: func(fate endpoint.Status) { status = fate; done.Store(true) }}
+	var waiter wait.Queue
+	result := &sendq.Result{Done: func(fate endpoint.Status) {
+		status = fate
+		done.Store(true)
+		waiter.WakeAll()
+	}}
 	f, err := p.startAtomic(ctx, &endpoint.Outgoing{To: a.To}, a, result)
 	if err != nil {
 		return 0, 0, err
 	}
-	err = p.await(ctx, &p.writeDeadline, &p.account.Writers, 0, func(bool) error {
+	err = p.await(ctx, &p.writes, 0, never, func(bool) (wait.Ticket, error) {
+		ticket := waiter.Ticket()
 		if !done.Load() {
-			return endpoint.ErrFull
+			return ticket, endpoint.ErrFull
 		}
-		return nil
+		return ticket, nil
 	})
 	if err != nil {
-		if f.Withdraw(endpoint.Canceled, result); status != endpoint.Delivered {
+		f.Withdraw(endpoint.Canceled, result)
+		if status != endpoint.Delivered {
 			return 0, 0, err
 		}
 	}

@@ -26,10 +26,12 @@ func (p *Port) beginClose() bool {
 	return p.locked(func() error {
 		p.account.Closed.Store(true)
 		p.lingerEnd = time.Now().Add(p.linger)
-		p.readDeadline.Set(time.Time{})
-		p.writeDeadline.Set(time.Time{})
+		p.reads.Set(time.Time{})
+		p.writes.Set(time.Time{})
 		p.inbox.Close()
-		p.wakeCalls()
+		p.reads.Interrupts.WakeAll()
+		p.writes.Interrupts.WakeAll()
+		p.account.Notified.WakeAll()
 		p.askAcks()
 		return nil
 	}) == nil
@@ -49,9 +51,9 @@ func (p *Port) lingerAndRelease(ctx context.Context) {
 }
 
 func (p *Port) awaitFates(ctx context.Context) {
-	q := &p.account.Writers
-	for version := q.Version(); p.account.Unacknowledged() > 0 && ctx.Err() == nil; version = q.Version() {
-		q.Wait(ctx, version, p.shard())
+	q := &p.account.Drained
+	for drained := q.Ticket(); p.account.Unacknowledged() > 0 && ctx.Err() == nil; drained = q.Ticket() {
+		p.writes.Wait(ctx, drained, p.writes.Interrupts.Ticket(), p.shard())
 	}
 }
 
@@ -72,7 +74,7 @@ func (p *Port) giveUpAll() {
 		p.loopback.CloseLoopback()
 	}
 	p.endRegions()
-	p.account.Writers.Close()
-	p.account.Notified.Close()
+	p.reads.Close()
+	p.writes.Close()
 	p.node.unbind(p, false)
 }

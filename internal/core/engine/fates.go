@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 // askAcks asks the peers for acknowledgements of all that the port has sent. It is called with the lock.
@@ -17,7 +18,16 @@ func (p *Port) askAcks() {
 
 // Flush implements [endpoint.Port].
 func (p *Port) Flush(ctx context.Context) ([]endpoint.Failure, error) {
-	return p.awaitFlush(ctx, p.startFlush())
+	p.mu.Lock()
+	p.askAcks()
+	flush := p.account.BeginFlush()
+	p.mu.Unlock()
+	err := p.awaitEpoch(ctx, flush.Epoch)
+	failures, open := p.account.EndFlush(flush)
+	if !open { // the failures are Close's to report
+		return nil, net.ErrClosed
+	}
+	return failures, err
 }
 
 // startFlush returns an epoch that comes after all that was sent so far.
@@ -28,35 +38,44 @@ func (p *Port) startFlush() (epoch uint32) {
 	return p.account.Epoch.Add(1)
 }
 
+// awaitFlush is for a proxy, whose owner decides which of its flushes hear of what.
 func (p *Port) awaitFlush(ctx context.Context, epoch uint32) ([]endpoint.Failure, error) {
-	err := p.checkFlushed(epoch)
-	if err != nil {
-		err = p.await(ctx, &p.writeDeadline, &p.account.Writers, 0, func(bool) error { return p.checkFlushed(epoch) })
-	}
+	err := p.awaitEpoch(ctx, epoch)
 	if wouldWait(err) {
 		return nil, err
 	}
 	failures, open := p.account.TakeFailures(false)
-	if !open { // the failures are Close's to report
+	if !open {
 		return nil, net.ErrClosed
 	}
 	return failures, err
 }
 
+// awaitEpoch waits for the fates of all datagrams from before it. If they have
+// theirs, a deadline that has passed is no error.
+func (p *Port) awaitEpoch(ctx context.Context, epoch uint32) error {
+	if _, err := p.checkFlushed(epoch); err == nil {
+		return nil
+	}
+	return p.await(ctx, &p.writes, 0, never, func(bool) (wait.Ticket, error) { return p.checkFlushed(epoch) })
+}
+
 // checkFlushed fails with ErrFull while a datagram from before the epoch awaits its fate.
-func (p *Port) checkFlushed(epoch uint32) error {
-	if f := p.unflushed.Load(); f != nil && !f.Flushed(epoch) {
-		return endpoint.ErrFull
+func (p *Port) checkFlushed(epoch uint32) (wait.Ticket, error) {
+	if f := p.unflushed.Load(); f != nil {
+		if ticket := f.Ticket(); !f.Flushed(epoch) {
+			return ticket, endpoint.ErrFull
+		}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, f := range p.flows {
-		if !f.Flushed(epoch) {
+		if ticket := f.Ticket(); !f.Flushed(epoch) {
 			p.unflushed.Store(f)
-			return endpoint.ErrFull
+			return ticket, endpoint.ErrFull
 		}
 	}
-	return nil
+	return wait.Ticket{}, nil
 }
 
 // Cancel implements [endpoint.Port].
@@ -72,9 +91,14 @@ func (p *Port) Cancel(to netip.AddrPort) error {
 
 // RecvNotification implements [endpoint.Port].
 func (p *Port) RecvNotification(ctx context.Context, flags endpoint.Flags) (n endpoint.Notification, err error) {
-	err = p.await(ctx, &p.readDeadline, &p.account.Notified, flags, func(bool) (err error) {
-		n, err = p.account.NextNotification()
-		return err
+	a := &p.account
+	err = p.await(ctx, &p.reads, flags, never, func(bool) (ticket wait.Ticket, err error) {
+		ticket = a.Notified.Ticket()
+		n, err = a.NextNotification()
+		return ticket, err
 	})
+	if err != nil && a.Notified.Busy() && a.HasNotification() { // it may have been woken for that
+		a.Notified.WakeOne()
+	}
 	return n, err
 }

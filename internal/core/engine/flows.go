@@ -85,7 +85,7 @@ func (p *Port) knownFlow(to netip.AddrPort) *path.Flow {
 		p.latest.Store(f)
 		p.mu.Unlock()
 	}
-	if p.writeDeadline.Passed() {
+	if p.writes.Passed() {
 		return nil
 	}
 	return f

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"context"
 	"net"
 	"net/netip"
 	"os"
@@ -11,11 +10,9 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/account"
-	"github.com/gords/gords/internal/core/deadline"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
-	"github.com/gords/gords/internal/core/shard"
 )
 
 const (
@@ -38,9 +35,9 @@ type Port struct {
 	// before the first call.
 	retry func()
 
-	readDeadline, writeDeadline deadline.Deadline
-	monitor                     atomic.Bool
-	remote                      atomic.Pointer[netip.AddrPort] // never nil
+	reads, writes calls
+	monitor       atomic.Bool
+	remote        atomic.Pointer[netip.AddrPort] // never nil
 	// latest is the flow that was last looked up, and unflushed the one that a
 	// flush last found busy.
 	latest, unflushed atomic.Pointer[path.Flow]
@@ -68,7 +65,7 @@ func newPort(n *Node, number uint16) *Port {
 	p.account.Limit.Store(defaultWriteBuffer)
 	p.pid.Store(int64(os.Getpid()))
 	p.remote.Store(new(netip.AddrPort))
-	p.readDeadline.Wake, p.writeDeadline.Wake = p.wakeCalls, p.wakeCalls
+	p.reads.Wake, p.writes.Wake = p.reads.Interrupts.WakeAll, p.writes.Interrupts.WakeAll
 	p.release = sync.OnceFunc(p.giveUpAll)
 	return p
 }
@@ -91,47 +88,6 @@ func (p *Port) locked(f func() error) error {
 		return net.ErrClosed
 	}
 	return f()
-}
-
-// shard returns the one whose links the port's calls are likeliest to wait for.
-func (p *Port) shard() *shard.Shard {
-	if t := p.inbox.Partner.Load(); t != nil {
-		return t.Shard()
-	}
-	return p.node.shards.First()
-}
-
-func wouldWait(err error) bool {
-	//nolint:errorlint // they come bare
-	return err == error(endpoint.ErrEmpty) || err == error(endpoint.ErrFull) || err == error(endpoint.ErrCongested)
-}
-
-// await is how every call waits: it repeats try while that would have to, each
-// time that q is woken. With DontWait it does the work that is due, and tries once more.
-func (p *Port) await(ctx context.Context, d *deadline.Deadline, q *shard.WaitQueue, flags endpoint.Flags, try func(again bool) error) error {
-	for again := false; ; again = true {
-		version := q.Version()
-		if err := d.Err(ctx, p.closed()); err != nil {
-			return err
-		}
-		switch err := try(again); {
-		case !wouldWait(err) || again && flags&endpoint.DontWait != 0:
-			return err
-		case flags&endpoint.DontWait != 0:
-			p.shard().Poll(q, version)
-		case p.retry != nil:
-			q.Notify(version, p.retry)
-			return err
-		default:
-			q.Wait(ctx, version, p.shard())
-		}
-	}
-}
-
-func (p *Port) wakeCalls() {
-	p.inbox.Readers.WakeAll()
-	p.account.Writers.WakeAll()
-	p.account.Notified.WakeAll()
 }
 
 // Connect implements [endpoint.Port].
@@ -161,8 +117,7 @@ func (p *Port) set(option endpoint.Option, value int64) error {
 	case endpoint.ReadBuffer:
 		p.inbox.SetLimit(int(value))
 	case endpoint.WriteBuffer:
-		p.account.Limit.Store(value)
-		p.account.Writers.WakeAll()
+		p.account.SetLimit(value)
 	case endpoint.Linger:
 		if value < 0 {
 			return endpoint.Errorf(syscall.EINVAL, "linger time is negative; give 0 not to linger")
@@ -187,10 +142,10 @@ func (p *Port) set(option endpoint.Option, value int64) error {
 
 // SetReadDeadline implements [endpoint.Port].
 func (p *Port) SetReadDeadline(t time.Time) error {
-	return p.locked(func() error { p.readDeadline.Set(t); return nil })
+	return p.locked(func() error { p.reads.Set(t); return nil })
 }
 
 // SetWriteDeadline implements [endpoint.Port].
 func (p *Port) SetWriteDeadline(t time.Time) error {
-	return p.locked(func() error { p.writeDeadline.Set(t); return nil })
+	return p.locked(func() error { p.writes.Set(t); return nil })
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 // Arrived is the plain datagrams from one source at the front of a port's queue.
@@ -14,7 +15,7 @@ type Arrived = inbox.Arrived
 
 // RecvPlain implements [endpoint.Port].
 func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
-	if p.readDeadline.Passed() {
+	if p.reads.Passed() {
 		return from, -1
 	}
 	p.node.shards.Receiving()
@@ -35,14 +36,18 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 		taken, posted = taken || posted && in.Unpost(&r), false
 		return taken
 	}
-	err = p.await(ctx, &p.readDeadline, &in.Readers, flags, func(bool) error {
+	err = p.await(ctx, &p.reads, flags, never, func(bool) (wait.Ticket, error) {
+		asReader, asPoster := in.Readers.Ticket(), in.Poster.Ticket()
 		if !unpost() {
 			taken, posted = in.Take(&into, flags&endpoint.Peek != 0, flags == 0, &r)
 		}
-		if !taken {
-			return endpoint.ErrEmpty
+		switch {
+		case taken:
+			return wait.Ticket{}, nil
+		case posted:
+			return asPoster, endpoint.ErrEmpty
 		}
-		return nil
+		return asReader, endpoint.ErrEmpty
 	})
 	if unpost() {
 		return r, nil

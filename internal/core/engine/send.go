@@ -14,6 +14,7 @@ import (
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
 )
 
@@ -98,10 +99,11 @@ func (p *Port) send(ctx context.Context, m *endpoint.Outgoing, result *sendq.Res
 // admit checks a datagram of the given size, and waits until its flow takes it through queue.
 func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int, queue func(*path.Flow, path.Mode) error) (f *path.Flow, err error) {
 	counters, blocks := &p.node.counters, m.Flags&endpoint.DontWait == 0
-	var expiry *time.Timer
-	err = p.await(ctx, &p.writeDeadline, &p.account.Writers, m.Flags, func(again bool) (err error) {
+	err = p.await(ctx, &p.writes, m.Flags, m.Expiry, func(again bool) (ticket wait.Ticket, err error) {
 		for err = path.ErrRetired; errors.Is(err, path.ErrRetired); {
-			if f, err = p.flowTo(m.To); err == nil {
+			f, err = p.flowTo(m.To)
+			if err == nil {
+				ticket = f.Ticket()
 				err = p.check(m, size)
 			}
 			if err == nil {
@@ -114,21 +116,15 @@ func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int, queue 
 			counters.Inc(stats.SendRejected)
 		case !m.Expiry.IsZero() && time.Until(m.Expiry) <= 0:
 			counters.Inc(stats.SendFailExpired)
-			return endpoint.ErrExpired
+			return ticket, endpoint.ErrExpired
 		case blocks || again:
 			counters.Inc(waitCounter(err, blocks))
 			if t := f.Task(); t != nil {
 				p.inbox.Partner.Store(t)
 			}
-			if blocks && expiry == nil && !m.Expiry.IsZero() {
-				expiry = time.AfterFunc(time.Until(m.Expiry), p.account.Writers.WakeAll)
-			}
 		}
-		return err
+		return ticket, err
 	})
-	if expiry != nil {
-		expiry.Stop()
-	}
 	return f, err
 }
 

@@ -111,7 +111,7 @@ func (in *Inbox) Deliver(d *Datagram) Outcome {
 		in.review()
 	}
 	in.forward()
-	in.Readers.WakeOne()
+	in.wakeReceiver()
 	return Queued
 }
 
@@ -139,6 +139,8 @@ func (in *Inbox) copyRun(a *arrival, d *Datagram) {
 
 // Open shows what g hid.
 func (in *Inbox) Open(g *Gate) {
-	in.change(func() { g.open = true })
-	in.Readers.WakeAll()
+	in.change(func() {
+		g.open = true
+		in.wakeReceiver()
+	})
 }

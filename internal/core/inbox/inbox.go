@@ -14,6 +14,7 @@ import (
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/shard"
 	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/buffer"
 	"github.com/gords/gords/mr"
@@ -36,8 +37,9 @@ type Waker interface{ Wake() }
 
 // Inbox is safe for concurrent use.
 type Inbox struct {
-	Readers shard.WaitQueue
-	Monitor presence.Monitor
+	// Readers wait for a datagram, but for the one whose buffer is posted: that is Poster.
+	Readers, Poster wait.Queue
+	Monitor         presence.Monitor
 	// Partner is the task of the path that the socket last dealt with, whose
 	// shard is the one for its calls to poll.
 	Partner   atomic.Pointer[shard.Task]
@@ -178,7 +180,7 @@ func (in *Inbox) Close() {
 	in.posted.Lease.Revoke() // or its datagram could go to the next owner of the port
 	in.Monitor.Close()
 	in.Readers.WakeAll()
-	in.Readers.Close()
+	in.Poster.WakeAll()
 }
 
 func (in *Inbox) publish() {

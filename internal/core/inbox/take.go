@@ -78,9 +78,17 @@ func (in *Inbox) afterTaking() {
 		in.reading = true
 		in.review()
 	}
-	if in.Readers.Busy() && in.arrivals.Len() > 0 {
-		in.Readers.WakeOne()
+	if (in.Readers.Busy() || in.posted.Buf != nil) && in.arrivals.Len() > 0 {
+		in.wakeReceiver()
 	}
+}
+
+// wakeReceiver disturbs the poster, whose buffer a link may be filling, only if nobody else waits.
+func (in *Inbox) wakeReceiver() {
+	if in.posted.Buf != nil && !in.Readers.Busy() {
+		in.Poster.WakeAll()
+	}
+	in.Readers.WakeOne()
 }
 
 // PassOn is for a receiver that gives up, and may have been woken for a datagram.
@@ -88,7 +96,7 @@ func (in *Inbox) PassOn() {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if in.arrivals.Len() > 0 {
-		in.Readers.WakeOne()
+		in.wakeReceiver()
 	}
 }
 
@@ -213,7 +221,7 @@ func (in *Inbox) completePosted(a *arrival, size int) {
 	p.receipt.N, p.filled = size, true
 	t := &in.tally
 	t.queued, t.delivered, t.added, t.freed, t.copied = t.queued+1, t.delivered+1, t.added+size, t.freed+size, t.copied+size
-	in.Readers.WakeAll()
+	in.Poster.WakeAll()
 }
 
 // Unpost takes the buffer back, and reports whether a datagram is in it.

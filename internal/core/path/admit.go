@@ -61,7 +61,7 @@ func (p *Path) resume(f *Flow) {
 		f.monitored = false
 		f.share.Account.NotifyCleared(f.To)
 	}
-	f.share.Account.Writers.WakeAll()
+	f.share.Waiters.WakeAll()
 }
 
 // release has whoever waits on f, or has credit for it, ask again.
@@ -90,6 +90,7 @@ func (p *Path) awaitRoom(f *Flow, mode Mode) error {
 	if a := p.absence; mode.Blocks && a.Down && (f.share.CrowdedOut() || a.GiveUpAt != 0 && p.env.Now() >= a.GiveUpAt) {
 		return endpoint.ErrUnreachable
 	}
+	f.share.AwaitRoom()
 	return endpoint.ErrFull
 }
 

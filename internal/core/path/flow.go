@@ -9,6 +9,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/shard"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
 )
 
@@ -107,6 +108,9 @@ func (f *Flow) lock() *Path {
 // Task returns that of the flow's path, if it goes to a peer.
 func (f *Flow) Task() *shard.Task { return f.path.Load().source.Task }
 
+// Ticket is for a call that may have to wait for room in the flow, or for its fates.
+func (f *Flow) Ticket() wait.Ticket { return f.share.Waiters.Ticket() }
+
 // Settled implements [sendq.Owner]. Lent memory comes back before anyone hears
 // of the fate, and the room last, since a flush takes that as the end.
 func (f *Flow) Settled(e *sendq.Entry, status endpoint.Status) {
@@ -126,7 +130,7 @@ func (f *Flow) Settled(e *sendq.Entry, status endpoint.Status) {
 		a.CountFailures(status, 1)
 		e.Result.Done(status)
 	case status != endpoint.Delivered:
-		a.Fail(f.To, status, e.Frames)
+		a.FailSent(e.Epoch, f.To, status, e.Frames)
 	}
 	if status == endpoint.Delivered && (p.link != nil || p.loop != nil) {
 		f.progressAt = p.env.Ticks.Load()
@@ -194,7 +198,7 @@ func (f *Flow) Tick() bool {
 	p := f.lock()
 	defer p.mu.Unlock()
 	now := p.env.Ticks.Load()
-	if f.stalled && !f.monitored && !f.share.Account.Writers.Busy() {
+	if f.stalled && !f.monitored && !f.share.Waiters.Busy() {
 		p.release(f)
 	}
 	switch idle := now - f.usedAt; {
@@ -202,7 +206,7 @@ func (f *Flow) Tick() bool {
 		f.skipTicks = TicksPerTimeout - 1
 	case f.share.Queued() > 0:
 		f.share.SetStuck(p.link == nil && p.loop == nil || now-f.progressAt >= stuckTicks)
-	case idle > idleTicks && !f.stalled && !f.share.Account.Writers.Busy():
+	case idle > idleTicks && !f.stalled && !f.share.Waiters.Busy():
 		p.retire(f)
 	case idle > 1:
 		f.queue.Shrink()
@@ -221,6 +225,7 @@ func (p *Path) retire(f *Flow) {
 	if !f.retired {
 		f.retired, f.monitored = true, false
 		p.release(f)
+		f.share.Close()
 		p.queue.Remove(&f.queue)
 		f.queue.Shrink()
 		p.publish()

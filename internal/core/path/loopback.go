@@ -78,7 +78,7 @@ func (p *Path) passThrough(f *Flow, payload []byte) bool {
 	f.usedAt, p.admitted, p.admittedPayload = p.env.Ticks.Load(), p.admitted+1, p.admittedPayload+len(payload)
 	h, d := wire.Header{SrcPort: f.queue.From, DstPort: f.queue.To}, inbox.Datagram{Data: payload, Size: len(payload), Force: true}
 	if p.deliver(&h, &d, nil) != inbox.Queued {
-		f.share.Account.Fail(f.To, endpoint.Refused, 1)
+		f.share.Account.FailSent(f.share.Account.Epoch.Load(), f.To, endpoint.Refused, 1)
 	}
 	return true
 }

@@ -279,7 +279,7 @@ func (p *Path) SetAbsence(a Absence) {
 		if a.Down && f.share.Excessive() {
 			p.withdraw(queued, endpoint.Unreachable, everything)
 		}
-		f.share.Account.Writers.WakeAll()
+		f.share.Waiters.WakeAll()
 	}
 }
 

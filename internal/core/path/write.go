@@ -86,7 +86,7 @@ func (p *Path) beginWrite() *link {
 	} else if p.absence.GiveUpAt > p.gaveUpAt {
 		p.gaveUpAt = now
 		for _, f := range p.queue.Flows() {
-			flowOf(f).share.Account.Writers.WakeAll()
+			flowOf(f).share.Waiters.WakeAll()
 		}
 	}
 	p.watchInvalidations(now)

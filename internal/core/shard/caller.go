@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/pace"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 // What the program's own calls do for a shard. They hold no lock.
@@ -122,13 +123,12 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 	s.endSpin()
 }
 
-// Poll does the work that is due, until q is past the given version, for a call
-// that must not wait.
-func (s *Shard) Poll(q *WaitQueue, version uint32) {
+// Poll does the work that is due, until the ticket is stale, for a call that must not wait.
+func (s *Shard) Poll(event wait.Ticket) {
 	const maxSteps = 16
 	s.Flush()
 	// Two idle steps, because one may have been a wrong guess beside a spinner.
-	for i, idle := 0, int32(0); i < maxSteps && idle < min(2, s.links.Load()) && q.Version() == version; i++ {
+	for i, idle := 0, int32(0); i < maxSteps && idle < min(2, s.links.Load()) && !event.Stale(); i++ {
 		if !s.step() {
 			idle++
 		}

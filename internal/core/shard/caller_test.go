@@ -12,13 +12,14 @@ import (
 
 	"github.com/gords/gords/internal/core/poll"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/test/testnet"
 )
 
 // busyWorker has something for every queue at every read.
 type busyWorker struct {
 	Job
-	queues *[2]WaitQueue
+	queues *[2]wait.Queue
 }
 
 func (w busyWorker) Read([]byte, bool) int {
@@ -42,15 +43,16 @@ func playTurns(t *testing.T, waits int) (order []int) {
 	}
 	defer unix.Close(ready)
 
-	var queues [2]WaitQueue
+	var queues [2]wait.Queue
 	var calls sync.WaitGroup
 	var turn atomic.Int32
 	order = make([]int, len(queues)*waits)
 	for i := range queues {
 		calls.Go(func() {
-			defer queues[i].Close()
+			var callers Callers
+			defer callers.Close()
 			for range waits {
-				queues[i].Wait(t.Context(), queues[i].Version(), g.First())
+				callers.Wait(t.Context(), queues[i].Ticket(), callers.Interrupts.Ticket(), g.First())
 				order[turn.Add(1)-1] = i
 			}
 		})

@@ -4,6 +4,8 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
+
+	"github.com/gords/gords/internal/core/wait"
 )
 
 // Who writes to the links.
@@ -31,7 +33,7 @@ func (s *Shard) startFlusher() {
 	if s.dirty.Len() > 0 && !s.flusherAwake && !s.isServed() {
 		s.flusherAwake = true
 		flushersWaking.Add(1)
-		kick(s.flusherKick)
+		wait.Kick(s.flusherKick)
 	}
 }
 

@@ -21,6 +21,7 @@ import (
 	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 const (
@@ -216,7 +217,7 @@ func (s *Shard) startWatcher() {
 	s.arm(true)
 	if s.watcher == nil {
 		s.watcher = &s.reader
-		kick(s.readerKick)
+		wait.Kick(s.readerKick)
 	} else if s.asleep.Load() && s.hasReady() {
 		s.poller.Interrupt()
 	}

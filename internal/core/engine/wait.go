@@ -1,0 +1,64 @@
+package engine
+
+import (
+	"context"
+	"time"
+
+	"github.com/gords/gords/internal/core/deadline"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/shard"
+	"github.com/gords/gords/internal/core/wait"
+)
+
+// calls is the calls of a port that one deadline governs.
+type calls struct {
+	deadline.Deadline
+	shard.Callers
+}
+
+// shard returns the one whose links the port's calls are likeliest to wait for.
+func (p *Port) shard() *shard.Shard {
+	if t := p.inbox.Partner.Load(); t != nil {
+		return t.Shard()
+	}
+	return p.node.shards.First()
+}
+
+func wouldWait(err error) bool {
+	return err == endpoint.ErrEmpty || err == endpoint.ErrFull || err == endpoint.ErrCongested //nolint:errorlint // they come bare
+}
+
+// attempt is one try of a call. If it would have to wait, it returns a ticket for
+// what it lacks, which it took before it looked.
+type attempt func(again bool) (wait.Ticket, error)
+
+// await is how every call waits: it repeats try while that would have to, each time
+// that its ticket is stale, and at the expiry unless that is zero. With DontWait it
+// does the work that is due, and tries once more.
+func (p *Port) await(ctx context.Context, c *calls, flags endpoint.Flags, expiry time.Time, try attempt) error {
+	for again := false; ; again = true {
+		interrupt := c.Interrupts.Ticket()
+		if err := c.Err(ctx, p.closed()); err != nil {
+			return err
+		}
+		event, err := try(again)
+		switch {
+		case !wouldWait(err) || again && flags&endpoint.DontWait != 0:
+			return err
+		case flags&endpoint.DontWait != 0:
+			p.shard().Poll(event)
+		case p.retry != nil:
+			event.Notify(p.retry)
+			return err
+		case expiry.IsZero():
+			c.Wait(ctx, event, interrupt, p.shard())
+		default:
+			untilExpiry, cancel := context.WithDeadline(ctx, expiry)
+			c.Wait(untilExpiry, event, interrupt, p.shard())
+			cancel()
+		}
+	}
+}
+
+// never is the expiry of a call that has none.
+var never time.Time
