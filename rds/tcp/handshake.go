@@ -65,21 +65,7 @@ func (l *link) beginsWithTLS(ctx context.Context) (bool, error) {
 // secureListener is the listener of a node that has TLS on.
 type secureListener struct{ *listener }
 
-func (l secureListener) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
-	if transport.Listed(l.config.Plaintext, peer) {
-		return l.listener.Dial(ctx, peer, tos)
-	}
-	return l.DialTLS(ctx, peer)
-}
-
-// DialPath binds no port under TLS, which no kernel speaks.
-func (l secureListener) DialPath(ctx context.Context, peer netip.Addr, path uint8) (transport.Link, error) {
-	if transport.Listed(l.config.Plaintext, peer) {
-		return l.listener.DialPath(ctx, peer, path)
-	}
-	return l.DialTLS(ctx, peer)
-}
-
+// DialTLS implements [transport.Securer].
 func (l secureListener) DialTLS(ctx context.Context, peer netip.Addr) (transport.Link, error) {
 	plain, err := l.connect(ctx, peer, 0)
 	if err != nil {

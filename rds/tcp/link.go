@@ -124,12 +124,11 @@ func (l *link) Close() error {
 }
 
 func (l *link) State() transport.LinkState {
-	return transport.LinkState{LocalPort: l.local.Port(), RemotePort: l.remote.Port(), Unconfirmed: l.unconfirmed(), ReducedMSS: l.reducedMSS}
-}
-
-func (l *link) unconfirmed() int {
-	bytes, _ := unix.IoctlGetInt(l.fd, unix.SIOCOUTQ)
-	return bytes
+	state := transport.LinkState{LocalPort: l.local.Port(), RemotePort: l.remote.Port(), ReducedMSS: l.reducedMSS}
+	if bytes, err := unix.IoctlGetInt(l.fd, unix.SIOCOUTQ); err == nil {
+		state.Unconfirmed, state.Measured = bytes, true
+	}
+	return state
 }
 
 // vectors is the reusable argument of one direction's system calls.

@@ -31,7 +31,7 @@ var errBlackHole = fmt.Errorf("small packets reach the peer and large ones do no
 func (l *link) losesLargeSegments() bool {
 	info, err := unix.GetsockoptTCPInfo(l.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 	return err == nil && info.Retransmits >= 2 && info.Snd_mss > reducedMSS &&
-		info.Bytes_acked <= uint64(info.Snd_mss) && l.unconfirmed() > reducedMSS
+		info.Bytes_acked <= uint64(info.Snd_mss) && l.State().Unconfirmed > reducedMSS
 }
 
 // blackHoles holds when each peer was marked.

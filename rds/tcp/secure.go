@@ -20,7 +20,13 @@ const (
 	maxUnsent = 4 * chunkSize
 	// maxHandshake is what a stranger can make us read and keep.
 	maxHandshake = 64 << 10
+	// keyLife is how many bytes a key may protect: 2^24 full records, where RFC 8446
+	// allows AES-GCM 2^24.5. Package tls never asks for a new key, so the link ends
+	// there, and the engine carries on over a new one.
+	keyLife = 1 << 38
 )
+
+var errKeyWornOut = errors.New("its TLS key has protected 256 GiB, and a new link brings a new one")
 
 // chunk has room for the framing of its records too.
 type chunk [chunkSize + 512]byte
@@ -109,11 +115,11 @@ var errWouldBlock net.Error = wouldBlock{}
 // go to a buffer, and never fail for lack of room in the socket.
 type records struct {
 	link *link
-	// handshake is set while calls may block. Meanwhile received counts the
-	// peer's bytes, and opening keeps the first of them.
+	// handshake is set while calls may block. Meanwhile opening keeps the first of
+	// the peer's bytes.
 	handshake context.Context
-	received  int
 	opening   []byte
+	received  int64
 	// drained means that this round of reading has emptied the socket.
 	drained bool
 
@@ -121,6 +127,7 @@ type records struct {
 	mu     sync.Mutex
 	buffer *chunk
 	unsent [1][]byte
+	queued int64 // ever
 }
 
 func (r *records) Read(buf []byte) (int, error) {
@@ -130,8 +137,13 @@ func (r *records) Read(buf []byte) (int, error) {
 	if r.drained {
 		return 0, errWouldBlock
 	}
+	if r.received > keyLife {
+		return 0, errKeyWornOut
+	}
 	n, err := r.link.Read([][]byte{buf})
-	if r.drained = n < len(buf); n == 0 && err == nil {
+	r.received += int64(n)
+	r.drained = n < len(buf)
+	if n == 0 && err == nil {
 		return 0, errWouldBlock
 	}
 	return n, err
@@ -147,7 +159,7 @@ func (r *records) readHandshake(buf []byte) (int, error) {
 			err = r.link.Wait(r.handshake, false)
 		}
 		if n > 0 || err != nil {
-			r.received += n
+			r.received += int64(n)
 			r.opening = append(r.opening, buf[:min(n, wire.HeaderLen-len(r.opening))]...)
 			return n, err
 		}
@@ -160,7 +172,8 @@ func (r *records) Write(record []byte) (int, error) {
 	}
 	for r.handshake != nil {
 		// Any other error is left for the next read, which may find a reason first.
-		if !errors.Is(r.flush(), transport.ErrFull) {
+		err := r.flush()
+		if !errors.Is(err, transport.ErrFull) {
 			break
 		}
 		if err := r.link.Wait(r.handshake, true); err != nil {
@@ -176,6 +189,10 @@ func (r *records) queue(record []byte) error {
 	if len(r.unsent[0]) > maxUnsent {
 		return errors.New("the peer asks for TLS messages and does not read them")
 	}
+	if r.queued > keyLife {
+		return errKeyWornOut
+	}
+	r.queued += int64(len(record))
 	if r.buffer == nil {
 		r.buffer = chunks.Get().(*chunk)
 		r.unsent[0] = r.buffer[:0]
@@ -192,7 +209,8 @@ func (r *records) flush() error {
 		return nil
 	}
 	n, err := r.link.Write(r.unsent[:])
-	if r.unsent[0] = r.unsent[0][n:]; err == nil {
+	r.unsent[0] = r.unsent[0][n:]
+	if err == nil {
 		chunks.Put(r.buffer)
 		r.buffer, r.unsent[0] = nil, nil
 	}

@@ -10,7 +10,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"net/netip"
 	"sync"
@@ -20,7 +19,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/core/transport"
-	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
 )
 
@@ -127,17 +125,20 @@ func (l *listener) Dial(ctx context.Context, peer netip.Addr, _ uint8) (transpor
 
 // DialPath implements [transport.PathDialer]. If it finds no such port free, any has to do.
 func (l *listener) DialPath(ctx context.Context, peer netip.Addr, path uint8) (transport.Link, error) {
-	const tries, first, last = 16, 32768, 60999 // Linux's usual range
-	for range tries {
-		port := first + rand.N[uint16]((last-first)/wire.MaxPaths)*wire.MaxPaths + uint16(path)
-		if link, err := l.dialFrom(ctx, peer, port); !errors.Is(err, unix.EADDRINUSE) {
+	for _, port := range sourcePorts(path) {
+		link, err := l.dialFrom(ctx, peer, port)
+		if !errors.Is(err, unix.EADDRINUSE) {
 			return link, err
 		}
 	}
 	return l.dialFrom(ctx, peer, 0)
 }
 
+// dialFrom uses TLS unless the peer may do without. No kernel speaks that, so the port is then of no use.
 func (l *listener) dialFrom(ctx context.Context, peer netip.Addr, port uint16) (transport.Link, error) {
+	if l.config.CurrentTLS != nil && !transport.Listed(l.config.Plaintext, peer) {
+		return secureListener{l}.DialTLS(ctx, peer)
+	}
 	link, err := l.connect(ctx, peer, port)
 	if err != nil {
 		return nil, err
@@ -162,8 +163,11 @@ func (l *listener) connect(ctx context.Context, peer netip.Addr, port uint16) (*
 			// Streams to different peers may then share a source port, which binding
 			// the source address would otherwise prevent.
 			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
-			if mss != 0 {
-				_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, mss)
+			if mss == 0 {
+				return
+			}
+			if err := unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, mss); err != nil {
+				mss = 0 // so that the link does not claim small segments
 			}
 		})
 	}}

@@ -188,7 +188,7 @@ func (e *end) Close() error {
 func (e *end) State() transport.LinkState {
 	e.network.mu.Lock()
 	defer e.network.mu.Unlock()
-	return transport.LinkState{Unconfirmed: e.inFlight()}
+	return transport.LinkState{Unconfirmed: e.inFlight(), Measured: true}
 }
 
 // sever cuts the link, and says which ends hear of it.

@@ -101,7 +101,7 @@ func (l *link) awaitConfirmation() {
 	switch {
 	case !l.needsConfirmation():
 	case l.pingAge >= pongPatience && !l.dialect.Acks:
-		if !l.writing && !l.full && l.io.State().Unconfirmed == 0 {
+		if s := l.io.State(); !l.writing && !l.full && s.Measured && s.Unconfirmed == 0 {
 			l.receiveAck(l.queue.Handed())
 		}
 		l.task.Delay()
@@ -123,7 +123,8 @@ func (l *link) tickKernel() bool {
 		if l.pingAge++; l.pingAge >= pongPatience {
 			l.task.Delay()
 		}
-		if taken := l.written - uint64(l.io.State().Unconfirmed); taken != l.taken {
+		s := l.io.State()
+		if taken := l.written - uint64(s.Unconfirmed); s.Measured && taken != l.taken {
 			l.taken, l.silent = taken, 0
 		}
 	}

@@ -198,8 +198,10 @@ var ErrRemoteAccess = errors.New("remote access error")
 // LinkState describes a link. Fields of the other transport are zero.
 type LinkState struct {
 	LocalPort, RemotePort uint16
-	// Unconfirmed is how many written bytes TCP has yet to see acknowledged.
+	// Unconfirmed is how many written bytes TCP has yet to see acknowledged. It means
+	// nothing unless Measured is set: some sandboxes cannot tell.
 	Unconfirmed int
+	Measured    bool
 	TLS         bool
 	// ReducedMSS is set if larger TCP segments did not reach the peer.
 	ReducedMSS int
