@@ -64,8 +64,17 @@ func TestLinuxGivesTheRecordedResults(t *testing.T) {
 		testnet.Skip(t, "it needs the kernel suite: go run ./test/kernel run")
 	}
 	addresses := []netip.Addr{netip.MustParseAddr(local[0]), netip.MustParseAddr(local[1]), netip.MustParseAddr("192.0.2.77")}
+	// Linux 7 has another errno for a bad buffer of RDS_INFO_*.
+	const recorded, later = "bad buffer: EAGAIN\n", "bad buffer: EFAULT\n"
 	for name, lines := range cases() {
-		t.Run(name, func(t *testing.T) { expectTranscript(prepare(t, conformance(t, name, addresses)...).start(), lines) })
+		t.Run(name, func(t *testing.T) {
+			p := prepare(t, conformance(t, name, addresses)...).start()
+			got, want := p.rest(), strings.Join(lines, "\n")+"\n"
+			if got != want && got != strings.Replace(want, recorded, later, 1) {
+				t.Errorf("the case printed:\n%s\nwant:\n%s", got, want)
+			}
+			p.expectEnd(success)
+		})
 	}
 }
 

@@ -49,7 +49,7 @@ func TestEachObstacleIsNamedWithItsRemedy(t *testing.T) {
 		"64 KiB locked":       {func(h *host) { h.LockedMemory = 64 << 10 }, false, "ulimit -l"},
 		"8 MiB locked":        {func(h *host) { h.LockedMemory = 8 << 20 }, true, "limited to 8192 KiB"},
 		"privileged":          {func(h *host) { h.LockedMemory, h.mayLockAll = 0, true }, true, "CAP_IPC_LOCK"},
-		"rds_rdma":            {func(h *host) { h.kernelRDMA = true }, false, "rmmod rds_rdma"},
+		"rds_rdma":            {func(h *host) { h.kernelRDMA = true }, false, "blacklist rds_rdma"},
 		"rds_rdma, our port":  {func(h *host) { h.kernelRDMA, h.port = true, 7000 }, true, "not in the way"},
 		"rds_tcp":             {func(h *host) { h.kernelTCP = true }, true, "rmmod rds_tcp"},
 		"a stranger listens":  {func(h *host) { h.nodes = nil }, true, "listens on TCP [192.0.2.1:16385]"},
