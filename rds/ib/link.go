@@ -18,6 +18,7 @@ import (
 	"sync"
 
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
 )
@@ -63,12 +64,12 @@ func (l *link) start(version ext.Version, credits int) {
 	l.send.credits.start(credits, l.size.recvs)
 	l.recv.frames.packs = l.send.credits.enabled
 	route := l.endpoint.Route()
-	l.state = transport.LinkState{
+	l.state = transport.LinkState{Version: uint16(version), LinkState: snapshot.LinkState{
 		LocalPort: route.Local.Port(), RemotePort: route.Remote.Port(),
 		Device: l.domain.attributes.Name, LocalGID: route.LocalGID, RemoteGID: route.RemoteGID,
 		LocalQP: l.qp.Number(), RemoteQP: route.RemoteQP, ServiceLevel: route.ServiceLevel,
-		SendSlots: l.size.sends, RecvSlots: l.size.recvs, SendSGEs: 1, Version: uint16(version),
-	}
+		SendSlots: l.size.sends, RecvSlots: l.size.recvs, SendSGEs: 1,
+	}}
 }
 
 func (l *link) Peer() netip.Addr           { return l.peer }

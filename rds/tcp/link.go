@@ -124,7 +124,8 @@ func (l *link) Close() error {
 }
 
 func (l *link) State() transport.LinkState {
-	state := transport.LinkState{LocalPort: l.local.Port(), RemotePort: l.remote.Port(), ReducedMSS: l.reducedMSS}
+	var state transport.LinkState
+	state.LocalPort, state.RemotePort, state.ReducedMSS = l.local.Port(), l.remote.Port(), l.reducedMSS
 	if bytes, err := unix.IoctlGetInt(l.fd, unix.SIOCOUTQ); err == nil {
 		state.Unconfirmed, state.Measured = bytes, true
 	}

@@ -18,6 +18,8 @@ import (
 const (
 	module = "github.com/gords/gords/"
 	record = "api.txt"
+	// published is an internal package whose types are those of rds.
+	published = module + "internal/core/snapshot"
 )
 
 var add = flag.Bool("add", false, "add new parts of the API to "+record)
@@ -90,6 +92,9 @@ func describe(object types.Object) []string {
 	case *types.Var:
 		return []string{name + " var " + spell(object.Type())}
 	case *types.TypeName:
+		if named, ok := types.Unalias(object.Type()).(*types.Named); ok && named.Obj().Pkg().Path() == published {
+			return describeType(name, named)
+		}
 		if object.IsAlias() {
 			return []string{name + " = " + spell(types.Unalias(object.Type()))}
 		}
@@ -128,7 +133,12 @@ func spell(typ types.Type) string {
 	if f, ok := typ.(*types.Signature); ok {
 		typ = types.NewSignatureType(nil, nil, nil, unnamed(f.Params()), unnamed(f.Results()), f.Variadic())
 	}
-	return types.TypeString(typ, (*types.Package).Name)
+	return types.TypeString(typ, func(pkg *types.Package) string {
+		if pkg.Path() == published {
+			return "rds"
+		}
+		return pkg.Name()
+	})
 }
 
 func unnamed(list *types.Tuple) *types.Tuple {

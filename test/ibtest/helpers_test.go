@@ -17,6 +17,7 @@ import (
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/rds/ib"
 	"github.com/gords/gords/rds/tcp"
@@ -124,13 +125,13 @@ func (n *node) bind() *engine.Port {
 
 func (n *node) counter(name string) uint64 { return n.State(false).Counters[name] }
 
-func (n *node) connection(peer *node) engine.ConnectionState {
+func (n *node) connection(peer *node) snapshot.ConnectionState {
 	for _, c := range n.State(false).Connections {
 		if c.Peer == peer.config.Addr {
 			return c
 		}
 	}
-	return engine.ConnectionState{}
+	return snapshot.ConnectionState{}
 }
 
 func (n *node) awaitLink(peer *node, kind string) {

@@ -31,7 +31,7 @@ var layers = [][]string{
 	{"internal/core/wire", "internal/core/sequence"},
 	{"internal/verbs/", "internal/control", "internal/afrds", "internal/hostaddr", "internal/logqueue"},
 	{"mr", "cong", "ext"},
-	{"internal/syserr", "internal/core/wait"},
+	{"internal/syserr", "internal/core/wait", "internal/core/snapshot"},
 }
 
 // unshipped folders may import anything, and no shipped package imports them.

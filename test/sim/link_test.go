@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
 )
 
@@ -188,7 +189,7 @@ func (e *end) Close() error {
 func (e *end) State() transport.LinkState {
 	e.network.mu.Lock()
 	defer e.network.mu.Unlock()
-	return transport.LinkState{Unconfirmed: e.inFlight(), Measured: true}
+	return transport.LinkState{LinkState: snapshot.LinkState{Unconfirmed: e.inFlight()}, Measured: true}
 }
 
 // sever cuts the link, and says which ends hear of it.

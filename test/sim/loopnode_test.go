@@ -16,6 +16,7 @@ import (
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/shard"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/memory/lease"
@@ -179,29 +180,20 @@ func (*loopNode) Failed(netip.Addr, error) {}
 func (*loopNode) Count(string, uint64) {}
 
 func (n *loopNode) State(datagrams bool) (s engine.State) {
-	add := func(d engine.DatagramState) bool {
-		s.Datagrams = append(s.Datagrams, d)
-		return true
-	}
-	listSent := func(_ uint8, from uint16, to netip.AddrPort, seq uint64, size int) bool {
-		return datagrams && add(engine.DatagramState{Queue: "send", Port: from, Remote: to, Seq: seq, Size: size})
+	list := func(d snapshot.DatagramState) bool {
+		if datagrams {
+			s.Datagrams = append(s.Datagrams, d)
+		}
+		return datagrams
 	}
 	for _, p := range n.ports {
-		in := p.inbox.State(func(from *inbox.Source, port uint16, _ uint64, size int) bool {
-			return datagrams && add(engine.DatagramState{Queue: "receive", Port: p.number, Remote: netip.AddrPortFrom(from.Addr, port), Size: size})
-		})
-		p.loopback.Snapshot(listSent)
-		s.Sockets = append(s.Sockets, engine.SocketState{
-			Port: p.number, ReadBuffer: in.Limit, WriteBuffer: int(p.account.Limit.Load()), Unread: in.Unread,
-			Unacknowledged: p.account.Unacknowledged(), Congested: in.Congested, WaitingSenders: in.WaitingSenders,
-		})
+		socket := p.inbox.State(list)
+		socket.WriteBuffer, socket.Unacknowledged = int(p.account.Limit.Load()), p.account.Unacknowledged()
+		p.loopback.Snapshot(list)
+		s.Sockets = append(s.Sockets, socket)
 	}
 	for _, p := range n.peers {
-		c := engine.ConnectionState{Snapshot: p.Snapshot(listSent), Peer: p.presence.Addr, State: "down"}
-		if c.Up {
-			c.State = "up"
-		}
-		s.Connections = append(s.Connections, c)
+		s.Connections = append(s.Connections, p.Snapshot(list))
 	}
 	if n.closing { // nobody looks before
 		s.Counters = n.counters.Snapshot()

@@ -11,7 +11,7 @@ import (
 	"unsafe"
 
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/test/enginetest"
 	"github.com/gords/gords/test/testnet"
@@ -155,7 +155,7 @@ func TestPathsSpreadPairsAndABrokenOneDelaysOnlyItsOwn(t *testing.T) {
 				streams = append(streams, stream{a.host.bind(0), b.host.bind(0), 200, []int{10, 30_000}})
 			}
 			startStreams(t, streams...)()
-			used := slices.DeleteFunc(a.host.State(false).Connections, func(c engine.ConnectionState) bool { return c.Written < mebibyte })
+			used := slices.DeleteFunc(a.host.State(false).Connections, func(c snapshot.ConnectionState) bool { return c.Link.Written < mebibyte })
 			if len(used) != paths {
 				t.Fatalf("%d paths carried a stream: %+v", len(used), used)
 			}
@@ -166,7 +166,7 @@ func TestPathsSpreadPairsAndABrokenOneDelaysOnlyItsOwn(t *testing.T) {
 			}
 			from.awaitStrike()
 			testnet.WaitFor(t, "the other paths to deliver", func() bool {
-				return len(slices.DeleteFunc(b.host.State(false).Sockets, func(s engine.SocketState) bool { return s.Unread == 0 })) == paths-1
+				return len(slices.DeleteFunc(b.host.State(false).Sockets, func(s snapshot.SocketState) bool { return s.Unread == 0 })) == paths-1
 			})
 			p.cutAll()
 			for _, s := range streams {

@@ -12,7 +12,7 @@ import (
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/test/enginetest"
 	"github.com/gords/gords/test/testnet"
@@ -39,7 +39,7 @@ func wantAgreement(t *testing.T, a, b *socket, names ...string) {
 	case slices.Contains(names, "current"):
 		want = "gords 3.1 [reliable rdma]"
 	}
-	for _, c := range []engine.ConnectionState{a.host.connection(b.host.addr), b.host.connection(a.host.addr)} {
+	for _, c := range []snapshot.ConnectionState{a.host.connection(b.host.addr), b.host.connection(a.host.addr)} {
 		if got := fmt.Sprint(c.Stack, " ", c.Version, " ", c.Features); got != want {
 			t.Errorf("%v agreed on %q, want %q", names, got, want)
 		}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/rds/tcp"
@@ -92,13 +93,13 @@ func (h *host) wantCounter(name string, want uint64) {
 	}
 }
 
-func (h *host) connection(peer netip.Addr) engine.ConnectionState {
+func (h *host) connection(peer netip.Addr) snapshot.ConnectionState {
 	for _, c := range h.State(false).Connections {
 		if c.Peer == peer {
 			return c
 		}
 	}
-	return engine.ConnectionState{}
+	return snapshot.ConnectionState{}
 }
 
 type socket struct {

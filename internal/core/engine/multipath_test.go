@@ -11,7 +11,7 @@ import (
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/test/enginetest"
 	"github.com/gords/gords/test/testnet"
@@ -62,7 +62,7 @@ func (k *script) probe(byPort bool) ext.Headers {
 	}
 }
 
-func (k *script) awaitPaths(count int) (paths []engine.ConnectionState) {
+func (k *script) awaitPaths(count int) (paths []snapshot.ConnectionState) {
 	k.t.Helper()
 	testnet.WaitFor(k.t, "the paths to be up", func() bool {
 		paths = nil

@@ -154,9 +154,9 @@ func TestASilentPathIsReplaced(t *testing.T) {
 func TestHeartbeatsKeepAnIdleLinkUp(t *testing.T) {
 	t.Parallel()
 	_, a, b := relayedPair(t, enginetest.Config{PeerTimeout: 2 * time.Second})
-	written := a.host.connection(b.host.addr).Written
+	written := a.host.connection(b.host.addr).Link.Written
 	testnet.WaitFor(t, "more heartbeats than fit in a timeout", func() bool {
-		return a.host.counter("conn_reset") > 0 || a.host.connection(b.host.addr).Written >= written+5*wire.HeaderLen
+		return a.host.counter("conn_reset") > 0 || a.host.connection(b.host.addr).Link.Written >= written+5*wire.HeaderLen
 	})
 	a.host.wantCounter("conn_reset", 0)
 }
@@ -191,7 +191,7 @@ func TestARestartFailsOnlyWhatWasInFlight(t *testing.T) {
 func awaitHalfFrame(t *testing.T, s, peer *socket) {
 	t.Helper()
 	testnet.WaitFor(t, "part of the frame", func() bool {
-		remain := s.host.connection(peer.host.addr).DataRemain
+		remain := s.host.connection(peer.host.addr).Link.DataRemain
 		return remain > 0 && remain <= mebibyte-partOfFrame.after+4*wire.HeaderLen
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/gords/gords/internal/core/presence"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/shard"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
@@ -193,28 +194,21 @@ func (in *Inbox) publish() {
 	in.counters.Add(stats.CopyToUser, t.copied)
 }
 
-// State is a snapshot.
-type State struct {
-	Limit, Unread  int
-	Congested      bool
-	CongestedFor   time.Duration
-	WaitingSenders int
-}
-
-// State also brings the node's counters up to date. Unless list is nil, it is
-// called for one queued datagram after another while it reports true.
-func (in *Inbox) State(list func(from *Source, port uint16, seq uint64, size int) bool) State {
+// State fills in the receiving half of a socket's state, and brings the node's
+// counters up to date. The lister may be nil.
+func (in *Inbox) State(list snapshot.Lister) snapshot.SocketState {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.collect()
 	in.publish()
-	s := State{Limit: in.limit, Unread: in.unread, Congested: in.Congested(), WaitingSenders: in.requests.Len()}
+	s := snapshot.SocketState{Port: in.port, ReadBuffer: in.limit, Unread: in.unread, Congested: in.Congested(), WaitingSenders: in.requests.Len()}
 	if s.Congested {
 		s.CongestedFor = time.Since(in.congestedAt)
 	}
 	for i := 0; list != nil && i < in.arrivals.Len(); i++ {
 		for a, more := *in.arrivals.At(i), true; more; more = a.advance() {
-			if !list(a.from, a.port, a.seq, a.Len()) {
+			from := netip.AddrPortFrom(a.from.Addr, a.port)
+			if !list(snapshot.DatagramState{Queue: "receive", Port: in.port, Remote: from, TOS: a.from.TOS, Seq: a.seq, Size: a.Len()}) {
 				return s
 			}
 		}

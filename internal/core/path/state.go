@@ -1,12 +1,12 @@
 package path
 
 import (
-	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/dialect"
-	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/wire"
 )
 
@@ -47,36 +47,20 @@ func (p *Path) Status() Status {
 	return s
 }
 
-// Snapshot describes a path to operators.
-type Snapshot struct {
-	NextSend, NextRecv     uint64
-	Unacknowledged         int
-	OldestAge              time.Duration
-	RoundTrip              time.Duration
-	CongestedPorts         []uint16
-	AwaitingGrants         int
-	ConnectedAt, DroppedAt time.Time
-	PeerHasNoDevice        bool
-
-	// The rest is of the link, if that is Up.
-	Up, Sending              bool
-	Link                     transport.LinkState
-	HeaderRemain, DataRemain int
-	Written                  uint64
-}
-
-// Lister is called for queued datagrams while it reports true. The number is 0 for one that has not left.
-type Lister func(tos uint8, from uint16, to netip.AddrPort, seq uint64, size int) bool
-
-// Snapshot also brings the node's counters up to date. The lister may be nil.
-func (p *Path) Snapshot(list Lister) Snapshot {
+// Snapshot fills in what the path knows of its connection, and brings the node's
+// counters up to date. The lister may be nil.
+func (p *Path) Snapshot(list snapshot.Lister) snapshot.ConnectionState {
 	p.lock()
 	defer p.mu.Unlock()
 	p.publish()
 	q := &p.queue
-	s := Snapshot{
+	s := snapshot.ConnectionState{
+		Peer: p.source.Addr, TOS: p.TOS, Path: p.Index, State: "down",
 		NextSend: q.NextSeq(), NextRecv: p.rx.Last() + 1, RoundTrip: p.roundTrip, CongestedPorts: slices.Collect(q.Congestion.Ports()),
-		AwaitingGrants: q.AwaitingGrants(), ConnectedAt: p.connectedAt, DroppedAt: p.droppedAt, PeerHasNoDevice: q.PeerHasNoDevice(),
+		AwaitingGrants: q.AwaitingGrants(), ConnectedAt: p.connectedAt, DroppedAt: p.droppedAt,
+	}
+	if q.PeerHasNoDevice() {
+		s.TransportReason = "the peer has no RDMA device"
 	}
 	for _, f := range q.Flows() {
 		if oldest := f.Oldest(); oldest != nil {
@@ -84,14 +68,24 @@ func (p *Path) Snapshot(list Lister) Snapshot {
 			s.OldestAge = max(s.OldestAge, time.Duration(p.env.Ticks.Load()-oldest.Tick)*p.env.TickPeriod())
 		}
 		if list != nil {
-			f.List(func(seq uint64, size int) bool { return list(p.TOS, f.From, flowOf(f).To, seq, size) })
+			f.List(func(seq uint64, size int) bool {
+				d := snapshot.DatagramState{Queue: "retransmit", Port: f.From, Remote: flowOf(f).To, TOS: p.TOS, Seq: seq, Size: size}
+				if seq == 0 {
+					d.Queue = "send"
+				}
+				return list(d)
+			})
 		}
 	}
 	if l := p.link; l != nil && l.state != Closing && l.unproven == nil {
-		s.Up = true
-		s.Sending, s.Link, s.Written, s.DataRemain = l.writing || l.full, l.io.State(), l.written, l.in.missing()
+		link := l.io.State()
+		if link.Version != 0 {
+			s.Version = ext.Version(link.Version).String()
+		}
+		s.State, s.Sending, s.Link = "up", l.writing || l.full, link.LinkState
+		s.Link.Written, s.Link.DataRemain = l.written, l.in.missing()
 		if !l.inFrame {
-			s.HeaderRemain = wire.HeaderLen - l.rawLen
+			s.Link.HeaderRemain = wire.HeaderLen - l.rawLen
 		}
 	}
 	return s

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
 )
@@ -24,14 +25,6 @@ var (
 	errUnprotected = endpoint.Errorf(syscall.EACCES, "TLS is on, and the dialling node is not in Config.Plaintext")
 	errNotAllowed  = endpoint.Errorf(syscall.EACCES, "the dialling node is not in the allow-list; add it to Config.Allow")
 )
-
-// Refusal records the links from one address that the node did not keep.
-type Refusal struct {
-	Peer      netip.Addr
-	Reason    string
-	Count     uint64
-	RefusedAt time.Time
-}
 
 // Allows reports whether an address may be a peer.
 func (c *Config) Allows(peer netip.Addr) bool {
@@ -72,13 +65,13 @@ func (t *Table) recordRefusal(peer netip.Addr, err error) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	count := uint64(1)
-	if i := slices.IndexFunc(t.refusals, func(r Refusal) bool { return r.Peer == peer }); i >= 0 {
+	if i := slices.IndexFunc(t.refusals, func(r snapshot.Refusal) bool { return r.Peer == peer }); i >= 0 {
 		count += t.refusals[i].Count
 		t.refusals = slices.Delete(t.refusals, i, i+1)
 	} else if len(t.refusals) == maxRefusals {
 		t.refusals = slices.Delete(t.refusals, 0, 1)
 	}
-	t.refusals = append(t.refusals, Refusal{peer, err.Error(), count, time.Now()})
+	t.refusals = append(t.refusals, snapshot.Refusal{Peer: peer, Reason: err.Error(), Count: count, RefusedAt: time.Now()})
 	return err
 }
 

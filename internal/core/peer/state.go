@@ -3,31 +3,14 @@ package peer
 import (
 	"cmp"
 	"errors"
-	"net/netip"
 	"slices"
-	"time"
 
-	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/snapshot"
 )
 
-// State describes a path. The public package documents the fields.
-type State struct {
-	path.Snapshot
-	Peer                              netip.Addr
-	TOS, Path                         uint8
-	State, Transport, TransportReason string
-	Stack, Version                    string
-	Revision                          uint8
-	Features                          []string
-	Attempts                          int
-	AttemptedAt                       time.Time
-	DropReason, ConnectError          string
-	PeerStopped, PeerDown             bool
-}
-
 // States describes all paths, in order. The lister may be nil.
-func (t *Table) States(list path.Lister) (states []State) {
+func (t *Table) States(list snapshot.Lister) (states []snapshot.ConnectionState) {
 	t.each(func(p *Peer) {
 		p.review()
 		for _, c := range p.connections {
@@ -39,14 +22,14 @@ func (t *Table) States(list path.Lister) (states []State) {
 			}
 		}
 	})
-	slices.SortFunc(states, func(a, b State) int {
+	slices.SortFunc(states, func(a, b snapshot.ConnectionState) int {
 		return cmp.Or(a.Peer.Compare(b.Peer), cmp.Compare(a.TOS, b.TOS), cmp.Compare(a.Transport, b.Transport), cmp.Compare(a.Path, b.Path))
 	})
 	return states
 }
 
 // Refusals returns the latest, oldest first.
-func (t *Table) Refusals() []Refusal {
+func (t *Table) Refusals() []snapshot.Refusal {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return slices.Clone(t.refusals)
@@ -72,13 +55,12 @@ func errorText(err error) string {
 	return err.Error()
 }
 
-func (c *connection) state(m *member, list path.Lister) State {
+func (c *connection) state(m *member, list snapshot.Lister) snapshot.ConnectionState {
 	p, status := c.peer, &m.status
-	s := State{
-		Snapshot: m.Snapshot(list), Peer: p.addr, TOS: m.TOS, Path: m.Index, State: "down",
-		Attempts: c.attempts, AttemptedAt: c.attemptedAt, DropReason: errorText(status.DropReason), ConnectError: errorText(c.connectError),
-		PeerStopped: errors.Is(status.DropReason, path.ErrPeerStopped), PeerDown: p.absence.Down,
-	}
+	s := m.Snapshot(list)
+	s.Attempts, s.AttemptedAt, s.ConnectError = c.attempts, c.attemptedAt, errorText(c.connectError)
+	s.DropReason, s.PeerStopped = errorText(status.DropReason), errors.Is(status.DropReason, path.ErrPeerStopped)
+	s.PeerDown = p.absence.Down
 	if base := p.find(c.baseKey()); c.awaitsBase && !c.linked() {
 		s.ConnectError = errorText(base.connectError)
 	}
@@ -87,9 +69,9 @@ func (c *connection) state(m *member, list path.Lister) State {
 		s.Stack, s.Transport, s.TransportReason = d.Stack, p.table.networks[status.Transport].Name, c.transportReason(m, &s)
 	}
 	switch {
-	case s.Up:
-		s.State, s.Features, s.Revision = "up", d.Features(), d.Agreement.Revision
-		if version := cmp.Or(d.Agreement.Version, ext.Version(s.Link.Version)); version != 0 {
+	case s.State == "up":
+		s.Features, s.Revision = d.Features(), d.Agreement.Revision
+		if version := d.Agreement.Version; version != 0 {
 			s.Version = version.String()
 		}
 	case status.State == path.Unproven || c.awaitsBase && c.wanted() || slices.ContainsFunc(c.dialers, func(d dialer) bool { return d.needed() }):
@@ -99,7 +81,7 @@ func (c *connection) state(m *member, list path.Lister) State {
 }
 
 // transportReason says why the link is not on the best transport, or that it is.
-func (c *connection) transportReason(m *member, s *State) string {
+func (c *connection) transportReason(m *member, s *snapshot.ConnectionState) string {
 	t := c.peer.table
 	best := t.networks[0]
 	switch _, local := best.state(); {
@@ -113,8 +95,6 @@ func (c *connection) transportReason(m *member, s *State) string {
 		return local.Error()
 	case c.dialers[0].err != nil:
 		return best.title() + " to the peer failed: " + c.dialers[0].err.Error()
-	case s.PeerHasNoDevice:
-		return "the peer has no RDMA device"
 	}
-	return best.title() + " has not come up yet"
+	return cmp.Or(s.TransportReason, best.title()+" has not come up yet")
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/presence"
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
 )
 
@@ -59,7 +60,7 @@ type Table struct {
 	random     *rand.Rand
 	peers      map[netip.Addr]*Peer
 	handshakes []*handshake
-	refusals   []Refusal // oldest first
+	refusals   []snapshot.Refusal // oldest first
 }
 
 // NewTable returns one that has no contact with peers until Start.

@@ -13,6 +13,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/mr"
 )
 
@@ -195,24 +196,11 @@ type Completion struct {
 // range or rights.
 var ErrRemoteAccess = errors.New("remote access error")
 
-// LinkState describes a link. Fields of the other transport are zero.
+// LinkState is what operators see of a link, and what only the engine needs.
 type LinkState struct {
-	LocalPort, RemotePort uint16
-	// Unconfirmed is how many written bytes TCP has yet to see acknowledged. It means
-	// nothing unless Measured is set: some sandboxes cannot tell.
-	Unconfirmed int
-	Measured    bool
-	TLS         bool
-	// ReducedMSS is set if larger TCP segments did not reach the peer.
-	ReducedMSS int
-
-	Device              string
-	LocalGID, RemoteGID netip.Addr
-	LocalQP, RemoteQP   uint32
-	ServiceLevel        uint8
-	SendSlots           int
-	RecvSlots           int
-	SendSGEs            int
+	snapshot.LinkState
+	// Measured is set if Unconfirmed means something: some sandboxes cannot tell.
+	Measured bool
 	// Version is the one agreed in the connection's private data, as major<<8|minor.
 	Version uint16
 }
