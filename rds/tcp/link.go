@@ -112,6 +112,9 @@ func (l *link) LimitUnsent(bytes int) {
 
 func (l *link) Shutdown() { _ = unix.Shutdown(l.fd, unix.SHUT_WR) } // if it fails, Read says why
 
+// Seal implements [transport.Sealer]. Linux answers data that comes later with a reset.
+func (l *link) Seal() { _ = unix.Shutdown(l.fd, unix.SHUT_RDWR) } // it fails if the stream has ended
+
 func (l *link) Close() error {
 	if l.losesLargeSegments() {
 		l.owner.holes.mark(l.Peer())

@@ -22,6 +22,8 @@ var layers = [][]string{
 	{"internal/core/engine"},
 	{"internal/core/peer"},
 	{"internal/core/path"},
+	{"internal/core/protocol/gords", "internal/core/protocol/linux"},
+	{"internal/core/protocol"},
 	{"internal/core/inbox", "internal/core/sendq"},
 	{"internal/core/presence"},
 	{"internal/core/account"},

@@ -15,6 +15,8 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/presence"
+	"github.com/gords/gords/internal/core/protocol/gords"
+	"github.com/gords/gords/internal/core/protocol/linux"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -28,7 +30,7 @@ type loopPeer struct {
 	*path.Path
 	node      *loopNode
 	presence  presence.Presence
-	multipath path.Multipath
+	multipath linux.Multipath
 	review    *turn
 	status    path.Status
 	absence   path.Absence
@@ -57,8 +59,6 @@ func (n *loopNode) peer(addr netip.Addr) *loopPeer {
 func (p *loopPeer) Changed() { p.review.wake() }
 
 func (p *loopPeer) Presence() *presence.Presence { return &p.presence }
-
-func (p *loopPeer) Multipath() *path.Multipath { return &p.multipath }
 
 func (p *loopPeer) knocks() bool { return p.presence.Addr.Less(p.node.env.Addr) }
 
@@ -229,6 +229,10 @@ func (h *handshake) admit() {
 		h.TransportName = "rdma"
 	}
 	p := n.peer(h.Link.Peer())
+	h.Protocol = linux.Protocol{Agreement: agreed, QueuePair: verbs, Multipath: &p.multipath}
+	if h.Dialect.Controls {
+		h.Protocol = gords.Protocol{Agreement: agreed, QueuePair: verbs, Incarnation: h.Header.Seq}
+	}
 	p.succeed(h.Greeting)
 	p.Replace()
 	p.Changed()

@@ -24,7 +24,7 @@ const sabotageEnv = "GORDS_SABOTAGE"
 type patch struct{ folder, method, statement string }
 
 // forgetfulSender takes nothing for acknowledged when a link comes up.
-var forgetfulSender = patch{"../../internal/core/path", "link.checkHeader", "if h.Flags == wire.FlagMap && wire.Op(h.Ext[0]) == wire.OpSync { h.Ack = 0 }"}
+var forgetfulSender = patch{"../../internal/core/path", "link.classify", "if h.Flags == wire.FlagMap && wire.Op(h.Ext[0]) == wire.OpSync { h.Ack = 0 }"}
 
 // sabotages are bugs that the checker must catch, with the start of what it must say.
 var sabotages = []struct {
@@ -33,12 +33,12 @@ var sabotages = []struct {
 }{
 	{"DuplicateFilter", "once:", []patch{{"../../internal/core/sequence", "Receiver.Accept", "mayRepeat = false"}}},
 	{"EarlyAcknowledgement", "silent loss:", []patch{{"../../internal/core/sendq", "Queue.Acknowledge", "ack = q.started"}}},
-	{"NoAcknowledgement", "drain:", []patch{{"../../internal/core/path", "link.receiveAck", "return"}}},
+	{"NoAcknowledgement", "drain:", []patch{{"../../internal/core/path", "link.Acknowledged", "return"}}},
 	{"CongestionWakeUp", "drain:", []patch{{"../../cong", "Waiters.Wake", "return"}}},
 	{"Refusals", "silent loss:", []patch{{"../../internal/core/sequence", "Receiver.Reject", "if reason == Refused { return }"}}},
 	{"RefusalsOnNewLink", "silent loss:", []patch{{"../../internal/core/sequence", "Receiver.Relink", "return"}}},
 	{"RestartDetection", "once:", []patch{{"../../internal/core/sendq", "Queue.Restart", "return"}}},
-	{"OrderAfterDeferral", "order:", []patch{{"../../internal/core/path", "link.deferPort", "defer l.deferred.Set(port, false)"}}},
+	{"OrderAfterDeferral", "order:", []patch{{"../../internal/core/protocol/gords", "session.deferPort", "defer s.Received.Deferred.Set(port, false)"}}},
 	{"Revocation", "memory:", []patch{{"../../internal/core/path", "input.Return", "return"}}},
 	{"ReturnOfLocalMemory", "memory:", []patch{{"../../internal/core/path", "output.Return", "return"}}},
 	{"ReturnOfPayload", "whole: .*borrowed", []patch{{"../../internal/core/path", "output.Return", "return"}}},
@@ -46,7 +46,7 @@ var sabotages = []struct {
 	{"RoomOfDeadPeers", "progress:", []patch{{"../../internal/core/account", "Share.SetStuck", "return"}}},
 	{"CongestionOfAnotherPort", "progress:", []patch{{"../../internal/core/sendq", "Queue.HoldsBack", "if q.Congestion.Len() > 0 { return true }"}}},
 	{"RequestLostWithItsLink", "(drain|progress):", []patch{{"../../internal/core/sendq", "Queue.forgetGrant", "if !q.linked { return }"}}},
-	{"Fragments", "whole:", []patch{{"../../internal/core/path", "link.beginTail", "clear(l.fragments.Bytes()[:l.fragmented])"}}},
+	{"Fragments", "whole:", []patch{{"../../internal/core/path", "link.beginTail", "clear(l.reader.fragments.whole.Bytes()[:l.reader.fragments.got])"}}},
 	{"Pieces", "memory:", []patch{{"../../internal/core/sendq", "Operation.appendLocal", "offset = 0"}}},
 
 	{"NoExpiry", `expiry: .* after \d.* arrived`, []patch{{"../../internal/core/sendq", "Queue.Expire", "return 0"}}},
@@ -58,11 +58,11 @@ var sabotages = []struct {
 	{"NewsOfReturn", "news: to .* is down", []patch{{"../../internal/core/presence", "Presence.Tell", "if news == endpoint.Up && p.state != 0 { return }"}}},
 	{"NewsOfRestart", "news: .* no restart", []patch{{"../../internal/core/account", "Account.Tell", "if news == endpoint.Restarted { return }"}}},
 
-	{"NoReplay", "needless failure: .*dropped", []patch{{"../../internal/core/sendq", "Queue.Unlink", "q.dialect.OwnerRDMA = false"}}},
+	{"NoReplay", "needless failure: .*dropped", []patch{{"../../internal/core/sendq", "Queue.Unlink", "q.rules.OwnerRDMA = false"}}},
 	{"RepeatedWrite", "once: .*write .* carried out again", []patch{forgetfulSender}},
 	{"RepeatAfterKeyIsSpent", "once: .*use-once true.* carried out again", []patch{forgetfulSender, {"../../internal/memory/lease", "Regions.Spend", "return nil"}}},
 	{"ReadAfterItsDatagram", "memory: .*read .* wrong bytes", []patch{{"../../internal/core/sendq", "Operation.finished", "return !op.Silent && op.issued == op.Size"}}},
-	{"RepeatedAtomic", "once: .* applied again", []patch{{"../../internal/core/path", "link.receiveAtomic", "if c.Seq <= l.rx.Last() { l.applyAtomic(c, o) }"}}},
+	{"RepeatedAtomic", "once: .* applied again", []patch{{"../../internal/core/path", "link.receiveAtomic", "if c.Seq <= l.path.rx.Last() { l.path.applyAtomic(c, o) }"}}},
 	{"ResultOfAtomic", "atomic:", []patch{{"../../internal/core/sequence", "Receiver.Answer", "value = 0"}}},
 }
 

@@ -109,8 +109,8 @@ func (n *Node) Bind(number uint16) (*Port, error) {
 }
 
 func (n *Node) freePort() uint16 {
-	const span = path.FirstReplyPort - firstPort
-	start := firstEphemeral - firstPort + n.random.IntN(path.FirstReplyPort-firstEphemeral)
+	const span = wire.FirstReplyPort - firstPort
+	start := firstEphemeral - firstPort + n.random.IntN(wire.FirstReplyPort-firstEphemeral)
 	for i := range span {
 		if number := uint16(firstPort + (start+i)%span); n.ports[number] == nil {
 			return number

@@ -2,11 +2,25 @@ package path
 
 import (
 	"net"
+	"time"
 
+	"github.com/gords/gords/cong"
 	"github.com/gords/gords/internal/core/endpoint"
 )
 
 // Whether a datagram may be queued, and how a sender that may not is told when it may.
+
+// waiting is the senders that wait for a path, and what they are told.
+type waiting struct {
+	stalled cong.Waiters[*Flow] // those that wait for a port to clear
+	stalls  int
+	resumes uint32
+	// reported means that the peer has been told that something waits for a link.
+	reported    bool
+	wantedUntil uint32 // the tick until which a sender needs one to have room
+	absence     Absence
+	gaveUpAt    time.Duration // when senders were last woken for that
+}
 
 // Mode is how a send goes about it.
 type Mode struct {
@@ -43,8 +57,8 @@ func (p *Path) admit(f *Flow, mode Mode) (room int, err error) {
 
 func (p *Path) stall(f *Flow, monitor bool) {
 	if f.monitored = f.monitored || monitor; !f.stalled {
-		f.stalled, p.stalls = true, p.stalls+1
-		p.stalled.Add(f.queue.To, f)
+		f.stalled, p.waiting.stalls = true, p.waiting.stalls+1
+		p.waiting.stalled.Add(f.queue.To, f)
 	}
 	if p.loop != nil {
 		p.listenToMap()
@@ -57,7 +71,7 @@ func (p *Path) stall(f *Flow, monitor bool) {
 
 // resume is for a flow that has left Path.stalled.
 func (p *Path) resume(f *Flow) {
-	if f.stalled, p.stalls = false, p.stalls-1; f.monitored {
+	if f.stalled, p.waiting.stalls = false, p.waiting.stalls-1; f.monitored {
 		f.monitored = false
 		f.share.Account.NotifyCleared(f.To)
 	}
@@ -67,7 +81,7 @@ func (p *Path) resume(f *Flow) {
 // release has whoever waits on f, or has credit for it, ask again.
 func (p *Path) release(f *Flow) {
 	if f.revokeCredit(); f.stalled {
-		p.stalled.Remove(f)
+		p.waiting.stalled.Remove(f)
 		p.resume(f)
 	}
 }
@@ -82,12 +96,12 @@ func (f *Flow) revokeCredit() {
 // awaitRoom returns the error of a send that has found none.
 func (p *Path) awaitRoom(f *Flow, mode Mode) error {
 	if p.link == nil && f.share.Queued() == 0 { // there is room for a peer that is up
-		p.wantedUntil = p.env.Ticks.Load() + TicksPerTimeout
+		p.waiting.wantedUntil = p.env.Ticks.Load() + TicksPerTimeout
 	}
-	if p.queue.AskAck(&f.queue); p.link == nil || p.queue.MustAsk(p.link.asked) {
+	if p.queue.AskAck(&f.queue); p.link == nil || p.link.shared.MustAsk() {
 		p.schedule()
 	}
-	if a := p.absence; mode.Blocks && a.Down && (f.share.CrowdedOut() || a.GiveUpAt != 0 && p.env.Now() >= a.GiveUpAt) {
+	if a := p.waiting.absence; mode.Blocks && a.Down && (f.share.CrowdedOut() || a.GiveUpAt != 0 && p.env.Now() >= a.GiveUpAt) {
 		return endpoint.ErrUnreachable
 	}
 	f.share.AwaitRoom()
@@ -110,4 +124,42 @@ func (f *Flow) Credit(size int, mode Mode) (int, error) {
 	}
 	f.credited, f.usedAt = true, p.env.Ticks.Load()
 	return max(room, overhead+size), nil
+}
+
+// Absence is what is known of a peer that is down. The zero value is for one that is not.
+type Absence struct {
+	Down bool
+	// Gone means that it has stopped or refuses links, and is not merely silent.
+	Gone bool
+	// GiveUpAt, unless it is 0, is when senders stop waiting for room.
+	GiveUpAt time.Duration
+}
+
+// SetAbsence is for when the peer is found to be down, or up again.
+func (p *Path) SetAbsence(a Absence) {
+	p.lock()
+	defer p.mu.Unlock()
+	p.waiting.absence = a
+	p.scheduleAt(a.GiveUpAt, p.env.Now())
+	for _, queued := range p.queue.Flows() {
+		f := flowOf(queued)
+		if a.Down && f.share.Excessive() {
+			p.withdraw(queued, endpoint.Unreachable, everything)
+		}
+		f.share.Waiters.WakeAll()
+	}
+}
+
+// watchAbsence wakes the senders when it is time for them to give up.
+func (p *Path) watchAbsence(now time.Duration) {
+	w := &p.waiting
+	if w.absence.GiveUpAt > now {
+		p.scheduleAt(w.absence.GiveUpAt, now)
+	} else if w.absence.GiveUpAt > w.gaveUpAt {
+		w.gaveUpAt = now
+		for _, queued := range p.queue.Flows() {
+			f := flowOf(queued)
+			f.share.Waiters.WakeAll()
+		}
+	}
 }

@@ -52,9 +52,8 @@ type Env struct {
 	NewTask func(shard.Worker) Task
 	Ticks   atomic.Uint32
 
-	budget      budget
+	memory      readMemory
 	splicePools atomic.Int32
-	replyPorts  atomic.Uint32 // counts through the ports of confirmation pings
 
 	mu        sync.Mutex // a leaf
 	listeners map[Task]struct{}
@@ -76,7 +75,9 @@ func (e *Env) listen(t Task, on bool) {
 	if e.listeners == nil {
 		e.listeners = map[Task]struct{}{}
 	}
-	if e.listeners[t] = struct{}{}; !on {
+	if on {
+		e.listeners[t] = struct{}{}
+	} else {
 		delete(e.listeners, t)
 	}
 }

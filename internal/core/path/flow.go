@@ -202,7 +202,7 @@ func (f *Flow) Tick() bool {
 		p.release(f)
 	}
 	switch idle := now - f.usedAt; {
-	case f.share.Queued() > 0 && p.absence.Down && p.link == nil && !f.stalled:
+	case f.share.Queued() > 0 && p.waiting.absence.Down && p.link == nil && !f.stalled:
 		f.skipTicks = TicksPerTimeout - 1
 	case f.share.Queued() > 0:
 		f.share.SetStuck(p.link == nil && p.loop == nil || now-f.progressAt >= stuckTicks)

@@ -25,42 +25,41 @@ type forwarding struct {
 func (l *link) forward(k *lease.Keeper, op lease.Operation, finish func(*lease.Operation, lease.Outcome)) {
 	ctx, cancel := context.WithCancel(context.Background())
 	finished := make(chan struct{})
-	l.paused = true
-	l.abort = func() {
+	l.reader.forwarding.abort = func() {
 		cancel()
 		<-finished
 	}
-	l.watch()
-	l.env.Go(func() {
+	postpones := l.path.remote.terms.Sending.Postpones
+	l.pause()
+	l.path.env.Go(func() {
 		defer close(finished)
 		defer cancel()
-		outcome := k.Carry(ctx, &op, l.dialect.Postpones)
-		l.lock()
+		outcome := k.Carry(ctx, &op, postpones)
+		l.path.lock()
 		if outcome != lease.Postponed || l.state != Closing {
 			finish(&op, outcome)
 		}
-		l.paused, l.abort = false, nil
-		if l.state != Closing {
-			l.watch()
-			l.task.MarkReady()
-		}
-		l.mu.Unlock()
-		l.Write()
+		l.reader.forwarding.abort = nil
+		l.resume()
+		l.path.mu.Unlock()
+		l.path.Write()
 	})
 }
 
 // awaitOwner is called with no lock, for a link that is closing.
 func (l *link) awaitOwner() {
-	l.lock()
-	abort := l.abort
-	l.mu.Unlock()
+	l.path.lock()
+	abort := l.reader.forwarding.abort
+	l.path.mu.Unlock()
 	if abort != nil {
 		abort()
 	}
 }
 
 // postpones reports whether an operation for a port would overtake what that has deferred.
-func (l *link) postpones(port uint16) bool { return l.dialect.Postpones && l.deferred.Congested(port) }
+func (l *link) postpones(port uint16) bool {
+	return l.path.remote.terms.Sending.Postpones && l.path.rx.Deferred.Congested(port)
+}
 
 // reasonFor returns the verdict on an operation, which is 0 if it is done.
 func reasonFor(outcome lease.Outcome) sequence.Reason {
@@ -74,27 +73,9 @@ func reasonFor(outcome lease.Outcome) sequence.Reason {
 	}
 }
 
-// reject passes a verdict on the operation whose number was accepted last.
-func (l *link) reject(port uint16, reason sequence.Reason) {
-	if reason == sequence.Postponed {
-		l.deferred.Set(port, true)
-		l.ackNow = true
-	}
-	l.rx.Reject(reason)
-}
-
-// ownerRequest is the request of a sender whose operation was postponed.
-type ownerRequest struct {
-	*grantQueue
-	from, to uint16
-}
-
-// Wake implements [lease.Waiter].
-func (r ownerRequest) Wake() { r.Grant(r.from, r.to, -1) }
-
 // AsksOwners reports whether the flow's peer is known to be able to use a foreign region.
 func (f *Flow) AsksOwners() bool {
 	p := f.lock()
 	defer p.mu.Unlock()
-	return p.dialect.OwnerRDMA
+	return p.remote.terms.Sending.OwnerRDMA
 }

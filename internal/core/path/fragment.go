@@ -5,36 +5,46 @@ import (
 	"github.com/gords/gords/internal/memory/buffer"
 )
 
-// Putting together the one datagram that a link may carry in fragments. They take
-// no numbers and end with the link; the tail is the datagram's frame.
+// fragments is the one datagram that a link may be carrying in parts. They take no
+// numbers and end with the link; the tail is the datagram's frame.
+type fragments struct {
+	whole buffer.Span
+	got   int
+}
+
+func (f *fragments) open() bool { return f.whole.Block != nil }
+
+func (f *fragments) rest() []byte { return f.whole.Bytes()[f.got:] }
+
+func (f *fragments) drop() {
+	f.whole.Block.Release()
+	*f = fragments{}
+}
 
 func (l *link) beginFragment(c *wire.Control, size int) {
+	f := &l.reader.fragments
 	if c.Value == 0 {
-		l.dropFragments()
+		f.drop()
 		l.skip(size)
 		return
 	}
-	if l.fragments.Block == nil && c.Value <= wire.MaxPayload {
-		l.fragments = buffer.New(int(c.Value))
+	if !f.open() && c.Value <= wire.MaxPayload {
+		f.whole = buffer.New(int(c.Value))
 	}
-	if c.Value != uint64(l.fragments.Len()) || c.Offset != uint64(l.fragmented) || l.fragmented+c.Length > l.fragments.Len() {
-		l.violate("a fragment of %d bytes at %d does not fit a datagram of %d, of which %d have come", c.Length, c.Offset, c.Value, l.fragmented)
+	if c.Value != uint64(f.whole.Len()) || c.Offset != uint64(f.got) || f.got+c.Length > f.whole.Len() {
+		l.Violate("a fragment of %d bytes at %d does not fit a datagram of %d, of which %d have come", c.Length, c.Offset, c.Value, f.got)
 		return
 	}
-	l.in.begin(size, buffer.Span{}, nil, l.fragments.Bytes()[l.fragmented:][:c.Length])
-	l.fragmented += c.Length
+	l.reader.in.begin(size, buffer.Span{}, nil, f.rest()[:c.Length])
+	f.got += c.Length
 }
 
 func (l *link) beginTail(size int) {
-	if l.fragments.Block == nil || l.fragmented+size != l.fragments.Len() {
-		l.violate("%d bytes do not end a datagram of %d, of which %d have come", size, l.fragments.Len(), l.fragmented)
+	f := &l.reader.fragments
+	if !f.open() || f.got+size != f.whole.Len() {
+		l.Violate("%d bytes do not end a datagram of %d, of which %d have come", size, f.whole.Len(), f.got)
 		return
 	}
-	l.in.begin(size, l.fragments, nil, l.fragments.Bytes()[l.fragmented:])
-	l.fragments, l.fragmented = buffer.Span{}, 0
-}
-
-func (l *link) dropFragments() {
-	l.fragments.Block.Release()
-	l.fragments, l.fragmented = buffer.Span{}, 0
+	l.reader.in.begin(size, f.whole, nil, f.rest())
+	*f = fragments{}
 }

@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/internal/core/dialect"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
@@ -42,14 +43,6 @@ const (
 	Closing
 )
 
-const (
-	// heartbeatTicks of not writing cause a heartbeat, and one more of not
-	// reading asks for one.
-	heartbeatTicks = 3
-	// DoubtPatience is how long a link may be silent while its peer asks for another.
-	DoubtPatience = time.Second
-)
-
 // Reasons for dropping a link.
 var (
 	ErrReset       = errors.New("reset on request")
@@ -66,10 +59,11 @@ var (
 // Greeting is a new link and its peer's first frame. That is a congestion map,
 // unless a kernel's sender got in ahead of it.
 type Greeting struct {
-	Link    transport.Link
-	Frame   []byte // the header, and as much of the payload as a map has
-	Header  wire.Header
-	Dialect dialect.Dialect
+	Link     transport.Link
+	Frame    []byte // the header, and as much of the payload as a map has
+	Header   wire.Header
+	Protocol protocol.Protocol
+	Dialect  dialect.Dialect
 	// Transport is the place of the link's transport in the node's list.
 	Transport     int
 	TransportName string
@@ -84,64 +78,76 @@ type Greeting struct {
 // Origin returns the digest of the peer's own address, if it sends an incarnation.
 func (g *Greeting) Origin() uint16 { return uint16(g.Header.Seq >> originShift) }
 
-// link is a path's state for the stream or queue pair that carries it.
+// link is a path's state for the stream or queue pair that carries it. It implements
+// [protocol.Carrier] for its session.
 type link struct {
-	*Path
+	path    *Path
 	state   State
 	io      transport.Link
 	verbs   transport.Verbs // io, if it is one
-	dialect dialect.Dialect
-	closed  func()
+	session protocol.Session
+	shared  protocol.Link
+
+	reader  reader
+	writer  writer
+	watched transport.Interest
+
 	// unproven is the greeting of a peer that has yet to be met.
-	unproven *Greeting
-	// endReason stands in for the end of the stream.
-	endReason error
+	unproven  *Greeting
+	activity  protocol.Activity
+	doubtedAt time.Duration // the first doubt since it last read, or 0
 	// useful says that the link has carried something, so that its end is no
 	// reason to back off.
-	useful        bool
-	dialed        bool          // by us
-	silent, quiet int           // ticks since it last read, and wrote
-	doubtedAt     time.Duration // the first doubt since it last read, or 0
+	useful bool
+	ending ending
+}
 
-	reader
-	writer
-	confirmation
-	forwarding
-	grants   grantQueue
-	splicing splicePool
+// ending is how a link ends.
+type ending struct {
+	// cause, if this node has one, stands in for any error of the link, and atEOF for its end.
+	cause, atEOF error
+	// overdraft lets what has arrived pass the limits of memory, and drained counts that.
+	overdraft bool
+	drained   int
+	closed    func()
 }
 
 // Adopt gives a path that is down a link.
 func (p *Path) Adopt(g *Greeting) {
-	p.reading.Lock()
-	defer p.reading.Unlock()
+	p.readMu.Lock()
+	defer p.readMu.Unlock()
 	p.lock()
 	defer p.mu.Unlock()
-	l := &link{Path: p, state: Up, dialed: g.Dialed, io: g.Link, dialect: g.Dialect, closed: g.Closed, endReason: errPeerClosed}
+	terms := g.Protocol.Terms()
+	l := &link{path: p, state: Up, io: g.Link, ending: ending{atEOF: errPeerClosed, closed: g.Closed}}
 	l.verbs, _ = g.Link.(transport.Verbs)
-	l.limiter, _ = g.Link.(transport.Limiter)
-	if l.dialect.Controls {
-		l.splicing.splicer, _ = g.Link.(transport.Splicer)
+	l.reader.maxPayload = terms.MaxPayload
+	l.writer.greeted, l.writer.mapVersion = g.Dialed, g.MapVersion
+	l.writer.limit.limiter, _ = g.Link.(transport.Limiter)
+	l.shared = protocol.Link{
+		Carrier: l, IO: g.Link, Index: p.Index, Dialed: g.Dialed,
+		Queue: &p.queue, Received: &p.rx, History: &p.history.History, Task: p.task,
+		Inboxes: p.env.Inboxes, Regions: p.env.Regions, Counters: p.env.Counters, Now: p.env.Now,
 	}
-	l.greeted, l.mapVersion, l.grants.task = g.Dialed, g.MapVersion, p.task
-	p.link, p.transport, p.connectedAt, p.roundTrip = l, g.Transport, time.Now(), g.RoundTrip
+	p.remote.transport = g.Transport
+	p.history.connectedAt, p.history.RoundTrip = time.Now(), g.RoundTrip
 	p.env.listen(p.task, true)
-	if l.dialect.Controls && !g.Dialed && p.isNew(g) {
+	if terms.Incarnation != 0 && !g.Dialed && p.isNew(terms) {
 		l.state, l.unproven = Unproven, g
 	} else {
 		p.meet(g)
 	}
 	p.rx.Relink()
 	p.count(stats.ConnUp)
-	p.log("link up", zap.String("transport", g.TransportName), zap.Bool("gords", l.dialect.Controls))
+	p.log("link up", zap.String("transport", g.TransportName), zap.String("stack", terms.Stack))
 
-	if !l.dialect.Acks {
-		l.greetKernel()
-	}
+	l.session = g.Protocol.Open(&l.shared)
+	l.writer.splicing.splicer = l.session.Splicer()
+	p.link = l
 	if g.Header.IsMap() {
-		l.takeMap(g.Frame[wire.HeaderLen:])
+		l.receiveMap(g.Frame[wire.HeaderLen:])
 	} else {
-		l.parse(g.Frame)
+		l.parse(g.Frame, 0)
 	}
 	g.Frame = nil
 	l.watch()
@@ -159,18 +165,18 @@ func (p *Path) Start() {
 // watch brings the poller in line with the link's state.
 func (l *link) watch() {
 	var want transport.Interest
-	if l.state != Closing && !l.paused {
+	if l.state != Closing && !l.reader.paused {
 		want |= transport.Readable
 	}
-	if l.full && l.writable() {
+	if l.writer.state == blocked && l.writable() {
 		want |= transport.Writable
 	}
-	if want == l.interest {
+	if want == l.watched {
 		return
 	}
-	l.interest = want
-	if err := l.task.Watch(l.io, want); err != nil {
-		l.drop(fmt.Errorf("cannot watch the link: %w (check fs.epoll.max_user_watches)", err))
+	l.watched = want
+	if err := l.path.task.Watch(l.io, want); err != nil {
+		l.end(fmt.Errorf("cannot watch the link: %w (check fs.epoll.max_user_watches)", err))
 	}
 }
 
@@ -187,60 +193,79 @@ func (p *Path) withLink(f func(*link)) bool {
 	return open
 }
 
-// Drop closes the link, and reports whether there was one.
-func (p *Path) Drop(reason error) bool { return p.withLink(func(l *link) { l.drop(reason) }) }
-
-// Replace ends the link to make way for a newer one.
-func (p *Path) Replace() {
-	p.withLink(func(l *link) {
-		if l.endReason = errReplaced; l.dialect.Acks {
-			l.drop(errReplaced)
-		} else {
-			l.drain() // the peer has forgotten what the transport took, so that must be read
+// Drop ends the link without waiting for any socket, and reports whether there was one.
+func (p *Path) Drop(reason error) bool {
+	return p.withLink(func(l *link) {
+		l.ending.overdraft = true
+		l.end(reason)
+		if l.state == Draining && l.reader.paused {
+			l.resume()
 		}
 	})
 }
 
+// Replace ends the link to make way for a newer one.
+func (p *Path) Replace() { p.withLink(func(l *link) { l.end(errReplaced) }) }
+
 // Stop sends the last acknowledgements, and ends the link in order.
 func (p *Path) Stop() {
 	p.withLink(func(l *link) {
-		if l.state == Unproven || l.paused {
+		if l.state == Unproven || l.reader.paused {
 			l.drop(net.ErrClosed)
 		} else if l.state == Up {
-			l.state, l.ackNow = Stopping, true
+			l.state, l.shared.Acks.Due = Stopping, true
 			p.schedule()
 		}
 	})
 }
 
 // Doubt tests a link whose peer asks for another, which it may have done before
-// this one came up. A write shows that most dead links are. But a queue pair
-// without credits cannot write, and a network may swallow all, so silence counts too.
+// this one came up. A write shows that most dead links are.
 func (p *Path) Doubt() {
 	p.withLink(func(l *link) {
-		if now := p.env.Now(); l.doubtedAt == 0 {
+		now := p.env.Now()
+		if l.doubtedAt == 0 {
 			l.doubtedAt = now
-		} else if l.dialect.Controls && !l.paused && now-l.doubtedAt > DoubtPatience {
+		}
+		if !l.reader.paused && l.session.Disowned(now-l.doubtedAt) {
 			p.count(stats.ConnTimedOut)
-			l.drop(errDisowned)
+			l.end(errDisowned)
 			return
 		}
-		l.askNow = true
+		l.shared.Acks.Wanted = true
 		p.schedule()
 	})
+}
+
+// end is for a link that works, and that this node gives up. It first reads what the
+// peer would not send again.
+func (l *link) end(reason error) {
+	if l.state == Closing || l.ending.cause != nil {
+		return
+	}
+	l.ending.cause = reason
+	mustRead := l.session.Seal()
+	if mustRead {
+		l.drain()
+	} else {
+		l.drop(reason)
+	}
 }
 
 func (l *link) drain() {
 	if l.state != Draining {
 		l.state = Draining
 		l.watch()
-		l.task.MarkReady()
+		l.path.task.MarkReady()
 	}
 }
 
-// violate drops the link of a peer that broke the protocol.
-func (l *link) violate(format string, args ...any) {
-	l.count(stats.ConnDropProtocol)
+func (l *link) Changed() { l.path.peer.Changed() }
+
+func (l *link) Farewell() { l.ending.atEOF = ErrPeerStopped }
+
+func (l *link) Violate(format string, args ...any) {
+	l.path.count(stats.ConnDropProtocol)
 	l.drop(fmt.Errorf("the peer broke the protocol: "+format, args...))
 }
 
@@ -250,33 +275,38 @@ func (l *link) drop(reason error) {
 	if l.state == Closing {
 		return
 	}
+	p := l.path
 	l.state = Closing
 	l.watch()
-	l.env.listen(l.task, false)
-	l.grants.close()
+	p.env.listen(p.task, false)
+	l.session.Close()
 	l.closeInput()
-	l.out.close()
-	l.splicing.clear(l.env)
-	if errors.Is(reason, io.EOF) {
-		reason = l.endReason
+	l.writer.out.close()
+	l.writer.splicing.clear(p.env)
+	if l.ending.cause != nil {
+		reason = l.ending.cause
+	} else if errors.Is(reason, io.EOF) {
+		reason = l.ending.atEOF
 	}
-	l.dropReason, l.droppedAt = reason, time.Now()
-	l.count(stats.ConnReset)
-	l.log("link down", zap.Error(reason))
-	l.env.Go(l.finishClosing)
+	p.history.dropReason, p.history.droppedAt = reason, time.Now()
+	p.count(stats.ConnReset)
+	p.log("link down", zap.Error(reason))
+	p.env.Go(l.finishClosing)
 }
 
 // finishClosing is called with no lock, since a device may take long.
 func (l *link) finishClosing() {
 	_ = l.io.Close() // the link is gone either way
 	l.awaitOwner()
-	defer l.closed()
-	p := l.Path
+	defer l.ending.closed()
+	p := l.path
 	p.lock()
 	defer p.mu.Unlock()
 	l.collect()
-	p.link, p.scheduled, p.waitingReported, p.wasUseful = nil, false, false, l.useful
-	p.drops++
+	p.link = nil
+	p.burst.scheduled, p.waiting.reported = false, false
+	p.history.wasUseful = l.useful
+	p.history.drops++
 	p.queue.Unlink()
 	p.setStuck(true)
 	p.follow()
@@ -285,25 +315,27 @@ func (l *link) finishClosing() {
 }
 
 func (l *link) tick() {
-	l.useful = l.useful || l.quiet > 0
-	l.splicing.tick(l.env)
-	if l.quiet > 0 && !l.writing {
-		l.out.shrink()
+	p, a := l.path, &l.activity
+	l.useful = l.useful || a.Quiet > 0
+	l.writer.splicing.tick(p.env)
+	if a.Quiet > 0 && l.writer.state == idle {
+		l.writer.out.shrink()
 	}
-	l.silent++
-	l.quiet++
-	if l.paused || !l.dialect.Controls && !l.tickKernel() {
-		l.silent = 0
+	a.Silent++
+	a.Quiet++
+	a.InFrame, a.Paused = l.reader.inFrame, l.reader.paused
+	if a.Paused {
+		a.Silent = 0
 	}
-	switch {
-	case l.hoards():
-		l.count(stats.ConnDropSlowFrame)
-		l.drop(errSlowFrame)
-	case l.silent > TicksPerTimeout:
-		l.count(stats.ConnTimedOut)
-		l.drop(fmt.Errorf("%w for %v; check that it runs, and the network between", ErrSilent, l.env.PeerTimeout))
-	case l.dialect.Controls && (l.silent > heartbeatTicks+1 || l.quiet >= heartbeatTicks):
-		l.ackNow, l.askNow = true, l.askNow || l.silent > heartbeatTicks+1
-		l.schedule()
+	excused := l.session.Tick(*a)
+	if excused {
+		a.Silent = 0
+	}
+	if l.hoards() {
+		p.count(stats.ConnDropSlowFrame)
+		l.end(errSlowFrame)
+	} else if a.Silent > TicksPerTimeout {
+		p.count(stats.ConnTimedOut)
+		l.end(fmt.Errorf("%w for %v; check that it runs, and the network between", ErrSilent, p.env.PeerTimeout))
 	}
 }

@@ -4,9 +4,9 @@ import (
 	"context"
 	"slices"
 
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/protocol/gords"
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
@@ -20,7 +20,7 @@ import (
 // takes what the queue has to the inboxes at once, and acknowledges it. Each socket
 // has its own, so that pairs of sockets share no lock.
 type loopback struct {
-	grantQueue
+	grants    gords.Grants
 	item      sendq.Item
 	segments  [][]byte
 	listening bool
@@ -30,17 +30,18 @@ type loopback struct {
 
 // NewLoopback returns a path to the node itself, which must be closed.
 func NewLoopback(env *Env) *Path {
-	p := &Path{env: env, source: inbox.Source{Addr: env.Addr}, loop: new(loopback), dialect: dialect.Loopback}
+	p := &Path{env: env, source: inbox.Source{Addr: env.Addr}, loop: new(loopback)}
+	p.remote.terms = gords.Loopback.Terms()
 	p.task = env.NewTask(p)
-	p.loop.task = p.task
+	p.loop.grants.Task = p.task
 	p.queue.Init(0, env.Counters)
-	p.queue.Link(p.dialect, 0)
+	p.queue.Link(p.remote.terms.Sending, 0)
 	return p
 }
 
 // CloseLoopback is for one that has no flows left.
 func (p *Path) CloseLoopback() {
-	p.loop.close()
+	p.loop.grants.Close()
 	p.env.listen(p.task, false)
 }
 
@@ -75,7 +76,9 @@ func (p *Path) passThrough(f *Flow, payload []byte) bool {
 	if room, err := p.admit(f, Mode{}); err != nil || room < overhead+len(payload) {
 		return false
 	}
-	f.usedAt, p.admitted, p.admittedPayload = p.env.Ticks.Load(), p.admitted+1, p.admittedPayload+len(payload)
+	f.usedAt = p.env.Ticks.Load()
+	p.admitted.frames++
+	p.admitted.payload += len(payload)
 	h, d := wire.Header{SrcPort: f.queue.From, DstPort: f.queue.To}, inbox.Datagram{Data: payload, Size: len(payload), Force: true}
 	if p.deliver(&h, &d, nil) != inbox.Queued {
 		f.share.Account.FailSent(f.share.Account.Epoch.Load(), f.To, endpoint.Refused, 1)
@@ -141,7 +144,7 @@ func (p *Path) concludeLocally(it *sendq.Item, op *lease.Operation, outcome leas
 
 func (p *Path) takeLocalGrants() bool {
 	if p.queue.AwaitingGrants() > 0 {
-		p.loop.drain(p.takeGrant)
+		p.loop.grants.Drain(p.queue.Grant)
 	}
 	return p.queue.Due()
 }
@@ -157,7 +160,7 @@ func (p *Path) controlLocally(it *sendq.Item) (op lease.Operation, _ *lease.Keep
 	}
 	switch c.Op {
 	case wire.OpRequest:
-		p.loop.request(p.env, c)
+		p.loop.grants.Request(p.env.Inboxes, p.env.Regions, c)
 		p.lookAtPort(c.Port) // or a port that has cleared would be asked again without end
 		return op, nil, lease.Done
 	case wire.OpAtomic:

@@ -43,7 +43,7 @@ type reply struct {
 	code  uint8        // of one that has no data
 }
 
-func (o *output) idle() bool { return len(o.bufs) == 0 && !o.unfinished && o.post == nil }
+func (o *output) empty() bool { return len(o.bufs) == 0 && !o.unfinished && o.post == nil }
 
 func (o *output) add(buf []byte) {
 	o.vector = append(o.vector, buf)

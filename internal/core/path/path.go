@@ -3,11 +3,13 @@
 //
 // A datagram goes out through [Flow.Send] (send.go), the queue, and [Path.Write]
 // (write.go). It comes in through [Path.Read] (read.go) and receive.go to its inbox.
+// What differs between peers is left to the link's [protocol.Session].
 //
-// Path.mu guards a path, its link and its flows. Exported methods take it, and
-// all others are called with it unless they say otherwise. It is not held during a
-// system call: Read and Write each lock, unlock, call the link under the lock of
-// its input or output, and lock again.
+// Path.mu guards a path, its link and its flows. The exported methods of Path and Flow
+// take it, and all others are called with it unless they say otherwise. It is not held
+// while a link is read or written, which happens under the lock of its input or output.
+// It is held during short calls that move no data: to change what a link is polled
+// for, to query, limit or shut down a link, and to map the pages for splicing.
 package path
 
 import (
@@ -15,7 +17,6 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -25,6 +26,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/presence"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/shard"
@@ -40,7 +42,6 @@ type Peer interface {
 	// Changed says that the path's Status has. It is called under locks.
 	Changed()
 	Presence() *presence.Presence
-	Multipath() *Multipath
 }
 
 // Path is safe for concurrent use.
@@ -51,59 +52,48 @@ type Path struct {
 	task        Task
 	source      inbox.Source
 	incarnation uint64
-	// wroteAt is when a sender last wrote for itself, and wroteAfter the task's Waits then.
-	wroteAt    atomic.Int64
-	wroteAfter atomic.Uint32
-	// reading lets one goroutine at a time into Read. It comes before mu.
-	reading sync.Mutex
+	// readMu lets one goroutine at a time into Read. It comes before mu.
+	readMu sync.Mutex
 
-	mu   sync.Mutex
-	link *link
-	loop *loopback
-	// These are of the link, or of the last one.
-	dialect         dialect.Dialect
-	transport       int
-	peerIncarnation uint64
+	mu     sync.Mutex
+	link   *link
+	loop   *loopback
+	remote remote
 
-	queue sendq.Queue
-	run   sendq.Run
-	// open is the flow whose run may go on growing until the lock is next taken for
-	// anything else, which a scheduled Write will do.
-	open      *Flow
-	scheduled bool // a Write is to come
-	piled     int  // bytes admitted since the last write
-	timerAt   time.Duration
-	stalled   cong.Waiters[*Flow] // those that wait for a port to clear
-	stalls    int
-	resumes   uint32
-	// waitingReported means that the peer has been told that something waits for a link.
-	waitingReported bool
-	wantedUntil     uint32 // the tick until which a sender needs one to have room
-	absence         Absence
-	gaveUpAt        time.Duration // when senders were last woken for that
+	queue   sendq.Queue
+	burst   burst
+	waiting waiting
+	timerAt time.Duration // when the task is next due for a timer
 
-	rx       sequence.Receiver
-	deferred cong.Map // ports that take nothing from this path until it resumes
-	// spending lists the datagrams whose keys a device is invalidating, oldest first.
-	spending   []spending
-	deviceLags bool
-	generation uint32 // a kernel's, if it sends one
-	kernelMap  uint32 // the version of Multipath's that was last applied
+	rx            sequence.Receiver
+	invalidations invalidations
 
-	history
-	// admitted has yet to be added to the node's counters, and admittedBytes only grows.
-	admitted, admittedPayload int
-	admittedBytes, idleBytes  uint64
+	history  history
+	admitted admitted
+}
+
+// remote is the other end of the link, or of the last one.
+type remote struct {
+	protocol    protocol.Protocol // nil if none has been met
+	terms       protocol.Terms
+	dialect     dialect.Dialect
+	transport   int
+	incarnation uint64
 }
 
 // history is what the peer and operators are told of the past.
 type history struct {
+	protocol.History
 	connectedAt, droppedAt time.Time
 	dropReason             error
-	roundTrip              time.Duration
 	wasUseful              bool
-	drops, meetings        uint32
-	restarts, proofs       uint32
+	drops                  uint32
+}
+
+// admitted counts what senders have queued.
+type admitted struct {
+	frames, payload int    // that have yet to be added to the node's counters
+	total, atTick   uint64 // bytes
 }
 
 // New returns a path with no link.
@@ -155,8 +145,9 @@ func (p *Path) appendMap(b []byte, first bool) ([]byte, uint64) {
 
 // lock takes mu, and queues the run that a sender has left open.
 func (p *Path) lock() {
-	if p.mu.Lock(); p.open != nil {
-		p.closeRun(p.open)
+	p.mu.Lock()
+	if p.burst.open != nil {
+		p.closeRun(p.burst.open)
 	}
 }
 
@@ -170,28 +161,31 @@ func (p *Path) log(message string, fields ...zap.Field) {
 }
 
 // isNew reports whether a link comes from another process than the last one did.
-func (p *Path) isNew(g *Greeting) bool {
-	return p.dialect.Stack != g.Dialect.Stack || g.Dialect.Controls && p.peerIncarnation != g.Header.Seq
+func (p *Path) isNew(terms protocol.Terms) bool {
+	return p.remote.terms.Stack != terms.Stack || p.remote.terms.Incarnation != terms.Incarnation
 }
 
 // meet records who is at the other end of the link, and lets datagrams go there.
 func (p *Path) meet(g *Greeting) {
-	if p.dialect.Known() && p.isNew(g) {
+	terms := g.Protocol.Terms()
+	if p.remote.protocol != nil && p.isNew(terms) {
 		p.count(stats.ConnPeerRestarted)
 		p.log("peer restarted")
-		p.restarts++
+		p.history.Restarts++
 		p.restart()
 	}
-	p.dialect, p.peerIncarnation, p.absence = g.Dialect, g.Header.Seq, Absence{}
-	p.meetings++
-	p.queue.Link(g.Dialect, p.env.Regions.Table.Domain())
+	p.remote = remote{g.Protocol, terms, g.Dialect, g.Transport, g.Header.Seq}
+	p.waiting.absence = Absence{}
+	p.history.Meetings++
+	p.queue.Link(terms.Sending, p.env.Regions.Table.Domain())
 	p.setStuck(false)
 	p.peer.Changed()
 }
 
 // restart forgets what was shared with the peer's last process.
 func (p *Path) restart() {
-	p.rx, p.deferred, p.generation, p.dialect = sequence.Receiver{}, cong.Map{}, 0, dialect.Dialect{}
+	p.rx = sequence.Receiver{}
+	p.remote = remote{transport: p.remote.transport, incarnation: p.remote.incarnation}
 	p.queue.Restart()
 	p.follow()
 }
@@ -207,17 +201,17 @@ func (p *Path) Restart(stranger bool) {
 	}
 	if p.link == nil {
 		p.restart()
-		p.receiveMap(make([]byte, cong.Size))
+		p.takeMap(make([]byte, cong.Size))
 	}
 }
 
-func (p *Path) receiveMap(bitmap []byte) {
+func (p *Path) takeMap(bitmap []byte) {
 	_ = p.queue.Congestion.Replace(bitmap) // its length is what made it a map
 	p.mapChanged()
 }
 
 func (p *Path) mapChanged() {
-	p.stalled.Wake(&p.queue.Congestion, p.resume)
+	p.waiting.stalled.Wake(&p.queue.Congestion, p.resume)
 	for i, flows := 0, p.queue.Flows(); i < len(flows) && p.queue.Congestion.Len() > 0; i++ {
 		if f := flowOf(flows[i]); p.queue.Congestion.Congested(f.To.Port()) {
 			f.revokeCredit()
@@ -228,11 +222,11 @@ func (p *Path) mapChanged() {
 
 // follow does what a change in the queue calls for.
 func (p *Path) follow() {
-	if resumes := p.queue.Resumes(); resumes != p.resumes {
-		p.resumes = resumes
-		p.stalled.Wake(&p.queue.Congestion, p.resume)
+	if resumes := p.queue.Resumes(); resumes != p.waiting.resumes {
+		p.waiting.resumes = resumes
+		p.waiting.stalled.Wake(&p.queue.Congestion, p.resume)
 	}
-	if p.link != nil && p.link.takesFrames() && p.queue.Due() {
+	if l := p.link; l != nil && p.queue.Due() && l.unproven == nil && l.session.Ready() {
 		p.schedule()
 	}
 }
@@ -241,12 +235,12 @@ func (p *Path) follow() {
 func (p *Path) schedule() {
 	switch {
 	case p.link == nil && p.loop == nil:
-		if !p.waitingReported {
-			p.waitingReported = true
+		if !p.waiting.reported {
+			p.waiting.reported = true
 			p.peer.Changed()
 		}
-	case !p.scheduled:
-		p.scheduled = true
+	case !p.burst.scheduled:
+		p.burst.scheduled = true
 		p.task.Schedule()
 	}
 }
@@ -259,38 +253,15 @@ func (p *Path) scheduleAt(at, now time.Duration) {
 	}
 }
 
-// Absence is what is known of a peer that is down. The zero value is for one that is not.
-type Absence struct {
-	Down bool
-	// Gone means that it has stopped or refuses links, and is not merely silent.
-	Gone bool
-	// GiveUpAt, unless it is 0, is when senders stop waiting for room.
-	GiveUpAt time.Duration
-}
-
-// SetAbsence is for when the peer is found to be down, or up again.
-func (p *Path) SetAbsence(a Absence) {
-	p.lock()
-	defer p.mu.Unlock()
-	p.absence = a
-	p.scheduleAt(a.GiveUpAt, p.env.Now())
-	for _, queued := range p.queue.Flows() {
-		f := flowOf(queued)
-		if a.Down && f.share.Excessive() {
-			p.withdraw(queued, endpoint.Unreachable, everything)
-		}
-		f.share.Waiters.WakeAll()
-	}
-}
-
 // Tick is called for each period of the slow clock.
 func (p *Path) Tick() {
 	p.lock()
 	defer p.mu.Unlock()
-	if p.publish(); p.admittedBytes == p.idleBytes {
+	p.publish()
+	if p.admitted.total == p.admitted.atTick {
 		p.queue.Shrink()
 	}
-	p.idleBytes = p.admittedBytes
+	p.admitted.atTick = p.admitted.total
 	if p.queue.Congestion.Len() == 0 {
 		p.queue.Congestion = cong.Map{} // or each peer that was ever congested would cost a bitmap
 	}
@@ -300,7 +271,7 @@ func (p *Path) Tick() {
 }
 
 func (p *Path) publish() {
-	p.env.Counters.Add(stats.SendQueued, p.admitted)
-	p.env.Counters.Add(stats.CopyFromUser, p.admittedPayload)
-	p.admitted, p.admittedPayload = 0, 0
+	p.env.Counters.Add(stats.SendQueued, p.admitted.frames)
+	p.env.Counters.Add(stats.CopyFromUser, p.admitted.payload)
+	p.admitted.frames, p.admitted.payload = 0, 0
 }

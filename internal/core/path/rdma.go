@@ -23,7 +23,7 @@ func (p *Path) resolve(c *wire.Control) (t lease.Target) {
 	if c.Op == wire.OpWritePiece || c.Op == wire.OpReadPiece {
 		sound, end = end <= c.End && (c.Length == 0 || c.Op == wire.OpWritePiece || access == mr.RemoteRead), c.End
 	}
-	if sound && c.Length <= wire.MaxPayload && p.dialect.OwnerRDMA && c.Seq > p.rx.Last() {
+	if sound && c.Length <= wire.MaxPayload && p.remote.terms.Sending.OwnerRDMA && c.Seq > p.rx.Last() {
 		t = p.env.Regions.Resolve(c.Port, mr.Cookie(c.Value), c.Offset, end, access)
 	}
 	if !t.Allowed() {
@@ -41,35 +41,65 @@ func transferOf(kind mr.Access, c *wire.Control, data []byte) lease.Operation {
 	return lease.Operation{Kind: kind, Cookie: mr.Cookie(c.Value), Offset: c.Offset, Data: data}
 }
 
+// beginOperation chooses where the data of its control frame goes.
+func (l *link) beginOperation(c *wire.Control, size int) {
+	switch c.Op {
+	case wire.OpWrite, wire.OpWritePiece:
+		l.beginWritten(c, size)
+	case wire.OpReadReply:
+		l.beginReply(c, size)
+	case wire.OpRead:
+		l.skip(size)
+	default:
+		l.assemble(size)
+	}
+}
+
+func (l *link) endOperation(c *wire.Control, data buffer.Span) {
+	switch c.Op {
+	case wire.OpWrite, wire.OpWritePiece:
+		l.endWritten(c, data)
+	case wire.OpReadReply:
+		l.endReply(c)
+	case wire.OpReadPiece:
+		c.Length = int(min(wire.ParseOperands(data.Bytes()).Operand, wire.MaxPayload+1))
+		l.receiveRead(c)
+	case wire.OpRead:
+		l.receiveRead(c)
+	default:
+		l.receiveAtomic(c, wire.ParseOperands(data.Bytes()))
+	}
+}
+
 func (l *link) beginWritten(c *wire.Control, size int) {
 	if l.postpones(c.Port) {
-		l.failedOp, l.failure = c.Seq, sequence.Postponed
+		l.shared.FailedOp, l.shared.Failure = c.Seq, sequence.Postponed
 		l.skip(size)
 		return
 	}
-	t := l.resolve(c)
+	t := l.path.resolve(c)
 	if !t.Allowed() {
-		l.failedOp, l.failure = c.Seq, sequence.RemoteError
+		l.shared.FailedOp, l.shared.Failure = c.Seq, sequence.RemoteError
 	}
 	if t.Keeper == nil {
-		l.in.begin(size, buffer.Span{}, t.Lease, t.Data)
+		l.reader.in.begin(size, buffer.Span{}, t.Lease, t.Data)
 		return
 	}
-	l.keeper = t.Keeper
+	l.reader.forwarding.keeper = t.Keeper
 	l.assemble(size)
 }
 
 func (l *link) endWritten(c *wire.Control, data buffer.Span) {
-	keeper := l.keeper
+	keeper := l.reader.forwarding.keeper
 	if keeper == nil {
 		outcome := lease.Done
-		if revoked := l.in.end(false); revoked {
+		if revoked := l.reader.in.end(false); revoked {
 			outcome = lease.Refused
 		}
 		l.concludeWrite(c, outcome)
 		return
 	}
-	l.keeper = nil
+	l.reader.forwarding.keeper = nil
 	data.Block.Hold()
 	l.forward(keeper, transferOf(mr.RemoteWrite, c, data.Bytes()[:c.Length]), func(_ *lease.Operation, outcome lease.Outcome) {
 		if outcome != lease.Postponed { // or the owner may be reading it, and the collector frees it
@@ -81,14 +111,14 @@ func (l *link) endWritten(c *wire.Control, data buffer.Span) {
 
 func (l *link) concludeWrite(c *wire.Control, outcome lease.Outcome) {
 	if outcome != lease.Done {
-		l.failedOp, l.failure = c.Seq, reasonFor(outcome)
+		l.shared.FailedOp, l.shared.Failure = c.Seq, reasonFor(outcome)
 	}
-	if c.Code != wire.Silent || !l.accept(c.Seq, true) {
+	if c.Code != wire.Silent || !l.shared.Filter(c.Seq, true) {
 		return
 	}
-	l.ackNow = true
-	if l.failedOp == c.Seq {
-		l.reject(c.Port, l.failure)
+	l.shared.Acks.Due = true
+	if l.shared.FailedOp == c.Seq {
+		l.shared.Reject(c.Port, l.shared.Failure)
 	}
 }
 
@@ -97,7 +127,7 @@ func (l *link) receiveRead(c *wire.Control) {
 		l.answerRead(c, lease.Target{}, lease.Postponed)
 		return
 	}
-	switch t := l.resolve(c); {
+	switch t := l.path.resolve(c); {
 	case !t.Allowed():
 		l.answerRead(c, t, lease.Refused)
 	case t.Keeper == nil || c.Length == 0:
@@ -119,52 +149,52 @@ func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome
 	case lease.Postponed:
 		r.code = wire.ReadPostponed
 	}
-	if !l.out.queueReply(r) {
-		l.violate("it asked for more than %d reads at once", sendq.MaxReads)
+	if !l.writer.out.queueReply(r) {
+		l.Violate("it asked for more than %d reads at once", sendq.MaxReads)
 		return
 	}
-	l.schedule()
+	l.path.schedule()
 }
 
 func (l *link) beginReply(c *wire.Control, size int) {
-	sink, held, want, asked := l.queue.Reading(c.Seq, l.segments[:0])
+	sink, held, want, asked := l.path.queue.Reading(c.Seq, l.reader.segments[:0])
 	if c.Code != 0 {
 		sink, want = sink[:0], 0
 	}
 	if !asked || c.Length != want {
-		l.violate("%d bytes came for a read that did not ask for them", c.Length)
+		l.Violate("%d bytes came for a read that did not ask for them", c.Length)
 		return
 	}
-	l.in.begin(size, buffer.Span{}, held, sink...)
-	l.segments = sink[:cap(sink)]
-	clear(l.segments)
+	l.reader.in.begin(size, buffer.Span{}, held, sink...)
+	l.reader.segments = sink[:cap(sink)]
+	clear(l.reader.segments)
 }
 
 func (l *link) endReply(c *wire.Control) {
-	l.in.end(false)
+	l.reader.in.end(false)
 	l.useful = true
 	switch c.Code {
 	case 0:
-		l.queue.Complete(c.Seq, sendq.Moved)
+		l.path.queue.Complete(c.Seq, sendq.Moved)
 	case wire.ReadPostponed:
-		l.queue.Complete(c.Seq, sendq.Postponed)
+		l.path.queue.Complete(c.Seq, sendq.Postponed)
 	default:
-		l.queue.Complete(c.Seq, sendq.Refused)
+		l.path.queue.Complete(c.Seq, sendq.Refused)
 	}
 }
 
 // receiveAtomic relies on the duplicate filter to apply each operation once, and
 // on the keeping of verdicts to get its result to the sender.
 func (l *link) receiveAtomic(c *wire.Control, o wire.Operands) {
-	if c.Seq <= l.rx.Last() || l.rx.Saturated() {
-		l.accept(c.Seq, true) // which refuses it, and says why
+	if c.Seq <= l.path.rx.Last() || l.path.rx.Saturated() {
+		l.shared.Filter(c.Seq, true) // which refuses it, and says why
 		return
 	}
 	if l.postpones(c.Port) {
 		l.answerAtomic(c, 0, lease.Postponed)
 		return
 	}
-	op, keeper, outcome := l.applyAtomic(c, o)
+	op, keeper, outcome := l.path.applyAtomic(c, o)
 	if keeper == nil {
 		l.answerAtomic(c, op.Old, outcome)
 		return
@@ -173,13 +203,13 @@ func (l *link) receiveAtomic(c *wire.Control, o wire.Operands) {
 }
 
 func (l *link) answerAtomic(c *wire.Control, old uint64, outcome lease.Outcome) {
-	l.accept(c.Seq, true)
-	l.ackNow, l.useful = true, true
-	l.countAtomic(outcome)
+	l.shared.Filter(c.Seq, true)
+	l.shared.Acks.Due, l.useful = true, true
+	l.path.countAtomic(outcome)
 	if outcome == lease.Done {
-		l.rx.Answer(old)
+		l.path.rx.Answer(old)
 	} else {
-		l.reject(c.Port, reasonFor(outcome))
+		l.shared.Reject(c.Port, reasonFor(outcome))
 	}
 }
 

@@ -5,9 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/core/inbox"
-	"github.com/gords/gords/internal/core/sequence"
-	"github.com/gords/gords/internal/core/stats"
-	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/buffer"
 )
@@ -17,232 +15,236 @@ const (
 	// one, a read takes only peekSize more, in case the next is large too.
 	largeFrame = 48 << 10
 	peekSize   = 1 << 10
+	// maxDrained is more than any link holds, and ends the draining of one that its
+	// transport could not seal.
+	maxDrained = 128 << 20
 )
 
 // reader is where a link is in its stream.
 type reader struct {
-	in      input
-	raw     [wire.HeaderLen]byte
-	rawLen  int
-	header  wire.Header
-	control wire.Control // the header, decoded, if it is of that kind
-	inFrame bool         // the header is whole, and the frame not yet handled
-	large   bool
+	in         input
+	maxPayload uint32
+	raw        [wire.HeaderLen]byte
+	rawLen     int
+	header     wire.Header
+	kind       protocol.Kind
+	inFrame    bool // the header is whole, and the frame not yet handled
+	large      bool
 
-	// fragments is the datagram whose first fragmented bytes have come.
-	fragments  buffer.Span
-	fragmented int
-	// failedOp is the number of a datagram whose operation was not carried out, and failure why.
-	failedOp    uint64
-	failure     sequence.Reason
-	segments    [][]byte
-	completions []transport.Completion
+	fragments  fragments
+	forwarding forwarding
+	segments   [][]byte
 
-	// paused means that there is no room for the next frame. Then setAside is the
-	// stream from its header on, and woken says that there may be room by now.
+	// paused means that the link is not read. Then setAside is what it had read beyond
+	// that place, and woken says that it may go on by now.
 	paused   bool
 	setAside []byte
 	woken    atomic.Bool
-	claim
+	claim    claim
 }
 
 // Read implements [shard.Worker].
 func (p *Path) Read(buf []byte, signalled bool) (got int) {
-	p.reading.Lock()
+	p.readMu.Lock()
 	p.lock()
-	l, peek, idle := p.beginRead(signalled)
-	if p.mu.Unlock(); l != nil {
-		if p.env.budget.setAside.Load() > maxSetAside {
+	l, peek, onlyData := p.beginRead(signalled)
+	p.mu.Unlock()
+	if l != nil {
+		if p.env.memory.setAside.Load() > maxSetAside {
 			buf = buf[:tightRead]
 		}
-		// A spinner's wrong guess needs no lock.
-		if r := l.in.read(l.io, buf, min(peek, len(buf))); r.got > 0 || r.err != nil || !idle {
+		r := l.reader.in.read(l.io, buf, min(peek, len(buf)))
+		if r.got > 0 || r.err != nil || !onlyData { // a spinner's wrong guess needs no lock
 			p.lock()
 			got = l.endRead(r)
 			p.mu.Unlock()
 		}
 	}
-	p.reading.Unlock()
+	p.readMu.Unlock()
 	return got
 }
+
+// beginRead returns the link, if that is to be read, how far beyond a frame whose
+// memory is ready, and whether nothing is to do if nothing comes.
+func (p *Path) beginRead(signalled bool) (l *link, peek int, onlyData bool) {
+	l = p.link
+	if l == nil || l.state == Closing {
+		return nil, 0, false
+	}
+	r := &l.reader
+	l.retryWrite(signalled)
+	if r.paused {
+		return nil, 0, false
+	}
+	if r.setAside != nil {
+		p.task.MarkReady()
+		l.parse(l.takeSetAside(), 0)
+		return nil, 0, false
+	}
+	onlyData = l.verbs == nil && l.state != Draining
+	if !r.large {
+		return l, 1 << 30, onlyData
+	}
+	if h := &r.header; r.inFrame && isWholeDatagram(r.kind) && h.Ext[0] == 0 {
+		if in := p.env.Inboxes.At(h.DstPort); in != nil {
+			r.in.divert(in, &p.source, h.SrcPort)
+		}
+	}
+	return l, peekSize, onlyData
+}
+
+func isWholeDatagram(k protocol.Kind) bool { return k == protocol.Datagram || k == protocol.Forced }
 
 func (l *link) endRead(r reception) int {
 	if l.state == Closing {
 		return 0
 	}
+	wasDraining := l.state == Draining
 	if r.got > 0 {
-		l.silent, l.doubtedAt = 0, 0
-		l.unackedBytes += r.got
-		if l.dialect.Controls {
-			l.proofs++
+		l.activity.Silent, l.doubtedAt = 0, 0
+		if r.more || wasDraining {
+			l.path.task.MarkReady()
 		}
-		if r.more || l.state == Draining {
-			l.task.MarkReady()
-		}
-		l.parse(r.spare)
+		l.parse(r.spare, r.got)
 	}
 	if l.state != Closing {
 		l.collect()
 		l.retryWrite(l.verbs != nil)
 	}
+	if wasDraining {
+		l.ending.drained += r.got
+	}
 	if r.err != nil {
 		l.drop(r.err)
-	} else if r.got == 0 && l.state == Draining {
+	} else if l.state == Draining && r.got == 0 || l.ending.drained > maxDrained {
 		l.drop(io.EOF)
 	}
 	return r.got
 }
 
-// beginRead returns the link, if that is to be read, how far
-// beyond a frame whose memory is ready, and whether nothing is to do if nothing comes.
-func (p *Path) beginRead(signalled bool) (l *link, peek int, idle bool) {
-	if l = p.link; l == nil || l.state == Closing {
-		return nil, 0, false
-	}
-	if l.retryWrite(signalled); l.paused {
-		return nil, 0, false
-	}
-	if data := l.takeSetAside(); data != nil {
-		p.task.MarkReady()
-		l.parse(data)
-		return nil, 0, false
-	}
-	if idle = l.verbs == nil && l.state != Draining; !l.large {
-		return l, 1 << 30, idle
-	}
-	if h := &l.header; l.inFrame && h.Flags&(wire.FlagMap|wire.FlagTail) == 0 && h.Ext[0] == 0 {
-		if in := p.env.Inboxes.At(h.DstPort); in != nil {
-			l.in.divert(in, &p.source, h.SrcPort)
-		}
-	}
-	return l, peekSize, idle
-}
-
-// retryWrite lets a blocked write go on, if the link may have room by now. A write
-// that is in progress may be about to find it full.
-func (l *link) retryWrite(mayHaveRoom bool) {
-	if l.mayRetry = l.mayRetry || mayHaveRoom; mayHaveRoom && l.full {
-		l.schedule()
-	}
-}
-
-// parse handles the next bytes of the stream.
-func (l *link) parse(data []byte) {
-	h := &l.header
+// parse handles the next bytes of the stream, which are the end of a read of got bytes.
+func (l *link) parse(data []byte, got int) {
+	r := &l.reader
+	h := &r.header
 	for l.state != Closing {
-		if l.inFrame {
-			if data = l.in.fill(data); l.in.remaining > 0 {
+		if r.inFrame {
+			data = r.in.fill(data)
+			if r.in.remaining > 0 {
 				break
 			}
 			l.endFrame()
-			if l.paused && l.state != Closing {
+			if r.paused && l.state != Closing {
 				l.putAside(nil, data)
 				break
 			}
 			continue
 		}
-		if l.rawLen == 0 && len(data) >= wire.HeaderLen {
+		if r.rawLen == 0 && len(data) >= wire.HeaderLen {
 			h.Parse(data)
 			data = data[wire.HeaderLen:]
 		} else {
-			n := copy(l.raw[l.rawLen:], data)
-			if data, l.rawLen = data[n:], l.rawLen+n; l.rawLen < wire.HeaderLen {
+			n := copy(r.raw[r.rawLen:], data)
+			data, r.rawLen = data[n:], r.rawLen+n
+			if r.rawLen < wire.HeaderLen {
 				break
 			}
-			h.Parse(l.raw[:])
-			l.rawLen = 0
+			h.Parse(r.raw[:])
+			r.rawLen = 0
 		}
-		if !l.checkHeader(h) || (h.Len > buffer.MaxPacked || h.Flags == wire.FlagMap || !l.dialect.Controls) && l.stopsAt(h, data) {
+		l.classify(h)
+		if l.state == Closing {
 			break
 		}
-		if h.Flags == wire.FlagMap || l.isTail(h) || int(h.Len) > len(data) {
-			l.beginFrame()
+		if r.kind != protocol.Datagram || h.Len > buffer.MaxPacked {
+			ready := l.makeRoom(h, data)
+			if !ready {
+				break
+			}
+		}
+		if !isWholeDatagram(r.kind) || int(h.Len) > len(data) {
+			l.beginFrame(int(h.Len))
 			continue
 		}
-		l.large = h.Len > largeFrame
+		r.large = h.Len > largeFrame
 		d := inbox.Datagram{Data: data, Size: int(h.Len)}
 		l.receive(h, &d)
 		data = data[d.Size+d.MoreBytes:]
 	}
 	if l.state != Closing {
-		l.planAck()
+		l.session.EndRead(got)
 	}
 }
 
-func (l *link) isTail(h *wire.Header) bool { return h.Flags&wire.FlagTail != 0 && l.dialect.Controls }
-
-// checkHeader does what is due for any header, and reports whether to go on.
-func (l *link) checkHeader(h *wire.Header) bool {
-	if h.Len > l.dialect.MaxPayload {
-		l.violate("a frame of %d bytes is over the limit of %d", h.Len, l.dialect.MaxPayload)
-		return false
+// classify does what is due for any header, and sets the kind of its frame.
+func (l *link) classify(h *wire.Header) {
+	if h.Len > l.reader.maxPayload {
+		l.Violate("a frame of %d bytes is over the limit of %d", h.Len, l.reader.maxPayload)
+		return
 	}
 	if g := l.unproven; g != nil {
-		if l.unproven = nil; l.state == Unproven {
+		l.unproven = nil
+		if l.state == Unproven {
 			l.state = Up
 		}
-		l.meet(g)
-		l.schedule()
+		l.path.meet(g)
+		l.path.schedule()
 	}
-	if h.Ack > l.queue.Acked() && l.dialect.Acks {
-		l.receiveAck(h.Ack)
-	}
-	return l.state != Closing
+	l.reader.kind = l.session.Classify(h)
 }
 
 // beginFrame chooses where the payload goes.
-func (l *link) beginFrame() {
-	h := &l.header
-	size := int(h.Len)
-	l.inFrame, l.large = true, size > largeFrame || l.large && size == 0
-	switch {
-	case l.isTail(h):
-		l.beginTail(size)
-	case h.Flags != wire.FlagMap || h.IsMap():
-		l.assemble(size)
-	case l.dialect.Controls:
-		l.control = wire.ParseControl(h)
-		l.beginControl(&l.control, size)
-	default:
+func (l *link) beginFrame(size int) {
+	r := &l.reader
+	r.inFrame, r.large = true, size > largeFrame || r.large && size == 0
+	switch r.kind {
+	case protocol.Handled:
 		l.skip(size)
+	case protocol.Fragment:
+		l.beginFragment(&l.shared.Control, size)
+	case protocol.Tail:
+		l.beginTail(size)
+	case protocol.Operation:
+		l.beginOperation(&l.shared.Control, size)
+	default:
+		l.assemble(size)
 	}
 }
 
 func (l *link) assemble(size int) {
 	assembly := buffer.New(size)
-	l.in.begin(size, assembly, nil, assembly.Bytes())
+	l.reader.in.begin(size, assembly, nil, assembly.Bytes())
 }
 
-func (l *link) skip(size int) { l.in.begin(size, buffer.Span{}, nil) }
+func (l *link) skip(size int) { l.reader.in.begin(size, buffer.Span{}, nil) }
 
 func (l *link) endFrame() {
-	h, payload := &l.header, l.in.assembly
-	l.inFrame = false
-	switch {
-	case h.IsMap():
-		l.takeMap(payload.Bytes())
-	case h.Flags != wire.FlagMap:
-		l.receive(h, &inbox.Datagram{Data: payload.Bytes(), Size: payload.Len(), Span: payload})
-	case l.dialect.Controls:
-		l.endControl(&l.control, payload)
+	p, r := l.path, &l.reader
+	payload := r.in.assembly
+	r.inFrame = false
+	switch r.kind {
+	case protocol.Fragment:
+	case protocol.Map:
+		l.receiveMap(payload.Bytes())
+	case protocol.Handled:
+		if p.queue.Expiring() { // what the peer has handed back can expire again
+			p.expire(p.env.Now())
+		}
+		p.follow()
+	case protocol.Operation:
+		l.endOperation(&l.shared.Control, payload)
+		p.follow()
+	default:
+		l.receive(&r.header, &inbox.Datagram{Data: payload.Bytes(), Size: payload.Len(), Span: payload})
 	}
-	if l.in.end(false); l.fragments.Block == nil {
+	r.in.end(false)
+	if !r.fragments.open() {
 		l.unreserve()
 	}
 }
 
-func (l *link) takeMap(bitmap []byte) {
-	l.count(stats.CongUpdateReceived)
-	if l.dialect.Acks {
-		l.receiveMap(bitmap)
-	} else {
-		l.shareMap(bitmap)
-	}
-}
-
 func (l *link) closeInput() {
-	l.in.end(true)
-	l.dropFragments()
+	l.reader.in.end(true)
+	l.reader.fragments.drop()
 	l.takeSetAside()
-	l.env.budget.release(l)
+	l.path.env.memory.release(l)
 }

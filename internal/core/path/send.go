@@ -2,6 +2,7 @@ package path
 
 import (
 	"cmp"
+	"sync/atomic"
 	"time"
 
 	"github.com/gords/gords/ext"
@@ -22,24 +23,37 @@ const (
 	slowCopy = 4
 )
 
+// burst is what senders have queued since the last write.
+type burst struct {
+	run sendq.Run
+	// open is the flow whose run may go on growing until the lock is next taken for
+	// anything else, which a scheduled Write will do.
+	open      *Flow
+	scheduled bool // a Write is to come
+	piled     int  // bytes
+	// wroteAt is when a sender last wrote for itself, and wroteAfter the task's Waits then.
+	wroteAt    atomic.Int64
+	wroteAfter atomic.Uint32
+}
+
 // SendPlain queues a small datagram if there is room, and reports whether it did.
 func (f *Flow) SendPlain(payload []byte) bool {
 	p := f.path.Load()
-	if p.mu.Lock(); p.open == f && p.run.Add(payload) {
+	if p.mu.Lock(); p.burst.open == f && p.burst.run.Add(payload) {
 		p.mu.Unlock()
 		return true
 	}
-	if p.open != nil || f.path.Load() != p {
+	if p.burst.open != nil || f.path.Load() != p {
 		p.mu.Unlock()
 		p = f.lock()
 	}
 	sent, due := true, writeLater
 	switch {
 	case p.loop != nil && p.passThrough(f, payload):
-	case !p.openRun(f, len(payload), Mode{}) || !p.run.Add(payload):
+	case !p.openRun(f, len(payload), Mode{}) || !p.burst.run.Add(payload):
 		sent = false
-	case p.scheduled && p.link != nil && p.piled < shard.BurstBytes:
-		p.open = f
+	case p.burst.scheduled && p.link != nil && p.burst.piled < shard.BurstBytes:
+		p.burst.open = f
 	default:
 		p.closeRun(f)
 		due = p.plan()
@@ -54,8 +68,8 @@ func (f *Flow) SendPlain(payload []byte) bool {
 func (f *Flow) SendRun(size int, mode Mode, fill func(*sendq.Run)) {
 	p, due := f.lock(), writeLater
 	if p.openRun(f, size, mode) {
-		fill(&p.run)
-		if frames, _ := p.run.Size(); frames > 0 {
+		fill(&p.burst.run)
+		if frames, _ := p.burst.run.Size(); frames > 0 {
 			if p.closeRun(f); !mode.Held {
 				due = p.plan()
 			}
@@ -73,14 +87,14 @@ func (p *Path) openRun(f *Flow, size int, mode Mode) bool {
 	if err != nil || overhead+size > room {
 		return false
 	}
-	p.queue.OpenRun(&f.queue, &p.run, overhead+size, room)
+	p.queue.OpenRun(&f.queue, &p.burst.run, overhead+size, room)
 	return true
 }
 
 func (p *Path) closeRun(f *Flow) {
-	frames, bytes := p.run.Size()
-	p.open = nil
-	p.queue.CloseRun(&f.queue, &p.run, f.share.Account.Epoch.Load(), p.env.Ticks.Load())
+	frames, bytes := p.burst.run.Size()
+	p.burst.open = nil
+	p.queue.CloseRun(&f.queue, &p.burst.run, f.share.Account.Epoch.Load(), p.env.Ticks.Load())
 	p.charge(f, frames, bytes, false)
 }
 
@@ -90,10 +104,10 @@ func (p *Path) charge(f *Flow, frames, bytes int, urgent bool) {
 		f.progressAt = f.usedAt
 	}
 	f.share.Charge(bytes)
-	p.piled += bytes
-	p.admittedBytes += uint64(bytes)
-	p.admitted += frames
-	p.admittedPayload += bytes - frames*overhead
+	p.burst.piled += bytes
+	p.admitted.total += uint64(bytes)
+	p.admitted.frames += frames
+	p.admitted.payload += bytes - frames*overhead
 	if f.unasked += bytes; urgent || f.unasked >= int(f.share.Account.Limit.Load()/8) {
 		f.unasked = 0
 		p.queue.AskAck(&f.queue)
@@ -131,7 +145,7 @@ func (f *Flow) Send(m *endpoint.Outgoing, t sendq.Ticket, mode Mode) error {
 func (f *Flow) largeFrame(size int, mode Mode) (frame buffer.Span, err error) {
 	p := f.lock()
 	if _, err = p.admit(f, mode); err == nil && p.link != nil {
-		frame = p.link.splicing.frame(p, size)
+		frame = p.link.writer.splicing.frame(p, size)
 	}
 	p.mu.Unlock()
 	if err == nil && frame.Block == nil {
@@ -178,7 +192,7 @@ func (p *Path) enqueue(f *Flow, m *endpoint.Outgoing, frame buffer.Span, t sendq
 	p.queue.Push(&f.queue, frame, t, m.Transfer)
 	p.charge(f, 1, frame.Len(), t.Notify || moved > 0 || t.Result != nil)
 	if t.Expiry != 0 {
-		p.wantedUntil = t.Tick + TicksPerTimeout // or short-lived datagrams might never get a link
+		p.waiting.wantedUntil = t.Tick + TicksPerTimeout // or short-lived datagrams might never get a link
 		p.expire(p.env.Now())
 	}
 	return nil
@@ -226,10 +240,10 @@ func (p *Path) plan() due {
 		p.runLoopback()
 	case p.link == nil:
 		p.schedule()
-	case p.piled >= shard.BurstBytes:
+	case p.burst.piled >= shard.BurstBytes:
 		return writeBurst
-	case p.scheduled || p.piled == 0:
-	case p.wroteAfter.Load() == p.task.Waits() && p.followsWrite():
+	case p.burst.scheduled || p.burst.piled == 0:
+	case p.burst.wroteAfter.Load() == p.task.Waits() && p.followsWrite():
 		p.schedule()
 	default:
 		return writeNow
@@ -239,8 +253,8 @@ func (p *Path) plan() due {
 
 // followsWrite reports whether the send began soon after the last write.
 func (p *Path) followsWrite() bool {
-	copying := time.Duration(p.piled / slowCopy)
-	return p.env.Now()-time.Duration(p.wroteAt.Load())-copying < cmp.Or(p.env.BurstGap, burstGap)
+	copying := time.Duration(p.burst.piled / slowCopy)
+	return p.env.Now()-time.Duration(p.burst.wroteAt.Load())-copying < cmp.Or(p.env.BurstGap, burstGap)
 }
 
 // carryOut is called with no lock.
@@ -251,8 +265,8 @@ func (p *Path) carryOut(d due) {
 	if p.Write(); d == writeBurst {
 		p.task.ReadInPassing()
 	}
-	p.wroteAt.Store(int64(p.env.Now()))
-	p.wroteAfter.Store(p.task.Waits())
+	p.burst.wroteAt.Store(int64(p.env.Now()))
+	p.burst.wroteAfter.Store(p.task.Waits())
 }
 
 // Push gets what was held on its way.

@@ -15,6 +15,12 @@ import (
 
 const maxWithheld = 100 * time.Millisecond
 
+// invalidations lists the datagrams whose keys a device is invalidating, oldest first.
+type invalidations struct {
+	pending    []spending
+	deviceLags bool
+}
+
 type spending struct {
 	seq   uint64
 	until time.Duration
@@ -23,15 +29,15 @@ type spending struct {
 // withhold returns the gate of a datagram, which opens when invalidate has returned.
 func (p *Path) withhold(in *inbox.Inbox, seq uint64, invalidate func()) *inbox.Gate {
 	gate, now := new(inbox.Gate), p.env.Now()
-	p.spending = append(p.spending, spending{seq, now + maxWithheld})
+	p.invalidations.pending = append(p.invalidations.pending, spending{seq, now + maxWithheld})
 	p.watchInvalidations(now)
 	p.env.Go(func() {
 		invalidate()
 		in.Open(gate)
 		p.lock()
-		i := slices.IndexFunc(p.spending, func(s spending) bool { return s.seq == seq })
-		p.spending = slices.Delete(p.spending, i, i+1)
-		p.deviceLags = p.deviceLags && len(p.spending) > 0
+		i := slices.IndexFunc(p.invalidations.pending, func(s spending) bool { return s.seq == seq })
+		p.invalidations.pending = slices.Delete(p.invalidations.pending, i, i+1)
+		p.invalidations.deviceLags = p.invalidations.deviceLags && len(p.invalidations.pending) > 0
 		p.releaseAck()
 		p.mu.Unlock()
 		p.Write()
@@ -43,26 +49,27 @@ func (p *Path) withhold(in *inbox.Inbox, seq uint64, invalidate func()) *inbox.G
 func (p *Path) watchInvalidations(now time.Duration) {
 	switch {
 	case !p.withholds():
-	case now < p.spending[0].until:
-		p.scheduleAt(p.spending[0].until, now)
+	case now < p.invalidations.pending[0].until:
+		p.scheduleAt(p.invalidations.pending[0].until, now)
 	default:
-		p.deviceLags = true
+		p.invalidations.deviceLags = true
 		p.releaseAck()
 	}
 }
 
 func (p *Path) releaseAck() {
 	if p.link != nil {
-		p.link.ackNow = true
+		p.link.shared.Acks.Due = true
 	}
 }
 
-func (p *Path) withholds() bool { return len(p.spending) > 0 && !p.deviceLags }
+func (p *Path) withholds() bool {
+	return len(p.invalidations.pending) > 0 && !p.invalidations.deviceLags
+}
 
-// acknowledgeable returns how much of what has been received up to seq is.
-func (p *Path) acknowledgeable(seq uint64) uint64 {
-	if p.withholds() {
-		return min(seq, p.spending[0].seq-1)
+func (l *link) Acknowledgeable(seq uint64) uint64 {
+	if p := l.path; p.withholds() {
+		return min(seq, p.invalidations.pending[0].seq-1)
 	}
 	return seq
 }

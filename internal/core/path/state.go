@@ -6,6 +6,7 @@ import (
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/dialect"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -13,7 +14,9 @@ import (
 // Status is what a peer decides by.
 type Status struct {
 	State State
-	// Dialect, Transport and Incarnation are of the link, or of the last one.
+	// Protocol, Transport and Incarnation are of the link, or of the last one. The first
+	// is nil if no peer has been met.
+	Protocol    protocol.Protocol
 	Dialect     dialect.Dialect
 	Transport   int
 	Incarnation uint64
@@ -35,15 +38,15 @@ func (p *Path) Status() Status {
 	p.lock()
 	defer p.mu.Unlock()
 	s := Status{
-		Dialect: p.dialect, Transport: p.transport, Incarnation: p.peerIncarnation,
-		Wanted:   p.queue.Busy() || p.stalls > 0 || p.env.Ticks.Load() < p.wantedUntil,
-		InFlight: p.queue.InFlight(), HasFlows: len(p.queue.Flows()) > 0, Useful: p.wasUseful, DropReason: p.dropReason,
-		Drops: p.drops, Meetings: p.meetings, Restarts: p.restarts, Proofs: p.proofs,
+		Protocol: p.remote.protocol, Dialect: p.remote.dialect, Transport: p.remote.transport, Incarnation: p.remote.incarnation,
+		Wanted:   p.queue.Busy() || p.waiting.stalls > 0 || p.env.Ticks.Load() < p.waiting.wantedUntil,
+		InFlight: p.queue.InFlight(), HasFlows: len(p.queue.Flows()) > 0, Useful: p.history.wasUseful, DropReason: p.history.dropReason,
+		Drops: p.history.drops, Meetings: p.history.Meetings, Restarts: p.history.Restarts, Proofs: p.history.Proofs,
 	}
 	if l := p.link; l != nil {
-		s.State, s.Paused, s.Answered = l.state, l.paused, l.answered
+		s.State, s.Paused, s.Answered = l.state, l.reader.paused, l.shared.Answered
 	}
-	p.waitingReported = false
+	p.waiting.reported = false
 	return s
 }
 
@@ -56,8 +59,8 @@ func (p *Path) Snapshot(list snapshot.Lister) snapshot.ConnectionState {
 	q := &p.queue
 	s := snapshot.ConnectionState{
 		Peer: p.source.Addr, TOS: p.TOS, Path: p.Index, State: "down",
-		NextSend: q.NextSeq(), NextRecv: p.rx.Last() + 1, RoundTrip: p.roundTrip, CongestedPorts: slices.Collect(q.Congestion.Ports()),
-		AwaitingGrants: q.AwaitingGrants(), ConnectedAt: p.connectedAt, DroppedAt: p.droppedAt,
+		NextSend: q.NextSeq(), NextRecv: p.rx.Last() + 1, RoundTrip: p.history.RoundTrip, CongestedPorts: slices.Collect(q.Congestion.Ports()),
+		AwaitingGrants: q.AwaitingGrants(), ConnectedAt: p.history.connectedAt, DroppedAt: p.history.droppedAt,
 	}
 	if q.PeerHasNoDevice() {
 		s.TransportReason = "the peer has no RDMA device"
@@ -82,10 +85,10 @@ func (p *Path) Snapshot(list snapshot.Lister) snapshot.ConnectionState {
 		if link.Version != 0 {
 			s.Version = ext.Version(link.Version).String()
 		}
-		s.State, s.Sending, s.Link = "up", l.writing || l.full, link.LinkState
-		s.Link.Written, s.Link.DataRemain = l.written, l.in.missing()
-		if !l.inFrame {
-			s.Link.HeaderRemain = wire.HeaderLen - l.rawLen
+		s.State, s.Sending, s.Link = "up", l.writer.state != idle, link.LinkState
+		s.Link.Written, s.Link.DataRemain = l.shared.Written, l.reader.in.missing()
+		if !l.reader.inFrame {
+			s.Link.HeaderRemain = wire.HeaderLen - l.reader.rawLen
 		}
 	}
 	return s

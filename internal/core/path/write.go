@@ -2,336 +2,199 @@ package path
 
 import (
 	"errors"
-	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
-	"github.com/gords/gords/internal/core/wire"
-	"github.com/gords/gords/internal/memory/buffer"
 )
 
+// maxPosts is how many batches that end in an RDMA operation one Write makes.
+const maxPosts = 16
+
+// writeState says who may write to a link.
+//
+//	       Write             another Write
+//	idle ───────▶ writing ──────────────▶ overtaken
+//	 ▲ ◀───────────┘   │                    │   └──▶ idle, with a Write scheduled
+//	 │     all taken   ▼ the link is full   │
+//	 └───────────── blocked ◀───────────────┘
+//	  it may have room
+type writeState uint8
+
 const (
-	// maxBatch is where a batch stops growing, so that maps and acknowledgements
-	// do not wait long behind data.
-	maxBatch = 512 << 10
-	// maxUnsent is what may wait in the link while the path is shared or slow: enough
-	// to last until the next write.
-	maxUnsent = 16 << 10
-	// A link that has no room for a batch in slowBatch counts as slow for slowHold times
-	// as long as that took. Its buffer would hold seconds of datagrams, which can then
-	// neither expire nor be kept from a congested port.
-	slowBatch = 40 * time.Millisecond
-	slowHold  = 4
-	// maxPosts is how many batches that end in an RDMA operation one Write makes.
-	maxPosts = 16
+	idle writeState = iota
+	// writing means that one goroutine does so, without the path's lock.
+	writing
+	// overtaken is writing, after another has come with more and left.
+	overtaken
+	// blocked means that the link did not take all of the batch.
+	blocked
 )
 
 // writer is what a link has written and has yet to.
 type writer struct {
-	out      output
-	item     sendq.Item
-	limiter  transport.Limiter // the link, if it is one
-	interest transport.Interest
-	// writing is set by the one goroutine that writes. Others set rewrite.
-	writing, rewrite bool
-	// full means that the link took no more; mayRetry that it might by now.
-	full, mayRetry bool
-	behind         bool // there was more than fitted in the last batch
-	written        uint64
-	// limited means that little is let into the link. The batch found it full at fullAt, or that is 0.
-	limited           bool
-	fullAt, slowUntil time.Duration
+	state writeState
+	// roomSeen means that the link may have got room since the write began.
+	roomSeen bool
+	behind   bool // there was more than has been written
 
-	greeted, synced bool
-	mapVersion      uint64
-	acks
-}
+	out         output
+	item        sendq.Item
+	limit       batchLimit
+	splicing    splicePool
+	completions []transport.Completion
 
-// acks is the acknowledgements that a link owes and is owed.
-type acks struct {
-	// heard is the number to acknowledge to a kernel: the last on this link.
-	heard, ackSent uint64
-	unackedBytes   int
-	ackNow, askNow bool
-	// confirmNow means that the peer may forget verdicts and should hear so.
-	confirmNow, gotVerdict bool
-	asked                  uint64
-	askedAt                time.Duration
+	// greeted means that a map has been written, the last at mapVersion.
+	greeted    bool
+	mapVersion uint64
 }
 
 // Write implements [shard.Worker]. It makes one write of what is due, and
 // schedules another if need be.
 func (p *Path) Write() {
-	for posts := 0; ; posts++ {
+	for posts, again := 0, true; again; posts++ {
 		p.lock()
 		l := p.beginWrite()
-		if p.mu.Unlock(); l == nil || !l.endWrite(l.out.transmit(l.io, l.verbs, l.splicing.splicer), posts < maxPosts) {
+		p.mu.Unlock()
+		if l == nil {
 			return
 		}
+		result := l.writer.out.transmit(l.io, l.verbs, l.writer.splicing.splicer)
+		p.lock()
+		again = l.endWrite(result, posts < maxPosts)
+		p.mu.Unlock()
 	}
 }
 
 // beginWrite returns the link if there is a batch for it.
 func (p *Path) beginWrite() *link {
-	p.scheduled = false
+	p.burst.scheduled = false
 	now := p.env.Now()
 	if p.queue.Expiring() {
 		p.expire(now)
 	}
-	if p.absence.GiveUpAt > now {
-		p.scheduleAt(p.absence.GiveUpAt, now)
-	} else if p.absence.GiveUpAt > p.gaveUpAt {
-		p.gaveUpAt = now
-		for _, f := range p.queue.Flows() {
-			flowOf(f).share.Waiters.WakeAll()
-		}
-	}
+	p.watchAbsence(now)
 	p.watchInvalidations(now)
-	l := p.link
-	switch {
-	case p.loop != nil:
+	if p.loop != nil {
 		p.lookAtPorts()
 		p.runLoopback()
-		return nil
-	case l == nil:
+	}
+	l := p.link
+	if l == nil {
 		return nil
 	}
-	if l.wakeUp(); !l.dialect.Acks {
-		p.applySharedMap()
+	l.resumeIfWoken()
+	l.session.Refresh()
+	w := &l.writer
+	if w.state == writing {
+		w.state = overtaken
 	}
-	switch {
-	case !l.writable() || l.full && !l.mayRetry:
-		return nil
-	case l.writing:
-		l.rewrite = true
+	if w.state != idle || !l.writable() {
 		return nil
 	}
-	l.writing, l.rewrite, l.mayRetry = true, false, false
-	l.out.mu.Lock()
-	if l.out.idle() {
+	w.state, w.roomSeen = writing, false
+	w.out.mu.Lock()
+	if w.out.empty() {
 		l.compose(now)
 	}
-	idle := l.out.idle()
-	l.out.mu.Unlock()
-	if p.follow(); idle {
+	empty := w.out.empty()
+	w.out.mu.Unlock()
+	p.follow()
+	if empty {
 		l.finishWrite()
 		return nil
 	}
 	return l
 }
 
-// endWrite takes the lock, and reports whether to write again at once: an RDMA
-// operation splits a batch, and what follows it should not wait.
+// endWrite reports whether to write again at once: an RDMA operation splits a batch,
+// and what follows it should not wait.
 func (l *link) endWrite(r transmission, mayGoOn bool) bool {
-	l.lock()
-	defer l.mu.Unlock()
 	if l.state == Closing {
 		return false
 	}
-	l.written += uint64(r.written)
-	l.quiet = 0
-	l.full = errors.Is(r.writeErr, transport.ErrFull) || errors.Is(r.postErr, transport.ErrFull)
+	p, w := l.path, &l.writer
+	l.shared.Written += uint64(r.written)
+	l.activity.Quiet = 0
 	switch {
-	case l.full:
-		if l.fullAt == 0 {
-			l.fullAt = l.env.Now()
-		}
-		if l.behind = true; l.verbs == nil {
-			l.count(stats.TCPSndbufFull)
+	case errors.Is(r.writeErr, transport.ErrFull) || errors.Is(r.postErr, transport.ErrFull):
+		w.state, w.behind = blocked, true
+		w.limit.foundFull(p.env.Now())
+		if l.verbs == nil {
+			p.count(stats.TCPSndbufFull)
 		}
 	case r.writeErr != nil && l.verbs != nil:
 		l.drop(r.writeErr)
 		return false
 	case r.writeErr != nil:
-		// A kernel does not send again what is unread here. And without reading
-		// the acknowledgements, a run of short links would repeat the same frames.
+		// What has arrived may not come again. And without reading the
+		// acknowledgements, a run of short links would repeat the same frames.
 		l.drain()
 	case r.postErr != nil:
-		l.log("the device did not start an RDMA operation", zap.Error(r.postErr))
-		l.queue.PostFailed(r.post.ID)
+		p.log("the device did not start an RDMA operation", zap.Error(r.postErr))
+		p.queue.PostFailed(r.post.ID)
 	}
 	l.collect()
-	if l.watch(); r.post != nil && mayGoOn && !l.full {
-		l.writing = false
+	l.watch()
+	switch {
+	case w.state == blocked:
+		l.retryWrite(w.roomSeen)
+	case r.post != nil && mayGoOn:
+		w.state = idle
 		return true
+	default:
+		l.finishWrite()
 	}
-	l.finishWrite()
 	return false
 }
 
 func (l *link) finishWrite() {
-	l.writing = false
+	w := &l.writer
+	more := w.state == overtaken || w.behind
+	w.state = idle
 	switch {
-	case !l.writable() || l.full && !l.mayRetry:
-	case l.rewrite || l.behind:
-		l.schedule()
+	case !l.writable():
+	case more:
+		l.path.schedule()
 	case l.state == Stopping:
 		l.state = HalfClosed
 		l.io.Shutdown()
 	}
 }
 
+// retryWrite lets a blocked write go on, if the link may have room by now. A write
+// that is in progress may be about to find it full.
+func (l *link) retryWrite(mayHaveRoom bool) {
+	if !mayHaveRoom {
+		return
+	}
+	l.writer.roomSeen = true
+	if l.writer.state == blocked {
+		l.writer.state = idle
+		l.path.schedule()
+	}
+}
+
+func (l *link) Schedule() { l.path.schedule() }
+
+func (l *link) Flushed() bool { return l.writer.state == idle && !l.writer.behind }
+
 // Backlog implements [shard.Worker].
 func (p *Path) Backlog() (admitted uint64, behind bool) {
 	p.lock()
 	defer p.mu.Unlock()
-	return p.admittedBytes, p.link == nil || p.link.behind
+	return p.admitted.total, p.link == nil || p.link.writer.behind
 }
 
-// Delayed implements [shard.Worker]. It sends the acknowledgement that found no
-// datagram to ride on, or asks a kernel for one that it does not send by itself.
+// Delayed implements [shard.Worker].
 func (p *Path) Delayed() {
 	due := false
-	p.withLink(func(l *link) {
-		if !l.dialect.Controls {
-			l.awaitConfirmation()
-		} else if due = l.ackSent != l.acknowledgeable(p.rx.Last()); due {
-			l.ackNow = true
-		}
-	})
+	p.withLink(func(l *link) { due = l.session.Delayed() })
 	if due {
 		p.Write()
 	}
-}
-
-// compose fills the empty batch, whose lock is held. The order is what the promise
-// rests on: the map before the deferrals that it explains, and verdicts before the
-// acknowledgement that covers them.
-func (l *link) compose(now time.Duration) {
-	out := &l.out
-	l.behind, l.piled = false, 0
-	if !l.greeted || l.mapVersion != l.env.Inboxes.Version() {
-		var grown []byte
-		grown, l.mapVersion = l.appendMap(out.scratch, !l.greeted)
-		out.addScratch(grown)
-		l.greeted = true
-	}
-	switch {
-	case !l.dialect.Controls:
-		l.composeForKernel(now)
-		return
-	case !l.takesFrames():
-		return
-	}
-
-	for _, v := range l.rx.Tell() {
-		out.addControl(verdictFrame(v))
-	}
-	if !l.synced {
-		l.synced = true
-		l.addAck(wire.OpSync, l.env.Regions.Table.Domain())
-	} else if l.confirmNow {
-		l.addAck(wire.OpAck, 0)
-	}
-	if l.grants.answered.Load() {
-		l.grants.drain(func(c wire.Control) { out.addControl(c) })
-	}
-	limit := l.batchLimit(now)
-	l.behind = len(out.replies) > 0 && out.addReplies(limit)
-	last := l.composeQueue(l.acknowledgeable(l.rx.Last()), out.size+limit, now)
-	switch {
-	case l.state == Stopping:
-		l.addAck(wire.OpAck, wire.Farewell)
-	case l.queue.MustAsk(l.asked) && !l.askOn(last, now) || l.askNow:
-		l.recordAsking(now)
-		l.addAck(wire.OpAck, wire.AckPlease)
-	case l.ackNow:
-		l.addAck(wire.OpAck, 0)
-	}
-}
-
-// takesFrames reports whether more than maps may be written. OpSync comes first, and must be exact.
-func (l *link) takesFrames() bool {
-	return l.unproven == nil && (l.synced || !l.dialect.Controls || !l.withholds())
-}
-
-// batchLimit keeps little in the link's own buffer too while the path is shared or slow.
-func (l *link) batchLimit(now time.Duration) int {
-	if waited := now - l.fullAt; l.fullAt != 0 && waited > slowBatch && l.limiter != nil {
-		l.slowUntil = now + slowHold*min(waited, time.Second)
-	}
-	limit, unsent := maxBatch, 0
-	limited := l.queue.Shared(now) || now < l.slowUntil
-	if limited {
-		limit, unsent = sendq.Piece, maxUnsent
-	}
-	if limited != l.limited && l.limiter != nil {
-		l.limiter.LimitUnsent(unsent)
-	}
-	l.limited, l.fullAt = limited, 0
-	return limit
-}
-
-func (l *link) addAck(op wire.Op, code uint8) {
-	ack := l.acknowledgeable(l.rx.Last())
-	l.out.addControl(wire.Control{Op: op, Code: code, Ack: ack, Value: l.queue.Acked()})
-	l.recordAck(ack)
-	l.confirmNow = false
-}
-
-func (l *link) recordAck(ack uint64) { l.ackSent, l.ackNow, l.unackedBytes = ack, false, 0 }
-
-// composeQueue adds what the queue has, until the batch has the given size, with
-// ack on the first frame. It returns the last frame, if that can take a flag.
-func (l *link) composeQueue(ack uint64, limit int, now time.Duration) (last []byte) {
-	out, it := &l.out, &l.item
-	for out.size < limit && out.post == nil && l.queue.Next(now, it) {
-		if last, out.post = nil, it.Post; it.Control.Op != 0 {
-			out.addItem(it)
-		}
-		if it.Frames.Block == nil {
-			continue
-		}
-		frames := it.Frames.Bytes()
-		if it.Repeat {
-			markRepeated(frames, it.Plain)
-		}
-		if ack != l.ackSent {
-			wire.SetAck(frames, ack)
-			l.recordAck(ack)
-		}
-		switch {
-		case it.Skip > 0 || it.Borrowed != nil:
-			out.addPayload(it)
-			continue
-		case l.splicing.claim(it.Frames.Block, l.queue.Handed()):
-			out.addSpliced(it.Frames)
-		default:
-			out.addFrames(it.Frames)
-		}
-		if it.Plain {
-			last = frames[len(frames)-it.LastLen:]
-		}
-	}
-	l.behind = l.behind || l.queue.Due()
-	it.Frames, it.Fragment, it.Borrowed = buffer.Span{}, buffer.Span{}, nil
-	clear(it.Data)
-	return last
-}
-
-func markRepeated(frames []byte, takeFlags bool) {
-	for ; len(frames) > 0; frames = frames[overhead+wire.PayloadLen(frames):] {
-		if wire.SetAck(frames, 0); takeFlags {
-			wire.AddFlags(frames, wire.FlagRetransmitted)
-		}
-	}
-}
-
-// askOn asks for an acknowledgement on a frame, if there is one.
-func (l *link) askOn(frame []byte, now time.Duration) bool {
-	if frame != nil {
-		wire.AddFlags(frame, wire.FlagAckRequired)
-		l.count(stats.SendAckRequired)
-		l.recordAsking(now)
-	}
-	return frame != nil
-}
-
-func (l *link) recordAsking(now time.Duration) {
-	l.askNow, l.askedAt, l.asked = false, now, l.queue.Handed()
 }
 
 // collect takes the completions of a queue pair.
@@ -339,24 +202,23 @@ func (l *link) collect() {
 	if l.verbs == nil {
 		return
 	}
-	l.completions = l.verbs.Completions(l.completions[:0])
+	w := &l.writer
+	w.completions = l.verbs.Completions(w.completions[:0])
 	cutOff := false
-	for _, done := range l.completions {
-		switch {
-		case done.Err == nil:
-			l.queue.Complete(done.ID, sendq.Moved)
-		case errors.Is(done.Err, transport.ErrRemoteAccess):
-			l.queue.Complete(done.ID, sendq.Refused)
-		default:
-			l.queue.Complete(done.ID, sendq.CutOff)
-			cutOff = true
+	for _, done := range w.completions {
+		outcome := sendq.Moved
+		if errors.Is(done.Err, transport.ErrRemoteAccess) {
+			outcome = sendq.Refused
+		} else if done.Err != nil {
+			outcome, cutOff = sendq.CutOff, true
 		}
+		l.path.queue.Complete(done.ID, outcome)
 	}
 	if cutOff && l.state < Draining {
-		l.endReason = errTransferCutOff
+		l.ending.atEOF = errTransferCutOff
 		l.drain()
 	}
-	if len(l.completions) > 0 {
-		l.follow()
+	if len(w.completions) > 0 {
+		l.path.follow()
 	}
 }

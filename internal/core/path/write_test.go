@@ -13,7 +13,7 @@ func (u *unsentLimit) LimitUnsent(bytes int) { *u = unsentLimit(bytes) }
 
 func TestLittleWaitsInASlowLink(t *testing.T) {
 	var unsent unsentLimit
-	l := &link{Path: &Path{}, writer: writer{limiter: &unsent}}
+	limit := batchLimit{limiter: &unsent}
 	now := time.Minute
 	for _, step := range []struct {
 		name          string
@@ -29,10 +29,10 @@ func TestLittleWaitsInASlowLink(t *testing.T) {
 		{"seconds after it", slowHold * time.Second, false, maxBatch, 0},
 	} {
 		if step.full {
-			l.fullAt = now
+			limit.foundFull(now)
 		}
 		now += step.wait
-		if batch := l.batchLimit(now); batch != step.batch || int(unsent) != step.unsent {
+		if batch := limit.next(false, now); batch != step.batch || int(unsent) != step.unsent {
 			t.Errorf("%s: batches of %d and %d unsent, want %d and %d", step.name, batch, unsent, step.batch, step.unsent)
 		}
 	}

@@ -187,6 +187,7 @@ func (c *connection) adopt(m *member) {
 		p.decideKernelPaths(0)
 	}
 	m.successor, p.greeted = nil, true
+	g.Protocol = p.choose(g)
 	m.Adopt(g)
 	c.spreads = g.Dialect.Controls && w.Streams
 	c.attempts, c.connectError, c.knockedAt, c.restoring = 0, nil, 0, false

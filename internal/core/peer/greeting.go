@@ -11,6 +11,9 @@ import (
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/protocol"
+	"github.com/gords/gords/internal/core/protocol/gords"
+	"github.com/gords/gords/internal/core/protocol/linux"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -78,6 +81,15 @@ func (w *network) negotiate(g *path.Greeting) (key path.Key, err error) {
 	}
 	g.Dialect, g.Transport, g.TransportName = dialect.Choose(agreed, queuePair), w.rank, w.Name
 	return key, err
+}
+
+// choose returns the protocol of a link that has been negotiated.
+func (p *Peer) choose(g *path.Greeting) protocol.Protocol {
+	agreed, queuePair := g.Dialect.Agreement, g.Dialect.Device
+	if agreed.Features&ext.FeatureReliable != 0 {
+		return gords.Protocol{Agreement: agreed, QueuePair: queuePair, Incarnation: g.Header.Seq}
+	}
+	return linux.Protocol{Agreement: agreed, QueuePair: queuePair, Multipath: &p.multipath}
 }
 
 // rejection returns the frame that tells a peer why its link is not kept.

@@ -6,11 +6,12 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 )
 
-// The streams of Linux's multipath. [path.Multipath] says how many we announce.
+// The streams of Linux's multipath. [linux.Multipath] says how many we announce.
 //
 // A kernel that does not probe may remember eight paths from the last owner of our
 // address, and have datagrams waiting on them. As the lower address it shows that by
@@ -54,9 +55,7 @@ func (p *Peer) decideKernelPaths(count int) {
 	case p.table.config.Paths > 1:
 		count = wire.MaxPaths
 	}
-	if first := p.kernelPath(0); p.multipath.Decide(count) && first != nil {
-		first.Probe()
-	}
+	p.multipath.Decide(count)
 }
 
 func (p *Peer) reviewKernelPaths() {
@@ -146,7 +145,7 @@ func (p *Peer) placeKernelStream(n *newcomer) (path.Key, error) {
 		}
 		defer m.Doubt() // one of them must be dead
 	}
-	if now-n.challenge.began > path.DoubtPatience {
+	if now-n.challenge.began > protocol.DoubtPatience {
 		return path.Key{}, nil
 	}
 	return path.Key{}, errChallenged

@@ -16,6 +16,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/presence"
+	"github.com/gords/gords/internal/core/protocol/linux"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
 )
@@ -34,7 +35,7 @@ type Peer struct {
 	env       *path.Env
 	addr      netip.Addr
 	presence  presence.Presence
-	multipath path.Multipath
+	multipath linux.Multipath
 	changed   atomic.Bool // a review is to come
 
 	// mu guards the fields below, and the connections. All unexported methods of
@@ -68,6 +69,7 @@ type Peer struct {
 func newPeer(t *Table, addr netip.Addr, seed uint64) *Peer {
 	p := &Peer{table: t, env: t.env, addr: addr, random: rand.New(rand.NewPCG(seed, 0))}
 	p.presence.Addr, p.presence.Watched = addr, p.Changed
+	p.multipath.Single = t.env.Offer.Version == 0
 	p.incarnation = path.NewIncarnation(t.env.Addr, p.random)
 	p.linkedAt, p.contentAt = t.env.Ticks.Load(), t.env.Ticks.Load()
 	return p
@@ -75,9 +77,6 @@ func newPeer(t *Table, addr netip.Addr, seed uint64) *Peer {
 
 // Presence implements [path.Peer].
 func (p *Peer) Presence() *presence.Presence { return &p.presence }
-
-// Multipath implements [path.Peer].
-func (p *Peer) Multipath() *path.Multipath { return &p.multipath }
 
 // Changed implements [path.Peer].
 func (p *Peer) Changed() {

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/gords/gords/cong"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
@@ -17,6 +16,8 @@ type Own uint8
 // The kinds.
 const (
 	Pong Own = iota + 1
+	// PongOnce is not sent again once it has left.
+	PongOnce
 	// Ping is a probe or a confirmation ping, which is of no use on another link.
 	Ping
 	resume
@@ -278,8 +279,8 @@ func (q *Queue) restartFlow(f *Flow) {
 }
 
 // Link readies the queue for a new link. Domain is that of this node's device.
-func (q *Queue) Link(d dialect.Dialect, domain uint8) {
-	q.dialect, q.linked, q.ownDomain = d, true, domain
+func (q *Queue) Link(rules Rules, domain uint8) {
+	q.rules, q.linked, q.ownDomain = rules, true, domain
 	q.AskAll()
 }
 
@@ -297,9 +298,9 @@ func (q *Queue) Unlink() {
 	q.verdicts = sequence.Ring[sequence.Verdict]{}
 	q.filter(func(s *slot, e *Entry) bool {
 		switch {
-		case e.own == Ping || e.own == Pong && !q.dialect.Controls && s.seq <= q.started:
+		case e.own == Ping || e.own == PongOnce && s.seq <= q.started:
 			q.dropOwn(e)
-		case e.Op != nil && !q.dialect.OwnerRDMA:
+		case e.Op != nil && !q.rules.OwnerRDMA:
 			q.settle(e, endpoint.Dropped)
 		default:
 			return true

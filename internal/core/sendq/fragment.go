@@ -54,7 +54,7 @@ func (q *Queue) nextFragment(e *Entry, now time.Duration, it *Item) bool {
 	if !e.isLarge() {
 		return false
 	}
-	if e.Len()-q.fragmented <= Piece || !q.dialect.Controls || !q.Shared(now) {
+	if e.Len()-q.fragmented <= Piece || !q.rules.Fragments || !q.Shared(now) {
 		it.Skip = q.fragmented
 		q.stopFragments(e, false)
 		return false

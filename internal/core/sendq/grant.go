@@ -30,7 +30,7 @@ func (q *Queue) AwaitingGrants() int { return len(q.asking) }
 // spendGrant reports whether e may leave.
 func (q *Queue) spendGrant(e *Entry) bool {
 	f := e.flow
-	f.limited = q.dialect.Controls && (f.limited || q.Congestion.Congested(f.To))
+	f.limited = q.rules.Grants && (f.limited || q.Congestion.Congested(f.To))
 	if !f.limited || !e.queues() {
 		return true
 	}
@@ -87,11 +87,12 @@ func (q *Queue) returnGrant(f *Flow, it *Item) int {
 	return wire.HeaderLen
 }
 
-// Grant takes the answer to a request. A negative size lifts the limit.
-func (q *Queue) Grant(from, to uint16, size int) {
-	if f := q.asking[wire.MakePorts(from, to)]; f != nil {
+// Grant takes the answer to a request.
+func (q *Queue) Grant(c wire.Control) {
+	if f := q.asking[wire.MakePorts(uint16(c.Value), c.Port)]; f != nil {
 		q.forgetGrant(f)
-		f.grant = grant{limited: size >= 0, holding: size >= 0, credit: size}
+		limited := c.Code != wire.Unlimited
+		f.grant = grant{limited: limited, holding: limited, credit: c.Length}
 		q.activate(f)
 	}
 }

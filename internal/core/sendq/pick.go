@@ -4,20 +4,15 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/buffer"
 	"github.com/gords/gords/internal/memory/lease"
 )
 
-const (
-	// Piece is how much a flow sends in its turn, and the size into which large
-	// messages are cut while they share the path with small ones.
-	Piece = 64<<10 + wire.HeaderLen
-	// maxInFlight keeps the verdicts that a peer must remember within its limit.
-	maxInFlight = sequence.MaxVerdicts / 2
-)
+// Piece is how much a flow sends in its turn, and the size into which large
+// messages are cut while they share the path with small ones.
+const Piece = 64<<10 + wire.HeaderLen
 
 // Item is the next thing for a link to write. It is valid until the next call of the queue.
 type Item struct {
@@ -84,8 +79,7 @@ func (q *Queue) unblock() {
 	q.blocked = q.blocked[:0]
 }
 
-// A kernel has no verdicts, and its confirmation ping would wait behind a window.
-func (q *Queue) windowFull() bool { return q.dialect.Controls && q.numbered >= maxInFlight }
+func (q *Queue) windowFull() bool { return q.rules.Window > 0 && q.numbered >= q.rules.Window }
 
 // Due reports whether Next may have something.
 func (q *Queue) Due() bool {

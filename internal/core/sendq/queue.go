@@ -15,7 +15,6 @@ import (
 	"github.com/google/btree"
 
 	"github.com/gords/gords/cong"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
@@ -24,12 +23,26 @@ import (
 	"github.com/gords/gords/internal/memory/lease"
 )
 
+// Rules are what the protocol of a link allows.
+type Rules struct {
+	// Window, unless it is 0, is how many frames may be in flight.
+	Window int
+	// Grants means that flows ask a congested port for room, and Fragments that a large
+	// datagram may be cut.
+	Grants, Fragments bool
+	// Device means that a device may carry out RDMA operations. OwnerRDMA means that the
+	// owner's software may, which also lets one go in pieces and outlive its link.
+	Device, OwnerRDMA bool
+	// Postpones means that the owner hands back an operation that it cannot take yet.
+	Postpones bool
+}
+
 // Queue is ready for use after Init.
 type Queue struct {
 	// Congestion is the peer's map.
 	Congestion cong.Map
 	counters   *stats.Counters
-	dialect    dialect.Dialect
+	rules      Rules
 	linked     bool
 
 	flows   []*Flow

@@ -6,8 +6,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
@@ -16,8 +14,8 @@ import (
 )
 
 var (
-	current    = dialect.Choose(ext.Agreement{Revision: 2, Features: dialect.Offer.Features}, false)
-	onlyDevice = dialect.Choose(ext.Agreement{}, true)
+	current    = Rules{Window: 10_000, Grants: true, Fragments: true, OwnerRDMA: true}
+	onlyDevice = Rules{Device: true}
 )
 
 // fixture is a queue with a link, and the owner of its flows.
@@ -28,7 +26,7 @@ type fixture struct {
 	fates []endpoint.Status // one for each datagram
 }
 
-func newFixture(t *testing.T, d dialect.Dialect) *fixture {
+func newFixture(t *testing.T, d Rules) *fixture {
 	x := &fixture{t: t, now: time.Second}
 	x.Init(0, new(stats.Counters))
 	x.Link(d, 0)
@@ -70,7 +68,7 @@ func (x *fixture) sendRun(f *Flow, sizes ...int) {
 	x.CloseRun(f, &r, 0, 0)
 }
 
-func (x *fixture) relink(d dialect.Dialect, ack uint64) {
+func (x *fixture) relink(d Rules, ack uint64) {
 	x.Unlink()
 	x.Link(d, 0)
 	x.Acknowledge(ack)
@@ -157,7 +155,7 @@ func TestDeferredDatagramsGoAgainInOrder(t *testing.T) {
 	x.Judge(sequence.Verdict{First: 1, Last: 2, Reason: sequence.Deferred})
 	x.Acknowledge(2)
 	x.expectFrames("resume", "request 0+150", "4:3/4")
-	x.Grant(100, 2, 150)
+	x.Grant(wire.Control{Value: 100, Port: 2, Length: 150})
 	x.expectFrames("5:2/1", "6:2/2", "7:2/3", "request 0+0")
 	x.expectFates()
 }
@@ -186,21 +184,21 @@ func TestCongestedPortGetsOnlyWhatItGrants(t *testing.T) {
 	x.expectFrames("request 0+300", "1:3/1")
 	x.relink(current, 1)
 	x.expectFrames("request 0+300")
-	x.Grant(100, 2, 100)
+	x.Grant(wire.Control{Value: 100, Port: 2, Length: 100})
 	x.expectFrames("2:2/52", "request 0+200")
-	x.Grant(100, 2, 200)
+	x.Grant(wire.Control{Value: 100, Port: 2, Length: 200})
 	x.expectFrames("3:2/152", "request 0+0")
 }
 
 func TestLargeDatagramMakesWayForSmallOnes(t *testing.T) {
 	for _, c := range []struct {
-		dialect.Dialect
+		Rules
 		want []string
 	}{
 		{current, []string{"fragment 0+65536", "5:3/1", "fragment 65536+65536", "6:2/18928"}},
 		{onlyDevice, []string{"5:2/150000", "6:3/1"}},
 	} {
-		x := newFixture(t, c.Dialect)
+		x := newFixture(t, c.Rules)
 		bulk, small := x.flowTo(2), x.flowTo(3)
 		for range 2 {
 			x.Acknowledge(x.Handed())

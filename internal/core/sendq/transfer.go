@@ -123,7 +123,7 @@ func (op *Operation) appendLocal(segments [][]byte, offset, size int) [][]byte {
 // Supports returns the fate of a send that the present link cannot carry, and
 // otherwise Delivered. Size is that of its RDMA operation, or 0.
 func (q *Queue) Supports(t *Ticket, size int) endpoint.Status {
-	switch d := &q.dialect; {
+	switch d := &q.rules; {
 	case !q.linked || t.Cookie == 0 && size == 0 && t.Result == nil:
 	case !d.OwnerRDMA && (!d.Device || t.Cookie != 0 && (q.ownDomain == 0 || t.Cookie.Domain() != q.ownDomain)):
 		return endpoint.Unsupported
@@ -158,7 +158,7 @@ func (q *Queue) nextPiece(e *Entry, now time.Duration, it *Item) int {
 
 // issue starts the next piece of an operation, if it can.
 func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
-	d, f, op := &q.dialect, e.flow, e.Op
+	d, f, op := &q.rules, e.flow, e.Op
 	device := d.Device && (!d.OwnerRDMA || !op.byOwner && q.peerDomain != 0 && op.Cookie.Domain() == q.peerDomain)
 	offset, size := op.issued, min(op.Size-op.issued, wire.MaxPayload)
 	switch {
@@ -294,7 +294,7 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 	switch e, op := p.entry, p.entry.Op; {
 	case e.decided || outcome == Refused:
 		q.settle(e, endpoint.RemoteError)
-	case outcome == CutOff && !q.dialect.OwnerRDMA:
+	case outcome == CutOff && !q.rules.OwnerRDMA:
 		q.settle(e, endpoint.Dropped)
 	case outcome == CutOff:
 		// If this was what broke the link, it must not break the next.
@@ -323,7 +323,7 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 // PostFailed takes back a piece that the device would not start, for the owner to
 // carry out if it can.
 func (q *Queue) PostFailed(id uint64) {
-	if !q.dialect.OwnerRDMA {
+	if !q.rules.OwnerRDMA {
 		q.Complete(id, CutOff)
 		return
 	}

@@ -1,6 +1,10 @@
 package sequence
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/gords/gords/cong"
+)
 
 // Reason is why a datagram was acknowledged but not queued.
 type Reason uint8
@@ -30,6 +34,11 @@ const MaxVerdicts = 1 << 16
 // verdict before it on the same link excluded. So verdicts are kept, and told
 // again on each link, until the sender confirms an acknowledgement past them.
 type Receiver struct {
+	// Deferred is the ports that take nothing from the connection until it resumes.
+	Deferred cong.Map
+	// Generation names the sender's process, if its probes do.
+	Generation uint32
+
 	last     uint64
 	verdicts []Verdict
 	told     int // how many of verdicts went out on this link
@@ -38,8 +47,8 @@ type Receiver struct {
 // Last returns the number of the newest accepted frame.
 func (r *Receiver) Last() uint64 { return r.last }
 
-// Accept reports whether a frame is new, and records it if so. A kernel's
-// numbers restart without notice, so only a frame that mayRepeat is filtered.
+// Accept reports whether a frame is new, and records it if so. Only one that
+// mayRepeat is filtered: any other sets the number, even backwards.
 func (r *Receiver) Accept(seq uint64, mayRepeat bool) bool {
 	if seq <= r.last && mayRepeat {
 		return false

@@ -140,6 +140,13 @@ type Limiter interface {
 	LimitUnsent(bytes int)
 }
 
+// Sealer is a link whose network acknowledges bytes that have yet to be read.
+type Sealer interface {
+	// Seal ends the stream in both directions. Read still returns all that was
+	// acknowledged, and nothing more is.
+	Seal()
+}
+
 // Splicer is a link that can send memory without copying it.
 type Splicer interface {
 	Link

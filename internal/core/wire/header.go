@@ -119,3 +119,7 @@ func SetFlags(frame []byte, flags Flags) { frame[offFlags] = byte(flags) }
 
 // AddFlags adds to the flags of an encoded frame.
 func AddFlags(frame []byte, flags Flags) { frame[offFlags] |= byte(flags) }
+
+// FirstReplyPort is the first of the 256 ports from which a node sends its own pings,
+// while nobody has bound them.
+const FirstReplyPort = 0xff00

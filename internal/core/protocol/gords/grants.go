@@ -1,19 +1,22 @@
-package path
+package gords
 
 import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/lease"
 )
 
 // maxRequests bounds the requests for room that a link can make inboxes keep.
 // Further ones are granted at once, and the hard limit has to do.
 const maxRequests = 4096
 
-// grantQueue carries requests to inboxes, and their grants back to the link.
-type grantQueue struct {
-	task Task
+// Grants carries requests to inboxes, and their grants back to the link.
+type Grants struct {
+	Task protocol.Task
 	// answered means that there are answers, and may be read without the lock.
 	answered atomic.Bool
 
@@ -24,7 +27,7 @@ type grantQueue struct {
 }
 
 // Grant implements [inbox.Requester].
-func (g *grantQueue) Grant(from, to uint16, size int) {
+func (g *Grants) Grant(from, to uint16, size int) {
 	c := wire.Control{Op: wire.OpGrant, Port: to, Value: uint64(from), Length: max(size, 0)}
 	if size < 0 {
 		c.Code = wire.Unlimited
@@ -33,26 +36,27 @@ func (g *grantQueue) Grant(from, to uint16, size int) {
 	g.answers = append(g.answers, c)
 	g.answered.Store(true)
 	g.mu.Unlock()
-	g.task.Schedule()
+	g.Task.Schedule()
 }
 
 // Up implements [inbox.Requester].
-func (g *grantQueue) Up() bool {
+func (g *Grants) Up() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return !g.closed
 }
 
-func (g *grantQueue) close() {
+// Close is for when the link has ended.
+func (g *Grants) Close() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.closed = true
 }
 
-// request passes one on to its inbox, or to the keeper of its foreign regions. It reports false if the
-// peer asks on and on without reading the answers.
-func (g *grantQueue) request(env *Env, c *wire.Control) bool {
-	in, from := env.Inboxes.At(c.Port), uint16(c.Value)
+// Request passes one on to its inbox, or to the keeper of its foreign regions. It
+// reports false if the peer asks on and on without reading the answers.
+func (g *Grants) Request(inboxes *inbox.Table, regions *lease.Regions, c *wire.Control) bool {
+	in, from := inboxes.At(c.Port), uint16(c.Value)
 	g.mu.Lock()
 	g.requests += min(c.Length, 1)
 	waiting := g.requests
@@ -62,11 +66,13 @@ func (g *grantQueue) request(env *Env, c *wire.Control) bool {
 		if in != nil {
 			in.Request(g, from, 0)
 		}
-		if r := (ownerRequest{g, from, c.Port}); waiting > maxRequests || !env.Regions.Keeper(c.Port).Await(r) {
+		r := ownerRequest{g, from, c.Port}
+		queued := waiting <= maxRequests && regions.Keeper(c.Port).Await(r)
+		if !queued {
 			r.Wake()
 		}
 	case in != nil && (c.Length == 0 || waiting <= maxRequests):
-		in.Request(g, from, min(c.Length, wire.MaxPayload+overhead))
+		in.Request(g, from, min(c.Length, wire.MaxPayload+wire.HeaderLen))
 	case c.Length > 0 && in == nil:
 		g.Grant(from, c.Port, -1)
 	case c.Length > 0:
@@ -75,8 +81,8 @@ func (g *grantQueue) request(env *Env, c *wire.Control) bool {
 	return waiting < 64*maxRequests
 }
 
-// drain passes the answers to send, which must not call an inbox.
-func (g *grantQueue) drain(send func(wire.Control)) {
+// Drain passes the answers to send, which must not call an inbox.
+func (g *Grants) Drain(send func(wire.Control)) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, c := range g.answers {
@@ -87,15 +93,11 @@ func (g *grantQueue) drain(send func(wire.Control)) {
 	g.answered.Store(false)
 }
 
-func (l *link) receiveRequest(c *wire.Control) {
-	if !l.grants.request(l.env, c) {
-		l.violate("it asks for room and does not read the answers")
-	}
+// ownerRequest is the request of a sender whose operation was postponed.
+type ownerRequest struct {
+	*Grants
+	from, to uint16
 }
 
-func (p *Path) takeGrant(c wire.Control) {
-	if c.Code == wire.Unlimited {
-		c.Length = -1
-	}
-	p.queue.Grant(uint16(c.Value), c.Port, c.Length)
-}
+// Wake implements [lease.Waiter].
+func (r ownerRequest) Wake() { r.Grant(r.from, r.to, -1) }
