@@ -372,6 +372,37 @@ func TestShutdownFinishesWhatItHas(t *testing.T) {
 	}
 }
 
+func TestShutdownReportsALostReply(t *testing.T) {
+	t.Parallel()
+	entered, leave := make(chan struct{}), make(chan struct{})
+	client, server := pair(t, Config{Handler: func(context.Context, string, []byte) ([]byte, error) {
+		close(entered)
+		<-leave
+		return nil, nil
+	}})
+	begin(t.Context(), client, server.Addr(), "")
+	<-entered
+	client.socket.Close()
+	close(leave)
+	if server.Shutdown(sessiontest.Context(t)) == nil {
+		t.Error("it reported no loss")
+	}
+}
+
+func TestRepliesGoOnAfterCloseFoundTheCallerSilent(t *testing.T) {
+	t.Parallel()
+	node := sessiontest.Node(t)
+	server := start(t, node, 0, Config{Handler: echo})
+	p := sessiontest.Dial(t, sessiontest.Node(t), server.Addr(), protocolName)
+	p.Congest(node, func() {
+		p.Send(kindRequest, 1, 0, append(appendRequestPrefix(nil, "", sessiontest.Congesting), noise(sessiontest.Congesting)...))
+	})
+	wantError(t, server.Close(), syscall.ETIMEDOUT)
+	must(t, server.Wait())
+	p.Expect(kindReply)
+	testnet.WaitFor(t, "the socket to close", func() bool { return len(node.State(rds.StateQuery{}).Sockets) == 0 })
+}
+
 func TestShutdownGivesUpWithItsContext(t *testing.T) {
 	t.Parallel()
 	g := newGate()

@@ -92,8 +92,10 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 }
 
 // Close fails the calls in progress, ends the contexts of handlers without waiting for
-// them, and closes the socket. It waits up to 3 s for replies that are on their way,
-// and fails if some still are.
+// them, and closes the socket. It waits while replies are on their way, and returns nil
+// if the callers' nodes have them all. If a caller is silent for a short while, the error
+// matches ETIMEDOUT, and the socket keeps its port until the replies have arrived or are
+// lost. To give up on them, close the socket.
 func (e *Endpoint) Close() error {
 	if err := e.mux.Close(); err != nil {
 		return &net.OpError{Op: "close", Net: "rds", Addr: e.Addr(), Err: err}

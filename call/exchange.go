@@ -36,6 +36,11 @@ func (x *exchange) post(kind session.Kind, value uint64, payload []byte) {
 	x.session.Post(&session.Datagram{Kind: kind, ID: x.id, Value: value, Payload: payload})
 }
 
+// answer posts the result of a call, which closing the endpoint waits for.
+func (x *exchange) answer(kind session.Kind, value uint64, payload []byte) {
+	x.session.PostData(&session.Datagram{Kind: kind, ID: x.id, Value: value, Payload: payload})
+}
+
 // awaitRoom returns when a body or piece may be posted.
 func (x *exchange) awaitRoom(ctx context.Context) (err error) {
 	for err == nil && !x.session.HasRoom() {

@@ -198,7 +198,7 @@ func (c *incoming) finish(reply []byte, err error) {
 		return
 	}
 	if err == nil {
-		c.post(kindReply, uint64(len(reply)), reply)
+		c.answer(kindReply, uint64(len(reply)), reply)
 	}
 	c.end(err)
 }
@@ -221,13 +221,13 @@ func (c *incoming) end(err error) {
 	switch {
 	case err == nil || errors.Is(err, context.Canceled):
 	case fromHandler:
-		c.post(kindFailed, failedHandler, []byte(text[:min(len(text), maxErrorText)]))
+		c.answer(kindFailed, failedHandler, []byte(text[:min(len(text), maxErrorText)]))
 	case errors.Is(err, context.DeadlineExceeded):
-		c.post(kindFailed, failedExpired, nil)
+		c.answer(kindFailed, failedExpired, nil)
 	case errors.Is(err, ErrBusy):
-		c.post(kindFailed, failedReplyDropped, nil)
+		c.answer(kindFailed, failedReplyDropped, nil)
 	default:
-		c.post(kindFailed, failedViolation, nil)
+		c.answer(kindFailed, failedViolation, nil)
 	}
 	c.session.Remove(c.id)
 	c.release()
@@ -277,7 +277,7 @@ func (c *incoming) deliver(reply []byte) error {
 	if err := c.awaitRoom(c.ctx); err != nil {
 		return err
 	}
-	c.post(kindReply, uint64(len(reply)), inlinePart(reply))
+	c.answer(kindReply, uint64(len(reply)), inlinePart(reply))
 	for len(reply) > maxInline { // until the client ends the call
 		e, err := c.next(c.ctx)
 		piece := pieceOf(reply, e.value)

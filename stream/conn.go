@@ -2,7 +2,6 @@ package stream
 
 import (
 	"cmp"
-	"errors"
 	"io"
 	"net"
 	"os"
@@ -32,12 +31,15 @@ type conn struct {
 	id       uint64
 
 	reading, writing direction
+	// written is where the last data lies in the session. The turn to write guards it.
+	written session.Position
 
 	// mu guards the fields below, and the deadlines. Take it after a direction's
 	// turn, and release it before posting or waiting.
 	mu          sync.Mutex
 	established bool
 	closed      bool
+	aborted     bool  // by either end, which discards what the peer had not read
 	gone        bool  // from its session, so nothing more is sent or arrives
 	readErr     error // follows the unread bytes
 	writeErr    error
@@ -156,8 +158,9 @@ func (c *conn) Write(p []byte) (n int, err error) {
 		if size == 0 {
 			return n, c.opError("write", err)
 		}
-		c.session.Post(&session.Datagram{Kind: kindData, ID: c.id, Value: offset, Payload: p[n : n+size]})
-		if n += size; n == len(p) {
+		c.written = c.session.PostData(&session.Datagram{Kind: kindData, ID: c.id, Value: offset, Payload: p[n : n+size]})
+		n += size
+		if n == len(p) {
 			return n, nil
 		}
 	}
@@ -187,51 +190,6 @@ func (c *conn) reserve(wanted int) (offset uint64, size int, err error) {
 	}
 }
 
-// CloseWrite ends this side's bytes, and any blocked Write. Reading goes on.
-func (c *conn) CloseWrite() error {
-	c.mu.Lock()
-	err := c.writeErr
-	if c.closed {
-		err = net.ErrClosed
-	} else if err == nil {
-		c.writeErr = errWriteClosed
-		c.wake(&c.writing)
-	}
-	c.mu.Unlock()
-	if err == nil {
-		c.postEnd(kindFinish)
-	} else if !errors.Is(err, syscall.EPIPE) {
-		return c.opError("close", err)
-	}
-	return nil
-}
-
-// postEnd sends the stream's length, behind the data of a Write that is just ending.
-func (c *conn) postEnd(kind session.Kind) {
-	c.writing.turn.Lock()
-	defer c.writing.turn.Unlock()
-	c.post(kind, c.sent)
-}
-
-// Close ends blocked calls and discards unread bytes. Written ones are still delivered.
-func (c *conn) Close() error {
-	c.mu.Lock()
-	closed, gone := c.closed, c.gone
-	c.closed, c.unread = true, queue{}
-	c.setDeadline(&c.reading, time.Time{})
-	c.setDeadline(&c.writing, time.Time{})
-	c.end(net.ErrClosed, net.ErrClosed)
-	c.mu.Unlock()
-	if closed {
-		return c.opError("close", net.ErrClosed)
-	}
-	if !gone {
-		c.postEnd(kindClose)
-		c.session.Remove(c.id)
-	}
-	return c.opError("close", c.endpoint.release())
-}
-
 // end makes the stream gone. It is called with mu held.
 func (c *conn) end(readErr, writeErr error) {
 	c.gone, c.readErr, c.writeErr = true, cmp.Or(c.readErr, readErr), cmp.Or(c.writeErr, writeErr)
@@ -241,7 +199,10 @@ func (c *conn) end(readErr, writeErr error) {
 
 // abort ends the stream and tells the peer.
 func (c *conn) abort(err error) {
-	c.Fail(err)
+	c.mu.Lock()
+	c.aborted = true
+	c.end(err, err)
+	c.mu.Unlock()
 	c.post(kindAbort, abortReset)
 	c.session.Remove(c.id)
 }
@@ -250,6 +211,9 @@ func (c *conn) abort(err error) {
 func (c *conn) Fail(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if !c.closed && c.sent > 0 {
+		c.endpoint.cutOff.Store(c, struct{}{})
+	}
 	c.end(err, err)
 }
 
@@ -273,6 +237,7 @@ func (c *conn) apply(d *session.Datagram) (legal bool) {
 	switch {
 	case d.Kind == kindAbort:
 		err := abortError(d.Value)
+		c.aborted = true
 		c.end(err, err)
 	case d.Kind == kindAccept && !c.established:
 		c.established = true

@@ -11,6 +11,14 @@
 //
 // To choose the socket, or the [rds.Config] behind it, use [New].
 //
+// # Closing
+//
+// Close and CloseWrite wait while written bytes are on their way. If they return nil, the
+// peer's node has every byte, and the program may exit. If the peer is silent for half a
+// second, or up to 2.5 s while much is on its way, they return an error that matches
+// ETIMEDOUT, and delivery goes on for as long as the process lives. Any other error means
+// that bytes may have been lost.
+//
 // # Errors
 //
 // A Read returns [io.EOF] only after every byte that the peer wrote. Other errors are

@@ -50,6 +50,9 @@ type Endpoint struct {
 
 	mu       sync.Mutex // taken before a stream's
 	listener *listener
+
+	// cutOff has, as keys, the open streams whose session ended after they had written.
+	cutOff sync.Map
 }
 
 // New takes over socket, which must not be used otherwise from now on. To apply an
@@ -77,9 +80,16 @@ func (e *Endpoint) Stats() Stats {
 }
 
 // Close resets the streams that are still open, and closes the listener and the
-// socket. It waits up to 3 s for written bytes to arrive, and fails if some have not.
+// socket. It waits for the written bytes of all streams, and reports on them, as the
+// Close of a stream does. If a peer is silent, the socket keeps its port until they have
+// arrived or are lost. To give up on them, close the socket.
 func (e *Endpoint) Close() error {
-	if err := e.mux.Close(); err != nil {
+	err := e.mux.Close()
+	for key := range e.cutOff.Range {
+		_, lost := key.(*conn).deliver(kindClose, false)
+		err = cmp.Or(err, lost)
+	}
+	if err != nil {
 		return &net.OpError{Op: "close", Net: network, Addr: e.Addr(), Err: err}
 	}
 	return nil
@@ -168,7 +178,8 @@ func (e *Endpoint) open(s *session.Session, d *session.Datagram) session.Work {
 		return nil
 	}
 	c := newConn(e, s)
-	if c.id, c.established = d.ID, true; s.Accept(d.ID, c) {
+	c.id, c.established = d.ID, true
+	if s.Accept(d.ID, c) {
 		c.post(kindAccept, 0)
 		l.waiting = append(l.waiting, c)
 		l.signal()

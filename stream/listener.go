@@ -18,9 +18,6 @@ func (l *listener) Addr() net.Addr { return l.endpoint.Addr() }
 func (l *listener) Stats() Stats { return l.endpoint.Stats() }
 
 func (l *listener) opError(op string, err error) error {
-	if err == nil {
-		return nil
-	}
 	return &net.OpError{Op: op, Net: network, Addr: l.Addr(), Err: err}
 }
 
@@ -55,7 +52,8 @@ func (l *listener) take() *conn {
 		return nil
 	}
 	c := l.waiting[0]
-	if l.waiting[0], l.waiting = nil, l.waiting[1:]; len(l.waiting) > 0 {
+	l.waiting[0], l.waiting = nil, l.waiting[1:]
+	if len(l.waiting) > 0 {
 		l.signal()
 	}
 	l.endpoint.hold()
@@ -78,5 +76,6 @@ func (l *listener) Close() error {
 	for _, c := range waiting {
 		c.abort(net.ErrClosed)
 	}
-	return l.opError("close", e.release())
+	e.release()
+	return nil
 }

@@ -42,7 +42,7 @@ func Listen(address string) (net.Listener, error) {
 		return l, err
 	}
 	if l, err = e.Listen(); err != nil {
-		_ = e.release() // the listener that is in the way has the endpoint too
+		e.release() // the listener that is in the way has the endpoint too
 	}
 	return l, err
 }
@@ -51,8 +51,8 @@ func Listen(address string) (net.Listener, error) {
 //
 // The address local is one of this host's, with or without a port. If it is empty, it
 // is the one that the route to remote has. Streams from the same address share a
-// socket, also with [Listen]. The Close of its last user closes it, and waits up to
-// 3 s for written bytes to arrive.
+// socket, also with [Listen]. It closes with its last user, once all written bytes
+// have arrived or are lost.
 func Dial(ctx context.Context, local, remote string) (net.Conn, error) {
 	to, err := rds.ResolveAddr(remote)
 	if err != nil {
@@ -68,9 +68,9 @@ func Dial(ctx context.Context, local, remote string) (net.Conn, error) {
 	}
 	c, err := e.dial(ctx, to)
 	if err != nil && ctx.Err() != nil {
-		go e.release() //nolint:errcheck // it may linger, and the caller has no more time
+		go e.release() // it may wait, and the caller has no more time
 	} else if err != nil {
-		_ = e.release() // the dial's error says more
+		e.release()
 	}
 	return c, err
 }
@@ -138,23 +138,22 @@ func (e *Endpoint) hold() {
 }
 
 // release counts one user less, and closes a shared endpoint after its last.
-func (e *Endpoint) release() error {
+func (e *Endpoint) release() {
 	if e.sharing == nil {
-		return nil
+		return
 	}
 	shared.Lock()
 	e.sharing.users--
 	last := e.sharing.users == 0
 	shared.Unlock()
 	if !last {
-		return nil
+		return
 	}
-	err := e.mux.Close()
+	_ = e.mux.Close() // each stream has reported on its own bytes
 	shared.Lock()
 	defer shared.Unlock()
 	if shared.endpoints[e.sharing.key] == e {
 		delete(shared.endpoints, e.sharing.key)
 	}
 	close(e.sharing.closed)
-	return err
 }

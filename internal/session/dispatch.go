@@ -14,6 +14,9 @@ func (m *Mux) dispatch() Work {
 	ours := ok && e.protocol == m.protocol.Name && e.version == version
 	p := m.peers[from]
 	s := p.find(e.session)
+	if p != nil {
+		p.heardAt = m.now
+	}
 	switch {
 	case ok && d.Kind == kindReset && s != nil: // in any protocol and version
 	case ok && !ours && d.Kind == kindHello:
@@ -43,12 +46,16 @@ func (m *Mux) dispatch() Work {
 	if s.hear() {
 		p.wakeWaiters()
 	}
+	if d.Kind == kindHeartbeat {
+		m.takeHeartbeat(s, d.Value)
+	}
 	if d.Kind < KindOpen {
 		return nil
 	}
 	s.received++
+	s.activeAt = m.now
 	x := s.exchanges[d.ID]
-	opens := x == nil && s == p.accepted
+	opens := x == nil && s == p.accepted && s.err == nil
 	m.mu.Unlock()
 	defer m.mu.Lock()
 	switch {
@@ -60,6 +67,18 @@ func (m *Mux) dispatch() Work {
 		m.Stray.Add(1)
 	}
 	return nil
+}
+
+// takeHeartbeat notes the receipt in a heartbeat, and sends one if that is wanted.
+func (m *Mux) takeHeartbeat(s *Session, value uint64) {
+	s.noteReceipt(Position(value &^ wantsReceipt))
+	if value&wantsReceipt == 0 || s.err != nil {
+		return
+	}
+	received := s.received
+	m.mu.Unlock()
+	defer m.mu.Lock()
+	s.tell(kindHeartbeat, received, nil)
 }
 
 func (m *Mux) valid(d *Datagram) bool {
@@ -143,7 +162,7 @@ func (m *Mux) hangUp(p *peer, s *Session, d *Datagram) {
 		}
 		s.end(errReset, &ended)
 	}
-	if d.Value == closingSocket && p.dialled == nil && p.accepted == nil {
+	if d.Kind != kindHeartbeat && d.Value == closingSocket && p.dialled == nil && p.accepted == nil {
 		p.drop(errReset, &ended)
 	}
 	m.mu.Unlock()

@@ -7,5 +7,5 @@
 // loses one, such as a restart, ends the session and fails its exchanges.
 //
 // Sending never blocks: see [Session.Post]. Receiving is done by whoever waits: see
-// [Mux.Wait]. docs/protocol.md has the format.
+// [Mux.Wait]. A [Delivery] says whether what was sent has arrived. docs/protocol.md has the format.
 package session

@@ -18,6 +18,18 @@ func (e *Error) Timeout() bool { return e.Errno.Timeout() }
 // session had ended. It may be opened again on a new session.
 var ErrNotOpened error = &Error{syscall.ECONNRESET, "the peer closed its socket"}
 
+// ErrStillSending ends the wait for a [Delivery], but not the delivery.
+var ErrStillSending error = &Error{syscall.ETIMEDOUT,
+	"the peer is silent, and has not confirmed all that was sent; delivery goes on for as long as this process lives"}
+
+// lossError is the result of a [Delivery] that has failed.
+type lossError struct{ cause error }
+
+func (e *lossError) Error() string {
+	return "the peer may lack some of what was sent: " + e.cause.Error()
+}
+func (e *lossError) Unwrap() error { return e.cause }
+
 // The other ways in which a session ends.
 var (
 	errRefused  = &Error{syscall.ECONNREFUSED, "connection refused: no socket is bound to that port"}

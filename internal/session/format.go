@@ -27,6 +27,10 @@ const (
 // closingSocket is the Value of a bye or reset whose sender will read no more.
 const closingSocket = 1
 
+// wantsReceipt is set in the Value of a heartbeat that is to be answered with one. The
+// other bits count the datagrams of exchanges that its sender has received.
+const wantsReceipt = 1 << 63
+
 // Datagram is one message of an exchange.
 type Datagram struct {
 	Kind Kind

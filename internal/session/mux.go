@@ -16,8 +16,6 @@ import (
 const (
 	// defaultTimeout leaves a node time to replace a link that has gone silent.
 	defaultTimeout = 30 * time.Second
-	// linger is how long Close waits for what was posted to arrive.
-	linger = 3 * time.Second
 	// maxPeers limits the sockets that may have dialled this one.
 	maxPeers = 1 << 16
 )
@@ -59,15 +57,19 @@ type Mux struct {
 	socket   *rds.Socket
 	protocol Protocol
 	// stopped ends, with the reason as its cause, when the socket is of no more use.
-	stopped   context.Context
-	stop      context.CancelCauseFunc
-	closeOnce sync.Once
-	closeErr  error
+	stopped context.Context
+	stop    context.CancelCauseFunc
+	// closed ends with it, or sooner if Close leaves the socket to finish sending.
+	closed     context.Context
+	markClosed context.CancelCauseFunc
+	closeOnce  sync.Once
+	closeErr   error
 
 	// mu guards the fields below, and those of every peer, Session and Waiter. No
 	// other lock of this package or its users is taken under it.
 	mu                  sync.Mutex
 	err                 error // once set, no session begins
+	lingering           bool  // Close has returned, and the socket closes when it owes nothing
 	peers               map[rds.Addr]*peer
 	backlog, maxBacklog int // datagrams, for all peers
 	reader
@@ -78,6 +80,7 @@ type Mux struct {
 func New(socket *rds.Socket, protocol Protocol) *Mux {
 	m := &Mux{socket: socket, protocol: protocol, peers: map[rds.Addr]*peer{}, maxBacklog: maxBacklog}
 	m.stopped, m.stop = context.WithCancelCause(context.Background())
+	m.closed, m.markClosed = context.WithCancelCause(m.stopped)
 	m.in.Buffer = make([]byte, HeaderLen+protocol.MaxPayload)
 	m.readCtx, m.interrupt = context.WithCancel(context.Background())
 	m.upkeep = newUpkeep(cmp.Or(max(protocol.Timeout, 0), defaultTimeout))
@@ -100,7 +103,7 @@ func (m *Mux) Addr() rds.Addr { return m.socket.Addr() }
 
 // Stopped returns a context that ends when the Mux has closed or its socket has
 // failed. Its cause says which.
-func (m *Mux) Stopped() context.Context { return m.stopped }
+func (m *Mux) Stopped() context.Context { return m.closed }
 
 // Dial returns a session with the socket at to that is ready for [Session.Open].
 // It waits with w, until ctx ends. The caller sees to it that this wakes w.
@@ -134,67 +137,4 @@ func (m *Mux) Dial(ctx context.Context, to rds.Addr, w *Waiter) (*Session, error
 		}
 	}
 	return nil, ctx.Err()
-}
-
-// Close fails all exchanges, tells the peers, waits up to 3 s for what was posted
-// to arrive, and closes the socket. It reports if some of that is still waiting.
-func (m *Mux) Close() error {
-	m.closeOnce.Do(func() {
-		ctx, cancel := context.WithTimeout(m.stopped, linger)
-		defer cancel()
-		// The socket is still read meanwhile, since a peer's own bye ends the wait for it.
-		for _, p := range m.takeLeave() {
-			p.awaitDrained(ctx)
-		}
-		// Earlier failures have ended their sessions, and were reported that way.
-		if _ = m.socket.Flush(ctx); errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			m.closeErr = rds.ErrUndelivered
-		}
-		m.fail(net.ErrClosed)
-		<-m.upkeepDone
-	})
-	return m.closeErr
-}
-
-// takeLeave ends every session and returns the peers.
-func (m *Mux) takeLeave() (peers []*peer) {
-	var ended endings
-	last := map[*Session]Kind{}
-	m.mu.Lock()
-	m.err = cmp.Or(m.err, net.ErrClosed)
-	for _, p := range m.peers {
-		if p.accepted == nil && p.dialled != nil && !p.dialled.confirmed {
-			p.drop(m.err, &ended)
-			continue
-		}
-		peers = append(peers, p)
-		for s := range p.sessions {
-			if last[s] = kindBye; len(s.exchanges) > 0 {
-				last[s] = kindReset
-			}
-			s.end(m.err, &ended)
-		}
-	}
-	m.mu.Unlock()
-	ended.report()
-	for s, kind := range last {
-		s.tell(kind, closingSocket, ignore)
-	}
-	return peers
-}
-
-// fail closes the socket at once.
-func (m *Mux) fail(err error) {
-	var ended endings
-	m.mu.Lock()
-	err = cmp.Or(m.err, err)
-	m.err = err
-	for _, p := range m.peers {
-		p.drop(err, &ended)
-	}
-	m.mu.Unlock()
-	_ = m.socket.SetLinger(0) // fails only if the socket is closed already
-	_ = m.socket.Close()
-	m.stop(err)
-	ended.report()
 }

@@ -33,10 +33,12 @@ type peer struct {
 	waiters           map[*Waiter]struct{}
 	backlog           []*rds.Message
 	stopDrain         context.CancelFunc
-	drained           chan struct{}
 	unsettled         int // datagrams whose notification is still to come
 	orphaned          int // ticks without a session
-	dropped           bool
+	heardAt           int // the tick of its last datagram
+	// owed counts the deliveries whose data is on its way. Silence does not drop a peer that has some.
+	owed    int
+	dropped bool
 }
 
 // peer finds or makes the state for addr. It is called with mu held.
@@ -53,7 +55,10 @@ func (m *Mux) peer(addr rds.Addr) *peer {
 
 func (p *peer) newSession(number uint64) *Session {
 	p.orphaned = 0
-	return &Session{peer: p, envelope: envelope{p.mux.protocol.Name, version, number}, exchanges: map[uint64]Exchange{}}
+	return &Session{
+		peer: p, envelope: envelope{p.mux.protocol.Name, version, number}, health: health{activeAt: p.mux.now},
+		exchanges: map[uint64]Exchange{}, deliveries: map[*Delivery]struct{}{},
+	}
 }
 
 func (p *peer) sessions(yield func(*Session) bool) {
@@ -116,7 +121,6 @@ func (p *peer) postpone(message *rds.Message) {
 		if p.backlog = append(p.backlog, message); !p.backlogged.Swap(true) {
 			var ctx context.Context
 			ctx, p.stopDrain = context.WithCancel(context.Background())
-			p.drained = make(chan struct{})
 			go p.drain(ctx)
 		}
 		if m.backlog++; m.backlog > m.maxBacklog {
@@ -161,7 +165,6 @@ func (p *peer) drain(ctx context.Context) {
 			p.backlog = nil
 			p.backlogged.Store(false)
 			p.stopDrain()
-			close(p.drained)
 			p.wakeWaiters()
 		}
 		m.mu.Unlock()
@@ -177,18 +180,6 @@ func (m *Mux) send(ctx context.Context, message *rds.Message) error {
 			return err
 		}
 		time.Sleep(time.Millisecond) // until upkeep has read some notifications
-	}
-}
-
-func (p *peer) awaitDrained(ctx context.Context) {
-	p.mux.mu.Lock()
-	drained := p.drained
-	p.mux.mu.Unlock()
-	if drained != nil {
-		select {
-		case <-drained:
-		case <-ctx.Done():
-		}
 	}
 }
 

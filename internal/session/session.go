@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"errors"
 	"math/rand/v2"
 	"sync/atomic"
@@ -14,8 +15,11 @@ type Session struct {
 	peer     *peer
 	envelope envelope // of what we send
 	ended    atomic.Bool
-	// sent counts the datagrams of exchanges that are sure to precede the next post.
-	sent atomic.Uint64
+	// Of the datagrams of exchanges, sent counts those that are sure to precede the next
+	// post, and begun those that may. Due is the Position of the last from PostData.
+	sent, begun, due atomic.Uint64
+	// unconfirmed is about how many bytes PostData has taken since all had last arrived.
+	unconfirmed atomic.Int64
 
 	// Guarded by Mux.mu.
 	confirmed bool  // the peer has the session too
@@ -24,6 +28,13 @@ type Session struct {
 	lastID    uint64
 	received  uint64 // datagrams of exchanges
 	health
+
+	arrived    Position // as far as the peer has confirmed
+	progressAt int      // when that last grew
+	// deliveries are being waited for. Asking has those whose answer is still to come,
+	// in the order of their questions.
+	deliveries map[*Delivery]struct{}
+	asking     []*Delivery
 }
 
 func randomSession() uint64 { return rand.Uint64() &^ 1 }
@@ -68,9 +79,14 @@ func (s *Session) Remove(id uint64) {
 // ends. Those who send more than a few bytes first see to [Session.HasRoom].
 func (s *Session) Post(d *Datagram) {
 	if !s.ended.Load() {
-		s.peer.post(s.envelope, d, nil, nil)
-		s.sent.Add(1)
+		s.post(d)
 	}
+}
+
+func (s *Session) post(d *Datagram) {
+	s.begun.Add(1)
+	s.peer.post(s.envelope, d, nil, nil)
+	s.sent.Add(1)
 }
 
 // PostAfter carries out op and then sends d. Its failure does not end the session.
@@ -80,9 +96,12 @@ func (s *Session) PostAfter(op *rds.RDMA, d *Datagram, done func(error)) {
 		done(errReset)
 		return
 	}
+	s.begun.Add(1)
 	s.peer.post(s.envelope, d, op, func(err error) {
 		if err == nil {
 			s.sent.Add(1)
+		} else {
+			s.begun.Add(^uint64(0))
 		}
 		done(err)
 	})
@@ -141,7 +160,7 @@ func (s *Session) probe(kind Kind) {
 	})
 }
 
-// end is called with Mux.mu held.
+// end closes the session and takes it from its peer. It is called with Mux.mu held.
 func (s *Session) end(err error, ended *endings) {
 	p := s.peer
 	if p.dialled == s {
@@ -149,13 +168,22 @@ func (s *Session) end(err error, ended *endings) {
 	} else {
 		p.accepted = nil
 	}
-	s.err = err
+	s.close(err, ended)
+	for d := range s.deliveries {
+		d.finish(err)
+	}
+	s.asking = nil
+}
+
+// close fails the exchanges, and admits no more. It is called with Mux.mu held.
+func (s *Session) close(err error, ended *endings) {
+	s.err = cmp.Or(s.err, err)
 	s.ended.Store(true)
 	for _, x := range s.exchanges {
 		*ended = append(*ended, ending{x.Fail, err})
 	}
 	s.exchanges = nil
-	p.wakeWaiters()
+	s.peer.wakeWaiters()
 }
 
 // endings are the calls to make once Mux.mu is released.

@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"errors"
+	"net"
 	"net/netip"
 	"syscall"
 	"time"
@@ -16,6 +17,9 @@ const (
 	maxTick = 100 * time.Millisecond
 	// heartbeatTicks is the time between heartbeats.
 	heartbeatTicks = 10
+	// For briskFor after a datagram of an exchange that is still open, heartbeats are
+	// briskTicks apart. A peer that waits for a [Delivery] over a slow link hears us so.
+	briskTicks, briskFor = 2, 50
 	// doubtTicks of silence mean that a heartbeat is overdue.
 	doubtTicks = heartbeatTicks + 3
 	// graceTicks pass between bad news of a peer and the end of its sessions. What it
@@ -26,6 +30,9 @@ const (
 	redialTicks = 10 + graceTicks
 )
 
+// maxAwaited limits the peers that have timed out, and whose data is kept for their return.
+const maxAwaited = 1024
+
 // upkeep is the state of the goroutine that reads notifications and keeps time.
 type upkeep struct {
 	tick         time.Duration
@@ -34,6 +41,7 @@ type upkeep struct {
 	upkeepDone   chan struct{}
 
 	// Guarded by Mux.mu.
+	now       int                    // counts ticks
 	expected  map[uint64]expectation // by token
 	lastToken uint64
 	// gone has the addresses at which, by the latest news, no node runs.
@@ -52,6 +60,8 @@ func newUpkeep(timeout time.Duration) upkeep {
 		kick: make(chan struct{}, 1), upkeepDone: make(chan struct{}), expected: map[uint64]expectation{}, gone: map[netip.Addr]bool{},
 	}
 }
+
+func (u *upkeep) ticks(d time.Duration) int { return int(d / u.tick) }
 
 func (m *Mux) kickUpkeep() {
 	select {
@@ -120,7 +130,7 @@ func (m *Mux) runUpkeep() {
 func (m *Mux) awaitPeers() {
 	for m.stopped.Err() == nil {
 		m.mu.Lock()
-		idle := len(m.peers) == 0 && len(m.expected) == 0
+		idle := len(m.peers) == 0 && len(m.expected) == 0 && !m.lingering
 		m.mu.Unlock()
 		if !idle {
 			return
@@ -162,6 +172,7 @@ func (m *Mux) takeNotification(ctx context.Context, flags rds.Flags) bool {
 // health is what a session knows of its peer's being alive. Times are in ticks.
 type health struct {
 	age, silent int
+	activeAt    int // when the last datagram of an exchange came
 	idle        int // without an exchange
 	nodeless    int // since the peer's node is known to be gone
 	// suspicion is why the peer seems to be gone, since suspected ticks.
@@ -188,7 +199,9 @@ func (s *Session) hear() (news bool) {
 func (m *Mux) checkPeers() {
 	var ended endings
 	var posts []func()
+	awaited := 0
 	m.mu.Lock()
+	m.now++
 	for _, p := range m.peers {
 		for s := range p.sessions {
 			if post := s.check(&ended); post != nil {
@@ -199,14 +212,23 @@ func (m *Mux) checkPeers() {
 			continue
 		}
 		// The last datagrams get time to arrive. If they have, there is nothing to withdraw.
-		if p.orphaned++; p.orphaned > m.timeoutTicks || p.orphaned > graceTicks && p.unsettled == 0 && !p.backlogged.Load() {
+		p.orphaned++
+		switch {
+		case p.orphaned <= graceTicks:
+		case p.owed > 0 && !m.gone[p.addr.IP] && awaited < maxAwaited:
+			awaited++
+		case p.owed > 0 || p.orphaned > m.timeoutTicks || p.unsettled == 0 && !p.backlogged.Load():
 			p.drop(errSilent, &ended)
 		}
 	}
+	finished := m.lingering && !m.owes()
 	m.mu.Unlock()
 	ended.report()
 	for _, post := range posts {
 		post()
+	}
+	if finished {
+		m.fail(net.ErrClosed)
 	}
 }
 
@@ -216,7 +238,8 @@ func (s *Session) check(ended *endings) (post func()) {
 	s.age++
 	s.silent++
 	s.suspected++
-	if s.idle++; len(s.exchanges) > 0 {
+	s.idle++
+	if len(s.exchanges) > 0 {
 		s.idle = 0
 	}
 	if p.mux.gone[p.addr.IP] {
@@ -225,7 +248,11 @@ func (s *Session) check(ended *endings) (post func()) {
 		s.nodeless = 0
 		p.wakeWaiters()
 	}
-	switch {
+	for d := range s.deliveries {
+		d.review()
+	}
+	brisk := len(s.exchanges) > 0 && p.mux.now-s.activeAt < briskFor
+	switch received := s.received; {
 	case p.dropped:
 	case s.nodeless > redialTicks:
 		p.drop(errNoNode, ended)
@@ -233,16 +260,19 @@ func (s *Session) check(ended *endings) (post func()) {
 		p.drop(errDied, ended)
 	case s.suspicion != nil && s.suspected > graceTicks:
 		p.drop(s.suspicion, ended)
+	case s.silent > timeout && p.owed > 0:
+		s.end(errSilent, ended)
 	case s.silent > timeout:
 		p.drop(errSilent, ended)
+	case s.err != nil: // it has said bye
 	case s == p.dialled && s.confirmed && s.idle > timeout:
 		s.end(ErrNotOpened, ended)
 		return func() { s.tell(kindBye, 0, ignore) }
 	case !s.HasRoom():
 	case s.silent%doubtTicks == 0:
 		return func() { s.probe(kindHeartbeat) }
-	case s.age%heartbeatTicks == 0:
-		return func() { s.tell(kindHeartbeat, 0, nil) }
+	case s.age%heartbeatTicks == 0 || brisk && s.age%briskTicks == 0:
+		return func() { s.tell(kindHeartbeat, received, nil) }
 	}
 	return nil
 }

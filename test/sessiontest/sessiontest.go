@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -124,6 +125,20 @@ func (p *Peer) Sync() {
 	p.tb.Helper()
 	p.SendRaw(append([]byte{'g', 0, 0, hello}, make([]byte, session.HeaderLen)...))
 	p.Expect(reset)
+}
+
+// Congesting is a number of bytes that is enough for [Peer.Congest].
+const Congesting = 8 << 10
+
+// Congest has fill send the peer more than it may leave unread, and returns when the
+// sender's node holds back what follows.
+func (p *Peer) Congest(sender *rds.Node, fill func()) {
+	p.tb.Helper()
+	Must(p.tb, p.Socket.SetReadBuffer(Congesting/2))
+	fill()
+	testnet.WaitFor(p.tb, "the peer's port to be congested", func() bool {
+		return slices.ContainsFunc(sender.State(rds.StateQuery{}).Connections, func(c rds.ConnectionState) bool { return len(c.CongestedPorts) > 0 })
+	})
 }
 
 // Send sends a datagram of the session.
