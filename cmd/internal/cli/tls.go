@@ -5,21 +5,11 @@ import (
 	"cmp"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
-	"io"
-	"os"
-	"strings"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/gords/gords/rds"
 )
-
-// maxPEM is far above any real bundle, and ends the reading of a device.
-const maxPEM = 4 << 20
 
 // tlsFiles holds the paths that the flags name: all three, or none.
 type tlsFiles struct{ certificate, key, authority string }
@@ -47,56 +37,34 @@ func tlsFlags(c *Command, config *rds.Config) {
 // LoadTLS reads the files that the TLS flags name, as they are now.
 func (c *Command) LoadTLS() (*tls.Config, error) {
 	f := c.tls
-	certificatePEM, _, certificateErr := readPEM("--tls-cert", f.certificate)
-	keyPEM, _, keyErr := readPEM("--tls-key", f.key)
-	_, authorities, authorityErr := readPEM("--tls-ca", f.authority)
+	certificate, certificateErr := readPEM("--tls-cert", f.certificate)
+	key, keyErr := readPEM("--tls-key", f.key)
+	authority, authorityErr := readPEM("--tls-ca", f.authority)
 	if err := cmp.Or(certificateErr, keyErr, authorityErr); err != nil {
 		return nil, err
 	}
-	pair, err := tls.X509KeyPair(certificatePEM, keyPEM)
+	pair, err := tls.X509KeyPair(certificate.text, key.text)
 	if err != nil {
 		return nil, fmt.Errorf("cannot use --tls-cert %s with --tls-key %s (%w); give a certificate and its own key, in PEM and without a passphrase",
 			f.certificate, f.key, err)
 	}
-	if len(authorities) == 0 {
+	if len(authority.certificates) == 0 {
 		return nil, fmt.Errorf("--tls-ca %s holds no certificate in PEM; give the file of the authority that signs your nodes' certificates", f.authority)
 	}
 	roots := x509.NewCertPool()
-	for _, authority := range authorities {
-		roots.AddCert(authority)
+	for _, certificate := range authority.certificates {
+		roots.AddCert(certificate)
 	}
-	return &tls.Config{Certificates: []tls.Certificate{pair}, RootCAs: roots}, nil
-}
-
-// readPEM returns a file's text and the certificates in it. It refuses a file with
-// any damaged block, which the standard library would pass over.
-func readPEM(flag, path string) (text []byte, certificates []*x509.Certificate, err error) {
-	file, err := os.Open(path)
-	if err == nil {
-		defer file.Close()
-		text, err = io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxPEM))
-	}
-	if err != nil {
-		return nil, nil, fmt.Errorf("%s: %w; name a file that this user may read", flag, err)
-	}
-	if len(text) == maxPEM {
-		return nil, nil, fmt.Errorf("%s %s is larger than %d MiB; name a PEM file", flag, path, maxPEM>>20)
-	}
-	// In files that were joined, a block may follow a byte-order mark or an unended line.
-	text = []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "\n", "-----BEGIN ", "\n-----BEGIN ").Replace(string(text)))
-
-	blocks := 0
-	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
-		if blocks++; block.Type == "CERTIFICATE" {
-			certificate, err := x509.ParseCertificate(block.Bytes)
-			if err != nil {
-				return nil, nil, fmt.Errorf("%s %s: block %d is damaged (%w); copy the file anew", flag, path, blocks, err)
+	// One file may serve several flags, but each of its blocks must serve some.
+	for _, file := range []*pemFile{certificate, key, authority} {
+		for i, block := range file.blocks {
+			if isKey(block) && !bytes.Equal(block.Bytes, key.firstKey()) {
+				return nil, fmt.Errorf("%s: block %d is a private key other than the node's; remove it", file.name, i+1)
 			}
-			certificates = append(certificates, certificate)
+			if block.Type == certificateType && !certificate.holds(block) && !authority.holds(block) {
+				return nil, fmt.Errorf("%s: block %d is a certificate that would go unused; move it to the file of --tls-cert or --tls-ca", file.name, i+1)
+			}
 		}
 	}
-	if begun := max(bytes.Count(text, []byte("-BEGIN ")), bytes.Count(text, []byte("-END "))); begun != blocks {
-		return nil, nil, fmt.Errorf("%s %s: only %d of its %d PEM blocks are whole; copy the file anew", flag, path, blocks, begun)
-	}
-	return text, certificates, nil
+	return &tls.Config{Certificates: []tls.Certificate{pair}, RootCAs: roots}, nil
 }

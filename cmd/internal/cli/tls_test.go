@@ -17,7 +17,7 @@ import (
 func TestTLSFlagsLoadFilesOrSayWhatIsWrong(t *testing.T) {
 	authority, ip := testcert.New(t), netip.MustParseAddr("192.0.2.1")
 	cert, key, ca := authority.Files(ip)
-	_, otherKey, _ := authority.Files(ip)
+	otherCert, otherKey, _ := authority.Files(ip)
 	files := func(cert, key, ca string) []string {
 		return []string{"--tls-cert", cert, "--tls-key", key, "--tls-ca", ca}
 	}
@@ -53,12 +53,30 @@ func TestTLSFlagsLoadFilesOrSayWhatIsWrong(t *testing.T) {
 	}
 	cutShort := func(text string) string { return text + text[:100] }
 	garbled := func(text string) string { return text + strings.Replace(text, "\nMI", "\nAA", 1) }
+	read := func(path string) string {
+		text, _ := os.ReadFile(path) // the flags have read it
+		return string(text)
+	}
+	with := func(path, more string) string {
+		return edited(t, path, func(text string) string { return text + more })
+	}
+	as := func(kind string) string { return strings.ReplaceAll(read(ca), "CERTIFICATE", kind) }
+	both := with(cert, as("EC PARAMETERS")+read(key))
+	if _, complaint := parse(files(both, both, ca)); complaint != "" {
+		t.Errorf("one file with certificate and key gave %q", complaint)
+	}
 	for want, args := range map[string][]string{
 		"--tls-cert: it is empty":     files("", "", ""),
 		"--tls-ca: it is empty":       files(cert, key, " "),
 		"an entry is empty":           append(files(cert, key, ca), "--plaintext", ""),
 		"only 1 of its 2":             files(cert, key, edited(t, ca, cutShort)),
 		"block 2 is damaged":          files(edited(t, cert, garbled), key, ca),
+		"openssl x509 -in":            files(cert, key, with(ca, as("TRUSTED CERTIFICATE"))),
+		"revocation":                  files(cert, key, with(ca, as("X509 CRL"))),
+		`kind "PKCS7"`:                files(with(cert, as("PKCS7")), key, ca),
+		`kind "PUBLIC KEY"`:           files(cert, with(key, as("PUBLIC KEY")), ca),
+		"other than the node's":       files(cert, with(key, read(otherKey)), ca),
+		"would go unused":             files(cert, with(key, read(otherCert)), ca),
 		"larger than 4 MiB":           files(cert, key, "/dev/zero"),
 		"give all of":                 {"--tls-cert", cert},
 		"TLS, which is off":           {"--plaintext", "10.0.0.0/8"},
