@@ -101,6 +101,21 @@ func TestProbesGoOnUntilInterrupted(t *testing.T) {
 	}
 }
 
+func TestRepliesThatCeaseAreAFailure(t *testing.T) {
+	for _, count := range []string{"2", "30"} {
+		addrs := testnet.Addrs(t, 2)
+		node, err := rds.NewNode(addrs[1].String(), nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		out, errs := &interrupter{after: 1, interrupt: func() { node.Close() }}, new(strings.Builder)
+		status := run(t.Context(), []string{"-c", count, "-n", "1", "-i", "10ms", "-I", addrs[0].String(), addrs[1].String()}, out, errs)
+		if node.Close(); status != 1 || !strings.Contains(errs.String(), "to probe 2") {
+			t.Errorf("-c %s: status %d after %q and %q", count, status, out.lines, errs)
+		}
+	}
+}
+
 func TestMoreProbesThanSocketsToADeadHostStillEnd(t *testing.T) {
 	addrs := testnet.Addrs(t, 2)
 	status, stdout, stderr := rdsPing(t, "-c 9 -i 1ms -I %v %v", addrs[0], addrs[1])

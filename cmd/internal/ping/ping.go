@@ -51,7 +51,7 @@ type reply struct {
 }
 
 // Run sends probes and prints the replies, until the count is reached or ctx
-// ends. It is an error if there was no reply.
+// ends. It is an error if there was no reply, or if replies have ceased.
 func Run(ctx context.Context, c Config) (err error) {
 	if !c.Source.IsValid() {
 		if c.Source, err = sourceFor(c.Destination); err != nil {
@@ -84,15 +84,36 @@ func Run(ctx context.Context, c Config) (err error) {
 		receiving.Go(func() { p.receive(ctx, replies) })
 	}
 	answered, err := c.probe(ctx, probers, replies)
-	if err != nil || answered > 0 {
+	failed := c.firstFailed(probers)
+	if err != nil || answered > 0 && failed == nil {
 		return err
 	}
-	if err := probers[0].sendErr; err != nil {
-		return fmt.Errorf("no reply from %v, because a probe could not be sent: %w", c.Destination, err)
+	problem := fmt.Sprintf("no reply from %v", c.Destination)
+	if answered > 0 {
+		problem += fmt.Sprintf(" to probe %d", failed.number)
+	}
+	if failed != nil && failed.sendErr != nil {
+		return fmt.Errorf("%s, because a probe could not be sent: %w", problem, failed.sendErr)
 	}
 	state, _ := s.State() // it only adds the cause
-	return fmt.Errorf("no reply from %v (%s); check that a node or the kernel's RDS runs there, or wait longer with -i",
-		c.Destination, cmp.Or(state.Link(c.Destination, c.TOS).Problem, "no cause is known"))
+	return fmt.Errorf("%s (%s); check that a node or the kernel's RDS runs there, or wait longer with -i",
+		problem, cmp.Or(state.Link(c.Destination, c.TOS).Problem, "no cause is known"))
+}
+
+// overdue is how long a peer that has answered before may take for a reply.
+func (c *Config) overdue() time.Duration { return max(c.Interval, time.Second) }
+
+// firstFailed returns the prober with the earliest probe that was not sent, or whose
+// reply is overdue. It returns nil if there is none.
+func (c *Config) firstFailed(probers []prober) (first *prober) {
+	for i := range probers {
+		p := &probers[i]
+		failed := p.sendErr != nil || p.waiting && time.Since(p.sentAt) >= c.overdue()
+		if failed && (first == nil || p.number < first.number) {
+			first = p
+		}
+	}
+	return first
 }
 
 // sourceFor asks the routing table, through a UDP socket that sends nothing.
@@ -140,11 +161,16 @@ func (c *Config) probe(ctx context.Context, probers []prober, replies <-chan rep
 		case <-ctx.Done():
 			return answered, nil
 		case <-timer.C:
-			if c.Count > 0 && (sent == c.Count || due) {
+			left := c.overdue() - time.Since(probers[(sent-1)%uint64(len(probers))].sentAt)
+			switch {
+			case sent == c.Count && answered > 0 && left > 0: // a short interval does not make a reply late
+				timer.Reset(left)
+			case sent == c.Count || c.Count > 0 && due:
 				return answered, nil
+			default:
+				due = true
+				timer.Reset(c.overdue())
 			}
-			due = true
-			timer.Reset(max(c.Interval, time.Second))
 		case r := <-replies:
 			if r.err != nil {
 				if ctx.Err() != nil {
@@ -188,7 +214,8 @@ func (c *Config) print(r reply) bool {
 		line += fmt.Sprintf(" (%v)", r.from)
 	}
 	first := p.waiting
-	if p.waiting = false; !first {
+	p.waiting = false
+	if !first {
 		line += " DUP!"
 	}
 	fmt.Fprintln(c.Stdout, line)

@@ -35,6 +35,7 @@ const (
 type localSettings struct {
 	Transport                  rds.Transport
 	Port                       uint16
+	Paths                      int
 	BusyPoll, LazyInvalidation bool
 }
 
@@ -105,7 +106,7 @@ func startLocalPeer(ctx context.Context, c *Config) (*exec.Cmd, controlConn, err
 	if err != nil {
 		return nil, nil, err
 	}
-	settings, err := json.Marshal(localSettings{c.Node.Transport, c.Node.Port, c.Node.BusyPoll, c.Node.LazyInvalidation})
+	settings, err := json.Marshal(localSettings{c.Node.Transport, c.Node.Port, c.Node.Paths, c.Node.BusyPoll, c.Node.LazyInvalidation})
 	if err != nil {
 		return nil, nil, err
 	}
@@ -166,7 +167,8 @@ func ServeLocal(ctx context.Context, stderr io.Writer) error {
 	defer control.Close()
 	defer shareCPUs()()
 	c := &Config{Stdout: io.Discard, Stderr: stderr, pace: localPace, Node: rds.Config{
-		Transport: settings.Transport, Port: settings.Port, BusyPoll: settings.BusyPoll, LazyInvalidation: settings.LazyInvalidation,
+		Transport: settings.Transport, Port: settings.Port, Paths: settings.Paths,
+		BusyPoll: settings.BusyPoll, LazyInvalidation: settings.LazyInvalidation,
 	}}
 	if c.Options, err = awaitOptions(ctx, control, false); err == nil {
 		err = follow(ctx, c, control, netip.Addr{})

@@ -111,7 +111,8 @@ func (t *task) planPeer(index, n int) (int, hold, error) {
 		h.put(m.Data, p.outward)
 		n, seq = n+1, seq+1
 	}
-	for number := p.requested; t.requesting && number < p.acked+depth && n < len(t.out); number++ {
+	requesting := t.requesting && !t.ending.Load()
+	for number := p.requested; requesting && number < p.acked+depth && n < len(t.out); number++ {
 		h := header{seq: seq, index: uint16(number % depth), op: opRequest}
 		s := &p.slots[h.index]
 		m := t.planMessage(n, p, s, opRequest, t.RequestSize)

@@ -25,6 +25,11 @@ const (
 	defaultRegions   = 2048
 )
 
+// The last byte on the control connection says how a side's run went. The C tool sends none.
+const goodbye, goodbyeUnanswered = 0, 1
+
+var errUnanswered = errors.New("the link died or lost datagrams")
+
 var errAborted = errors.New("left the run because of --abort-after")
 
 // session is one side of a run, from the binding of its sockets on.
@@ -39,16 +44,18 @@ type session struct {
 	// failed takes the errors of tasks.
 	failed chan error
 	// peerStopped closes when the control connection ends. Then orderly tells
-	// whether the peer said goodbye.
-	peerStopped chan struct{}
-	orderly     bool
+	// whether the peer said goodbye, and peerUnanswered whether it had waited in vain.
+	peerStopped             chan struct{}
+	orderly, peerUnanswered bool
 
 	reporter reporter
 	// whole includes the warm-up, and measured does not.
 	whole, measured tally
 	elapsed         time.Duration
-	cpu             cpuTimes
-	keys            keyOMeter
+	// heardAt is when the tasks were last found to have got what they wait for.
+	heardAt time.Duration
+	cpu     cpuTimes
+	keys    keyOMeter
 }
 
 func openSession(c *Config, control controlConn, active bool) (*session, error) {
@@ -121,8 +128,9 @@ func (s *session) close() {
 // run does everything that follows the handshake.
 func (s *session) run(ctx context.Context) error {
 	go func() {
-		n, _ := s.control.Read([]byte{0})
-		s.orderly = n > 0
+		var last [1]byte
+		n, _ := s.control.Read(last[:])
+		s.orderly, s.peerUnanswered = n > 0, last[0] == goodbyeUnanswered
 		close(s.peerStopped)
 	}()
 	if s.pace.delay > 0 {
@@ -143,12 +151,20 @@ func (s *session) run(ctx context.Context) error {
 		})
 	}
 	err := s.withPriority(func() error { return s.measure(ctx) })
+	if err == nil {
+		err = s.awaitAnswers()
+	}
 	s.load.stopping.Store(true)
 	if err == nil {
-		s.sayGoodbye()
+		s.sayGoodbye(goodbye)
+	} else if errors.Is(err, errUnanswered) {
+		s.sayGoodbye(goodbyeUnanswered)
 	}
 	s.control.Close()
 	<-s.peerStopped
+	if err == nil && s.peerUnanswered {
+		err = fmt.Errorf("%w: the peer got no answers from this side", errUnanswered)
+	}
 	endTasks()
 	running.Wait()
 	close(s.failed)
@@ -221,7 +237,7 @@ func (s *session) wait(ctx context.Context, until time.Time) (over bool, err err
 		return true, err
 	case <-s.peerStopped:
 	}
-	if s.orderly && s.active {
+	if s.orderly && s.active && !s.peerUnanswered {
 		s.load.log.Print("the passive side was interrupted")
 	}
 	// An active C tool ends a run without a goodbye. Its clock started a little
@@ -233,12 +249,41 @@ func (s *session) wait(ctx context.Context, until time.Time) (over bool, err err
 	return true, fmt.Errorf("the peer at %v died or failed before the end of the run; see its output", s.load.remote.IP)
 }
 
+// awaitAnswers stops new requests, and waits for the answers to the rest. A peer that
+// has ended the run owes none, unless it had long been silent by then.
+func (s *session) awaitAnswers() error {
+	s.load.ending.Store(true)
+	for began := s.load.now(); ; time.Sleep(s.pace.drain / 10) {
+		s.collect()
+		now, open := s.load.now(), s.whole.sent-min(s.whole.acked, s.whole.sent)
+		silence, stopped := now-max(s.heardAt, s.pace.delay), false
+		select {
+		case err := <-s.failed:
+			return err
+		case <-s.peerStopped:
+			stopped = true
+		default:
+		}
+		switch long := silence > s.pace.patience; {
+		case long && !s.load.requesting:
+			return fmt.Errorf("%w: no request has come for %v", errUnanswered, silence.Round(time.Second))
+		case open == 0 || stopped && !long:
+			return nil
+		case long && (stopped || now-began > s.pace.second): // this process may just have been resumed
+			return fmt.Errorf("%w: no answer has come for %v, with %d of the requests still open", errUnanswered, silence.Round(time.Second), open)
+		}
+	}
+}
+
 // collect returns what the tasks have done since the last call.
 func (s *session) collect() *tally {
 	var sum tally
 	var keys []issuedKey
 	for _, t := range s.tasks {
 		keys = t.meter.drain(&sum, keys)
+	}
+	if sum.acked > 0 || sum.received > 0 && !s.load.requesting {
+		s.heardAt = s.load.now()
 	}
 	s.whole.add(&sum)
 	s.keys.add(keys)
@@ -255,9 +300,9 @@ func (s *session) counters() map[string]uint64 {
 
 // sayGoodbye returns when the peer has stopped too, and what was on its way has
 // had time to arrive and be checked.
-func (s *session) sayGoodbye() {
+func (s *session) sayGoodbye(how byte) {
 	// A peer that is gone needs no goodbye.
-	_, _ = s.control.Write([]byte{0})
+	_, _ = s.control.Write([]byte{how})
 	_ = s.control.CloseWrite()
 	select {
 	case <-s.peerStopped:
@@ -288,9 +333,12 @@ func (s *session) finish(err error) error {
 	state, stateErr := s.stack.State()
 	err = cmp.Or(err, stateErr)
 	link := state.Link(s.load.remote.IP, s.TOS)
-	if s.elapsed >= s.pace.second && s.whole.received+s.whole.acked == 0 {
-		err = cmp.Or(err, fmt.Errorf("nothing came from %v over RDS (%s); check that both sides have the same --transport and "+
-			"--node-port, and that no firewall is between them", s.load.remote.IP, cmp.Or(link.Problem, "no cause is known")))
+	cause, unanswered := cmp.Or(link.Problem, "no cause is known"), errors.Is(err, errUnanswered)
+	if s.whole.received+s.whole.acked == 0 && (unanswered || err == nil && s.elapsed >= s.pace.second) {
+		err = fmt.Errorf("nothing came from %v over RDS (%s); check that both sides have the same --transport and "+
+			"--node-port, and that no firewall is between them", s.load.remote.IP, cause)
+	} else if unanswered {
+		err = fmt.Errorf("%w (%s); check the network to %v", err, cause, s.load.remote.IP)
 	}
 
 	res := s.reporter.result("summary", &s.measured, s.elapsed, s.cpu)
@@ -301,7 +349,8 @@ func (s *session) finish(err error) error {
 		for _, t := range s.tasks {
 			alive += state.Regions[t.port]
 		}
-		if res.RegionsAlive = &alive; alive > 0 {
+		res.RegionsAlive = &alive
+		if alive > 0 {
 			err = cmp.Or(err, fmt.Errorf("%d memory regions outlived their requests, which is a fault in this side or its peer", alive))
 		}
 	}

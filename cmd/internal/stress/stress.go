@@ -48,12 +48,14 @@ type pace struct {
 	delay, warmUp, drain time.Duration
 	// second is the length of an interval, and the unit of the options' times.
 	second time.Duration
+	// patience is for how long before the end of a run the peer may have answered nothing.
+	patience time.Duration
 }
 
 var (
 	// standardPace is the C tool's.
-	standardPace = pace{2 * time.Second, 2 * time.Second, time.Second, time.Second}
-	localPace    = pace{0, 200 * time.Millisecond, 20 * time.Millisecond, time.Second}
+	standardPace = pace{2 * time.Second, 2 * time.Second, time.Second, time.Second, 5 * time.Second}
+	localPace    = pace{0, 200 * time.Millisecond, 20 * time.Millisecond, time.Second, 5 * time.Second}
 )
 
 // Run plays one side of a run and prints its figures. When ctx ends, the run

@@ -3,6 +3,7 @@ package stress
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -21,7 +22,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var quickPace = pace{time.Millisecond, 10 * time.Millisecond, 10 * time.Millisecond, 40 * time.Millisecond}
+var quickPace = pace{time.Millisecond, 10 * time.Millisecond, 10 * time.Millisecond, 40 * time.Millisecond, testnet.Patience}
 
 // side is one side of a run in this process.
 type side struct {
@@ -161,9 +162,31 @@ func TestEarlyEndWithoutGoodbyeIsADeath(t *testing.T) {
 func TestRunWithoutTrafficFailsAndSaysWhy(t *testing.T) {
 	active, passive := newSides(t)
 	active.Node.Port, active.Seconds = 16400, 2
+	active.pace.patience = 100 * time.Millisecond
 	startSides(t, active, passive)
 	if err := active.wait(); err == nil || !strings.Contains(err.Error(), "nothing came from") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestLinkThatDiesForGoodFailsBothSides(t *testing.T) {
+	if !testnet.Isolated(t, "nft") {
+		return
+	}
+	for _, oneWay := range []bool{false, true} {
+		testnet.Shell(t, "nft flush ruleset")
+		active, passive := newSides(t)
+		active.OneWay, active.pace.patience = oneWay, 200*time.Millisecond
+		startSides(t, active, passive)
+		active.waitForOutput(t, `\n +1 +[1-9]`)
+		testnet.Shell(t, `nft add table inet cut; nft add chain inet cut in '{ type filter hook input priority 0; }'
+			nft add rule inet cut in tcp dport 16385 drop; nft add rule inet cut in tcp sport 16385 drop`)
+		active.stop()
+		for _, s := range []*side{active, passive} {
+			if err := s.wait(); !errors.Is(err, errUnanswered) {
+				t.Errorf("with -o %v, a side ended with %v", oneWay, err)
+			}
+		}
 	}
 }
 

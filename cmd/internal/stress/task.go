@@ -33,10 +33,11 @@ type load struct {
 	// word is from [rds.Alloc], and begins with what the peer's atomics change.
 	word      []byte
 	additions additions
-	// stopping ends all sending. The tasks receive until their context ends.
-	stopping atomic.Bool
-	outlier  time.Duration
-	log      *log.Logger
+	// ending stops new requests, and stopping all sending. The tasks receive until their
+	// context ends.
+	ending, stopping atomic.Bool
+	outlier          time.Duration
+	log              *log.Logger
 }
 
 func (l *load) now() time.Duration { return time.Since(l.epoch) }
