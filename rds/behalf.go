@@ -2,8 +2,13 @@ package rds
 
 import (
 	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"syscall"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/mr"
 )
 
@@ -28,4 +33,39 @@ func (s *Socket) Registered(cookie Cookie) (bool, error) {
 		return false, nil
 	}
 	return err == nil, err
+}
+
+// Memory is memory that is reached by calls, such as that of another process.
+type Memory interface {
+	// ReadAt and WriteAt get exactly the bytes that a peer's operation names. A short
+	// count refuses the operation. They may block, and are called one at a time.
+	io.ReaderAt
+	io.WriterAt
+	// Release is called once, when the region has ended in any way and the last of those
+	// calls has returned. It must be quick, and must not call the socket.
+	Release()
+}
+
+// RegisterMemory is [Socket.Register] for size bytes of m. It takes no [RemoteAtomic], and
+// only gords peers can use the cookie. If it fails, m is not released.
+func (s *Socket) RegisterMemory(m Memory, size int, access Access, useOnce bool) (cookie Cookie, err error) {
+	region := arena.Region{Memory: m, Size: size, Access: access, UseOnce: useOnce}
+	if m == nil || access&RemoteAtomic != 0 {
+		err = fmt.Errorf("%w (give a Memory, and no RemoteAtomic, which needs a slice)", syscall.EINVAL)
+	} else {
+		cookie, err = s.port.(anyMemory).RegisterRegion(region)
+	}
+	return cookie, s.fail("register", Addr{}, err)
+}
+
+// anyMemory is what both kinds of port have beyond [endpoint.Port].
+type anyMemory interface {
+	RegisterRegion(arena.Region) (Cookie, error)
+	NeedsDeviceKey(to netip.AddrPort) bool
+}
+
+// NeedsDeviceKey reports whether a region for the peer at to should be from [Alloc] and not
+// a [Memory]: the node has an RDMA device, and that peer is a kernel or has not been heard yet.
+func (s *Socket) NeedsDeviceKey(to Addr) bool {
+	return s.port.(anyMemory).NeedsDeviceKey(to.AddrPort())
 }

@@ -28,9 +28,9 @@ const (
 // Region is memory to open to peers.
 type Region struct {
 	// Data is the memory, from 1 byte to under 4 GiB. Memory from [Alloc] is
-	// the fastest. A socket attached to rdsd copies any other: what the program
-	// writes reaches peers with its next send, and what they write shows after its
-	// next receive, or when the region ends.
+	// the fastest. For any other, rdsd passes each operation to the program of an
+	// attached socket, and a kernel peer can use it only as the UseOnce region of
+	// a [Message.Map].
 	Data   []byte
 	Access Access
 	// UseOnce frees the region when the datagram of an RDMA operation on it
@@ -102,7 +102,8 @@ func (s *Socket) sendMapped(ctx context.Context, m *Message) error {
 	var cookie Cookie
 	var err error
 	if r := m.Map; s.attached != nil {
-		cookie, err = s.attached.Map(ctx, endpoint.Flags(m.Flags), r.Data, r.Access, r.UseOnce)
+		cookie, err = s.attached.Map(ctx, endpoint.Flags(m.Flags), m.Addr.AddrPort(),
+			arena.Region{Data: r.Data, Size: len(r.Data), Access: r.Access, UseOnce: r.UseOnce})
 	} else {
 		cookie, err = s.port.Register(r.Data, r.Access, r.UseOnce)
 	}

@@ -22,7 +22,7 @@ import (
 const roleEnv = "RDSD_TEST_ROLE"
 
 func TestMain(m *testing.M) {
-	roles := map[string]func(args []string) error{"exchange": exchange, "mirror": mirror, "unix-mirror": unixMirror, "attach": attachOnce, "survivor": survivor, "notifier": notifier}
+	roles := map[string]func(args []string) error{"exchange": exchange, "mirror": mirror, "unix-mirror": unixMirror, "attach": attachOnce, "survivor": survivor, "keep-heap": keepHeap, "notifier": notifier}
 	switch role := os.Getenv(roleEnv); role {
 	case "":
 		goleak.VerifyTestMain(m)

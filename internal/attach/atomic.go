@@ -32,7 +32,6 @@ func (p *Port) Atomic(ctx context.Context, operation endpoint.Atomic) (uint64, e
 	if operation.Swap {
 		r.traits |= swaps
 	}
-	p.ledger.lender.Push()
 	err = p.attached(w, nil, func(a *attachment) error {
 		if err := a.stopped(w); err != nil {
 			return err
@@ -50,7 +49,6 @@ func (p *Port) Atomic(ctx context.Context, operation endpoint.Atomic) (uint64, e
 	if !result.known.Load() || err != nil && result.status != endpoint.Delivered {
 		return 0, 0, err
 	}
-	p.ledger.lender.Pull()
 	return result.old, result.status, nil
 }
 

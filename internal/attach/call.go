@@ -23,6 +23,8 @@ type request struct {
 	id uint64
 	// send is the ledger's entry for an opSend with an id.
 	send send
+	// loan is that of a region to register. It is nil once the record has it.
+	loan *arena.Loan
 	// events is the node's count of them before an opNotification.
 	events uint32
 
@@ -153,16 +155,17 @@ func (a *attachment) apply(r *request, answer *reply) error {
 		}
 	case opShareArena:
 		a.arenas[a.passed], a.passed = err == nil, nil
-	case opRegister:
+	case opRegister, opRegisterForeign:
 		switch cookie := mr.Cookie(r.result); {
 		case err != nil:
 		case r.abandoned:
-			a.unregisterLater(cookie, 0)
+			a.unregisterLater(cookie)
 		default:
-			p.ledger.addRegion(r.id, cookie)
+			p.lender.Name(r.loan, cookie, r.number)
+			r.loan = nil
 		}
 	case opUnregister:
-		p.ledger.endRegion(r.id)
+		p.lender.EndRegion(r.cookie)
 	}
 	return err
 }
@@ -212,6 +215,8 @@ func (a *attachment) post(r *request) bool {
 	switch r.op {
 	case opAdmit, opSet: // nothing may pass between the node's reckoning and ours
 		a.credit.total = 0
+	case opCheckSend:
+		r.payload.Gather(body)
 	case opSend:
 		r.payload.Gather(body)
 		a.credit.total -= cost(len(body))

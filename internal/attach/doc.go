@@ -29,8 +29,9 @@
 //
 // # Loans and restarts
 //
-// The client keeps a ledger of the memory that it has lent and of the reports that
-// it is owed. With that it takes memory back from a node that does not answer, and
+// The node maps the client's arenas, and passes operations on all other regions to the
+// client (foreign.go). The client keeps a record of the memory that it has lent, and a
+// ledger of the reports that it is owed. With those it takes memory back from a node that does not answer, and
 // tells the program what was lost with one that has gone.
 //
 // # Trust

@@ -19,14 +19,8 @@ const orphanPatience = time.Minute
 // beginClose frees the port's direct rings and regions, and tells the client. It may be repeated.
 func (s *session) beginClose() {
 	s.party.leave()
-	s.regions.unwatch()
-	cookies := s.regions.removeAll()
-	for _, cookie := range cookies {
-		_ = s.proxy.Port.Unregister(cookie) // it may just have been spent
-	}
-	if len(cookies) > 0 {
-		_ = s.proxy.Port.FlushRegions() // the port is open
-	}
+	s.spent.unwatch()
+	s.proxy.EndRegions()
 	if s.shared.regionsEnded.Swap(1) == 0 {
 		s.bell.ring()
 	}

@@ -76,7 +76,29 @@ type shared struct {
 	reply reply
 	_     gap
 
+	// moved is 1 while some pages of the client's regions no longer show their arenas' files.
+	moved     atomic.Uint32
+	operation operation
+	_         gap
+
 	sendRing, recvRing [ringSize]byte
+	operationData      [wire.MaxPayload]byte
+}
+
+// operation is a peer's on a foreign region (foreign.go). The client fills in outcome and old.
+type operation struct {
+	stage                         atomic.Uint32
+	size                          uint32
+	cookie                        mr.Cookie
+	offset, operand, compare, old uint64
+	kind                          mr.Access
+	swap, outcome                 uint8
+}
+
+// spending says that a region is spent. A later call than the given one has not made it.
+type spending struct {
+	cookie mr.Cookie
+	call   uint64
 }
 
 const sharedSize = int(unsafe.Sizeof(shared{}))
@@ -109,6 +131,7 @@ const (
 	posted = iota + 1
 	accepted
 	answered
+	withdrawn // only an operation
 	stageBits = 2
 )
 
@@ -128,6 +151,12 @@ const (
 	opUnregister
 	opFlushRegions
 	opWatch
+	// opRegisterForeign has the region's size as its value, and its address as its offset. With
+	// a destination, it fails with ErrNoRDMA where opNeedsDeviceKey would answer 1.
+	opRegisterForeign
+	opNeedsDeviceKey
+	// opCheckSend fails as an opSend with an operation would, and queues nothing.
+	opCheckSend
 	opClose
 )
 
@@ -135,8 +164,7 @@ const (
 // places, and then the payload.
 type call struct {
 	number uint64
-	// value is a size, a flush's epoch, an option's value, an arena, a token, a
-	// region's ID or a linger time.
+	// value is a size, a flush's epoch, an option's value, an arena, a token or a linger time.
 	value          uint64
 	cookie, remote mr.Cookie
 	offset         uint64
@@ -171,9 +199,6 @@ type extension struct {
 // place is a buffer in one of the client's arenas.
 type place struct{ arena, offset, size uint64 }
 
-// maxPlaces is one more than an operation may have, so that the node does the refusing.
-const maxPlaces = 1025
-
 // departure starts a datagram from the client, and arrival one to it.
 type (
 	departure struct{ to address }
@@ -191,7 +216,7 @@ const (
 	departureSize = int(unsafe.Sizeof(departure{}))
 	arrivalSize   = int(unsafe.Sizeof(arrival{}))
 	entrySize     = int(unsafe.Sizeof(entry{}))
-	idSize        = 8
+	spendingSize  = int(unsafe.Sizeof(spending{}))
 )
 
 type reply struct {
@@ -255,7 +280,7 @@ func (a address) unpack(zone string) netip.AddrPort {
 
 // overlay views the start of aligned memory as a T, which must hold no pointer
 // and be valid with any bits.
-func overlay[T shared | call | extension | place | departure | arrival | directShared | directHeader](memory []byte) *T {
+func overlay[T shared | call | extension | place | spending | departure | arrival | directShared | directHeader](memory []byte) *T {
 	_ = memory[unsafe.Sizeof(*new(T))-1]
 	return (*T)(unsafe.Pointer(unsafe.SliceData(memory)))
 }

@@ -21,27 +21,24 @@ const (
 	collectWeight   = 64 * operationWeight
 )
 
-// ledger is what a port knows without its node: the memory that it has lent, and
-// the reports that the program has not read. So it outlives the node.
+// ledger is what a port knows without its node: the sends whose end it is owed,
+// and the reports that the program has not read. So it outlives the node.
 //
 // Every send with an operation or with Notify asks the node for a notification,
 // under an ID of the ledger's.
 type ledger struct {
 	zone   string
-	lender arena.Lender
+	lender *arena.Lender
 	lastID atomic.Uint64
 	// reports holds failures and notifications within the bounds that a node has.
 	reports account.Account
 
-	// mu guards the fields below, and is held to end or revoke a loan.
+	// mu guards the fields below.
 	mu      sync.Mutex
 	sends   map[uint64]send
 	weights map[address]int
 	// uncollected is the weight added since completions were last fetched.
 	uncollected int
-	// regions has a cookie of 0 for one that is revoked.
-	regions map[uint64]mr.Cookie
-	cookies map[mr.Cookie]uint64
 }
 
 type send struct {
@@ -57,11 +54,10 @@ type send struct {
 // uncounted takes what the node has counted already.
 var uncounted stats.Counters
 
-func (l *ledger) init(zone string, recall func(uint64)) {
-	l.zone, l.lender.Recall = zone, recall
+func (l *ledger) init(zone string, lender *arena.Lender) {
+	l.zone, l.lender = zone, lender
 	l.reports.Counters = &uncounted
 	l.sends, l.weights = map[uint64]send{}, map[address]int{}
-	l.regions, l.cookies = map[uint64]mr.Cookie{}, map[mr.Cookie]uint64{}
 }
 
 // room reports whether an operation may go to that destination, and whether it is
@@ -105,7 +101,7 @@ func (l *ledger) record(n endpoint.Notification) bool {
 	case n.Uncongested:
 		l.reports.NotifyCleared(n.Peer)
 	default:
-		l.lender.End(n.Token)
+		l.lender.End(n.Token, n.Status == endpoint.RemoteError)
 		return l.complete(n.Token, n.Status, n.Value)
 	}
 	return true
@@ -145,79 +141,9 @@ func (l *ledger) takeFailures(last bool) []endpoint.Failure {
 	return failures
 }
 
-func (l *ledger) addRegion(id uint64, cookie mr.Cookie) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.regions[id], l.cookies[cookie] = cookie, id
-}
-
-// regionID returns 0 for a cookie that the ledger does not know.
-func (l *ledger) regionID(cookie mr.Cookie) uint64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.cookies[cookie]
-}
-
-func (l *ledger) cookieOf(id uint64) mr.Cookie {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.regions[id]
-}
-
-// endRegion ends a region, if it exists, that the node has let go of.
-func (l *ledger) endRegion(id uint64) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if _, ok := l.regions[id]; ok {
-		l.forgetRegion(id)
-		l.lender.End(id)
-	}
-}
-
-func (l *ledger) endRegions() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for id := range l.regions {
-		l.forgetRegion(id)
-		l.lender.End(id)
-	}
-}
-
-// forgetRegion is called with mu.
-func (l *ledger) forgetRegion(id uint64) {
-	if l.cookies[l.regions[id]] == id {
-		delete(l.cookies, l.regions[id])
-	}
-	delete(l.regions, id)
-}
-
-// revokeRegion takes a region back from a node that may still use it.
-func (l *ledger) revokeRegion(id uint64) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if _, ok := l.regions[id]; !ok {
-		return nil
-	}
-	l.forgetRegion(id)
-	l.regions[id] = 0
-	return l.lender.Revoke(id)
-}
-
-func (l *ledger) lending() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return len(l.regions)+len(l.weights) > 0
-}
-
-// loans is called with mu.
-func (l *ledger) loans() []uint64 {
-	return slices.AppendSeq(slices.Collect(maps.Keys(l.regions)), maps.Keys(l.sends))
-}
-
-func (l *ledger) revokeAll() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.lender.Revoke(l.loans()...)
+func (l *ledger) loseRegion(cookie mr.Cookie, status endpoint.Status) {
+	l.reports.Promise()
+	l.reports.Notify(endpoint.Notification{Token: uint64(cookie), Status: status, RegionLost: true})
 }
 
 // ending is what is known of the end of a node.
@@ -232,27 +158,15 @@ type ending struct {
 func (l *ledger) settle(e ending) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	ids := l.loans()
-	slices.Sort(ids)
-	if e.released {
-		for _, id := range ids {
-			l.lender.End(id)
-		}
-	} else {
-		_ = l.lender.Revoke(ids...) // only a process that is out of mappings fails, and it has no other remedy
-	}
-	for _, id := range ids {
-		switch cookie := l.regions[id]; {
-		case !e.report:
-		case cookie != 0:
-			l.reports.Promise()
-			l.reports.Notify(endpoint.Notification{Token: uint64(cookie), Status: endpoint.NodeRestarted, RegionLost: true})
-		default:
+	lost := l.lender.Settle(e.released)
+	if e.report {
+		for _, id := range slices.Sorted(maps.Keys(l.sends)) {
 			l.complete(id, endpoint.NodeRestarted, 0)
+		}
+		for _, cookie := range lost {
+			l.loseRegion(cookie, endpoint.NodeRestarted)
 		}
 	}
 	clear(l.sends)
 	clear(l.weights)
-	clear(l.regions)
-	clear(l.cookies)
 }

@@ -20,6 +20,7 @@ func (a *attachment) listen() {
 		if len(data) == 0 {
 			return
 		}
+		a.serveOperation()
 		if heard.bytes = append(heard.bytes, data...); fds != nil {
 			heard.descriptors = append(heard.descriptors, fds)
 		}

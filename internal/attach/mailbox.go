@@ -24,8 +24,8 @@ type mailbox struct {
 	// overflowing means that out is no longer the shared ring.
 	overflowing bool
 
-	regions regions
-	party   *party
+	spent spentRegions
+	party *party
 }
 
 var _ engine.Mailbox = (*mailbox)(nil)
@@ -38,7 +38,7 @@ func (m *mailbox) announce(what uint32) {
 }
 
 func (m *mailbox) Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data []byte) bool {
-	body := m.regions.announce(&m.out, arrivalSize+len(data))
+	body := m.spent.announce(&m.out, arrivalSize+len(data))
 	if body == nil {
 		return false
 	}
@@ -52,7 +52,7 @@ func (m *mailbox) Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data
 func (m *mailbox) overflow(bytes int) {
 	if !m.overflowing {
 		m.overflowing = true
-		room := make([]byte, 2*bytes+(maxSpent+1)*idSize)
+		room := make([]byte, 2*bytes+(maxSpent+1)*spendingSize)
 		m.out = producer{cursor: cursor{data: room, own: new(atomic.Uint64), peer: new(atomic.Uint64)}}
 	}
 }

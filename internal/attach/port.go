@@ -13,6 +13,7 @@ import (
 	"github.com/gords/gords/internal/core/deadline"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/pace"
+	"github.com/gords/gords/internal/memory/arena"
 )
 
 const (
@@ -38,7 +39,7 @@ type Options struct {
 
 // Port is a port of a node in another process.
 //
-// Locks are taken in this order: a turn, sendMu, recvMu, the ledger's. No mutex is
+// Locks are taken in this order: a turn, sendMu, recvMu, the ledger's, the lender's. No mutex is
 // held while waiting for the node.
 type Port struct {
 	options Options
@@ -61,6 +62,7 @@ type Port struct {
 	// Of the calls that wait for a datagram or a notification, only one each listens to the bell.
 	receiving, notified turn
 
+	lender   arena.Lender
 	ledger   ledger
 	expected expectations
 
@@ -93,7 +95,8 @@ func Dial(options Options) (*Port, error) {
 		settings: map[endpoint.Option]int64{},
 	}
 	p.readDeadline.Wake, p.writeDeadline.Wake = p.interrupt, p.interrupt
-	p.ledger.init(p.zone(), p.recall)
+	p.initLender()
+	p.ledger.init(p.zone(), &p.lender)
 	p.linger.Store(int64(defaultLinger))
 	a, err := p.dial(options.Port)
 	if err != nil {
@@ -296,9 +299,9 @@ func (p *Port) closeAttachment(a *attachment) error {
 		err = a.frozen()
 	default:
 		if err = a.reason(); a.regionsEnded() {
-			p.ledger.endRegions()
+			p.lender.EndRegions()
 		}
-		if p.ledger.lending() && settle(w) {
+		if p.lender.Lending() && settle(w) {
 			return err
 		}
 	}
@@ -306,11 +309,11 @@ func (p *Port) closeAttachment(a *attachment) error {
 	a.setDown()
 	_ = a.calling.take(a, forever()) // every call returns at once now
 	defer a.calling.give()
-	if !p.ledger.lending() {
+	if !p.lender.Lending() {
 		a.conn.Close()
 		return err
 	}
 	// The node may yet say that it has let go, and the pages can be reused.
 	_ = a.conn.CloseWrite()
-	return errors.Join(err, p.ledger.revokeAll())
+	return errors.Join(err, p.lender.RevokeAll())
 }

@@ -68,7 +68,7 @@ func (p *Port) settle(a *attachment) {
 	a.calling.give()
 
 	farewell := a.farewell.Load()
-	ending := ending{released: a.closed || farewell != nil || !p.ledger.lending() || a.awaitExit()}
+	ending := ending{released: a.closed || farewell != nil || !p.lender.Lending() || a.awaitExit()}
 	if a.process >= 0 {
 		_ = unix.Close(a.process)
 	}

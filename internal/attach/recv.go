@@ -2,7 +2,6 @@ package attach
 
 import (
 	"context"
-	"encoding/binary"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -101,9 +100,6 @@ func (p *Port) take(batch []endpoint.Incoming, flags endpoint.Flags) (n int, err
 		a.backlog.Store(nil)
 		n, err = a.take(batch, flags&endpoint.Peek != 0)
 	}
-	if n > 0 {
-		p.ledger.lender.Pull()
-	}
 	switch {
 	case n > 0 || err != nil || !down || len(batch) == 0:
 		return n, err
@@ -180,12 +176,13 @@ func (p *Port) spend(k kind, record []byte) []byte {
 	if k == kindDatagram {
 		return record
 	}
-	for k == kindSpending && len(record) >= idSize {
-		id := binary.NativeEndian.Uint64(record)
-		if record = record[idSize:]; id == 0 {
+	for k == kindSpending && len(record) >= spendingSize {
+		spent := *overlay[spending](record)
+		record = record[spendingSize:]
+		if spent.cookie == 0 {
 			return record
 		}
-		p.ledger.endRegion(id)
+		p.lender.EndSpent(spent.cookie, spent.call)
 	}
 	return nil
 }
@@ -237,7 +234,6 @@ func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
 	a := p.unread[0]
 	a.incoming.keepDistance()
 	if r, record, own := a.chooseRing(); r != nil {
-		p.ledger.lender.Pull()
 		copy(buf, record[directHeaderSize:])
 		a.incoming.skip(r, record)
 		return r.from.addr, len(record) - directHeaderSize
@@ -255,7 +251,6 @@ func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
 	if header.from != p.source.packed {
 		p.source = bothForms{header.from.unpack(p.zone()), header.from}
 	}
-	p.ledger.lender.Pull()
 	copy(buf, body[arrivalSize:])
 	a.skip(body, len(body)-arrivalSize)
 	a.account()

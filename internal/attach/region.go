@@ -5,58 +5,98 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/arena"
+	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
 )
 
+func (p *Port) initLender() {
+	p.lender.Remote = true
+	p.lender.RecallRegion, p.lender.RecallOperation = p.recallRegion, p.recallOperation
+	p.lender.Moved, p.lender.Lost = p.tellMoved, p.loseRegion
+}
+
 // Register implements [endpoint.Port].
 func (p *Port) Register(buf []byte, access mr.Access, once bool) (mr.Cookie, error) {
-	return p.register(untilClose(), 0, buf, access, once, true)
+	return p.RegisterRegion(arena.Region{Data: buf, Size: len(buf), Access: access, UseOnce: once})
+}
+
+// RegisterRegion is Register for any memory.
+func (p *Port) RegisterRegion(region arena.Region) (mr.Cookie, error) {
+	return p.register(untilClose(), 0, region, address{})
 }
 
 // Map is Register as part of a send, whose context, deadline and flags it heeds.
-func (p *Port) Map(ctx context.Context, flags endpoint.Flags, buf []byte, access mr.Access, once bool) (mr.Cookie, error) {
-	// One request's buffer is ready when it is sent, and is looked at when it is spent.
-	return p.register(p.writing(ctx), flags, buf, access, once, !once)
+func (p *Port) Map(ctx context.Context, flags endpoint.Flags, to netip.AddrPort, region arena.Region) (mr.Cookie, error) {
+	// One request's buffer is ready when it is sent, and is looked at when it is spent. So
+	// a copy serves where the node needs the memory for its device.
+	var packed address
+	if region.UseOnce && region.Access&mr.RemoteAtomic == 0 && region.Size <= wire.MaxPayload {
+		p.sendMu.Lock()
+		packed, _ = p.destination(&endpoint.Outgoing{To: to}) // the send says what is wrong with it
+		p.sendMu.Unlock()
+	}
+	return p.register(p.writing(ctx), flags, region, packed)
 }
 
-func (p *Port) register(w patience, flags endpoint.Flags, buf []byte, access mr.Access, once, live bool) (mr.Cookie, error) {
-	var r request
-	err := p.attached(w, func() (endpoint.Flags, time.Time) { return flags, time.Time{} }, func(a *attachment) error {
-		counters := access&mr.RemoteAtomic != 0
-		id := p.ledger.lastID.Add(1)
-		r = request{call: call{op: opRegister, access: access, value: id}, id: id}
-		if once {
-			r.traits = useOnce
-		}
-		terms := arena.Terms{Region: true, Writable: access&^mr.RemoteRead != 0, Counters: counters, Remote: true, Live: live}
-		place, err := p.ledger.lender.Lend(id, buf, terms)
-		if err == nil {
-			r.memory = []arena.Place{place}
-			err = a.call(w, &r)
-		}
-		if err != nil { // no peer has the key of one that was abandoned
-			p.ledger.lender.End(id)
+// register lends a copy if that is what it takes for the peer at to, which may be the zero value.
+func (p *Port) register(w patience, flags endpoint.Flags, region arena.Region, to address) (cookie mr.Cookie, err error) {
+	err = p.attached(w, func() (endpoint.Flags, time.Time) { return flags, time.Time{} }, func(a *attachment) (err error) {
+		cookie, err = a.register(w, region, to, false)
+		if errors.Is(err, endpoint.ErrNoRDMA) {
+			cookie, err = a.register(w, region, to, true)
 		}
 		return err
 	})
+	return cookie, err
+}
+
+func (a *attachment) register(w patience, region arena.Region, to address, asCopy bool) (mr.Cookie, error) {
+	loan, place, err := a.port.lender.Offer(region, asCopy)
+	if err != nil {
+		return 0, err
+	}
+	r := request{call: call{op: opRegister, access: region.Access}, loan: loan}
+	if region.UseOnce {
+		r.traits = useOnce
+	}
+	if place.Arena != nil {
+		r.memory = []arena.Place{place}
+	} else {
+		r.op, r.to, r.value, r.offset = opRegisterForeign, to, uint64(max(region.Size, 0)), uint64(region.Address()%lease.WordSize)
+		if asCopy { // it is empty
+			r.to = address{}
+		}
+	}
+	err = a.call(w, &r)
+	if r.loan != nil { // no peer has the key of one that was abandoned
+		loan.Withdraw()
+	}
 	return mr.Cookie(r.result), err
+}
+
+// NeedsDeviceKey is that of the node's port.
+func (p *Port) NeedsDeviceKey(to netip.AddrPort) bool {
+	r := request{call: call{op: opNeedsDeviceKey, to: packAddress(to)}}
+	err := p.attached(untilClose(), nil, func(a *attachment) error { return a.call(untilClose(), &r) })
+	return err == nil && r.result != 0
 }
 
 // Unmap undoes Map for a send that failed. No peer has the key, so it hardly waits.
 func (p *Port) Unmap(cookie mr.Cookie) {
-	id := p.ledger.regionID(cookie)
-	defer p.ledger.endRegion(id)
+	defer p.lender.EndRegion(cookie)
 	if a, err := p.enter(); err == nil {
 		defer a.leave()
 		w, cancel := briefly(0)
 		defer cancel()
 		r := request{call: call{op: opUnregister, cookie: cookie}}
 		if _ = a.call(w, &r); !r.answered && !r.abandoned {
-			a.unregisterLater(cookie, 0)
+			a.unregisterLater(cookie)
 		}
 	}
 }
@@ -64,7 +104,7 @@ func (p *Port) Unmap(cookie mr.Cookie) {
 // Unregister implements [endpoint.Port]. It takes the memory back by force from a
 // node that does not give it.
 func (p *Port) Unregister(cookie mr.Cookie) error {
-	id, a := p.ledger.regionID(cookie), p.current.Load()
+	known, a := p.lender.HasRegion(cookie), p.current.Load()
 	for !a.enter() {
 		if p.current.Load() == a { // Close has ended or revoked all loans
 			return net.ErrClosed
@@ -73,7 +113,7 @@ func (p *Port) Unregister(cookie mr.Cookie) error {
 	}
 	defer a.leave()
 
-	r := request{call: call{op: opUnregister, cookie: cookie}, id: id}
+	r := request{call: call{op: opUnregister, cookie: cookie}}
 	w, cancel := briefly(p.unregisterPatience(a))
 	defer cancel()
 	err := net.ErrClosed
@@ -85,7 +125,7 @@ func (p *Port) Unregister(cookie mr.Cookie) error {
 
 	stalled := errors.Is(err, context.DeadlineExceeded)
 	switch {
-	case stalled && id == 0:
+	case stalled && !known:
 		return mr.ErrUnknownKey
 	case stalled:
 		err = nil
@@ -93,13 +133,16 @@ func (p *Port) Unregister(cookie mr.Cookie) error {
 		err = p.failure(a)
 	}
 	released := func() bool { return a.regionsEnded() || a.settled.Load() }
-	if id == 0 || a.await(w.pastClose().pastDown(), 0, released) == nil {
-		p.ledger.endRegion(id)
+	if !known {
 		return err
 	}
-	err = errors.Join(err, p.ledger.revokeRegion(id))
+	if a.await(w.pastClose().pastDown(), 0, released) == nil {
+		p.lender.EndRegion(cookie)
+		return err
+	}
+	err = errors.Join(err, p.lender.RevokeRegion(cookie))
 	if stalled && !r.abandoned {
-		a.unregisterLater(cookie, id)
+		a.unregisterLater(cookie)
 	}
 	return err
 }
@@ -113,22 +156,46 @@ func (p *Port) unregisterPatience(a *attachment) time.Duration {
 }
 
 // unregisterLater frees a key whenever the node answers again. It is called by a user of a.
-func (a *attachment) unregisterLater(cookie mr.Cookie, id uint64) {
+func (a *attachment) unregisterLater(cookie mr.Cookie) {
 	a.users.Add(1)
 	a.overdue.Add(1)
 	go func() {
 		defer a.leave()
 		defer a.overdue.Add(-1)
-		_ = a.call(untilClose(), &request{call: call{op: opUnregister, cookie: cookie}, id: id}) // or it ends with the port
+		_ = a.call(untilClose(), &request{call: call{op: opUnregister, cookie: cookie}}) // or it ends with the port
 	}()
 }
 
-// recall ends a loan whose memory the program frees, if that can be done.
-func (p *Port) recall(id uint64) {
-	if cookie := p.ledger.cookieOf(id); cookie != 0 {
+func (p *Port) recallRegion(cookie mr.Cookie) {
+	if cookie != 0 {
 		_ = p.Unregister(cookie) // it is final whatever it returns
+	}
+}
+
+// loseRegion ends one whose pages the device has and the program no longer sees.
+func (p *Port) loseRegion(cookie mr.Cookie) {
+	if p.lender.HasRegion(cookie) {
+		p.ledger.loseRegion(cookie, endpoint.Dropped)
+		p.sleepers.wake()
+		p.recallRegion(cookie)
+	}
+}
+
+func (p *Port) tellMoved(some bool) {
+	a := p.current.Load()
+	if !a.enter() {
 		return
 	}
+	defer a.leave()
+	if some {
+		a.shared.moved.Store(1)
+	} else {
+		a.shared.moved.Store(0)
+	}
+}
+
+// recallOperation ends those that have completed, since the program frees the memory of one.
+func (p *Port) recallOperation(uint64) {
 	if a, err := p.enter(); err == nil {
 		defer a.leave()
 		w, cancel := briefly(grace)

@@ -28,7 +28,7 @@ const (
 	kindWrap kind = iota + 1
 	kindDatagram
 	kindCall
-	// kindSpending is the IDs of regions that are spent, a zero, and a datagram.
+	// kindSpending is spendings, one that is zero, and a datagram.
 	kindSpending
 )
 

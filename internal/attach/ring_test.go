@@ -7,6 +7,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 )
 
@@ -47,7 +48,7 @@ func TestRingAgreesWithQueue(t *testing.T) {
 }
 
 func TestLargestRecordTakesHalfTheRingAtMost(t *testing.T) {
-	if size := recordSize(callSize + maxPlaces*placeSize + wire.MaxPayload); 2*size > ringSize {
+	if size := recordSize(callSize + endpoint.MaxSegments*placeSize + wire.MaxPayload); 2*size > ringSize {
 		t.Errorf("a record of %d bytes may not fit an empty ring", size)
 	}
 }
@@ -55,7 +56,7 @@ func TestLargestRecordTakesHalfTheRingAtMost(t *testing.T) {
 // If these values change after a release, so must layoutVersion.
 func TestLayoutIsThatOfItsVersion(t *testing.T) {
 	got := [...]int{layoutVersion, sharedSize, callSize, placeSize, departureSize, arrivalSize, int(opClose)}
-	if want := [...]int{2, 4462688, 72, 24, 20, 40, 14}; got != want {
+	if want := [...]int{2, 5511456, 72, 24, 20, 40, 17}; got != want {
 		t.Errorf("got %d, want %d", got, want)
 	}
 }

@@ -59,7 +59,7 @@ func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
 	a, size := p.current.Load(), len(payload)
-	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || to != p.target.addr || p.ledger.lender.Copying() {
+	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || to != p.target.addr {
 		return false
 	}
 	if r := a.directFor(&p.target.packed, size); r != nil {
@@ -96,7 +96,6 @@ func (p *Port) Send(ctx context.Context, m endpoint.Outgoing) error {
 
 // SendBatch implements [endpoint.Port].
 func (p *Port) SendBatch(ctx context.Context, batch []endpoint.Outgoing) (sent int, err error) {
-	p.ledger.lender.Push()
 	w := p.writing(ctx)
 	err = p.attached(w, func() (endpoint.Flags, time.Time) { return batch[sent].Flags, batch[sent].Expiry }, func(a *attachment) (err error) {
 		sent, err = a.send(w, batch, sent)
@@ -238,9 +237,7 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 	}
 	var few [4]arena.Place
 	if m.Transfer != nil && err == nil {
-		if err = a.awaitWeight(w, m.Flags, to); err == nil {
-			r.memory, err = p.lend(&r, m.Transfer, few[:0])
-		}
+		err = a.lend(w, &r, m.Transfer, few[:0])
 	}
 	if err == nil {
 		err = a.insist(w, m.Flags, &r)
@@ -250,7 +247,7 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 		return nil
 	}
 	if err != nil && m.Transfer != nil {
-		p.ledger.lender.End(r.id)
+		p.lender.End(r.id, true)
 	}
 	return err
 }
@@ -320,8 +317,15 @@ func (a *attachment) awaitWeight(w patience, flags endpoint.Flags, to address) e
 	}
 }
 
-// lend adds an operation to r, and appends the places of its memory.
-func (p *Port) lend(r *request, t *endpoint.Transfer, places []arena.Place) ([]arena.Place, error) {
+// lend adds an operation to r, with the places of its memory, for which places has room.
+// It copies much only once the node has said that it would take the operation.
+func (a *attachment) lend(w patience, r *request, t *endpoint.Transfer, places []arena.Place) error {
+	if err := t.CheckSize(); err != nil {
+		return err
+	}
+	if err := a.awaitWeight(w, r.flags, r.to); err != nil {
+		return err
+	}
 	r.access, r.remote, r.offset, r.traits = t.Op, t.Cookie, t.Offset, r.traits|hasTransfer
 	if t.NoFence {
 		r.traits |= noFence
@@ -330,14 +334,25 @@ func (p *Port) lend(r *request, t *endpoint.Transfer, places []arena.Place) ([]a
 		r.traits |= silent
 	}
 	r.send.weight = operationWeight
-	for _, buf := range t.Local[:min(len(t.Local), maxPlaces)] {
-		place, err := p.ledger.lender.Lend(r.id, buf, arena.Terms{Writable: t.Op != mr.RemoteWrite, Remote: true})
+	for _, buf := range t.Local {
+		place, err := a.port.lender.Lend(r.id, buf, t.Op != mr.RemoteWrite)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		if places = append(places, place); place.Copied {
 			r.send.weight += place.Size
 		}
 	}
-	return places, nil
+	r.memory = places
+	if r.send.weight > operationWeight+wire.MaxPayload {
+		check := *r
+		check.op = opCheckSend
+		if err := a.insist(w, r.flags, &check); err != nil {
+			return err
+		}
+	}
+	if r.send.weight > operationWeight {
+		a.port.lender.Fill(r.id)
+	}
+	return nil
 }

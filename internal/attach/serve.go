@@ -24,7 +24,7 @@ func (s *session) serveCall(body []byte) error {
 		}
 		s.extension, rest = *overlay[extension](rest), rest[extensionSize:]
 	}
-	if c.places > maxPlaces || len(rest) < int(c.places)*placeSize || c.op == 0 || c.op > opClose {
+	if c.places > endpoint.MaxSegments || len(rest) < int(c.places)*placeSize || c.op == 0 || c.op > opClose {
 		return errCorrupt
 	}
 	stages := c.number << stageBits
@@ -73,7 +73,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 		}
 		answer.value = uint64(revocations)<<32 | uint64(credit)
 		return err
-	case opSend:
+	case opSend, opCheckSend:
 		return s.send(c, to, rest)
 	case opNotification:
 		return s.listNotifications(answer)
@@ -92,17 +92,16 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 			return err
 		}
 		return s.arenas.add(c.value, fd)
-	case opRegister:
-		if len(s.buffers) != 1 {
-			return errCorrupt
-		}
-		cookie, err := port.Register(s.buffers[0], c.access, c.traits&useOnce != 0)
-		if answer.value = uint64(cookie); err == nil {
-			s.regions.add(cookie, c.value)
-		}
+	case opRegister, opRegisterForeign:
+		cookie, err := s.register(c, to)
+		answer.value = uint64(cookie)
 		return err
+	case opNeedsDeviceKey:
+		if port.NeedsDeviceKey(to) {
+			answer.value = 1
+		}
+		return nil
 	case opUnregister:
-		s.regions.remove(c.cookie)
 		return port.Unregister(c.cookie)
 	case opFlushRegions:
 		return port.FlushRegions()
@@ -114,7 +113,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 }
 
 func (s *session) send(c *call, to netip.AddrPort, payload []byte) error {
-	if c.traits&atomicOp != 0 {
+	if c.traits&atomicOp != 0 && c.op == opSend {
 		withdraw, err := s.proxy.StartAtomic(endpoint.Atomic{
 			To: to, Cookie: c.remote, Offset: c.offset, Operand: s.extension.operand, Compare: s.extension.compare, Swap: c.traits&swaps != 0,
 		}, c.value)
@@ -129,7 +128,30 @@ func (s *session) send(c *call, to netip.AddrPort, payload []byte) error {
 	if s.extension.expiry != 0 {
 		m.Expiry = time.Unix(0, s.extension.expiry)
 	}
-	return s.proxy.Port.Send(context.Background(), m)
+	switch {
+	case c.op == opSend:
+		return s.proxy.Port.Send(context.Background(), m)
+	case m.Transfer == nil:
+		return errCorrupt
+	}
+	return s.proxy.CheckSend(&m)
+}
+
+func (s *session) register(c *call, to netip.AddrPort) (cookie mr.Cookie, err error) {
+	port, once := s.proxy.Port, c.traits&useOnce != 0
+	port.SetKeeper(s.keeper)
+	switch {
+	case c.op == opRegister && len(s.buffers) != 1:
+		return 0, errCorrupt
+	case c.op == opRegister:
+		cookie, err = port.Register(s.buffers[0], c.access, once)
+	case to.IsValid() && port.NeedsDeviceKey(to):
+		return 0, endpoint.ErrNoRDMA
+	default:
+		cookie, err = port.RegisterForeign(uintptr(c.offset), int(min(c.value, math.MaxInt64)), c.access, once)
+	}
+	s.spent.registered.Store(c.number)
+	return cookie, err
 }
 
 func (s *session) cancel(c *call, to netip.AddrPort) error {

@@ -12,6 +12,7 @@ import (
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/arena"
+	"github.com/gords/gords/internal/memory/lease"
 )
 
 const (
@@ -46,6 +47,9 @@ type session struct {
 	in     consumer
 	batch  []endpoint.Outgoing
 	arenas arenas
+	// keeper passes operations on foreign regions to the client, and answered wakes it.
+	keeper   *lease.Keeper
+	answered chan struct{}
 	// atomics withdraws, by token, those whose end the client has not fetched.
 	atomics map[uint64]func()
 	// These are reused from call to call.
@@ -62,7 +66,7 @@ func runSession(server *Server, conn *net.UnixConn, t *tenant, port *engine.Port
 		server: server, conn: conn, zone: port.Addr().Addr().Zone(), alive: alive, tenant: t,
 		descriptors: make(chan int, 1), atomics: map[uint64]func(){},
 	}
-	s.bell, s.rung = t.bell, make(chan struct{}, 1)
+	s.bell, s.rung, s.answered = t.bell, make(chan struct{}, 1), make(chan struct{}, 1)
 	go func() { defer close(s.descriptors); defer hangUp(); s.listen() }()
 	var farewell reply
 	defer s.cleanUp(&farewell)
@@ -76,10 +80,13 @@ func runSession(server *Server, conn *net.UnixConn, t *tenant, port *engine.Port
 		return nil
 	}
 	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
-	s.regions.watch(server.node.Regions(), port.Addr().Port())
+	s.spent.watch(server.node.Regions(), port.Addr().Port())
 	s.party = server.direct.join(port.Addr().Port(), s.shared, s.bell)
+	s.keeper = lease.NewKeeper(&remoteOwner{shared: s.shared, bell: s.bell, rung: s.answered, gone: alive.Done()})
 	s.proxy = port.Proxy(&s.mailbox)
 	// However the session ends, the engine lets go of the memory before it is unmapped.
+	defer s.keeper.Close()
+	defer hangUp()
 	defer s.proxy.Release()
 	err = s.pump()
 	s.beginClose()
@@ -116,6 +123,7 @@ func (s *session) listen() {
 		if len(data) == 0 {
 			return
 		}
+		kick(s.answered)
 		for _, fd := range fds {
 			select {
 			case s.descriptors <- fd:

@@ -1,81 +1,57 @@
 package attach
 
 import (
-	"encoding/binary"
-	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gords/gords/mr"
 )
 
-// maxSpent is how many IDs go before one datagram. The ring has room for them
+// maxSpent is how many regions go before one datagram. The ring has room for them
 // beside the largest.
 const maxSpent = 2048
 
-// regions are those of one session, under the IDs that its client gave them.
-type regions struct {
+// spentRegions are those of a session that its client has yet to be told of.
+type spentRegions struct {
 	// unwatch has to be called before the port's number is free for another.
 	unwatch func()
+	// registered is the number of the last call that made a region.
+	registered atomic.Uint64
 
-	mu    sync.Mutex // taken last
-	ids   map[mr.Cookie]uint64
-	spent []uint64
+	mu   sync.Mutex // taken last
+	list []spending
 }
 
 // watch starts following the table's use-once regions of that port.
-func (r *regions) watch(table *mr.Table, port uint16) {
-	r.ids = map[mr.Cookie]uint64{}
-	table.OnSpend(port, r.spend)
+func (r *spentRegions) watch(table *mr.Table, port uint16) {
+	table.OnSpend(port, r.add)
 	r.unwatch = sync.OnceFunc(func() { table.OnSpend(port, nil) })
 }
 
-func (r *regions) add(cookie mr.Cookie, id uint64) {
+func (r *spentRegions) add(cookie mr.Cookie) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.ids[cookie] = id
-}
-
-func (r *regions) remove(cookie mr.Cookie) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	delete(r.ids, cookie)
-}
-
-func (r *regions) removeAll() []mr.Cookie {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	defer clear(r.ids)
-	return slices.Collect(maps.Keys(r.ids))
-}
-
-func (r *regions) spend(cookie mr.Cookie) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if id := r.ids[cookie]; id != 0 {
-		r.spent = append(r.spent, id)
-	}
-	delete(r.ids, cookie)
+	r.list = append(r.list, spending{cookie, r.registered.Load()})
 }
 
 // announce adds the record of a datagram to the ring, with the regions that have
 // been spent so far. It returns the datagram's part, or nil if the ring is full.
-func (r *regions) announce(ring *producer, size int) []byte {
+func (r *spentRegions) announce(ring *producer, size int) []byte {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.spent) == 0 {
+	if len(r.list) == 0 {
 		return ring.add(kindDatagram, size)
 	}
-	ids := r.spent[:min(len(r.spent), maxSpent)]
-	body := ring.add(kindSpending, (len(ids)+1)*idSize+size)
+	some := r.list[:min(len(r.list), maxSpent)]
+	body := ring.add(kindSpending, (len(some)+1)*spendingSize+size)
 	if body == nil {
 		return nil
 	}
-	for i, id := range ids {
-		binary.NativeEndian.PutUint64(body[i*idSize:], id)
+	for _, s := range some {
+		*overlay[spending](body), body = s, body[spendingSize:]
 	}
-	body = body[len(ids)*idSize:]
-	r.spent = slices.Delete(r.spent, 0, len(ids))
-	clear(body[:idSize])
-	return body[idSize:]
+	r.list = slices.Delete(r.list, 0, len(some))
+	clear(body[:spendingSize])
+	return body[spendingSize:]
 }

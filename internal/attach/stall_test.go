@@ -44,13 +44,13 @@ func TestRegionOfAnAbandonedCallIsFreed(t *testing.T) {
 	h := newHost(t)
 	p := h.dial(t)
 	resume := h.stall(t)
-	if _, err := p.Map(soon(t), 0, make([]byte, 8), mr.RemoteRead, false); !errors.Is(err, context.DeadlineExceeded) {
+	if _, err := p.Map(soon(t), 0, p.Addr(), arena.Region{Data: make([]byte, 8), Size: 8, Access: mr.RemoteRead}); !errors.Is(err, context.DeadlineExceeded) {
 		t.Fatalf("Map = %v", err)
 	}
 	resume()
 	testnet.WaitFor(t, "the late calls to end", func() bool { return p.current.Load().overdue.Load() == 0 })
-	if mustEcho(t, p); h.regions() != 0 || p.ledger.lending() {
-		t.Errorf("%d regions remain, and lending is %v", h.regions(), p.ledger.lending())
+	if mustEcho(t, p); h.regions() != 0 || p.lender.Lending() {
+		t.Errorf("%d regions remain, and lending is %v", h.regions(), p.lender.Lending())
 	}
 }
 

@@ -27,7 +27,7 @@ var (
 // ErrNoRDMA is the answer to an RDMA operation or a cookie for a peer that could
 // do nothing with it.
 var ErrNoRDMA = syserr.New(syscall.EOPNOTSUPP, "the peer is a kernel, which does RDMA only on a device and with keys that "+
-	"a device holds; give both hosts an RDMA device, or run gords on the peer")
+	"a device holds; give both hosts an RDMA device and take the region from rds.Alloc, or run gords on the peer")
 
 // ErrKernelLimit is the answer to an operation that takes a gords node at the other end.
 var ErrKernelLimit = syserr.New(syscall.EOPNOTSUPP, "the peer is a kernel, which takes no atomics and no RDMA operation "+

@@ -1,18 +1,17 @@
 package engine
 
 import (
+	"context"
 	"net"
 	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/stats"
-	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
 )
-
-const maxSegments = 1024
 
 // Register implements [endpoint.Port].
 func (p *Port) Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, error) {
@@ -25,16 +24,24 @@ func (p *Port) Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, 
 	return p.node.Regions().Register(p.number, buf, access, useOnce)
 }
 
-// RegisterForeign is Register for memory that only the owner of k can touch, and that
-// has the given address there. All of a port's foreign regions have the same keeper.
-func (p *Port) RegisterForeign(k *lease.Keeper, address uintptr, size int, access mr.Access, useOnce bool) (mr.Cookie, error) {
+// SetKeeper names the way to the port's owner. It comes before RegisterForeign.
+func (p *Port) SetKeeper(k *lease.Keeper) {
+	p.lending.RLock()
+	defer p.lending.RUnlock()
+	if !p.closed() {
+		p.hasRegions.Store(true)
+		p.node.env.Regions.SetKeeper(p.number, k)
+	}
+}
+
+// RegisterForeign is Register for memory that only the port's owner can touch, and that
+// has the given address there.
+func (p *Port) RegisterForeign(address uintptr, size int, access mr.Access, useOnce bool) (mr.Cookie, error) {
 	p.lending.RLock()
 	defer p.lending.RUnlock()
 	if p.closed() {
 		return 0, net.ErrClosed
 	}
-	p.hasRegions.Store(true)
-	p.node.env.Regions.SetKeeper(p.number, k)
 	return p.node.Regions().RegisterForeign(p.number, address, size, access, useOnce)
 }
 
@@ -72,6 +79,17 @@ func (p *Port) FlushRegions() error {
 	return nil
 }
 
+// EndRegions frees all of the port's regions, and returns when their keys are dead.
+func (x *Proxy) EndRegions() { x.Port.endRegions() }
+
+// CheckSend says why a send with an RDMA operation would fail or wait, and queues nothing.
+func (x *Proxy) CheckSend(m *endpoint.Outgoing) error {
+	_, err := x.Port.admit(context.Background(), m, m.Len(), func(f *path.Flow, mode path.Mode) error {
+		return f.Check(m.Transfer.Size(), mode)
+	})
+	return err
+}
+
 func (p *Port) endRegions() {
 	p.lending.Lock()
 	defer p.lending.Unlock()
@@ -89,18 +107,13 @@ func (p *Port) checkRDMA(m *endpoint.Outgoing, payload int) error {
 	if t == nil {
 		return nil
 	}
-	switch size := (&endpoint.Payload{More: t.Local}).Len(); {
+	switch {
 	case t.Op != mr.RemoteRead && t.Op != mr.RemoteWrite:
 		return endpoint.Errorf(syscall.EINVAL, "the RDMA operation is of no kind; set Op to RemoteRead or RemoteWrite")
 	case m.Cookie != 0:
 		return endpoint.Errorf(syscall.EINVAL, "a message has both a cookie and an RDMA operation; send them in two")
-	case size == 0:
-		return endpoint.Errorf(syscall.EINVAL, "the RDMA operation has no local memory; fill in Local")
-	case size > wire.MaxTransfer || len(t.Local) > maxSegments:
-		return endpoint.Errorf(syscall.EMSGSIZE, "an RDMA operation of %d bytes in %d segments is over the limit of %d in %d; split it",
-			size, len(t.Local), wire.MaxTransfer, maxSegments)
 	case t.Silent && payload > 0:
 		return endpoint.Errorf(syscall.EINVAL, "a silent RDMA operation sends no datagram; leave out the payload, or Silent")
 	}
-	return nil
+	return t.CheckSize()
 }

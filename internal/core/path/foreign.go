@@ -14,8 +14,9 @@ import (
 
 // forwarding is a link's part in that.
 type forwarding struct {
-	// keeper is that of the write whose data is being assembled.
-	keeper *lease.Keeper
+	// keeper is that of the write whose data is being assembled, and witness that of
+	// one which goes straight to its region.
+	keeper, witness *lease.Keeper
 	// abort, unless it is nil, ends the wait for an owner. It is called with no lock.
 	abort func()
 }
@@ -59,6 +60,14 @@ func (l *link) awaitOwner() {
 // postpones reports whether an operation for a port would overtake what that has deferred.
 func (l *link) postpones(port uint16) bool {
 	return l.path.remote.terms.Sending.Postpones && l.path.rx.Deferred.Congested(port)
+}
+
+// repeatOrRefuse is for a write that may have gone to pages which its owner no longer sees.
+func (l *link) repeatOrRefuse() lease.Outcome {
+	if l.path.remote.terms.Sending.Postpones {
+		return lease.Postponed
+	}
+	return lease.Refused
 }
 
 // reasonFor returns the verdict on an operation, which is 0 if it is done.

@@ -184,6 +184,9 @@ func (p *Path) controlLocally(it *sendq.Item) (op lease.Operation, _ *lease.Keep
 			}
 			outcome = lease.Done
 		})
+		if t.Witness.Moved() {
+			outcome = lease.Postponed
+		}
 	case t.Keeper == nil:
 	case op.Kind == mr.RemoteRead:
 		op.Data = make([]byte, c.Length)

@@ -82,6 +82,7 @@ func (l *link) beginWritten(c *wire.Control, size int) {
 		l.shared.FailedOp, l.shared.Failure = c.Seq, sequence.RemoteError
 	}
 	if t.Keeper == nil {
+		l.reader.forwarding.witness = t.Witness
 		l.reader.in.begin(size, buffer.Span{}, t.Lease, t.Data)
 		return
 	}
@@ -95,7 +96,10 @@ func (l *link) endWritten(c *wire.Control, data buffer.Span) {
 		outcome := lease.Done
 		if revoked := l.reader.in.end(false); revoked {
 			outcome = lease.Refused
+		} else if l.reader.forwarding.witness.Moved() {
+			outcome = l.repeatOrRefuse()
 		}
+		l.reader.forwarding.witness = nil
 		l.concludeWrite(c, outcome)
 		return
 	}

@@ -154,19 +154,31 @@ func (f *Flow) largeFrame(size int, mode Mode) (frame buffer.Span, err error) {
 	return frame, err
 }
 
+// Check says why Send would not queue an RDMA operation of the given size at the moment.
+func (f *Flow) Check(size int, mode Mode) error {
+	p := f.lock()
+	defer p.mu.Unlock()
+	return p.check(f, &sendq.Ticket{}, size, mode)
+}
+
+func (p *Path) check(f *Flow, t *sendq.Ticket, moved int, mode Mode) error {
+	switch p.queue.Supports(t, moved) {
+	case endpoint.Unsupported:
+		return endpoint.ErrNoRDMA
+	case endpoint.KernelLimit:
+		return endpoint.ErrKernelLimit
+	}
+	_, err := p.admit(f, mode)
+	return err
+}
+
 func (p *Path) enqueue(f *Flow, m *endpoint.Outgoing, frame buffer.Span, t sendq.Ticket, mode Mode) error {
 	a, moved := f.share.Account, 0
 	t.Notify, t.Token, t.Cookie = m.Flags&endpoint.Notify != 0, m.Token, m.Cookie
 	if m.Transfer != nil {
 		moved = (&endpoint.Payload{More: m.Transfer.Local}).Len()
 	}
-	switch p.queue.Supports(&t, moved) {
-	case endpoint.Unsupported:
-		return endpoint.ErrNoRDMA
-	case endpoint.KernelLimit:
-		return endpoint.ErrKernelLimit
-	}
-	if _, err := p.admit(f, mode); err != nil {
+	if err := p.check(f, &t, moved, mode); err != nil {
 		return err
 	}
 

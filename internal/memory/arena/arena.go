@@ -5,9 +5,9 @@
 // exec. An arena is never unmapped, so a buffer that is freed too early is a
 // mistake of its user but crashes no node. Idle pages go back to the system.
 //
-// A [Lender] keeps the leases of memory that a node uses for RDMA. They stop
-// [Free] from reusing it, and let the program take it back from a node in another
-// process without that node's help.
+// A [Lender] is the record of the memory that a socket has lent for RDMA. It stops
+// [Free] from reusing that, carries out operations on what the node cannot reach, and
+// lets the program take memory back from a node in another process without its help.
 package arena
 
 import (
@@ -40,7 +40,7 @@ type Arena struct {
 
 	memory    []byte
 	unitShift int
-	// forCopies means that it holds only the copies of leases, and no buffer of the program.
+	// forCopies means that it holds only the copies of loans, and no buffer of the program.
 	forCopies bool
 	// private lists the pages that no longer show the file, in order. It is written with mu.
 	private atomic.Pointer[[]span]
@@ -48,16 +48,16 @@ type Arena struct {
 	// These are guarded by mu.
 	blocks buddy
 	held   bool
-	// leases and freed are keyed by a block's offset. A block is freed, and not yet
-	// given back, while a node may be using a revoked lease of it.
-	leases map[int]*lease
-	freed  map[int]bool
+	// parts and freed are keyed by a block's offset. A block is freed, and not yet
+	// given back, while a node may be using a revoked loan of it.
+	parts map[int]*part
+	freed map[int]bool
 	// file is a second mapping, which shows the file under private pages too.
 	file []byte
 }
 
 var (
-	mu     sync.Mutex // guards the blocks and leases of all arenas
+	mu     sync.Mutex // guards the blocks and parts of all arenas
 	arenas atomic.Pointer[[]*Arena]
 )
 
@@ -80,7 +80,7 @@ func alloc(size int, forCopies bool) ([]byte, error) {
 		return nil, err
 	}
 	buf := a.memory[offset : offset+size : offset+size]
-	if !zeroed {
+	if !zeroed && !forCopies { // a copy is not touched until it is filled
 		clear(buf)
 	}
 	return buf, nil
@@ -110,7 +110,7 @@ func reserve(shift int, forCopies bool) (_ *Arena, offset int, zeroed bool, _ er
 	a := &Arena{
 		ID: uint32(len(list) + 1), Descriptor: fd,
 		memory: memory, unitShift: unitShift, blocks: newBuddy(arenaShift - unitShift),
-		forCopies: forCopies, leases: map[int]*lease{}, freed: map[int]bool{},
+		forCopies: forCopies, parts: map[int]*part{}, freed: map[int]bool{},
 	}
 	list = append(list, a)
 	arenas.Store(&list)
@@ -124,7 +124,7 @@ func (a *Arena) take(shift int) (offset int, ok bool) {
 }
 
 // Free takes back a buffer, which must start where [Alloc]'s did. It first
-// recalls the buffer's leases, and fails with EBUSY if one remains.
+// recalls the buffer's loans, and fails with EBUSY if one remains.
 func Free(buf []byte) error {
 	a, offset, ok := locate(buf)
 	if !ok {
@@ -141,27 +141,27 @@ func Free(buf []byte) error {
 				"(wait for its notification, or Flush or Close its socket)", unix.EBUSY)
 		}
 		for _, loan := range loans {
-			loan.lender.Recall(loan.id)
+			loan.do()
 		}
 	}
 }
 
 // freeUnlessLent frees a block, or returns the loans of its operations or, if it
 // has none, of its regions.
-func (a *Arena) freeUnlessLent(offset int) ([]loan, error) {
+func (a *Arena) freeUnlessLent(offset int) ([]recall, error) {
 	mu.Lock()
 	defer mu.Unlock()
 	if start, ok := a.blockAt(offset); !ok || start != offset {
 		return nil, fmt.Errorf("free a buffer twice, or from its middle: %w", unix.EINVAL)
 	}
-	var regions, operations []loan
-	for l := a.leases[offset]; l != nil; l = l.next {
-		switch {
+	var regions, operations []recall
+	for p := a.parts[offset]; p != nil; p = p.next {
+		switch l := p.loan; {
 		case l.revoked:
-		case l.region:
-			regions = append(regions, l.loan)
+		case l.isRegion:
+			regions = append(regions, recall{lender: l.lender, region: true, cookie: l.cookie})
 		default:
-			operations = append(operations, l.loan)
+			operations = append(operations, recall{lender: l.lender, id: l.id})
 		}
 	}
 	switch {
@@ -169,7 +169,7 @@ func (a *Arena) freeUnlessLent(offset int) ([]loan, error) {
 		return operations, nil
 	case regions != nil:
 		return regions, nil
-	case a.leases[offset] != nil:
+	case a.parts[offset] != nil:
 		a.freed[offset] = true
 	default:
 		a.give(offset)
@@ -217,7 +217,7 @@ func (a *Arena) Hold() []byte {
 func (a *Arena) Size() int { return len(a.memory) }
 
 // Find returns the arena whose file holds buf, and buf's offset in it. Memory
-// that [Lender.Revoke] has made private is in none. It takes no lock.
+// that [Lender.RevokeRegion] has made private is in none. It takes no lock.
 func Find(buf []byte) (a *Arena, offset int, ok bool) {
 	if a, offset, ok = locate(buf); !ok || !a.shares(span{offset, offset + len(buf)}) {
 		return nil, 0, false

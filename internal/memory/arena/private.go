@@ -75,7 +75,7 @@ func (a *Arena) unshare(s span) (err error) {
 		}
 	}
 	for _, pages := range s.pages().without(a.privateSpans()) {
-		a.mirrorLeases(pages)
+		a.moveParts(pages)
 		if err := a.remap(pages, unix.MAP_PRIVATE); err != nil {
 			return fmt.Errorf("take back %d bytes of shared memory: %w", pages.end-pages.start, err)
 		}
@@ -89,17 +89,12 @@ func (a *Arena) unshare(s span) (err error) {
 	return nil
 }
 
-// mirrorLeases keeps the live leases of pages that are about to become private
-// working: the file serves as their copy. It needs mu.
-func (a *Arena) mirrorLeases(pages span) {
-	for _, first := range a.leases {
-		for l := first; l != nil; l = l.next {
-			if s := l.intersect(pages); !l.revoked && !s.empty() {
-				m := mirror{own: a.memory[s.start:s.end], lent: a.file[s.start:s.end], counters: l.counters}
-				if l.writable {
-					m.last = slices.Clone(m.lent)
-				}
-				l.lender.addMirror(l, m, true)
+// moveParts tells the live loans of pages that those are about to become private. It needs mu.
+func (a *Arena) moveParts(pages span) {
+	for _, first := range a.parts {
+		for p := first; p != nil; p = p.next {
+			if s := p.intersect(pages); !p.loan.detached && !s.empty() {
+				p.move(s)
 			}
 		}
 	}

@@ -44,9 +44,9 @@ func (op *Operation) Size() int {
 func (op *Operation) Apply(memory []byte) {
 	switch op.Kind {
 	case mr.RemoteRead:
-		copy(op.Data, memory)
+		move(op.Data, memory)
 	case mr.RemoteWrite:
-		copy(memory, op.Data)
+		move(memory, op.Data)
 	case mr.RemoteAtomic:
 		word := (*atomic.Uint64)(unsafe.Pointer(&memory[0]))
 		if !op.Swap {
@@ -57,6 +57,24 @@ func (op *Operation) Apply(memory []byte) {
 		for op.Old == op.Compare && !word.CompareAndSwap(op.Old, op.Operand) {
 			op.Old = word.Load()
 		}
+	}
+}
+
+// move is copy, which the race detector does not see. It cannot see the messages
+// between processes that put a peer's operation in order with the program's accesses.
+//
+//go:norace
+func move(dst, src []byte) {
+	const large, small = 4096, 64
+	i := 0
+	for ; i+large <= len(src); i += large {
+		*(*[large]byte)(dst[i:]) = *(*[large]byte)(src[i:])
+	}
+	for ; i+small <= len(src); i += small {
+		*(*[small]byte)(dst[i:]) = *(*[small]byte)(src[i:])
+	}
+	for ; i < len(src); i++ {
+		dst[i] = src[i]
 	}
 }
 
@@ -79,6 +97,9 @@ type Owner interface {
 	Execute(ctx context.Context, op *Operation) Outcome
 	// Drain follows Postponed, and waits until the owner can take the next operation.
 	Drain()
+	// Moved reports whether the node may be seeing other pages than the program does. All
+	// of the socket's regions then count as foreign. It may be called at any time.
+	Moved() bool
 }
 
 // Waiter wants to know when an owner answers again.
@@ -92,11 +113,11 @@ type Waiter interface {
 // links from waiting for one that has stalled. It is safe for concurrent use.
 type Keeper struct {
 	owner Owner
-	// turn is held from Execute to the end of Drain, and guards closed.
-	turn   chan struct{}
-	closed bool
+	// turn is held from Execute to the end of Drain.
+	turn chan struct{}
 
-	mu       sync.Mutex // before only a waiter's Up
+	mu       sync.Mutex // before only a waiter's Up and the owner's Moved
+	closed   bool       // written with the turn too
 	stalled  bool
 	stall    chan struct{} // closed while stalled
 	patience time.Duration
@@ -198,9 +219,21 @@ func (k *Keeper) Await(w Waiter) bool {
 	return true
 }
 
+// Moved is the owner's, and false for a nil keeper.
+func (k *Keeper) Moved() bool {
+	if k == nil {
+		return false
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return !k.closed && k.owner.Moved()
+}
+
 // Close waits for the owner's last call, and refuses all operations from then on.
 func (k *Keeper) Close() {
 	k.turn <- struct{}{}
+	k.mu.Lock()
 	k.closed = true
+	k.mu.Unlock()
 	<-k.turn
 }

@@ -46,6 +46,8 @@ type Target struct {
 	Data   []byte
 	Lease  *Lease
 	Keeper *Keeper
+	// Witness, which may be nil, says after a write to Data whether that has moved meanwhile.
+	Witness *Keeper
 }
 
 // Allowed reports whether t is no refusal.
@@ -59,8 +61,9 @@ func (r *Regions) Resolve(owner uint16, c mr.Cookie, offset, end uint64, access 
 	if err != nil {
 		return Target{}
 	}
-	if data == nil {
-		return Target{Keeper: r.keepers[owner]}
+	keeper := r.keepers[owner]
+	if data == nil || keeper.Moved() {
+		return Target{Keeper: keeper}
 	}
 	if r.leases[owner] == nil {
 		r.leases[owner] = map[uint32]*regionLease{}
@@ -70,7 +73,7 @@ func (r *Regions) Resolve(owner uint16, c mr.Cookie, offset, end uint64, access 
 		l = &regionLease{cookie: c}
 		r.leases[owner][c.Key()] = l
 	}
-	return Target{Data: data, Lease: &l.Lease}
+	return Target{Data: data, Lease: &l.Lease, Witness: keeper}
 }
 
 // Free ends a region. Even if another call was first, the memory is the caller's

@@ -1,5 +1,5 @@
-// Package lending keeps the loans of a port whose node is in this process, so that
-// memory from the allocator is not reused while a peer can reach it.
+// Package lending ties a port whose node is in this process to the record of its loans,
+// so that memory from the allocator is not reused while a peer can reach it.
 //
 // The engine is what stops using memory. This package only follows it: a region's
 // loan ends when it is unregistered or spent, and an operation's with its
@@ -13,11 +13,13 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/memory/arena"
+	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
 )
 
@@ -30,19 +32,20 @@ type Port struct {
 	lender arena.Lender
 	// unwatch stops the table's reports of spent regions.
 	unwatch func()
+	closing atomic.Bool
 
 	// flushing is held while Free flushes, and guards the failures that it took
 	// away from the program. It is taken before mu.
 	flushing sync.Mutex
 	failures []endpoint.Failure
 
-	// mu guards the fields below, and is held to begin or end a loan. It is taken
-	// after the table's lock.
+	// keeper passes operations on regions that are reached by calls to the lender.
+	keeper func() *lease.Keeper
+
+	// mu guards the fields below, and is held to begin or end an operation's loan.
 	mu sync.Mutex
 	// lastID starts at random, far above any address, so that no token of the program is an ID.
-	lastID  uint64
-	regions map[mr.Cookie]uint64
-	cookies map[uint64]mr.Cookie
+	lastID uint64
 	// operations without a notification are one for each buffer, with its [arena.Block] as ID.
 	operations map[uint64]operation
 	tokens     map[uint64]uint64
@@ -62,55 +65,16 @@ var _ endpoint.Port = (*Port)(nil)
 func New(port *engine.Port, table *mr.Table) *Port {
 	p := &Port{
 		Port: port, lastID: 1<<63 | rand.Uint64()>>2,
-		regions: map[mr.Cookie]uint64{}, cookies: map[uint64]mr.Cookie{},
 		operations: map[uint64]operation{}, tokens: map[uint64]uint64{},
 	}
-	p.lender.Recall, p.lender.Moved = p.recall, p.moved
+	p.lender.RecallRegion, p.lender.RecallOperation, p.lender.Lost = p.unregister, p.recallOperation, p.unregister
+	p.keeper = sync.OnceValue(func() *lease.Keeper {
+		return lease.NewKeeper(&owner{lender: &p.lender, outcome: make(chan lease.Outcome, 1)})
+	})
 	number := port.Addr().Port()
-	table.OnSpend(number, p.endRegion)
+	table.OnSpend(number, p.lender.EndRegion)
 	p.unwatch = sync.OnceFunc(func() { table.OnSpend(number, nil) })
 	return p
-}
-
-// Register implements [endpoint.Port].
-func (p *Port) Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, error) {
-	if !arena.Holds(buf) {
-		return p.Port.Register(buf, access, useOnce)
-	}
-	p.mu.Lock()
-	p.lastID++
-	id := p.lastID
-	_, err := p.lender.Lend(id, buf, arena.Terms{Region: true, Writable: access != mr.RemoteRead})
-	p.mu.Unlock()
-	var cookie mr.Cookie
-	if err == nil {
-		cookie, err = p.Port.Register(buf, access, useOnce)
-	}
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err != nil {
-		p.lender.End(id)
-		return 0, err
-	}
-	p.regions[cookie], p.cookies[id] = id, cookie
-	return cookie, nil
-}
-
-// Unregister implements [endpoint.Port].
-func (p *Port) Unregister(cookie mr.Cookie) error {
-	defer p.endRegion(cookie)
-	return p.Port.Unregister(cookie)
-}
-
-func (p *Port) endRegion(cookie mr.Cookie) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if id, ok := p.regions[cookie]; ok {
-		delete(p.regions, cookie)
-		delete(p.cookies, id)
-		p.lender.End(id)
-	}
 }
 
 func lends(m *endpoint.Outgoing) bool {
@@ -172,7 +136,7 @@ func (p *Port) beginOperation(m *endpoint.Outgoing, ids []uint64) ([]uint64, err
 			p.operations[id], ids = op, append(ids, id)
 		}
 		if !lent {
-			if _, err := p.lender.Lend(id, buf, arena.Terms{Writable: m.Transfer.Op != mr.RemoteWrite}); err != nil {
+			if _, err := p.lender.Lend(id, buf, m.Transfer.Op != mr.RemoteWrite); err != nil {
 				return ids, err
 			}
 		}
@@ -203,7 +167,7 @@ func (p *Port) sent(ids []uint64, queued bool) {
 // endOperation is called with mu.
 func (p *Port) endOperation(id uint64) {
 	delete(p.operations, id)
-	p.lender.End(id)
+	p.lender.End(id, false)
 }
 
 // RecvNotification implements [endpoint.Port].
@@ -264,33 +228,20 @@ func (p *Port) Close() ([]endpoint.Failure, error) {
 }
 
 func (p *Port) close() ([]endpoint.Failure, error) {
+	p.closing.Store(true)
 	p.unwatch() // while the number is still ours
 	failures, err := p.Port.Close()
 	p.endOperations(1<<64 - 1)
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for id := range p.cookies {
-		p.lender.End(id)
-	}
-	clear(p.regions)
-	clear(p.cookies)
+	p.lender.EndRegions()
 	return failures, err
 }
 
-func (p *Port) find(id uint64) (cookie mr.Cookie, isOperation bool) {
+// recallOperation ends an operation whose memory the program frees, if it is over.
+func (p *Port) recallOperation(id uint64) {
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	_, isOperation = p.operations[id]
-	return p.cookies[id], isOperation
-}
-
-// recall ends a loan whose memory the program frees, if that can be done.
-func (p *Port) recall(id uint64) {
-	cookie, isOperation := p.find(id)
-	if cookie != 0 {
-		_ = p.Unregister(cookie) // it is final whatever it returns
-	}
-	if !isOperation {
+	_, known := p.operations[id]
+	p.mu.Unlock()
+	if !known {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), recallPatience)
@@ -301,12 +252,5 @@ func (p *Port) recall(id uint64) {
 	p.flushing.Unlock()
 	if errors.Is(err, net.ErrClosed) {
 		_, _ = p.close() // it only waits for whoever closed the port
-	}
-}
-
-// moved ends a region whose pages the device has and the program no longer sees.
-func (p *Port) moved(id uint64) {
-	if cookie, _ := p.find(id); cookie.Domain() != 0 {
-		_ = p.Unregister(cookie) // peers are refused from now on
 	}
 }
