@@ -31,6 +31,9 @@ const (
 	TypeChecksum   Type = 9
 )
 
+// typeRDMAOffset is gords' own. It comes last, and stops a kernel's parser.
+const typeRDMAOffset, rdmaOffsetLen = 0xf1, 4
+
 var bodyLen = [...]int{
 	TypeVersion: 4, TypeRDMA: 4, TypeRDMADest: 8, TypeRDMABytes: 8, TypePaths: 2,
 	TypeGeneration: 4, TypeCapability: 4, TypePathIndex: 1, TypeChecksum: 8,
@@ -55,6 +58,8 @@ type Headers struct {
 
 	Version uint32 // TypeVersion
 	RDMAKey uint32 // TypeRDMA: the key that the operation before this datagram used
+	// RDMAOffset is the other half of that cookie, or 0 if the sender does not say.
+	RDMAOffset uint32
 
 	DestKey, DestOffset uint32 // TypeRDMADest: a cookie for the receiver
 
@@ -75,6 +80,9 @@ func Parse(a *Area) Headers {
 	var h Headers
 	for rest := a[:]; len(rest) > 0; {
 		t := Type(rest[0])
+		if t == typeRDMAOffset && h.Present.Has(TypeRDMA) && len(rest) > rdmaOffsetLen {
+			h.RDMAOffset = binary.BigEndian.Uint32(rest[1:])
+		}
 		if t == 0 || int(t) >= len(bodyLen) || bodyLen[t] >= len(rest) {
 			break
 		}
@@ -130,6 +138,13 @@ func (h *Headers) Encode() (Area, error) {
 		rest[0] = byte(t)
 		h.encode(t, rest[1:])
 		rest = rest[1+bodyLen[t]:]
+	}
+	if h.RDMAOffset != 0 {
+		if len(rest) <= rdmaOffsetLen {
+			return Area{}, ErrFull
+		}
+		rest[0] = typeRDMAOffset
+		binary.BigEndian.PutUint32(rest[1:], h.RDMAOffset)
 	}
 	return a, nil
 }

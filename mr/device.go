@@ -14,8 +14,11 @@ const (
 	domainBits = 4
 	// addressBits is the part of a cookie's offset below the domain.
 	addressBits = 32 - domainBits
-	// maxKeyAttempts bounds the search for a device key that is not taken.
-	maxKeyAttempts = 64
+	// maxDeviceRegion leaves a region at least 4,096 addresses to choose from.
+	maxDeviceRegion = addressSpace - 16<<20
+	// maxKeyAttempts bounds the search for an acceptable key. After one that has
+	// failed, the next searchPause regions do not ask the device.
+	maxKeyAttempts, searchPause = 64, 1024
 )
 
 // errDeviceChanged makes a registration start again.
@@ -29,9 +32,10 @@ type device struct {
 	requests  sync.WaitGroup // registrations in progress
 
 	// The table's lock guards the rest.
-	held     int // keys that are open
-	grants   int // claims, or held when it last refused
-	nextPage int
+	held   int // keys that are open
+	grants int // claims, or held when it last refused
+	pause  int // regions that are still to get their keys in software
+	warned bool
 }
 
 // deviceKey is a key that a device holds for the region in a slot.
@@ -39,6 +43,7 @@ type deviceKey struct {
 	device       *device
 	registration Registration
 	slot         uint32
+	spent        bool // the table's lock guards it
 	pinner       runtime.Pinner
 	closed       sync.Once
 	err          error // of closing
@@ -52,6 +57,12 @@ func (t *Table) SetRegistrar(r Registrar) {
 	if r != nil {
 		claims := max(r.MaxRegions(), 0)
 		next = &device{registrar: r, claims: claims, grants: claims}
+	}
+	t.mu.Lock()
+	t.trust.registrar = r
+	t.mu.Unlock()
+	if r != nil {
+		r.SetTrust(t.trusts)
 	}
 	former, keys := t.replaceDevice(next)
 	t.invalidateAll(keys)
@@ -73,7 +84,8 @@ func (t *Table) replaceDevice(next *device) (former *device, keys []*deviceKey) 
 		}
 		users[r.cookie.Domain()]++
 	}
-	if former, t.device = t.device, next; next == nil {
+	former, t.device = t.device, next
+	if next == nil {
 		return former, keys
 	}
 
@@ -85,7 +97,7 @@ func (t *Table) replaceDevice(next *device) (former *device, keys []*deviceKey) 
 		}
 	}
 	t.domain = uint8(domain)
-	next.domain, next.nextPage = t.domain, t.random.IntN(1<<addressBits/os.Getpagesize())
+	next.domain = t.domain
 	return former, keys
 }
 
@@ -105,39 +117,21 @@ func offsetInPage(buf []byte) int { return int(addressOf(buf) % uintptr(os.Getpa
 // suitsDevice reports whether a device would have work to do for r, and a
 // cookie has addresses for all of it.
 func (r *region) suitsDevice() bool {
-	return r.access&deviceRights != 0 && len(r.buf) <= 1<<addressBits-offsetInPage(r.buf)
-}
-
-// nextAddress returns the address at which peers will see buf.
-//
-// Devices recycle keys, some after 256 uses. Successive regions therefore get
-// successive addresses with a gap between them, and an old cookie whose key has
-// come round again points outside the new region. The step is odd so that the
-// addresses do not come round together with the keys.
-func (d *device) nextAddress(buf []byte) uint32 {
-	pageSize, inPage := os.Getpagesize(), offsetInPage(buf)
-	step := ((inPage+len(buf)-1)/pageSize + 2) | 1
-	if (d.nextPage+step)*pageSize > 1<<addressBits {
-		d.nextPage = 0
-	}
-	address := d.nextPage*pageSize + inPage
-	d.nextPage += step
-	return uint32(d.domain)<<addressBits | uint32(address)
+	return r.access&deviceRights != 0 && len(r.buf) <= maxDeviceRegion
 }
 
 // request is a registration that a device is yet to carry out.
 type request struct {
-	device  *device
-	slot    uint32
-	buf     []byte
-	address uint32
-	access  Access
+	device *device
+	slot   uint32
+	buf    []byte
+	access Access
 }
 
 // newRequest needs the table's lock. The request must go to registerOnDevice.
 func (d *device) newRequest(slot uint32, r region) request {
 	d.requests.Add(1)
-	return request{d, slot, r.buf, d.nextAddress(r.buf), r.access & deviceRights}
+	return request{d, slot, r.buf, r.access & deviceRights}
 }
 
 // registerOnDevice makes a reserved region live, or else clean.
@@ -159,9 +153,9 @@ func (t *Table) registerOnDevice(q request) (Cookie, error) {
 	return 0, err
 }
 
-// findFreshKey registers until it gets a key that no other region has. The device
-// knows nothing of keys made in software or by its predecessor. One that collides
-// is held until the end, or the device might hand it out again.
+// findFreshKey registers until it gets a key that no other region has, and that no
+// old cookie could use. One that is taken is held until the end, or the device might
+// hand it out again.
 func (t *Table) findFreshKey(q request, key *deviceKey) (Cookie, error) {
 	var unused []Registration
 	defer func() {
@@ -169,39 +163,92 @@ func (t *Table) findFreshKey(q request, key *deviceKey) (Cookie, error) {
 			_ = registration.Close()
 		}
 	}()
-	for range maxKeyAttempts {
-		registration, err := q.device.registrar.Register(q.buf, uint64(q.address), q.access)
+	for attempts := 0; attempts < maxKeyAttempts; {
+		address := t.nextAddress(q)
+		registration, err := q.device.registrar.Register(q.buf, uint64(address), q.access)
 		if err != nil {
 			return 0, err
 		}
 		key.registration = registration
-		cookie := Cookie(q.address)<<32 | Cookie(registration.Key())
-		adopted, err := t.adopt(key, cookie)
-		if adopted {
-			return cookie, nil
-		}
-		if unused = append(unused, registration); err != nil {
+		cookie := Cookie(address)<<32 | Cookie(registration.Key())
+		switch v, err := t.adopt(key, cookie); {
+		case err != nil:
+			unused = append(unused, registration)
 			return 0, err
+		case v == accept:
+			return cookie, nil
+		case v == taken:
+			unused = append(unused, registration)
+			attempts++
+		case v == tryLower:
+			_ = registration.Close()
+			attempts++
+		case !t.setAside(registration, v == setAsideForGood):
+			attempts++
 		}
 	}
-	return 0, fmt.Errorf("%w (the device offers only keys that older regions have; free those)", ErrPoolFull)
-}
-
-// adopt gives a reserved region its key, unless another region has it.
-func (t *Table) adopt(key *deviceKey, cookie Cookie) (bool, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	d := key.device
+	t.pauseDevice(q.device)
+	return 0, ErrDeclined
+}
+
+// nextAddress returns the address at which peers will see a region.
+func (t *Table) nextAddress(q request) uint32 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return uint32(q.device.domain)<<addressBits | t.history.place(q.buf, t.random)
+}
+
+func (t *Table) setAside(registration Registration, forGood bool) bool {
+	kept := registration.SetAside(forGood)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.history.forgive(registration.Key(), kept)
+	return kept
+}
+
+// takesRegion reports whether there is a device to ask for the next key. It needs mu.
+func (t *Table) takesRegion() bool {
+	switch d := t.device; {
+	case d == nil:
+	case len(t.history.unspent) >= maxUnspent:
+		t.pauseDevice(d)
+	case d.pause > 0:
+		d.pause--
+	default:
+		return true
+	}
+	return false
+}
+
+// pauseDevice needs mu.
+func (t *Table) pauseDevice(d *device) {
+	if !d.warned {
+		t.config.Logger.Warn("the RDMA device has no key left that an old cookie could not use, so keys are made in software, " +
+			"which serves no kernel peer; raise ulimit -l, let use-once regions be spent, or restart the node")
+	}
+	d.pause, d.warned = searchPause, true
+}
+
+// adopt gives a reserved region its key, if that is acceptable.
+func (t *Table) adopt(key *deviceKey, cookie Cookie) (verdict, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	d, r := key.device, &t.pool.slots[key.slot]
 	if t.device != d {
-		return false, errDeviceChanged
+		return taken, errDeviceChanged
+	}
+	if v := t.history.judge(cookie.Key(), cookie.Offset()%addressSpace, uint32(len(r.buf)), r.useOnce); v != accept {
+		return v, nil
 	}
 	if !t.publish(key.slot, cookie) {
-		return false, nil
+		return taken, nil
 	}
-	t.pool.slots[key.slot].key = key
+	r.key = key
 	d.held++
 	d.grants = max(d.grants, d.held)
-	return true, nil
+	return accept, nil
 }
 
 // explainRefusal counts and describes a failure to register r, which is d's
@@ -253,7 +300,7 @@ func (t *Table) grantsOneByte(d *device, r region) bool {
 	var pinner runtime.Pinner
 	pinner.Pin(&q.buf[0])
 	defer pinner.Unpin()
-	probe, err := d.registrar.Register(q.buf, uint64(q.address), q.access)
+	probe, err := d.registrar.Register(q.buf, uint64(offsetInPage(q.buf)), 0) // no cookie opens it
 	if err == nil {
 		_ = probe.Close()
 	}

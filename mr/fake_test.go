@@ -1,6 +1,7 @@
 package mr
 
 import (
+	"net/netip"
 	"os"
 	"sync"
 	"syscall"
@@ -19,6 +20,9 @@ type fakeDevice struct {
 	// rotate makes it cycle through 256 keys instead, as real devices do.
 	rotate bool
 	turn   uint32
+	// aside is the keys that it keeps out of use.
+	aside map[uint32]bool
+	first uint32 // no key up to this one is free
 }
 
 type fakeKey struct {
@@ -29,10 +33,14 @@ type fakeKey struct {
 }
 
 func newFakeDevice() *fakeDevice {
-	return &fakeDevice{claims: 1 << 20, grants: 1 << 20, maxBytes: 1 << 40, open: map[uint32]*fakeKey{}}
+	return &fakeDevice{claims: 1 << 20, grants: 1 << 20, maxBytes: 1 << 40, open: map[uint32]*fakeKey{}, aside: map[uint32]bool{}}
 }
 
 func (d *fakeDevice) MaxRegions() int { return d.claims }
+
+func (d *fakeDevice) ReuseDistance() int             { return 0 }
+func (d *fakeDevice) SetTrust(func(netip.Addr) bool) {}
+func (d *fakeDevice) Admit(netip.Addr)               {}
 
 func (d *fakeDevice) Register(buf []byte, iova uint64, access Access) (Registration, error) {
 	if access&RemoteAtomic != 0 {
@@ -49,12 +57,15 @@ func (d *fakeDevice) Register(buf []byte, iova uint64, access Access) (Registrat
 	if len(d.open) >= d.grants || d.bytes+len(buf) > d.maxBytes {
 		return nil, syscall.ENOMEM
 	}
-	k := &fakeKey{device: d, key: 1, buf: buf, iova: iova}
+	for d.aside[d.first+1] {
+		d.first++
+	}
+	k := &fakeKey{device: d, key: d.first + 1, buf: buf, iova: iova}
 	if d.rotate {
 		d.turn++
 		k.key += d.turn % 256
 	}
-	for d.open[k.key] != nil {
+	for d.open[k.key] != nil || d.aside[k.key] {
 		k.key++
 	}
 	d.open[k.key] = k
@@ -77,6 +88,13 @@ func (d *fakeDevice) held() int {
 }
 
 func (k *fakeKey) Key() uint32 { return k.key }
+
+func (k *fakeKey) SetAside(bool) bool {
+	k.device.mu.Lock()
+	k.device.aside[k.key] = true
+	k.device.mu.Unlock()
+	return k.Close() == nil
+}
 
 func (k *fakeKey) Close() error {
 	if k.device.command != nil {

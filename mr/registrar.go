@@ -1,5 +1,7 @@
 package mr
 
+import "net/netip"
+
 // Registrar is a device that can open memory to peers. It is safe for
 // concurrent use.
 type Registrar interface {
@@ -10,6 +12,15 @@ type Registrar interface {
 	Register(buf []byte, iova uint64, access Access) (Registration, error)
 	// MaxRegions returns how many regions the device claims to hold.
 	MaxRegions() int
+	// ReuseDistance returns how many keys are closed after one, at least, before
+	// the device issues that again. It does not wait for the device.
+	ReuseDistance() int
+
+	// SetTrust says whose links may use the keys. Until then, none may.
+	SetTrust(trusted func(netip.Addr) bool)
+	// Admit is for a peer that has become trusted. It returns when the links
+	// that the peer already has may use the keys.
+	Admit(peer netip.Addr)
 }
 
 // Registration is a key that a device holds.
@@ -17,4 +28,7 @@ type Registration interface {
 	Key() uint32
 	// Close returns when the key no longer works and no access is in progress.
 	Close() error
+	// SetAside closes the registration, and reports whether the device will keep
+	// the key out of use: for good, or until it needs the room.
+	SetAside(forGood bool) bool
 }

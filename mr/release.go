@@ -88,7 +88,11 @@ func (t *Table) release(key uint32, spend bool, matches func(*region) bool) (fou
 	case r.state != live:
 		return false, r.key, false
 	}
-	if r.spent = spend; r.key == nil || t.config.Lazy {
+	r.spent = spend
+	if r.key != nil {
+		r.key.spent = spend
+	}
+	if r.key == nil || t.config.Lazy {
 		t.announce(r)
 	}
 	if !t.config.Lazy {
@@ -180,6 +184,7 @@ func (t *Table) invalidate(key *deviceKey) error {
 		defer t.mu.Unlock()
 		key.device.held--
 		r := &t.pool.slots[key.slot]
+		t.history.record(r.cookie.Key(), r.cookie.Offset()%addressSpace, key.spent, key.device.registrar.ReuseDistance())
 		if err != nil {
 			key.err = fmt.Errorf("invalidate key %#08x: %w", r.cookie.Key(), err)
 		}

@@ -7,12 +7,14 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"net/netip"
 	"sync"
 	"syscall"
 	"time"
 	"unsafe"
 
 	"github.com/google/btree"
+	"go.uber.org/zap"
 )
 
 const (
@@ -34,6 +36,11 @@ type Config struct {
 	// or a quarter of the bytes is dirty, the pool is full, or a flush is asked
 	// for. Until then a device still lets peers use their keys.
 	Lazy bool
+	// TrustAll lets every peer use the device's keys, and not only those that
+	// [Table.Trust] names. It is for a node that admits only chosen peers.
+	TrustAll bool
+	// Logger must not block. Nil means silence.
+	Logger *zap.Logger
 }
 
 // Table is the regions of one node. It is safe for concurrent use, and a slow
@@ -50,6 +57,8 @@ type Table struct {
 	pool    pool
 	device  *device // nil if keys are made in software
 	domain  uint8   // of the latest device, so that the next one differs
+	history history
+	trust   trust
 	random  *rand.Rand
 	onSpend map[uint16]func(Cookie) // by owner
 }
@@ -88,6 +97,7 @@ type region struct {
 func NewTable(config Config) *Table {
 	config.Limit = cmp.Or(max(config.Limit, 0), defaultLimit)
 	config.MaxPinnedBytes = cmp.Or(max(config.MaxPinnedBytes, 0), defaultMaxPinnedBytes)
+	config.Logger = cmp.Or(config.Logger, zap.NewNop())
 	var seed [32]byte
 	_, _ = cryptorand.Read(seed[:]) // never fails
 	return &Table{
@@ -95,6 +105,8 @@ func NewTable(config Config) *Table {
 		epoch:   time.Now(),
 		index:   btree.NewG(treeDegree, func(a, b entry) bool { return a.key < b.key }),
 		pool:    pool{dying: map[*deviceKey]struct{}{}},
+		history: newHistory(),
+		trust:   trust{known: map[netip.Addr]*standing{}, misses: map[netip.Addr]int{}},
 		onSpend: map[uint16]func(Cookie){},
 		random:  rand.New(rand.NewChaCha8(seed)), //nolint:gosec // ChaCha8 with a secret seed is unpredictable
 	}
@@ -104,8 +116,8 @@ func NewTable(config Config) *Table {
 // returned cookie, which is never zero. The owner is a socket's port. A use-once
 // region lives until [Table.Spend] or [Table.Retire] names it.
 //
-// A device holds the key if there is one, unless it declines, the region's pages
-// span more than 256 MiB, or its only right is [RemoteAtomic].
+// A device holds the key if there is one, unless it declines or has no safe key,
+// the region is over 240 MiB, or its only right is [RemoteAtomic].
 func (t *Table) Register(owner uint16, buf []byte, access Access, useOnce bool) (Cookie, error) {
 	return t.register(region{buf: buf, size: len(buf), owner: owner, access: access, useOnce: useOnce}, addressOf(buf))
 }
@@ -171,11 +183,18 @@ func (t *Table) reserve(r region, onDevice bool) (Cookie, request, error) {
 		return 0, request{}, err
 	}
 	slot := t.pool.take(r)
-	if t.device != nil && onDevice {
+	if onDevice && t.takesRegion() {
 		return 0, t.device.newRequest(slot, r), nil
 	}
+	// Every byte has an address, and in domain 0 if that leaves enough to chance.
+	size := uint64(r.size)
+	addresses := min(addressSpace, 1<<32-size)
+	if size <= addressSpace/2 {
+		addresses -= size
+	}
 	for {
-		if cookie := Cookie(t.random.Uint64() >> domainBits); t.publish(slot, cookie) {
+		cookie := Cookie(t.random.Uint64N(addresses)<<32) | Cookie(t.random.Uint32())
+		if t.publish(slot, cookie) {
 			return cookie, request{}, nil
 		}
 	}
@@ -195,11 +214,12 @@ func (t *Table) publish(slot uint32, cookie Cookie) bool {
 	return true
 }
 
-// Owns reports whether c names a live region of the owner.
+// Owns reports whether c points into a live region of the owner.
 func (t *Table) Owns(owner uint16, c Cookie) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.find(owner, c) != nil
+	r := t.withKey(c.Key())
+	return r != nil && r.state == live && r.owner == owner && r.contains(c)
 }
 
 // Resolve returns the length bytes at offset from the start of a live region,
@@ -208,8 +228,8 @@ func (t *Table) Owns(owner uint16, c Cookie) bool {
 func (t *Table) Resolve(owner uint16, c Cookie, offset uint64, length int, access Access) ([]byte, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	r := t.find(owner, c)
-	if r == nil {
+	r := t.withKey(c.Key())
+	if r == nil || r.state != live || r.owner != owner || r.cookie != c {
 		return nil, ErrUnknownKey
 	}
 	size := uint64(r.size)
@@ -223,13 +243,16 @@ func (t *Table) Resolve(owner uint16, c Cookie, offset uint64, length int, acces
 	return r.buf[offset:end:end], nil
 }
 
-func (t *Table) find(owner uint16, c Cookie) *region {
-	e, ok := t.index.Get(entry{key: c.Key()})
+// withKey returns the region that has a key, which may be dirty or dying. It needs mu.
+func (t *Table) withKey(key uint32) *region {
+	e, ok := t.index.Get(entry{key: key})
 	if !ok {
 		return nil
 	}
-	if r := &t.pool.slots[e.slot]; r.state == live && r.owner == owner && r.cookie == c {
-		return r
-	}
-	return nil
+	return &t.pool.slots[e.slot]
+}
+
+// contains reports whether c's address is that of one of the region's bytes.
+func (r *region) contains(c Cookie) bool {
+	return uint64(c.Offset()-r.cookie.Offset()) < uint64(r.size)
 }

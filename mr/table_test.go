@@ -229,8 +229,8 @@ func TestDeviceHoldsOnlyKeysThatSuitIt(t *testing.T) {
 		onDevice bool
 	}{
 		{memory[:128<<20], RemoteWrite, true},
-		{memory[:256<<20], RemoteRead, true},
-		{memory[1:][:256<<20], RemoteRead, false},
+		{memory[1:][:240<<20], RemoteRead, true},
+		{memory[:240<<20+1], RemoteRead, false},
 		{memory, RemoteRead, false},
 		{memory[:8], RemoteAtomic, false},
 		{memory[:8], RemoteAtomic | RemoteRead, true},

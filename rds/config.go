@@ -72,7 +72,8 @@ type Config struct {
 	BurstGap time.Duration
 
 	// Allow lists the addresses that may be peers, on either transport. Empty
-	// means all.
+	// means all. Listed peers may use the keys of an RDMA device without having
+	// been sent a cookie.
 	Allow []netip.Prefix
 	// TLS turns on mutual TLS 1.3 for links over TCP. It needs RootCAs, and the
 	// node's certificate as the only one in Certificates, or from GetCertificate

@@ -88,8 +88,7 @@ func (s *Socket) Register(r Region) (Cookie, error) {
 // [Config.LazyInvalidation]. For a key that is unknown or already spent, the
 // error matches EINVAL.
 //
-// A device may issue the key again; docs/memory-regions.md says how far a stale
-// cookie can then get.
+// The cookie reaches no later region either, even if a device issues its key again.
 func (s *Socket) Unregister(cookie Cookie) error {
 	return s.fail("unregister", Addr{}, s.port.Unregister(cookie))
 }

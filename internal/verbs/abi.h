@@ -10,8 +10,12 @@
 
 enum {
 	G_IBV_QPT_RC = 2,
-	G_IBV_QP_MIN_RNR_TIMER = 32768,
+	G_IBV_QP_STATE = 1,
+	G_IBV_QP_ACCESS_FLAGS = 8,
+	G_IBV_QPS_INIT = 1,
+	G_IBV_QPS_RTR = 2,
 	G_IBV_QPS_RTS = 3,
+	G_IBV_QPS_ERR = 6,
 	G_IBV_REREG_MR_CHANGE_TRANSLATION = 1,
 	G_IBV_REREG_MR_CHANGE_ACCESS = 4,
 	G_IBV_EVENT_QP_FATAL = 1,
@@ -32,11 +36,9 @@ enum {
 	G_RDMA_MAX_RESP_RES = 255,
 	G_RDMA_MAX_INIT_DEPTH = 255,
 	G_RDMA_CM_EVENT_ADDR_RESOLVED = 0,
-	G_RDMA_CM_EVENT_ADDR_ERROR = 1,
 	G_RDMA_CM_EVENT_ROUTE_RESOLVED = 2,
-	G_RDMA_CM_EVENT_ROUTE_ERROR = 3,
 	G_RDMA_CM_EVENT_CONNECT_REQUEST = 4,
-	G_RDMA_CM_EVENT_CONNECT_ERROR = 6,
+	G_RDMA_CM_EVENT_CONNECT_RESPONSE = 5,
 	G_RDMA_CM_EVENT_UNREACHABLE = 7,
 	G_RDMA_CM_EVENT_REJECTED = 8,
 	G_RDMA_CM_EVENT_ESTABLISHED = 9,
@@ -84,12 +86,18 @@ struct g_ibv_device_attr { /* whole */
 	int pad2[4];
 	int max_cqe;
 	int max_mr;
-	int pad3[21];
-	uint8_t pad4[3];
+	int pad3;
+	int max_qp_rd_atom;
+	int pad4[2];
+	int max_qp_init_rd_atom;
+	int pad5[16];
+	uint8_t pad6[3];
 	uint8_t phys_port_cnt;
 };
 
-struct g_ibv_port_attr { /* whole */
+/* The library has added fields to this one, but the symbol that we load fills in
+ * only those that it began with. */
+struct g_ibv_port_attr {
 	int state;
 	int max_mtu;
 	int active_mtu;
@@ -142,12 +150,18 @@ struct g_ibv_qp_init_attr { /* whole */
 
 struct g_ibv_qp_attr { /* whole */
 	int qp_state;
-	uint64_t pad0[14];
-	uint8_t pad1[8];
+	int pad0;
+	int path_mtu;
+	uint32_t pad1[5];
+	uint32_t qp_access_flags;
+	uint64_t pad2[10];
+	uint8_t pad3[6];
+	uint8_t max_rd_atomic;
+	uint8_t max_dest_rd_atomic;
 	uint8_t min_rnr_timer;
 	uint8_t port_num;
 	uint8_t timeout;
-	uint8_t pad2[13];
+	uint8_t pad4[13];
 };
 
 struct g_ibv_sge { /* whole */
@@ -229,8 +243,7 @@ struct g_rdma_event_channel {
 
 struct g_rdma_cm_id {
 	struct g_ibv_context *verbs;
-	void *pad0[2];
-	struct g_ibv_qp *qp;
+	void *pad0[3];
 	uint8_t src[128]; /* route.addr.src_storage */
 	uint8_t dst[128]; /* route.addr.dst_storage */
 	uint8_t sgid[16]; /* route.addr.addr.ibaddr.sgid */

@@ -30,6 +30,8 @@ typedef struct g_rdma_cm_id g_id;
 	X(0, int, ibv_destroy_cq, (struct g_ibv_cq *q), (q)) \
 	X(0, int, ibv_get_cq_event, (struct g_ibv_comp_channel *c, struct g_ibv_cq **q, void **user), (c, q, user)) \
 	X(0, void, ibv_ack_cq_events, (struct g_ibv_cq *q, unsigned n), (q, n)) \
+	X(0, struct g_ibv_qp *, ibv_create_qp, (void *pd, struct g_ibv_qp_init_attr *a), (pd, a)) \
+	X(0, int, ibv_destroy_qp, (struct g_ibv_qp *q), (q)) \
 	X(0, int, ibv_modify_qp, (struct g_ibv_qp *q, struct g_ibv_qp_attr *a, int mask), (q, a, mask)) \
 	X(1, struct g_rdma_event_channel *, rdma_create_event_channel, (void), ()) \
 	X(1, void, rdma_destroy_event_channel, (struct g_rdma_event_channel *c), (c)) \
@@ -45,9 +47,8 @@ typedef struct g_rdma_cm_id g_id;
 	X(1, int, rdma_listen, (g_id *id, int backlog), (id, backlog)) \
 	X(1, int, rdma_resolve_addr, (g_id *id, void *src, void *dst, int ms), (id, src, dst, ms)) \
 	X(1, int, rdma_resolve_route, (g_id *id, int ms), (id, ms)) \
-	X(1, int, rdma_create_qp, (g_id *id, void *pd, struct g_ibv_qp_init_attr *a), (id, pd, a)) \
-	X(1, void, rdma_destroy_qp, (g_id *id), (id)) \
 	X(1, int, rdma_connect, (g_id *id, struct g_rdma_conn_param *p), (id, p)) \
+	X(1, int, rdma_establish, (g_id *id), (id)) \
 	X(1, int, rdma_accept, (g_id *id, struct g_rdma_conn_param *p), (id, p)) \
 	X(1, int, rdma_reject, (g_id *id, void *data, uint8_t n), (id, data, n)) \
 	X(1, int, rdma_disconnect, (g_id *id), (id))

@@ -11,7 +11,10 @@ import (
 	"fmt"
 	"net/netip"
 	"os/exec"
+	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/test/softdev"
@@ -48,6 +51,7 @@ func wantRerouting(t *testing.T, rig verbstest.Rig, change func()) {
 	}
 
 	redial(t, rig, a, b, 0)
+	must(t, b.AllowRemoteAccess())
 	remote[0] = 7
 	work := a.send(1, 1, verbs.Signaled)
 	work.Op, work.RemoteKey = verbs.OpRead, region.RemoteKey()
@@ -111,6 +115,19 @@ func TestNewAddressOfTheNextHopEndsTheConnection(t *testing.T) {
 			t.Cleanup(func() { shell(t, fmt.Sprintf("ip neigh delete %v dev eth0", rig.B)) })
 		})
 	})
+}
+
+func TestRequestWithALargerMTUIsNotAccepted(t *testing.T) {
+	a, b, _, replies := request(t, verbstest.Guest(t), []byte{1})
+	shell(t, "ip link set eth0 mtu 1500")
+	t.Cleanup(func() { shell(t, "ip link set eth0 mtu 9000") })
+	if err := b.Accept(patiently(t), []byte{1}); !errors.Is(err, unix.EMSGSIZE) || !strings.Contains(err.Error(), "4096 and the listener's 1024") {
+		t.Errorf("Accept: %v", err)
+	}
+	must(t, b.Reject([]byte{1}))
+	if (<-replies).err == nil {
+		t.Errorf("the dialler is connected: %+v", a.Route())
+	}
 }
 
 func TestServiceLevelFollowsTheTypeOfService(t *testing.T) {

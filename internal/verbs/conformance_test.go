@@ -240,6 +240,35 @@ func TestRegionOpensExactlyItsBytesAndRights(t *testing.T) {
 	}
 }
 
+func TestNeitherEndHasRemoteAccessUntilItIsAllowed(t *testing.T) {
+	for name, c := range map[string]struct {
+		op        verbs.Opcode
+		byDialler bool
+	}{
+		"dialler reads": {verbs.OpRead, true}, "dialler writes": {verbs.OpWrite, true},
+		"listener reads": {verbs.OpRead, false}, "listener writes": {verbs.OpWrite, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+				owner, stranger := connectAsStranger(t, rig)
+				if c.byDialler {
+					owner, stranger = stranger, owner
+				}
+				secret := mapMemory(t)[:1]
+				secret[0] = 7
+				region, err := owner.device.Register(secret, 0, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite)
+				keep(t, region, err)
+				work := stranger.send(1, 1, verbs.Signaled)
+				work.Op, work.RemoteKey = c.op, region.RemoteKey()
+				must(t, stranger.PostSend([]verbs.Work{work}))
+				if expect(t, stranger.sendCQ, 1, verbs.RemoteInvalid); secret[0] != 7 || work.Buf[0] != 0 {
+					t.Error("memory was touched")
+				}
+			})
+		})
+	}
+}
+
 func TestBadRegistrationIsInvalid(t *testing.T) {
 	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a := newSide(t, rig.Provider, rig.A)
@@ -276,7 +305,9 @@ func TestDisconnectFlushesBothEndsAndWakesThem(t *testing.T) {
 		}
 		a.Disconnect()
 		for _, s := range []*side{a, b} {
-			testnet.WaitFor(t, "an event", func() bool { return verbstest.Readable(t, s.channel.Descriptor()) })
+			testnet.WaitFor(t, "an event", func() bool {
+				return verbstest.Readable(t, s.channel.Descriptor()) || rig.Quirks.SilentFlush && s.stopped.Load()
+			})
 			expect(t, s.recvCQ, 0, verbs.Flushed)
 			expect(t, s.recvCQ, 1, verbs.Flushed)
 		}

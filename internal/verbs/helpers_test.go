@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net/netip"
+	"sync/atomic"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -53,6 +54,7 @@ type side struct {
 	sendCQ, recvCQ verbs.CQ
 	memory         []byte
 	key            uint32
+	stopped        atomic.Bool
 }
 
 func mapMemory(t *testing.T) []byte {
@@ -91,7 +93,9 @@ func (s *side) adopt(t *testing.T, endpoint verbs.Endpoint, err error) {
 			must(t, s.Close())
 		}
 	})
-	s.QP, err = endpoint.CreateQP(verbs.QPConfig{SendCQ: s.sendCQ, RecvCQ: s.recvCQ, SendSlots: slots, RecvSlots: slots})
+	s.QP, err = endpoint.CreateQP(verbs.QPConfig{
+		SendCQ: s.sendCQ, RecvCQ: s.recvCQ, SendSlots: slots, RecvSlots: slots, Stopped: func() { s.stopped.Store(true) },
+	})
 	must(t, err)
 }
 
@@ -120,17 +124,25 @@ func request(t *testing.T, rig verbstest.Rig, data []byte) (a, b *side, seen []b
 	return a, b, seen, result
 }
 
-func connect(t *testing.T, rig verbstest.Rig) (a, b *side) {
+// connectAsStranger leaves a with no access to b's keys.
+func connectAsStranger(t *testing.T, rig verbstest.Rig) (a, b *side) {
 	t.Helper()
 	a, b, _, replies := request(t, rig, []byte{1})
 	must(t, b.Accept(patiently(t), []byte{1}))
 	must(t, (<-replies).err)
+	return a, b
+}
+
+func connect(t *testing.T, rig verbstest.Rig) (a, b *side) {
+	t.Helper()
+	a, b = connectAsStranger(t, rig)
 	if rig.Reroute != nil {
 		if rig.Reroute(); !errors.Is(a.Err(), verbs.ErrRerouted) {
 			t.Fatalf("the first connection has %v, want ErrRerouted", a.Err())
 		}
 		redial(t, rig, a, b, 0)
 	}
+	must(t, b.AllowRemoteAccess())
 	return a, b
 }
 

@@ -33,6 +33,10 @@ type CQ interface {
 type QPConfig struct {
 	SendCQ, RecvCQ       CQ
 	SendSlots, RecvSlots int
+	// Stopped, if set, is called when the endpoint has stopped the queue pair,
+	// perhaps more than once. Some devices flush its work with no event, only when
+	// it is next polled. Stopped must be quick, and must not use the device.
+	Stopped func()
 }
 
 // QP is a reliable connected queue pair.

@@ -2,6 +2,8 @@ package verbs
 
 import (
 	"net/netip"
+	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -52,11 +54,31 @@ type GIDInfo struct {
 	Interface string // empty if none or unknown
 }
 
-// lockedMemoryLimit returns the limit that the kernel holds this process to.
+// lockedMemoryLimit returns the limit of this process, whether or not it may ignore that.
 func lockedMemoryLimit() uint64 {
 	var limit unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); err != nil {
 		return Unlimited
 	}
 	return limit.Cur
+}
+
+// MayLockAll reports whether the kernel waives that limit: the process has
+// CAP_IPC_LOCK where it counts, in the host's user namespace.
+func MayLockAll() bool {
+	var data [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &data[0])
+	if err != nil || data[0].Effective&(1<<unix.CAP_IPC_LOCK) == 0 {
+		return false
+	}
+	mapping, _ := os.ReadFile("/proc/self/uid_map") // absent without user namespaces
+	return mapping == nil || strings.Contains(string(mapping), "4294967295")
+}
+
+// LockableMemory returns how many bytes this process may pin, or [Unlimited].
+func LockableMemory() uint64 {
+	if MayLockAll() {
+		return Unlimited
+	}
+	return lockedMemoryLimit()
 }

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/test/verbstest"
 )
@@ -40,4 +42,18 @@ func TestSurveyListsTheGIDOfAnAddress(t *testing.T) {
 		}
 	}
 	t.Errorf("no active port has a GID for %v in %+v", rig.A, inventory)
+}
+
+func TestLimitOnLockedMemoryCountsUnlessItIsWaived(t *testing.T) {
+	var former unix.Rlimit
+	must(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &former))
+	must(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 0, Max: former.Max}))
+	defer func() { must(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &former)) }()
+	want := uint64(0)
+	if unix.Mlock(mapMemory(t)) == nil {
+		want = verbs.Unlimited
+	}
+	if got := verbs.LockableMemory(); got != want {
+		t.Errorf("%d bytes may be locked, and the kernel allows %d", got, want)
+	}
 }

@@ -8,6 +8,7 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -31,6 +32,8 @@ type device struct {
 	shared     *sharedContext
 	pd         unsafe.Pointer
 	ethernet   bool
+	// readsIn and readsOut are how many reads a queue pair can serve, and await.
+	readsIn, readsOut C.uint8_t
 	// setsLevel says that the service level of a route follows the type of
 	// service. On Ethernet the interface's own mapping decides.
 	setsLevel bool
@@ -102,9 +105,10 @@ func (d *device) setUp() error {
 	if driver, err := os.Readlink("/sys/class/infiniband/" + name + "/device/driver"); err == nil {
 		d.attributes.Driver = filepath.Base(driver)
 	}
-	var port C.struct_g_ibv_port_attr
-	if result, errno := C.g_ibv_query_port(d.context, d.anchor.id.port_num, &port); result != 0 {
-		return check("ibv_query_port", result, errno)
+	d.readsIn, d.readsOut = C.uint8_t(min(attr.max_qp_rd_atom, math.MaxUint8)), C.uint8_t(min(attr.max_qp_init_rd_atom, math.MaxUint8))
+	port, err := queryPort(d.context, d.anchor.id.port_num)
+	if err != nil {
+		return err
 	}
 	d.ethernet = port.link_layer == C.G_IBV_LINK_LAYER_ETHERNET
 	d.setsLevel = !d.ethernet
@@ -118,7 +122,7 @@ func (d *device) setUp() error {
 
 func (d *device) Attributes() Attributes {
 	attributes := d.attributes
-	attributes.LockedMemory = lockedMemoryLimit()
+	attributes.LockedMemory = LockableMemory()
 	return attributes
 }
 

@@ -9,6 +9,7 @@ package verbs
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -18,14 +19,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// retries is the most that a queue pair can be told. For a receiver that
-	// is not ready it means no limit.
-	retries = 7
-	// rnrTimer encodes 0.32 ms: how long a sender waits when we have no receive
-	// posted. rdma_cm's default is 655 ms.
-	rnrTimer = 10
-)
+// retries is the most that a queue pair can be told. For a receiver that is not
+// ready it means no limit.
+const retries = 7
 
 type endpoint struct {
 	*manager
@@ -37,9 +33,11 @@ type endpoint struct {
 	chores sync.WaitGroup
 
 	// Guarded by the manager's lock.
-	qp       *queuePair
-	remoteQP uint32
-	accepted bool // our reply has left
+	qp           *queuePair
+	remoteQP     uint32
+	accepted     bool // our reply has left
+	ready        bool // the queue pair can send and receive
+	remoteAccess Access
 }
 
 // newEndpoint takes over a manager that has its identifier.
@@ -65,18 +63,12 @@ func (d *device) forget(e *endpoint) {
 // handle needs the manager's lock.
 func (e *endpoint) handle(ev event) {
 	switch ev.kind {
-	case C.G_RDMA_CM_EVENT_ESTABLISHED:
-		if e.remoteQP == 0 {
-			e.remoteQP = ev.remoteQP
-		}
-		if e.id.qp != nil {
-			// A failure costs only speed, and only under overload.
-			C.g_ibv_modify_qp(e.id.qp, &C.struct_g_ibv_qp_attr{min_rnr_timer: rnrTimer}, C.G_IBV_QP_MIN_RNR_TIMER)
-		}
+	case C.G_RDMA_CM_EVENT_CONNECT_RESPONSE:
+		e.remoteQP = ev.remoteQP
 	case C.G_RDMA_CM_EVENT_DISCONNECTED, C.G_RDMA_CM_EVENT_REJECTED:
 		e.end(ErrDisconnected)
 	case C.G_RDMA_CM_EVENT_ADDR_CHANGE, C.G_RDMA_CM_EVENT_UNREACHABLE:
-		// On an established connection the latter says that the next hop has a new
+		// On an established connection the latter says that the peer has a new
 		// hardware address. The queue pair would go on using the old one.
 		e.end(ErrRerouted)
 	case C.G_RDMA_CM_EVENT_DEVICE_REMOVAL:
@@ -112,15 +104,7 @@ func (e *endpoint) endSoon(cause error) {
 	e.chores.Go(e.Disconnect)
 }
 
-// disconnect needs the manager's lock. It stops the queue pair even where
-// rdma_cm has no connection to end.
-func (e *endpoint) disconnect() {
-	if e.id.qp != nil {
-		C.g_rdma_disconnect(e.id)
-	}
-}
-
-// step makes a call, and waits for the event that means its success.
+// step makes a call with the manager's lock, and waits for the event that means its success.
 func (e *endpoint) step(ctx context.Context, name string, want C.int, call func() (C.int, error)) ([]byte, error) {
 	err := e.locked(func() error {
 		result, errno := call()
@@ -160,28 +144,45 @@ func (ev event) failure(call string) error {
 
 // parameters offers as many concurrent reads as the device and the peer allow.
 // The caller frees its private data.
-func parameters(data []byte) *C.struct_g_rdma_conn_param {
+func (e *endpoint) parameters(data []byte) *C.struct_g_rdma_conn_param {
 	return &C.struct_g_rdma_conn_param{
 		private_data: C.CBytes(data), private_data_len: C.uint8_t(len(data)),
 		responder_resources: C.G_RDMA_MAX_RESP_RES, initiator_depth: C.G_RDMA_MAX_INIT_DEPTH,
-		retry_count: retries, rnr_retry_count: retries,
+		retry_count: retries, rnr_retry_count: retries, qp_num: e.qp.raw.qp_num,
 	}
 }
 
 func (e *endpoint) Connect(ctx context.Context, data []byte) ([]byte, error) {
-	param := parameters(data)
+	param := e.parameters(data)
 	defer C.free(param.private_data)
-	return e.step(ctx, "rdma_connect", C.G_RDMA_CM_EVENT_ESTABLISHED, func() (C.int, error) {
+	reply, err := e.step(ctx, "rdma_connect", C.G_RDMA_CM_EVENT_CONNECT_RESPONSE, func() (C.int, error) {
 		result, errno := C.g_rdma_connect(e.id, param)
 		return result, errno
+	})
+	if err != nil {
+		return nil, err
+	}
+	return reply, e.locked(func() error {
+		if err := e.makeReady(); err != nil {
+			return cmp.Or(e.Err(), err)
+		}
+		result, errno := C.g_rdma_establish(e.id)
+		return check("rdma_establish", result, errno)
 	})
 }
 
 func (e *endpoint) Accept(ctx context.Context, data []byte) error {
 	e.setAckTimeout()
-	param := parameters(data)
+	err := e.locked(e.checkMTU)
+	if err == nil {
+		err = e.locked(e.makeReady)
+	}
+	if err != nil {
+		return err
+	}
+	param := e.parameters(data)
 	defer C.free(param.private_data)
-	_, err := e.step(ctx, "rdma_accept", C.G_RDMA_CM_EVENT_ESTABLISHED, func() (C.int, error) {
+	_, err = e.step(ctx, "rdma_accept", C.G_RDMA_CM_EVENT_ESTABLISHED, func() (C.int, error) {
 		result, errno := C.g_rdma_accept(e.id, param)
 		e.accepted = result == 0
 		return result, errno
@@ -215,8 +216,8 @@ func (e *endpoint) Close() error {
 	e.device.forget(e)
 	e.chores.Wait()
 	if e.qp != nil {
-		e.disconnect()
-		C.g_rdma_destroy_qp(e.id)
+		e.Disconnect()
+		C.g_ibv_destroy_qp(e.qp.raw)
 		e.qp.free()
 	}
 	e.close()

@@ -154,15 +154,15 @@ func surveyDevice(device *C.struct_g_ibv_device) DeviceInfo {
 }
 
 func surveyPort(context *C.g_context, device string, number uint8) (PortInfo, error) {
-	var attr C.struct_g_ibv_port_attr
-	if result, errno := C.g_ibv_query_port(context, C.uint8_t(number), &attr); result != 0 {
-		return PortInfo{Number: number}, check("ibv_query_port", result, errno)
+	attr, err := queryPort(context, C.uint8_t(number))
+	if err != nil {
+		return PortInfo{Number: number}, err
 	}
 	port := PortInfo{
 		Number:   number,
 		Active:   attr.state == C.G_IBV_PORT_ACTIVE,
 		Ethernet: attr.link_layer == C.G_IBV_LINK_LAYER_ETHERNET,
-		MTU:      128 << attr.active_mtu,
+		MTU:      mtuBytes(attr.active_mtu),
 	}
 	for index := range int(attr.gid_tbl_len) {
 		var gid [16]byte
@@ -180,3 +180,11 @@ func surveyPort(context *C.g_context, device string, number uint8) (PortInfo, er
 	}
 	return port, nil
 }
+
+func queryPort(context *C.g_context, number C.uint8_t) (attr C.struct_g_ibv_port_attr, err error) {
+	result, errno := C.g_ibv_query_port(context, number, &attr)
+	return attr, check("ibv_query_port", result, errno)
+}
+
+// mtuBytes decodes an enum ibv_mtu.
+func mtuBytes(mtu C.int) int { return 128 << mtu }

@@ -125,7 +125,8 @@ type chains struct {
 }
 
 type queuePair struct {
-	raw *C.struct_g_ibv_qp
+	raw     *C.struct_g_ibv_qp
+	stopped func()
 	*chains
 }
 
@@ -133,7 +134,7 @@ func (e *endpoint) CreateQP(config QPConfig) (QP, error) {
 	sendCQ, sendOK := config.SendCQ.(*completionQueue)
 	recvCQ, recvOK := config.RecvCQ.(*completionQueue)
 	if !sendOK || !recvOK {
-		return nil, failure("rdma_create_qp", unix.EINVAL)
+		return nil, failure("ibv_create_qp", unix.EINVAL)
 	}
 	attr := C.struct_g_ibv_qp_init_attr{
 		send_cq: sendCQ.raw, recv_cq: recvCQ.raw, qp_type: C.G_IBV_QPT_RC,
@@ -146,12 +147,18 @@ func (e *endpoint) CreateQP(config QPConfig) (QP, error) {
 	if memory == nil {
 		return nil, failure("calloc", unix.ENOMEM)
 	}
-	qp := &queuePair{chains: (*chains)(memory)}
+	qp := &queuePair{stopped: config.Stopped, chains: (*chains)(memory)}
 	err := e.locked(func() error {
-		if result, errno := C.g_rdma_create_qp(e.id, e.device.pd, &attr); result != 0 {
-			return failure("rdma_create_qp", errno)
+		raw, errno := C.g_ibv_create_qp(e.device.pd, &attr)
+		if raw == nil {
+			return failure("ibv_create_qp", errno)
 		}
-		qp.raw, e.qp = e.id.qp, qp
+		qp.raw = raw
+		if err := e.moveTo(qp, C.G_IBV_QPS_INIT); err != nil {
+			C.g_ibv_destroy_qp(raw)
+			return err
+		}
+		e.qp = qp
 		e.device.track(e, uintptr(unsafe.Pointer(qp.raw)))
 		return nil
 	})

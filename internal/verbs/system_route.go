@@ -138,8 +138,7 @@ func (e *endpoint) Route() Route {
 		route.ServiceLevel = uint8(e.id.path_rec.sl)
 	}
 	// This asks the connection manager, and not the device.
-	attr, mask := C.struct_g_ibv_qp_attr{qp_state: C.G_IBV_QPS_RTS}, C.int(0)
-	if e.qp != nil && e.remoteQP != 0 && C.g_rdma_init_qp_attr(e.id, &attr, &mask) == 0 {
+	if attr, _, err := e.attributesFor(C.G_IBV_QPS_RTS); err == nil && e.ready {
 		route.AckTimeout = ackTimeoutUnit << attr.timeout
 	}
 	return route

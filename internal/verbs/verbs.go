@@ -79,7 +79,8 @@ type Attributes struct {
 	Vectors    int // at least 1
 	MaxWork    int // requests in one queue of a queue pair
 	MaxRegions int
-	// LockedMemory is how many bytes this process may pin, or [Unlimited].
+	// LockedMemory is how many bytes this process may pin. It is [Unlimited] for
+	// one that may ignore its limit.
 	LockedMemory uint64
 }
 
@@ -112,10 +113,16 @@ type Endpoint interface {
 	// After a failure it may be called again.
 	CreateQP(QPConfig) (QP, error)
 
+	// AllowRemoteAccess lets the peer read and write through every key of the
+	// device. Until then an attempt fails the connection. It may be called at any
+	// time before Close.
+	AllowRemoteAccess() error
+
 	// Connect sends a request and returns the private data of the reply. A
 	// refusal is a [*RejectError].
 	Connect(ctx context.Context, data []byte) ([]byte, error)
-	// Accept answers a request and waits until the connection is established.
+	// Accept answers a request and waits until the connection is established. If
+	// the dialler's packets are too large for the port, the error matches EMSGSIZE.
 	Accept(ctx context.Context, data []byte) error
 	Reject(data []byte) error
 

@@ -23,7 +23,7 @@ import (
 
 // regionsOf returns a table on the host's device.
 func regionsOf(t *testing.T, h *host) *mr.Table {
-	table := mr.NewTable(mr.Config{})
+	table := mr.NewTable(mr.Config{TrustAll: true})
 	table.SetRegistrar(h.Registrar())
 	t.Cleanup(func() { table.SetRegistrar(nil) })
 	return table
@@ -117,7 +117,7 @@ func TestFreedKeyStaysOutOfUseOnADeviceThatReissuesIt(t *testing.T) {
 		if i > 0 && table.Spend(1, keys[i-1]) {
 			t.Fatalf("a late datagram spent region %d", i)
 		}
-		must(t, table.Free(1, cookie, false))
+		table.Spend(1, cookie.Key())
 		keys = append(keys, cookie.Key())
 	}
 	if usage := adapter.Usage(); usage.Regions != maxParked || usage.Pinned != uint64(maxParked*unix.Getpagesize()) {
@@ -126,7 +126,13 @@ func TestFreedKeyStaysOutOfUseOnADeviceThatReissuesIt(t *testing.T) {
 }
 
 func TestLinkNamesWhyTheDeviceEndedIt(t *testing.T) {
+	t.Run("with events", func(t *testing.T) { testLinkNamesWhy(t, softdev.Quirks{}) })
+	t.Run("silent flush", func(t *testing.T) { testLinkNamesWhy(t, softdev.Quirks{SilentFlush: true}) })
+}
+
+func testLinkNamesWhy(t *testing.T, quirks softdev.Quirks) {
 	rig, adapter, _ := softRig(t)
+	adapter.SetQuirks(quirks)
 	a, b := startHosts(t, rig, 0)
 	table := regionsOf(t, a)
 	block := allocate(t, 100)

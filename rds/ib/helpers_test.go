@@ -95,6 +95,7 @@ func startHost(t testing.TB, config Config) *host {
 	h.service, err = listen(config, h)
 	must(t, err)
 	<-h.keys.judged
+	h.keys.SetTrust(func(netip.Addr) bool { return true })
 	t.Cleanup(func() {
 		must(t, h.Close())
 		for len(h.accepted) > 0 {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,18 +29,28 @@ const (
 	// maxParked is how many freed keys are held back on a device that would
 	// issue them again at once.
 	maxParked = 256
+	// maxSetAside is how many more keys can be kept out of use on such a device, and
+	// maxResting how many of those for a while only.
+	maxSetAside, maxResting = 1 << 16, 1 << 15
 )
 
 // keys is the transport's [mr.Registrar]. It declines until the device has
 // passed its proof.
 type keys struct {
+	gate
 	domain *domain
 	judged chan struct{} // closed after the first attempt
 	proof  atomic.Pointer[keyproof.Result]
 
-	mu     sync.Mutex
-	parked []region // oldest first
-	room   int      // for those
+	distance int // how many keys are parked
+
+	parking sync.Mutex // guards the rest
+	// All of these are registered with no rights, the oldest first.
+	parked  []region // freed lately
+	resting []region // set aside until their room is needed
+	banned  []region // set aside for good
+	room    int      // for the last two
+	stopped bool
 }
 
 // parkingPage is where parked keys point, with no rights. It is never unmapped.
@@ -48,8 +60,11 @@ var parkingPage = sync.OnceValues(func() ([]byte, error) {
 
 func newKeys(d *domain) *keys {
 	// Each parked key counts as a region, and as a page of locked memory.
-	room := min(maxParked, uint64(d.attributes.MaxRegions/8), d.attributes.LockedMemory/8/uint64(os.Getpagesize()))
-	return &keys{domain: d, judged: make(chan struct{}), room: int(room)}
+	room := int(min(maxSetAside, uint64(d.attributes.MaxRegions/8), d.attributes.LockedMemory/8/uint64(os.Getpagesize())))
+	return &keys{
+		gate:   gate{links: map[netip.Addr][]*link{}},
+		domain: d, judged: make(chan struct{}), distance: min(maxParked, room), room: room,
+	}
 }
 
 // proveKeys runs until there is a verdict, or the transport closes.
@@ -64,16 +79,19 @@ func (s *service) proveKeys(report *atomic.Pointer[string]) {
 			return
 		case err != nil:
 			distrust = s.domain.attributes.Name + ": " + err.Error()
-			if s.counters.add(failedProofs, 1); pause == firstProofPause || errors.Is(err, keyproof.ErrUnsafe) {
+			s.counters.add(failedProofs, 1)
+			if pause == firstProofPause || errors.Is(err, keyproof.ErrUnsafe) {
 				s.logger.Warn("keys are made in software, which is slower and serves no kernel peer", zap.Error(err))
 			}
 		default:
-			if s.keys.proof.Store(&result); pause > firstProofPause {
+			s.keys.proof.Store(&result)
+			if pause > firstProofPause {
 				s.logger.Info("the RDMA device holds keys from now on")
 			}
 		}
 		report.Store(&distrust)
-		if judged(); err == nil || errors.Is(err, keyproof.ErrUnsafe) || !sleep(s.ctx, pause) {
+		judged()
+		if err == nil || errors.Is(err, keyproof.ErrUnsafe) || !sleep(s.ctx, pause) {
 			return
 		}
 	}
@@ -91,8 +109,16 @@ func sleep(ctx context.Context, d time.Duration) bool {
 
 func (k *keys) MaxRegions() int { return k.domain.attributes.MaxRegions }
 
+func (k *keys) ReuseDistance() int {
+	if proof := k.proof.Load(); proof != nil && !proof.ReissuesKeys {
+		return proof.Regions
+	}
+	return k.distance
+}
+
 func (k *keys) Register(buf []byte, iova uint64, access mr.Access) (mr.Registration, error) {
-	if <-k.judged; k.proof.Load() == nil {
+	<-k.judged
+	if k.proof.Load() == nil {
 		return nil, mr.ErrDeclined
 	}
 	var rights verbs.Access
@@ -122,47 +148,82 @@ type registration struct {
 
 func (r *registration) Key() uint32 { return r.key }
 
-func (r *registration) Close() (err error) {
-	r.once.Do(func() { err = errors.Join(r.keys.free(r.region), r.keys.domain.release()) })
+func (r *registration) Close() error {
+	_, err := r.end(r.keys.addParked)
 	return err
 }
 
-// free kills a key. Where the next region would get it, a late operation or
-// datagram would reach that region, so the key is parked for a while instead.
-// Registering something else in its place would not do: mlx5 keeps a stack of
-// keys for each size.
-func (k *keys) free(r region) error {
-	if !k.proof.Load().ReissuesKeys {
-		return r.Close()
-	}
-	page, err := parkingPage()
-	if err != nil || r.park(page) != nil {
-		return r.Close()
-	}
-	if oldest, full := k.exchange(r); full {
-		return oldest.Close()
-	}
-	return nil
+func (r *registration) SetAside(forGood bool) bool {
+	kept, _ := r.end(func(parked region) []region { return r.keys.addSetAside(parked, forGood) }) // only a device that is gone fails
+	return kept
 }
 
-// exchange takes a parked key, and returns the oldest if there are too many.
-func (k *keys) exchange(r region) (oldest region, full bool) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.parked = append(k.parked, r); len(k.parked) <= k.room {
-		return region{}, false
+// end kills the key, and reports whether it stays parked. On a device that would
+// give it to the next region it is parked, and passed to add, which returns the keys
+// that there is no room for. Registering something else in its place would not do:
+// mlx5 keeps a stack of keys for each size.
+func (r *registration) end(add func(region) (surplus []region)) (kept bool, err error) {
+	r.once.Do(func() {
+		surplus := []region{r.region}
+		if r.keys.park(&surplus[0]) {
+			surplus = add(surplus[0])
+		}
+		kept = !slices.ContainsFunc(surplus, func(s region) bool { return s.Region == r.region.Region })
+		err = errors.Join(closeAll(surplus), r.keys.domain.release())
+	})
+	return kept, err
+}
+
+func (k *keys) park(r *region) bool {
+	if !k.proof.Load().ReissuesKeys {
+		return false
 	}
-	oldest, k.parked = k.parked[0], k.parked[1:]
-	return oldest, true
+	page, err := parkingPage()
+	return err == nil && r.park(page) == nil
+}
+
+func (k *keys) addParked(r region) (surplus []region) {
+	k.parking.Lock()
+	defer k.parking.Unlock()
+	if k.stopped {
+		return []region{r}
+	}
+	k.parked, surplus = keepNewest(append(k.parked, r), k.distance)
+	return surplus
+}
+
+func (k *keys) addSetAside(r region, forGood bool) (surplus []region) {
+	k.parking.Lock()
+	defer k.parking.Unlock()
+	switch {
+	case k.stopped || len(k.banned) == k.room:
+		return []region{r}
+	case forGood:
+		k.banned = append(k.banned, r)
+	default:
+		k.resting = append(k.resting, r)
+	}
+	k.resting, surplus = keepNewest(k.resting, min(maxResting, k.room-len(k.banned)))
+	return surplus
+}
+
+func keepNewest(regions []region, count int) (kept, surplus []region) {
+	cut := max(len(regions)-count, 0)
+	return regions[cut:], regions[:cut]
+}
+
+func closeAll(regions []region) (err error) {
+	for _, r := range regions {
+		err = errors.Join(err, r.Close())
+	}
+	return err
 }
 
 // stop closes the parked keys, and those that come later.
 func (k *keys) stop() {
-	k.mu.Lock()
-	parked := k.parked
-	k.parked, k.room = nil, 0
-	k.mu.Unlock()
-	for _, r := range parked {
-		_ = r.Close() // only a device that is gone fails
-	}
+	k.parking.Lock()
+	all := slices.Concat(k.parked, k.resting, k.banned)
+	k.parked, k.resting, k.banned, k.stopped = nil, nil, nil, true
+	k.parking.Unlock()
+	_ = closeAll(all) // only a device that is gone fails
 }

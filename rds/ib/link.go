@@ -25,10 +25,15 @@ import (
 
 type link struct {
 	domain   *domain
+	gate     *gate
 	counters *counters
 	endpoint verbs.Endpoint
 	peer     netip.Addr
 	tos      uint8
+	// stopped ends when the queue pair has been stopped, which not every device
+	// shows by an event.
+	stopped    context.Context
+	setStopped context.CancelFunc
 
 	// These are set before the engine sees the link.
 	channel verbs.Channel
@@ -44,17 +49,22 @@ type link struct {
 	idleReads uint
 	readErr   error
 
+	admitting     sync.WaitGroup // the gate's calls of the endpoint
 	disconnecting sync.Once
 	disconnected  sync.WaitGroup
 	close         func() error
 }
 
-var _ transport.Verbs = (*link)(nil)
+var (
+	_ transport.Verbs = (*link)(nil)
+	_ transport.Waker = (*link)(nil)
+)
 
 // newLink takes over the endpoint. The caller holds the domain.
 func (s *service) newLink(endpoint verbs.Endpoint, peer netip.Addr, tos uint8) *link {
 	s.domain.hold()
-	l := &link{domain: s.domain, counters: s.counters, endpoint: endpoint, peer: peer, tos: tos}
+	l := &link{domain: s.domain, gate: &s.keys.gate, counters: s.counters, endpoint: endpoint, peer: peer, tos: tos}
+	l.stopped, l.setStopped = context.WithCancel(context.Background())
 	l.close = sync.OnceValue(l.tearDown)
 	return l
 }
@@ -92,8 +102,16 @@ func (l *link) Wait(ctx context.Context, write bool) error {
 	if !write && (l.readErr != nil || l.recv.backlogged) {
 		return nil
 	}
-	return transport.WaitDescriptor(ctx, l.Descriptor(), false)
+	wait, wake := context.WithCancelCause(ctx)
+	defer wake(nil)
+	defer l.OnStop(func() { wake(errFlushed) })()
+	if err := transport.WaitDescriptor(wait, l.Descriptor(), false); !errors.Is(err, errFlushed) {
+		return err
+	}
+	return nil
 }
+
+func (l *link) OnStop(wake func()) (cancel func() bool) { return context.AfterFunc(l.stopped, wake) }
 
 // Read may return bytes together with the error that follows them.
 func (l *link) Read(bufs [][]byte) (int, error) {
@@ -118,7 +136,12 @@ func (l *link) read(dst *vector) error {
 		if err != nil && !errors.Is(err, errFlushed) {
 			return err
 		}
-		if received || sent || dst.empty() {
+		switch {
+		case dst.empty():
+			return nil
+		case (received || sent) && l.stopped.Err() != nil:
+			continue // nothing may wake the reader for the flushed receives
+		case received || sent:
 			return nil
 		}
 		if rearmed, err := l.takeEvents(); err != nil || !rearmed {
@@ -199,6 +222,7 @@ func (l *link) Close() error { return l.close() }
 // tearDown waits for no completion and no event: once the queue pair is
 // destroyed, the device has let go of every buffer.
 func (l *link) tearDown() error {
+	l.gate.leave(l)
 	if l.qp != nil {
 		l.disconnecting.Do(l.endpoint.Disconnect)
 		l.disconnected.Wait()

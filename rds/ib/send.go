@@ -113,7 +113,7 @@ func (s *sender) flush() {
 	s.batch, s.packOpen = s.batch[:0], false
 }
 
-// fail stops the queue pair, whose flushed receives wake the reader.
+// fail stops the queue pair, which wakes the reader.
 func (s *sender) fail(err error) {
 	if s.err == nil {
 		s.err = err

@@ -72,7 +72,10 @@ func (l *link) setUp(size ringSize) error {
 	if err := l.recv.repost(l.size.recvs); err != nil {
 		return err
 	}
-	return l.recv.queue.arm()
+	if err := l.recv.queue.arm(); err != nil {
+		return err
+	}
+	return l.gate.enter(l)
 }
 
 // allocate makes the queue pair last, since only closing the endpoint undoes that.
@@ -91,7 +94,7 @@ func (l *link) allocate() (failed counter, err error) {
 	}
 	l.parts = append(l.parts, buffers)
 	qp, err := l.endpoint.CreateQP(verbs.QPConfig{
-		SendCQ: queues[0], RecvCQ: queues[1], SendSlots: l.size.sends, RecvSlots: l.size.recvs,
+		SendCQ: queues[0], RecvCQ: queues[1], SendSlots: l.size.sends, RecvSlots: l.size.recvs, Stopped: l.setStopped,
 	})
 	if err != nil {
 		return qpFailures, fmt.Errorf("create a queue pair of %v (%d in use): %w", l.size, inUse, err)

@@ -19,6 +19,7 @@ import (
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/rds/ib"
 	"github.com/gords/gords/rds/tcp"
 	"github.com/gords/gords/test/enginetest"
@@ -61,11 +62,19 @@ type node struct {
 func plan(t *testing.T, count int) []*node {
 	t.Helper()
 	fabric := verbstest.NewFabric(t)
+	nodes := planOn(t, fabric, testnet.Addrs(t, count)...)
+	for _, n := range nodes {
+		n.Adapter = fabric.Attach(n.config.Addr)
+	}
+	return nodes
+}
+
+func planOn(t *testing.T, provider verbs.Provider, addresses ...netip.Addr) []*node {
 	ctx, cancel := context.WithTimeout(context.Background(), testnet.Patience)
 	t.Cleanup(cancel)
 	var nodes []*node
-	for _, address := range testnet.Addrs(t, count) {
-		n := &node{Adapter: fabric.Attach(address), t: t, ctx: ctx, ib: ib.Config{Addr: address, Provider: fabric}}
+	for _, address := range addresses {
+		n := &node{t: t, ctx: ctx, ib: ib.Config{Addr: address, Provider: provider}}
 		n.config = enginetest.Config{
 			Addr: address, PeerTimeout: time.Hour,
 			TCP: func(h transport.Handler) (transport.Transport, error) {

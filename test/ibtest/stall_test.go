@@ -21,6 +21,7 @@ func TestSlowDeviceCommandsDelayOnlyThoseWhoNeedThem(t *testing.T) {
 	slow, overRDMA, overTCP, reset, newcomer := nodes[0], nodes[1], nodes[2], nodes[3], nodes[4]
 	overTCP.config.RDMA = nil
 	start(nodes...)
+	slow.Regions().Trust(overRDMA.config.Addr)
 	var flows []*flow
 	for _, peer := range []*node{overRDMA, overTCP, slow} {
 		flows = append(flows, startFlow(slow, peer, 2000), startFlow(peer, slow, 2000))

@@ -32,7 +32,7 @@ func startBlocks(t *testing.T) *blocks { return startBlocksOf(t, nil) }
 // startBlocksOf has the client make the given offer.
 func startBlocksOf(t *testing.T, offer *ext.Offer) *blocks {
 	nodes := plan(t, 2)
-	nodes[0].config.Offer = offer
+	nodes[0].config.Offer, nodes[0].config.Allow = offer, only(nodes[1])
 	start(nodes...)
 	b := &blocks{t: t, client: nodes[0], server: nodes[1], owner: nodes[0].bind(), worker: nodes[1].bind()}
 	b.settle()

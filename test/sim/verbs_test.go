@@ -2,6 +2,7 @@ package sim
 
 import (
 	"errors"
+	"net/netip"
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/transport"
@@ -128,6 +129,13 @@ func (s *station) Register(buf []byte, address uint64, access mr.Access) (mr.Reg
 }
 
 func (s *station) MaxRegions() int { return 1 << 16 }
+
+// A station never issues a key again, and lets every peer use it.
+func (s *station) ReuseDistance() int             { return 1 << 16 }
+func (s *station) SetTrust(func(netip.Addr) bool) {}
+func (s *station) Admit(netip.Addr)               {}
+
+func (r *registration) SetAside(bool) bool { return r.Close() == nil }
 
 func (r *registration) Key() uint32 { return r.key }
 

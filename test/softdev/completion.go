@@ -124,7 +124,7 @@ func (q *completionQueue) add(e entry) {
 		return
 	}
 	q.entries.push(e)
-	if q.armed {
+	if q.armed && (e.Status != verbs.Flushed || !q.quirks.SilentFlush) {
 		q.armed = false
 		q.channel.setEvents(append(q.channel.events, q))
 	}

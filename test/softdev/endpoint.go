@@ -80,6 +80,7 @@ type endpoint struct {
 	request []byte      // on the passive side
 	answers chan answer // on the active side; the first counts
 	err     error
+	open    bool // to the peer's reads and writes
 }
 
 type answer struct {
@@ -177,6 +178,16 @@ func (e *endpoint) Accept(_ context.Context, data []byte) error {
 	}
 	e.answer(answer{data: padded(data, maxReplyData)})
 	return nil
+}
+
+func (e *endpoint) AllowRemoteAccess() error {
+	if err := e.command(CallAllow, e.route.Remote.Addr()); err != nil {
+		return err
+	}
+	e.lock()
+	defer e.unlock()
+	e.open = true
+	return e.usable()
 }
 
 func (e *endpoint) Reject(data []byte) error {

@@ -80,6 +80,9 @@ type Quirks struct {
 	ReissuesKeys bool
 	// CannotPark refuses to change a region, as Soft-RoCE does.
 	CannotPark bool
+	// SilentFlush raises no event for work that a stop has flushed, as the
+	// providers of mana and ionic do.
+	SilentFlush bool
 	// CommandTime is how long each call takes that needs a real device's firmware.
 	CommandTime time.Duration
 }
@@ -121,6 +124,7 @@ const (
 	CallCreateQP   Call = "CreateQP"
 	CallConnect    Call = "Connect"
 	CallAccept     Call = "Accept"
+	CallAllow      Call = "AllowRemoteAccess"
 	CallDisconnect Call = "Disconnect" // cannot fail
 	CallDestroy    Call = "Destroy"    // of a region, a queue or an endpoint; cannot fail
 	CallPark       Call = "Park"
@@ -276,7 +280,7 @@ func (a *Adapter) FailOver() {
 }
 
 // MoveNextHop ends the connections that the adapter has dialled, as a new
-// hardware address of the peer or of a router does.
+// hardware address of the peer does.
 func (a *Adapter) MoveNextHop() {
 	a.lock()
 	defer a.unlock()

@@ -12,6 +12,7 @@ type queuePair struct {
 	number         uint32
 	peer           *queuePair // once connected
 	failed         bool
+	stopped        func()
 	sendCQ, recvCQ *completionQueue
 
 	sendSlots, recvSlots int
@@ -40,7 +41,7 @@ func (e *endpoint) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 		number++
 	}
 	e.qp = &queuePair{
-		resource: e.child("queue pair", &e.usage.QPs), endpoint: e, number: number,
+		resource: e.child("queue pair", &e.usage.QPs), endpoint: e, number: number, stopped: config.Stopped,
 		sendCQ: sendCQ, recvCQ: recvCQ, sendSlots: config.SendSlots, recvSlots: config.RecvSlots,
 	}
 	e.queuePairs[number] = e.qp
@@ -151,6 +152,9 @@ func (q *queuePair) execute(work *verbs.Work) verbs.Status {
 		return verbs.RetriesExceeded
 	case work.Op == verbs.OpSend:
 		return q.peer.receive(local)
+	case !q.peer.endpoint.open:
+		q.peer.fail()
+		return verbs.RemoteInvalid
 	}
 	need = verbs.RemoteWrite
 	if work.Op == verbs.OpRead {
@@ -216,6 +220,9 @@ func (q *queuePair) fail() {
 	}
 	for q.recvs.len() > 0 {
 		q.finishRecv(verbs.Flushed, 0)
+	}
+	if q.stopped != nil && q.quirks.SilentFlush { // otherwise it would hide a lost event
+		q.stopped()
 	}
 }
 

@@ -81,6 +81,7 @@ var modes = map[string]mode{
 	"large pages":   {quirks: softdev.Quirks{LargePages: true}},
 	"ignores iova":  {quirks: softdev.Quirks{IgnoresIOVA: true}},
 	"reissues keys": {quirks: softdev.Quirks{ReissuesKeys: true}},
+	"silent flush":  {quirks: softdev.Quirks{SilentFlush: true}},
 	"slow commands": {quirks: softdev.Quirks{CommandTime: 100 * time.Microsecond}},
 	"failover":      {reroute: (*softdev.Adapter).FailOver},
 	"new next hop":  {reroute: (*softdev.Adapter).MoveNextHop},

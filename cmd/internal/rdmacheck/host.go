@@ -10,8 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/verbs"
 )
@@ -32,7 +30,7 @@ type host struct {
 
 func readHost(port uint16) (*host, error) {
 	h := &host{
-		Inventory: verbs.Survey(), mayLockAll: mayLockAll(), port: port,
+		Inventory: verbs.Survey(), mayLockAll: verbs.MayLockAll(), port: port,
 		kernelTCP: moduleLoaded("rds_tcp"), kernelRDMA: moduleLoaded("rds_rdma"),
 	}
 	nodes, err := control.Discover()
@@ -68,16 +66,6 @@ func (h *host) readAddresses() error {
 func moduleLoaded(name string) bool {
 	_, err := os.Stat("/sys/module/" + name)
 	return err == nil
-}
-
-// mayLockAll reports whether we have CAP_IPC_LOCK where it counts, in the
-// host's user namespace.
-func mayLockAll() bool {
-	var data [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &data[0])
-	mapping, _ := os.ReadFile("/proc/self/uid_map") // absent without user namespaces
-	return err == nil && data[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 &&
-		(mapping == nil || strings.Contains(string(mapping), "4294967295"))
 }
 
 // parseListeners reads /proc/net/tcp or tcp6, whose addresses are 32-bit words

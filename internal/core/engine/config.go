@@ -39,6 +39,8 @@ func (c *Config) setDefaults() {
 	c.Peers.MaxHandshakes = cmp.Or(c.Peers.MaxHandshakes, 1024)
 	c.Peers.Paths = cmp.Or(c.Peers.Paths, 1)
 	c.Peers.Allow = slices.Clone(c.Peers.Allow)
+	c.Regions.TrustAll = len(c.Peers.Allow) > 0 || c.Peers.TLS
+	c.Regions.Logger = c.Logger.With(zap.Stringer("node", c.Addr))
 }
 
 // Platform is what a node takes from its release and its system.

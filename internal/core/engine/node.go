@@ -70,6 +70,7 @@ func New(config Config, platform Platform) (*Node, error) {
 		Log: &stats.Log{Logger: config.Logger.With(zap.Stringer("node", config.Addr)), Counters: &n.counters},
 		Now: shards.Now, Go: n.tasks.run, NewTask: func(w shard.Worker) path.Task { return shards.NewTask(w) },
 	}
+	n.Regions().Trust(config.Addr)
 	n.inboxes.Changed = shards.NewTask(shard.Job(n.env.MapChanged)).Schedule
 	n.peers = peer.NewTable(config.Peers, &n.env, platform.Seed, n.clock.keepRunning)
 	n.clock.init(n.env.TickPeriod(), n.tick)

@@ -106,6 +106,9 @@ func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int, queue 
 				ticket = f.Ticket()
 				err = p.check(m, size)
 			}
+			if err == nil && m.Cookie != 0 {
+				p.node.Regions().Trust(m.To.Addr())
+			}
 			if err == nil {
 				err = queue(f, path.Mode{Blocks: blocks, Monitor: !blocks && again && p.monitor.Load()})
 			}

@@ -136,4 +136,4 @@ func markRepeated(frames []byte, takeFlags bool) {
 	}
 }
 
-func (l *link) KeyDomain() uint8 { return l.path.env.Regions.Table.Domain() }
+func (l *link) KeyDomain() uint8 { return l.keys.domain }

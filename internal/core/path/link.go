@@ -91,6 +91,7 @@ type link struct {
 	reader  reader
 	writer  writer
 	watched transport.Interest
+	keys    keyAccess
 
 	// unproven is the greeting of a peer that has yet to be met.
 	unproven  *Greeting
@@ -110,6 +111,8 @@ type ending struct {
 	overdraft bool
 	drained   int
 	closed    func()
+	// stopWaking is set if the link is a [transport.Waker].
+	stopWaking func() bool
 }
 
 // Adopt gives a path that is down a link.
@@ -121,6 +124,10 @@ func (p *Path) Adopt(g *Greeting) {
 	terms := g.Protocol.Terms()
 	l := &link{path: p, state: Up, io: g.Link, ending: ending{atEOF: errPeerClosed, closed: g.Closed}}
 	l.verbs, _ = g.Link.(transport.Verbs)
+	if waker, ok := g.Link.(transport.Waker); ok {
+		l.ending.stopWaking = waker.OnStop(p.task.MarkReady)
+	}
+	l.reviewKeyAccess()
 	l.reader.maxPayload = terms.MaxPayload
 	l.writer.greeted, l.writer.mapVersion = g.Dialed, g.MapVersion
 	l.writer.limit.limiter, _ = g.Link.(transport.Limiter)
@@ -279,6 +286,9 @@ func (l *link) drop(reason error) {
 	l.state = Closing
 	l.watch()
 	p.env.listen(p.task, false)
+	if l.ending.stopWaking != nil {
+		l.ending.stopWaking()
+	}
 	l.session.Close()
 	l.closeInput()
 	l.writer.out.close()

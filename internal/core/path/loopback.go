@@ -166,14 +166,15 @@ func (p *Path) controlLocally(it *sendq.Item) (op lease.Operation, _ *lease.Keep
 	case wire.OpAtomic:
 		return p.applyAtomic(c, wire.ParseOperands(it.Frames.Bytes()[overhead:]))
 	case wire.OpWrite, wire.OpWritePiece:
-		op = transferOf(mr.RemoteWrite, c, nil)
+		op.Kind = mr.RemoteWrite
 	case wire.OpRead, wire.OpReadPiece:
-		op = transferOf(mr.RemoteRead, c, nil)
+		op.Kind = mr.RemoteRead
 	default:
 		return op, nil, lease.Done
 	}
 
 	t, outcome := p.resolve(c), lease.Refused
+	op = transferOf(op.Kind, c, nil)
 	switch {
 	case t.Lease != nil:
 		t.Lease.Use(func() {

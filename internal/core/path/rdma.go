@@ -1,6 +1,8 @@
 package path
 
 import (
+	"math"
+
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
@@ -13,7 +15,8 @@ import (
 // The RDMA operations that no device carries out. Links read into and write from
 // regions and local buffers directly, under their leases.
 
-// resolve returns the way to the memory that a read or write names.
+// resolve returns the way to the memory that a read or write names. It rewrites c in
+// terms of the region's own cookie.
 func (p *Path) resolve(c *wire.Control) (t lease.Target) {
 	access, end := mr.RemoteRead, c.Offset+uint64(c.Length)
 	if c.Op == wire.OpWrite || c.Op == wire.OpWritePiece || c.Op == wire.OpReadPiece && c.Code == wire.CheckWrite {
@@ -24,11 +27,16 @@ func (p *Path) resolve(c *wire.Control) (t lease.Target) {
 		sound, end = end <= c.End && (c.Length == 0 || c.Op == wire.OpWritePiece || access == mr.RemoteRead), c.End
 	}
 	if sound && c.Length <= wire.MaxPayload && p.remote.terms.Sending.OwnerRDMA && c.Seq > p.rx.Last() {
-		t = p.env.Regions.Resolve(c.Port, mr.Cookie(c.Value), c.Offset, end, access)
+		cookie, skip := p.env.Regions.Table.Locate(p.source.Addr, mr.Cookie(c.Value))
+		c.Value, c.Offset = uint64(cookie), c.Offset+skip
+		t = p.env.Regions.Resolve(c.Port, cookie, c.Offset, end+skip, access)
 	}
 	if !t.Allowed() {
 		p.count(stats.RecvRDMARefused)
 		return t
+	}
+	if p.link != nil {
+		p.link.offerDevice(mr.Cookie(c.Value))
 	}
 	p.env.Counters.Add(stats.RecvRDMABytes, c.Length)
 	if t.Keeper == nil {
@@ -219,8 +227,10 @@ func (l *link) answerAtomic(c *wire.Control, old uint64, outcome lease.Outcome) 
 
 // applyAtomic leaves an operation on a foreign region to its keeper, which it then returns.
 func (p *Path) applyAtomic(c *wire.Control, o wire.Operands) (lease.Operation, *lease.Keeper, lease.Outcome) {
+	cookie, skip := p.env.Regions.Table.Locate(p.source.Addr, mr.Cookie(c.Value))
+	o.Offset = min(o.Offset, math.MaxUint32) + skip
 	op := lease.Operation{
-		Kind: mr.RemoteAtomic, Cookie: mr.Cookie(c.Value), Offset: o.Offset, Operand: o.Operand, Compare: o.Compare, Swap: c.Code == wire.Swap,
+		Kind: mr.RemoteAtomic, Cookie: cookie, Offset: o.Offset, Operand: o.Operand, Compare: o.Compare, Swap: c.Code == wire.Swap,
 	}
 	if o.Offset%lease.WordSize != 0 { // the region is aligned
 		return op, nil, lease.Refused

@@ -93,8 +93,10 @@ func (p *Path) deliver(h *wire.Header, d *inbox.Datagram, from *input) inbox.Out
 			return outcome
 		}
 		d.Force = true
-		if invalidate := p.env.Regions.Spend(h.DstPort, x.RDMAKey); invalidate != nil {
-			d.Gate = p.withhold(in, h.Seq, invalidate)
+		if p.env.Regions.Table.MaySpend(p.source.Addr, mr.Cookie(x.RDMAOffset)<<32|mr.Cookie(x.RDMAKey)) {
+			if invalidate := p.env.Regions.Spend(h.DstPort, x.RDMAKey); invalidate != nil {
+				d.Gate = p.withhold(in, h.Seq, invalidate)
+			}
 		}
 	}
 	return in.Deliver(d)

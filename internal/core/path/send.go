@@ -193,6 +193,9 @@ func (p *Path) enqueue(f *Flow, m *endpoint.Outgoing, frame buffer.Span, t sendq
 		h := wire.Header{Len: uint32(frame.Len() - overhead), SrcPort: f.queue.From, DstPort: f.queue.To, Ext: rdmaExtension(m)}
 		h.Put(frame.Bytes())
 	}
+	if t.Cookie != 0 && p.link != nil && p.link.verbs != nil && p.link.keys.domain == 0 {
+		p.link.reviewKeyAccess()
+	}
 	if t.Notify {
 		a.Promise()
 	}
@@ -223,13 +226,14 @@ func (f *Flow) atomicFrame(a *endpoint.Atomic) buffer.Span {
 func rdmaExtension(m *endpoint.Outgoing) (area ext.Area) {
 	var h ext.Headers
 	if m.Transfer != nil {
-		h.Present, h.RDMAKey = h.Present.With(ext.TypeRDMA), m.Transfer.Cookie.Key()
+		h.Present = h.Present.With(ext.TypeRDMA)
+		h.RDMAKey, h.RDMAOffset = m.Transfer.Cookie.Key(), m.Transfer.Cookie.Offset()
 	}
 	if m.Cookie != 0 {
 		h.Present, h.DestKey, h.DestOffset = h.Present.With(ext.TypeRDMADest), m.Cookie.Key(), m.Cookie.Offset()
 	}
 	if h.Present != 0 {
-		area, _ = h.Encode() // both together fit
+		area, _ = h.Encode() // a message has only one of the two
 	}
 	return area
 }

@@ -151,6 +151,10 @@ func (q *Queue) Acknowledge(ack uint64) {
 			q.conclude(e, &whole, v)
 		}
 	}
+	if q.handover.lastWrite != 0 && q.handover.lastWrite <= q.acked {
+		q.handover.lastWrite = 0
+		q.unblock()
+	}
 	q.verdictOn(q.acked + 1) // drops those that are used up
 	q.advance()
 }
@@ -330,7 +334,11 @@ func (q *Queue) filter(keep func(*slot, *Entry) bool) {
 // Sync is for the peer's first acknowledgement on a link, which is exact: nothing
 // above it has arrived. So from the first RDMA write in flight on, all is sent anew.
 func (q *Queue) Sync(peerDomain uint8) {
-	q.synced, q.peerDomain = true, peerDomain
+	if q.synced { // the peer has opened its device to us
+		q.peerDomain, q.handover = peerDomain, handover{lastRead: q.lastSeq, lastWrite: q.lastOwnerWrite}
+		return
+	}
+	q.synced, q.peerDomain, q.handover, q.lastOwnerWrite = true, peerDomain, handover{}, 0
 	q.unblock()
 	first := q.sent
 	for first < q.flight.Len() && !q.flight.At(first).awaitsReplay() {

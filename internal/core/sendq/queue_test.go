@@ -291,3 +291,30 @@ func TestMovedFlowSharesNoMemoryWithItsLastQueue(t *testing.T) {
 	}
 	to.expectFrames("1:3/30", "2:3/40")
 }
+
+func TestDeviceDoesNotOvertakeWhatTheOwnerWasAskedFor(t *testing.T) {
+	const domain = 3
+	for op, finish := range map[mr.Access]func(*fixture){
+		mr.RemoteWrite: func(x *fixture) { x.Acknowledge(1) },
+		mr.RemoteRead:  func(x *fixture) { x.Complete(1, Moved) },
+	} {
+		x := newFixture(t, Rules{Device: true, OwnerRDMA: true})
+		first, second := transfer(op, 10), transfer(mr.RemoteWrite, 10)
+		first.Cookie, second.Cookie = domain<<60, domain<<60
+		x.Sync(0)
+		x.send(x.flowTo(2), 0, Ticket{}, first)
+		x.take(100)
+		x.Sync(domain)
+		x.send(x.flowTo(3), 0, Ticket{}, second)
+		var it Item
+		if x.Next(x.now, &it) {
+			t.Fatalf("after operation %d, the link got %+v too soon", op, it)
+		}
+		finish(x)
+		for x.Next(x.now, &it) && it.Post == nil {
+		}
+		if it.Post == nil {
+			t.Errorf("after operation %d, the device got nothing", op)
+		}
+	}
+}

@@ -78,6 +78,16 @@ type transfers struct {
 	reads, deviceBytes    int
 	spareOperations       spares[Operation]
 	sparePieces           spares[piece]
+	lastOwnerWrite        uint64 // the number of the latest piece that the owner is to write
+	handover              handover
+}
+
+// handover names the last pieces that the owner was asked for before it opened its
+// device on this link. The device must not overtake them.
+type handover struct{ lastRead, lastWrite uint64 }
+
+func (q *Queue) awaitsHandover() bool {
+	return q.handover.lastWrite > q.acked || len(q.moving) > 0 && q.moving[0].ID <= q.handover.lastRead
 }
 
 // PeerHasNoDevice reports whether the peer has said so on the present link.
@@ -173,7 +183,7 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 
 	switch {
 	case d.Device && d.OwnerRDMA && !q.synced, size == 0 && op.moving > 0, !device && reads && q.reads == MaxReads,
-		device && (q.deviceBytes >= maxOnDevice || q.deviceBytes >= maxOnSharedDevice && q.Shared(now)):
+		device && (q.awaitsHandover() || q.deviceBytes >= maxOnDevice || q.deviceBytes >= maxOnSharedDevice && q.Shared(now)):
 		q.block(f)
 		return 0
 	case !device && inPieces && (!d.OwnerRDMA || op.Offset > math.MaxUint32-uint64(op.Size)): // no region reaches there
@@ -221,6 +231,7 @@ func (q *Queue) askOwner(e *Entry, offset, size int, inPieces bool, it *Item) {
 			c.Code = wire.Silent
 		}
 		it.Data, it.Lease = op.appendLocal(it.Data, offset, size), e.Lease
+		q.lastOwnerWrite = c.Seq
 		return
 	}
 	if c.Op, it.Operands.Operand = read, uint64(size); op.writes() {

@@ -147,6 +147,13 @@ type Sealer interface {
 	Seal()
 }
 
+// Waker is a link that can end while its descriptor stays quiet.
+type Waker interface {
+	// OnStop has wake called once, in a goroutine of its own, when Read has the
+	// link's end to report. Cancel reports whether it has prevented that.
+	OnStop(wake func()) (cancel func() bool)
+}
+
 // Splicer is a link that can send memory without copying it.
 type Splicer interface {
 	Link

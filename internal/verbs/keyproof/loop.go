@@ -115,6 +115,9 @@ func (l *loop) accept(ctx context.Context, listener verbs.Listener, password str
 		if _, err := l.createQP(e); err != nil {
 			return err
 		}
+		if err := e.AllowRemoteAccess(); err != nil {
+			return err
+		}
 		return e.Accept(ctx, []byte{0})
 	}
 }

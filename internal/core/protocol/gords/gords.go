@@ -54,7 +54,8 @@ func (p Protocol) Open(l *protocol.Link) protocol.Session {
 type session struct {
 	*protocol.Link
 	queuePair bool
-	synced    bool // OpSync has been written
+	synced    bool  // OpSync has been written
+	domain    uint8 // what it said
 	// gotVerdict lasts until the acknowledgement that covers it. The peer may then
 	// forget the verdict, and confirmDue lasts until it is told so.
 	gotVerdict, confirmDue bool

@@ -25,9 +25,9 @@ func (s *session) Compose(now time.Duration, last bool) {
 		s.addControl(verdictFrame(v))
 	}
 	ack := s.ack()
-	if !s.synced {
-		s.synced = true
-		s.addAck(ack, wire.OpSync, s.KeyDomain())
+	if domain := s.KeyDomain(); !s.synced || domain != s.domain {
+		s.synced, s.domain = true, domain
+		s.addAck(ack, wire.OpSync, domain)
 	} else if s.confirmDue {
 		s.addAck(ack, wire.OpAck, 0)
 	}
