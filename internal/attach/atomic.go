@@ -67,7 +67,7 @@ func (a *attachment) awaitOutcome(w patience, result *outcome) (err error) {
 	if err = a.port.failure(a); err != nil {
 		return err
 	}
-	if err = a.await(w.pastDown(), 0, a.settled.Load); err != nil || result.known.Load() {
+	if err = a.await(w.pastDown(), awaitPort, a.settled.Load); err != nil || result.known.Load() {
 		return err
 	}
 	return a.reason()

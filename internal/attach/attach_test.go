@@ -241,8 +241,8 @@ func TestSendingWithoutCreditIsBounded(t *testing.T) {
 	check(t, receiver.Set(endpoint.ReadBuffer, 10_000))
 	m := datagram(receiver, make([]byte, 952), 0)
 	for range 100 {
-		cheat.current.Load().credit.grant(packAddress(m.To), 1<<30, 0)
-		cheat.current.Load().write(new(packAddress(m.To)), &m.Payload, m.Len())
+		a := cheat.current.Load()
+		a.write(a.routes.to(new(packAddress(m.To))), &m.Payload, m.Len())
 	}
 	failures, err := cheat.Flush(ctx)
 	if want := []endpoint.Failure{{To: m.To, Status: endpoint.Undelivered, Count: 89}}; err != nil || !slices.Equal(failures, want) {

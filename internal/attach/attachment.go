@@ -41,7 +41,9 @@ type attachment struct {
 	users atomic.Int64
 
 	down, settled atomic.Bool
-	hungUp        chan struct{}
+	// regionsEnded means that the node has said that it uses no region of the port any more.
+	regionsEnded atomic.Bool
+	hungUp       chan struct{}
 	// farewell is the node's last word, if it had one.
 	farewell atomic.Pointer[reply]
 	// backlog is the records that come after the ring, from a node that stops, until they are due.
@@ -52,13 +54,13 @@ type attachment struct {
 	overdue atomic.Int32
 	// quietAt is one more than the count of events when there was last no notification.
 	quietAt atomic.Uint64
-	// flushed is an epoch whose flush has finished.
-	flushed atomic.Uint64
 
 	// calling is held for a whole call, and guards the reply and the fields below.
 	calling turn
 	calls   uint64
-	arenas  map[*arena.Arena]bool // those that the node has mapped
+	// epoch is the last that the node was given.
+	epoch  uint32
+	arenas map[*arena.Arena]bool // those that the node has mapped
 	// passed is an arena whose descriptor the node has, and no call has claimed.
 	passed *arena.Arena
 	// process is a pidfd of the node from the first loan on, or -1.
@@ -67,10 +69,8 @@ type attachment struct {
 	closed bool
 
 	// These are guarded by the port's sendMu.
-	out         producer
-	credit      credit
-	unconfirmed unconfirmed
-	outgoing    outgoing
+	out    producer
+	routes routes
 
 	// These are guarded by the port's recvMu.
 	_        gap
@@ -96,7 +96,7 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 		hungUp: make(chan struct{}), calling: newTurn(), arenas: map[*arena.Arena]bool{}, process: -1,
 	}
 	a.incoming.retired = a.reportReading
-	a.unconfirmed.grown = make(chan struct{}, 1)
+	a.routes = routes{each: map[address]*route{}, unconfirmed: make(chan struct{}, 1)}
 	if err := a.share(); err != nil {
 		conn.Close()
 		return nil, fmt.Errorf("attach to %v: %w", node, err)
@@ -107,7 +107,7 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 	// A first call proves that the node has taken the memory.
 	ctx, cancel := context.WithTimeout(context.Background(), dialPatience)
 	defer cancel()
-	r := request{call: call{op: opStartFlush}}
+	r := request{call: call{op: opFlush}}
 	if err := a.call(until(ctx), &r); err != nil {
 		if errors.Is(err, errDown) {
 			err = a.reason()
@@ -117,7 +117,6 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 		a.discard()
 		return nil, err
 	}
-	a.flushed.Store(r.result)
 	return a, nil
 }
 
@@ -158,11 +157,8 @@ func (a *attachment) setDown() {
 	a.incoming.sealAll()
 	a.port.recvMu.Unlock()
 	a.down.Store(true)
-	a.port.interrupt()
+	a.port.wake(awaitPort)
 }
-
-// regionsEnded reports whether the node has said that it uses no region of the port any more.
-func (a *attachment) regionsEnded() bool { return a.shared.regionsEnded.Load() != 0 }
 
 func (a *attachment) expelled() bool { return a.shared.expelled.Load() != 0 }
 

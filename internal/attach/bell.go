@@ -126,11 +126,3 @@ func (b bell) hungUp() bool {
 	})
 	return closed != nil || events[0].Revents != 0
 }
-
-// kick leaves a token in a channel of capacity one.
-func kick(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}

@@ -25,13 +25,14 @@ type request struct {
 	send send
 	// loan is that of a region to register. It is nil once the record has it.
 	loan *arena.Loan
-	// events is the node's count of them before an opNotification.
-	events uint32
 
 	// If neither of these is set, the node has not carried the request out and never
 	// will. An abandoned one is with the node, and a goroutine waits for the answer.
 	answered, abandoned bool
 	result              uint64
+	// These say when to repeat a call that would have waited.
+	topic  topic
+	events uint32
 }
 
 // call has the node carry out r, and returns the node's error or why it has not answered.
@@ -61,23 +62,41 @@ func (a *attachment) call(w patience, r *request) error {
 
 // insist repeats a call for as long as the node says that it would have to wait.
 func (a *attachment) insist(w patience, flags endpoint.Flags, r *request) error {
-	for {
-		events := a.shared.events.Load()
-		err := a.call(w, r)
-		if !wouldWait(err) || flags&endpoint.DontWait != 0 {
+	err := a.call(w, r)
+	if !wouldWait(err) || flags&endpoint.DontWait != 0 {
+		return err
+	}
+	if r.op != opFlush {
+		route := a.countBlocked(r.to, 1)
+		defer a.countBlocked(r.to, -1)
+		if err := route.asking.take(a, w); err != nil {
 			return err
 		}
-		if r.op == opStartFlush {
-			r.op, r.value = opResumeFlush, r.result
-		}
-		if err = a.awaitEvent(w, events); err != nil {
-			return err
+		defer route.asking.give()
+	}
+	for wouldWait(err) {
+		err = a.awaitEvent(w, r.topic, r.events)
+		if err == nil {
+			err = a.call(w, r)
 		}
 	}
+	return err
 }
 
-func (a *attachment) awaitEvent(w patience, events uint32) error {
-	if err := a.await(w, awaitEvent, func() bool { return a.shared.events.Load() != events }); err != nil {
+func (a *attachment) countBlocked(to address, change int) *route {
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	r := a.routes.to(&to)
+	r.blocked += change
+	if r.asking == nil {
+		r.asking = newTurn()
+	}
+	return r
+}
+
+// awaitEvent waits until the count of events on a topic is no longer the given one.
+func (a *attachment) awaitEvent(w patience, what topic, events uint32) error {
+	if err := a.await(w, what, func() bool { return a.shared.events[what].Load() != events }); err != nil {
 		return err
 	}
 	return a.port.interrupted(w)
@@ -112,7 +131,7 @@ func (a *attachment) complete(w patience, r *request) error {
 		r.abandoned = true
 		a.users.Add(1)
 		a.overdue.Add(1)
-		go a.finishAbandoned(&request{call: r.call, id: r.id, send: r.send, events: r.events, abandoned: true})
+		go a.finishAbandoned(&request{call: r.call, id: r.id, send: r.send, abandoned: true})
 	}
 	return err
 }
@@ -132,7 +151,7 @@ func (a *attachment) finishAbandoned(r *request) {
 // apply records the node's answer, and returns its error. It is called with calling.
 func (a *attachment) apply(r *request, answer *reply) error {
 	p, err := a.port, answer.err()
-	r.result = answer.value
+	r.result, r.topic, r.events = answer.value, answer.topic%topics, answer.events
 	if p.options.Reattach {
 		p.expected.note(&r.call, err)
 	}
@@ -142,13 +161,17 @@ func (a *attachment) apply(r *request, answer *reply) error {
 	case opSend:
 		a.recordSend(r, err)
 	case opNotification:
-		p.recordNotifications(answer.entries[:min(int(answer.listed), len(answer.entries))])
+		p.recordNotifications(answer.list())
 		if wouldWait(err) { // which comes with the last of them
 			a.quietAt.Store(uint64(r.events) + 1)
 		}
-	case opStartFlush, opResumeFlush, opClose:
-		p.ledger.fail(answer.takeFailures(p.zone())...)
-		a.closed = r.op == opClose
+	case opFlush:
+		for _, f := range answer.list() {
+			p.ledger.reports.FailSent(f.epoch, f.to.unpack(p.zone()), f.status, int(f.value))
+		}
+	case opClose:
+		p.ledger.fail(answer.list()...)
+		a.closed = true
 	case opConnect, opSet:
 		if err == nil {
 			p.remember(&r.call)
@@ -170,7 +193,7 @@ func (a *attachment) apply(r *request, answer *reply) error {
 	return err
 }
 
-func (a *attachment) awaitBriefly(what uint32, ready func() bool) bool {
+func (a *attachment) awaitBriefly(what topic, ready func() bool) bool {
 	w, cancel := briefly(grace)
 	defer cancel()
 	return a.await(w.pastClose(), what, ready) == nil
@@ -205,6 +228,10 @@ func (a *attachment) post(r *request) bool {
 		return false
 	}
 	r.places = uint16(len(r.memory))
+	if r.op == opFlush {
+		a.epoch = a.port.ledger.reports.Epoch.Load()
+		r.offset = uint64(a.epoch)
+	}
 	*overlay[call](body), body = r.call, body[callSize:]
 	if r.traits&extended != 0 {
 		*overlay[extension](body), body = r.extension, body[extensionSize:]
@@ -214,13 +241,13 @@ func (a *attachment) post(r *request) bool {
 	}
 	switch r.op {
 	case opAdmit, opSet: // nothing may pass between the node's reckoning and ours
-		a.credit.total = 0
+		a.routes.credit = 0
 	case opCheckSend:
 		r.payload.Gather(body)
 	case opSend:
 		r.payload.Gather(body)
-		a.credit.total -= cost(len(body))
-		a.outgoing.allow(&r.to, permit{}, 0)
+		a.routes.credit -= cost(len(body))
+		a.routes.to(&r.to).direct.allow(permit{})
 	}
 	a.out.publish()
 	return true

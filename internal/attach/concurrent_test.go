@@ -93,3 +93,46 @@ func TestCloseRacesWithEveryKindOfCall(t *testing.T) {
 		check(t, err)
 	}
 }
+
+func TestBlockedSendersCostOtherTrafficNothing(t *testing.T) {
+	const senders, trips = 200, 200
+	h, ctx := newHost(t), patient(t)
+	p, deaf := h.dial(t), h.dial(t)
+	check(t, deaf.Set(endpoint.ReadBuffer, 1))
+	check(t, p.Send(ctx, datagram(deaf, nil, 0)))
+	_, err := p.Flush(ctx)
+	check(t, err)
+	var running sync.WaitGroup
+	for range senders {
+		running.Go(func() {
+			if err := p.Send(ctx, datagram(deaf, nil, 0)); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	a := p.current.Load()
+	testnet.WaitFor(t, "the senders to block", func() bool {
+		return p.waiters[awaitPort].Len() == 2*senders-1 && h.counter("cong_send_blocked") == senders
+	})
+	undisturbed := p.waiters[awaitPort].Ticket()
+	for range trips {
+		check(t, p.Send(ctx, datagram(p, nil, endpoint.Notify)))
+		_, err := p.RecvNotification(ctx, 0)
+		check(t, err)
+		_, err = p.Recv(ctx, endpoint.Payload{}, 0)
+		check(t, err)
+	}
+	if asked := h.counter("cong_send_blocked"); asked != senders || undisturbed.Stale() {
+		t.Errorf("%d senders asked %d times; woken: %v", senders, asked, undisturbed.Stale())
+	}
+
+	before := a.calls
+	for range senders + 1 {
+		_, err := deaf.Recv(ctx, endpoint.Payload{}, 0)
+		check(t, err)
+	}
+	running.Wait()
+	if calls := a.calls - before; calls > 4*senders {
+		t.Errorf("%d senders made %d calls to get through", senders, calls)
+	}
+}

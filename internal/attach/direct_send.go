@@ -16,61 +16,33 @@ type directOut struct {
 	sent   uint64
 	// closed means that a write has found the head final.
 	closed bool
-
-	// The permit holds while the node's count of revocations is this one.
-	permit      permit
-	revocations uint32
+	permit permit
 }
 
-// outgoing are the direct rings from one attachment. They are guarded by the port's sendMu.
-type outgoing struct {
-	each   map[address]*directOut
-	lastTo address
-	last   *directOut
-}
-
-func (o *outgoing) to(to *address) *directOut {
-	if len(o.each) > 0 && o.lastTo != *to {
-		o.lastTo, o.last = *to, o.each[*to]
-	}
-	return o.last
-}
-
-// add takes over the memory and the bell.
-func (o *outgoing) add(to address, id uint32, memory []byte, bell int) {
-	o.remove(to)
+// newDirectOut takes over the memory and the bell.
+func newDirectOut(id uint32, memory []byte, bell int) *directOut {
 	s := overlay[directShared](memory)
 	r := &directOut{id: id, memory: memory, shared: s, bell: bell}
 	r.out.cursor = cursor{data: s.ring[:], own: &s.head, peer: &s.tail}
-	if o.each == nil {
-		o.each = map[address]*directOut{}
-	}
-	o.each[to], o.lastTo, o.last = r, to, r
-}
-
-func (o *outgoing) remove(to address) {
-	if r := o.to(&to); r != nil {
-		_ = unix.Munmap(r.memory) // it is a whole mapping
-		_ = unix.Close(r.bell)
-		delete(o.each, to)
-		o.last = nil
-	}
-}
-
-// allow puts a permit in force. The zero one comes before each datagram that goes through the node.
-func (o *outgoing) allow(to *address, p permit, revocations uint32) {
-	if r := o.to(to); r != nil {
-		r.permit, r.revocations = p, revocations
-	}
-}
-
-// directFor returns the ring that a datagram has to take, or nil. It is called with sendMu.
-func (a *attachment) directFor(to *address, size int) *directOut {
-	r := a.outgoing.to(to)
-	if r == nil || r.permit.id != r.id || r.closed || size > int(r.permit.largest) || r.revocations != a.shared.revocations.Load() {
-		return nil
-	}
 	return r
+}
+
+func (r *directOut) close() {
+	_ = unix.Munmap(r.memory) // it is a whole mapping
+	_ = unix.Close(r.bell)
+}
+
+// allow puts a permit in force. The zero one comes before each datagram that goes
+// through the node. Like takes, it may be called on nil.
+func (r *directOut) allow(p permit) {
+	if r != nil {
+		r.permit = p
+	}
+}
+
+// takes reports whether a datagram has to go this way, unless its credit has been revoked.
+func (r *directOut) takes(size int) bool {
+	return r != nil && r.permit.id == r.id && !r.closed && size <= int(r.permit.largest)
 }
 
 // add writes a record, and reports whether there was room.
@@ -115,23 +87,6 @@ func (r *directOut) writeRun(batch []endpoint.Outgoing) (n int) {
 	return n
 }
 
-// awaitDirect gives a receiver that is reading a moment to make room. Otherwise
-// the datagrams go through the node, which has the rest of the read buffer.
-func (a *attachment) awaitDirect(w patience, m *endpoint.Outgoing) {
-	p := a.port
-	p.sendMu.Lock()
-	to, _ := p.destination(m) // it has just been checked
-	p.sendMu.Unlock()
-	ready := func() bool {
-		p.sendMu.Lock()
-		defer p.sendMu.Unlock()
-		r := a.directFor(&to, m.Len())
-		// Going on at the first gap would make the two ends take turns at each record.
-		return r == nil || r.out.fits(directHeaderSize+maxDirectPayload)
-	}
-	if m.Flags&endpoint.DontWait != 0 || !a.spin(w, ready) {
-		p.sendMu.Lock()
-		defer p.sendMu.Unlock()
-		a.outgoing.allow(&to, permit{}, 0)
-	}
-}
+// roomy reports whether a sender that found the ring full should go on. Doing so at
+// the first gap would make the two ends take turns at each record.
+func (r *directOut) roomy() bool { return r.out.fits(directHeaderSize + maxDirectPayload) }

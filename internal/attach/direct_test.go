@@ -41,7 +41,15 @@ func (h *host) unread(p *Port) int {
 func permitted(from, to *Port) *directOut {
 	from.sendMu.Lock()
 	defer from.sendMu.Unlock()
-	return from.current.Load().directFor(new(packAddress(to.Addr())), 0)
+	return permittedLocked(from, to)
+}
+
+func permittedLocked(from, to *Port) *directOut {
+	a := from.current.Load()
+	if r := a.routes.to(new(packAddress(to.Addr()))); a.goesDirect(r, 0) {
+		return r.direct
+	}
+	return nil
 }
 
 func mustSend(t *testing.T, from, to *Port, text string) {
@@ -338,7 +346,7 @@ func TestReceiverCannotKeepARingForItsPortsNextOwner(t *testing.T) {
 	defer sender.sendMu.Unlock()
 	_, err := receiver.Close()
 	check(t, err)
-	if ring.shared.head.And(^uint64(directClosed)); sender.current.Load().directFor(new(packAddress(receiver.Addr())), 0) != nil {
+	if ring.shared.head.And(^uint64(directClosed)); permittedLocked(sender, receiver) != nil {
 		t.Error("the sender would still use the ring")
 	}
 }

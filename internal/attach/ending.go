@@ -21,9 +21,7 @@ func (s *session) beginClose() {
 	s.party.leave()
 	s.spent.unwatch()
 	s.proxy.EndRegions()
-	if s.shared.regionsEnded.Swap(1) == 0 {
-		s.bell.ring()
-	}
+	s.bell.send(closingMark, nil)
 }
 
 // close is the client's Close. It fails if the client goes before the lingering ends.
@@ -34,7 +32,7 @@ func (s *session) close(linger time.Duration, answer *reply) error {
 	if left > 0 && s.alive.Err() != nil && s.server.stopping.Err() == nil {
 		return errClientGone
 	}
-	answer.setFailures(allFailures(s.proxy.Release()))
+	answer.addFailures(0, allFailures(s.proxy.Release()))
 	s.tenant.vacate()
 	return nil
 }
@@ -57,7 +55,7 @@ func (s *session) stop(farewell *reply) []endpoint.Failure {
 		entries = appendNotification(entries, n)
 	}
 	s.handOver(noticesMark, entryBytes(entries))
-	farewell.setFailures(failures)
+	farewell.addFailures(0, failures)
 	return allFailures(unread, failures)
 }
 

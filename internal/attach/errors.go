@@ -65,17 +65,17 @@ func (r *reply) err() error {
 	}
 }
 
-func (r *reply) setFailures(failures []endpoint.Failure) {
-	failures = failures[:min(len(failures), len(r.entries))] // the engine names far fewer
-	r.listed = uint16(len(failures))
-	for i, f := range failures {
-		r.entries[i] = entry{value: uint64(f.Count), to: packAddress(f.To), status: f.Status}
+// addFailures lists those of one epoch, and reports whether they fit. One report alone does.
+func (r *reply) addFailures(epoch uint32, failures []endpoint.Failure) bool {
+	listed := int(r.listed)
+	if listed+len(failures) > len(r.entries) {
+		return false
 	}
+	for i, f := range failures {
+		r.entries[listed+i] = entry{value: uint64(f.Count), epoch: epoch, to: packAddress(f.To), status: f.Status}
+	}
+	r.listed = uint16(listed + len(failures))
+	return true
 }
 
-func (r *reply) takeFailures(zone string) (failures []endpoint.Failure) {
-	for _, f := range r.entries[:min(int(r.listed), len(r.entries))] {
-		failures = append(failures, endpoint.Failure{To: f.to.unpack(zone), Status: f.status, Count: int(f.value)})
-	}
-	return failures
-}
+func (r *reply) list() []entry { return r.entries[:min(int(r.listed), len(r.entries))] }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 // confirmEvery is how often a port that outlives its node flushes by itself while
@@ -20,37 +21,36 @@ func (p *Port) Flush(ctx context.Context) ([]endpoint.Failure, error) {
 		return nil, err
 	}
 	defer a.leave()
-	w := p.writing(ctx)
-	if err = a.flush(w); errors.Is(err, errDown) {
-		if err = p.failure(a); err == nil {
-			err = a.await(w.pastDown(), 0, a.settled.Load)
+	w, sent := p.writing(ctx), a.unconfirmed()
+	flush := p.ledger.reports.BeginFlush()
+	err = a.flush(w, flush.Epoch, sent)
+	if errors.Is(err, errDown) {
+		err = p.failure(a)
+		if err == nil {
+			err = a.await(w.pastDown(), awaitPort, a.settled.Load)
 		}
 	}
-	if p.closed.Load() { // the failures are Close's to report
+	failures, open := p.ledger.reports.EndFlush(flush)
+	if !open { // the failures are Close's to report
 		return nil, net.ErrClosed
 	}
-	return p.ledger.takeFailures(false), err
+	return failures, err
 }
 
-// flush waits until all that was sent has its fate, and brings the ledger up to
-// date even if the wait is cut short.
-func (a *attachment) flush(w patience) error {
-	a.port.sendMu.Lock()
-	sent := a.unconfirmed.snapshot()
-	a.port.sendMu.Unlock()
-
-	r := request{call: call{op: opStartFlush}}
+// flush waits until all that was sent before an epoch has its fate, and brings the
+// ledger up to date even if the wait is cut short. It confirms sent, which was taken
+// before the epoch began.
+func (a *attachment) flush(w patience, epoch uint32, sent map[*route]int) error {
+	r := request{call: call{op: opFlush, value: uint64(epoch)}}
 	err := a.insist(w, 0, &r)
-	switch {
-	case err == nil:
-		a.flushed.Store(r.result)
-		a.port.sendMu.Lock()
-		a.unconfirmed.confirm(sent)
-		a.port.sendMu.Unlock()
+	if err == nil {
+		a.confirm(sent)
 		return a.collectAll(w)
-	// The node hands over its failures with a flush that has finished.
-	case r.answered && a.call(w, &request{call: call{op: opResumeFlush, value: a.flushed.Load()}}) == nil:
-		_ = a.collectAll(w) // the next flush gets the rest
+	}
+	if r.answered {
+		// The next flush gets what these miss.
+		_ = a.call(w, &r)
+		_ = a.collectAll(w)
 	}
 	return err
 }
@@ -59,7 +59,7 @@ func (a *attachment) flush(w patience) error {
 func (a *attachment) keepConfirming() {
 	for {
 		select {
-		case <-a.unconfirmed.grown:
+		case <-a.routes.unconfirmed:
 		case <-a.hungUp:
 			return
 		}
@@ -68,70 +68,37 @@ func (a *attachment) keepConfirming() {
 		case <-a.hungUp:
 			return
 		}
-		if a.flush(untilClose()) != nil {
+		sent := a.unconfirmed()
+		epoch := a.port.ledger.reports.Epoch.Add(1)
+		if a.flush(untilClose(), epoch, sent) != nil {
 			return
 		}
 	}
 }
 
-// unconfirmed counts, for each destination, the datagrams that no flush has covered.
-type unconfirmed struct {
-	each   map[address]*progress
-	lastTo address
-	last   *progress
-	// grown has a token if there may be any.
-	grown chan struct{}
-}
-
-type progress struct{ sent, confirmed int }
-
-func (u *unconfirmed) add(to address) {
-	if u.last == nil || u.lastTo != to {
-		u.lastTo = to
-		if u.each[to] == nil && len(u.each) >= maxCreditors {
-			to = address{}
-		}
-		if u.last = u.each[to]; u.last == nil {
-			if u.each == nil {
-				u.each = map[address]*progress{}
-			}
-			u.last = new(progress)
-			u.each[to] = u.last
-			kick(u.grown)
-		}
+// unconfirmed returns the routes with datagrams that no flush has covered, and how many each has sent.
+func (a *attachment) unconfirmed() map[*route]int {
+	if !a.port.options.Reattach {
+		return nil
 	}
-	u.last.sent++
-}
-
-// milestone is how much had been sent to one destination at some time.
-type milestone struct {
-	to       address
-	progress *progress
-	sent     int
-}
-
-func (u *unconfirmed) snapshot() (sent []milestone) {
-	for to, p := range u.each {
-		sent = append(sent, milestone{to, p, p.sent})
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	sent := map[*route]int{}
+	for _, r := range a.routes.each {
+		if r.sent > r.confirmed {
+			sent[r] = r.sent
+		}
 	}
 	return sent
 }
 
-func (u *unconfirmed) confirm(sent []milestone) {
-	for _, m := range sent {
-		if m.progress.confirmed = max(m.progress.confirmed, m.sent); m.progress.confirmed == m.progress.sent && u.each[m.to] == m.progress {
-			delete(u.each, m.to)
+func (a *attachment) confirm(sent map[*route]int) {
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	for r, count := range sent {
+		r.confirmed = max(r.confirmed, count)
+		if r.sent > r.confirmed {
+			wait.Kick(a.routes.unconfirmed)
 		}
 	}
-	if u.last = nil; len(u.each) > 0 {
-		kick(u.grown)
-	}
-}
-
-func (u *unconfirmed) counts() map[address]int {
-	counts := map[address]int{}
-	for to, p := range u.each {
-		counts[to] = p.sent - p.confirmed
-	}
-	return counts
 }

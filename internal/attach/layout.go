@@ -21,6 +21,8 @@ const (
 	farewellMark = iota + 1
 	// A directNotice follows directMark.
 	directMark
+	// closingMark says that the port is closing, and that all its keys are dead.
+	closingMark
 	// stoppingMark says that the node takes no more calls or datagrams.
 	stoppingMark
 	// backlogMark comes before that, with a file of the records that did not fit the ring.
@@ -45,10 +47,10 @@ type shared struct {
 	taken atomic.Uint64
 	_     gap
 
-	// awaited holds what sleeping calls of the client wait for. The node clears
-	// it as it rings.
-	awaited atomic.Uint32
-	_       gap
+	// awaited has a bit for each topic that a call of the client sleeps on. The node
+	// moves it to announced and rings, and the client clears that when it has heard.
+	awaited, announced atomic.Uint64
+	_                  gap
 	// asleep is 1 while the node wants to be rung. The client clears it as it rings.
 	asleep atomic.Uint32
 	_      gap
@@ -62,15 +64,13 @@ type shared struct {
 	mark atomic.Uint64
 	// expelled is 1 if the node ended the session because of the client.
 	expelled atomic.Uint32
-	// regionsEnded is 1 once the port is closing, and all its keys are dead. The node then rings.
-	regionsEnded atomic.Uint32
 	// slots has the client's word on each direct ring to it.
 	slots [maxSocketRings]atomic.Uint32
-	_     [len(gap{}) - 4 - 4*maxSocketRings]byte
+	_     [len(gap{}) - 4*maxSocketRings]byte
 
-	// events counts the times that a call which found the node not ready was
-	// told to try again.
-	events atomic.Uint32
+	// events counts, for each topic, the times that a call which found the node not
+	// ready was told to try again.
+	events [topics]atomic.Uint32
 	// call is a call's number, shifted, and its stage.
 	call  atomic.Uint64
 	reply reply
@@ -103,12 +103,20 @@ type spending struct {
 
 const sharedSize = int(unsafe.Sizeof(shared{}))
 
-// What a client may wait for.
+// topic is something that a client may wait for.
+type topic uint8
+
 const (
-	awaitDatagram = 1 << iota
+	// awaitPort is a change that the client makes itself, and so is never announced.
+	awaitPort topic = iota
+	awaitDatagram
 	awaitRoom
 	awaitReply
+	// awaitEvent is a notification.
 	awaitEvent
+	// The node spreads the port's flows over the rest.
+	firstFlowTopic
+	topics = 64
 )
 
 const (
@@ -141,8 +149,7 @@ const (
 	opAdmit op = iota + 1
 	opSend
 	opNotification
-	opStartFlush
-	opResumeFlush
+	opFlush
 	opCancel
 	opConnect
 	opSet
@@ -167,14 +174,15 @@ type call struct {
 	// value is a size, a flush's epoch, an option's value, an arena, a token or a linger time.
 	value          uint64
 	cookie, remote mr.Cookie
-	offset         uint64
-	to             address
-	places         uint16
-	op             op
-	flags          endpoint.Flags
-	option         endpoint.Option
-	access         mr.Access
-	traits         uint8
+	// offset is one in a region, or the present epoch.
+	offset uint64
+	to     address
+	places uint16
+	op     op
+	flags  endpoint.Flags
+	option endpoint.Option
+	access mr.Access
+	traits uint8
 }
 
 // The traits of a call.
@@ -220,8 +228,12 @@ const (
 )
 
 type reply struct {
-	// value is credit, a flush's epoch or a cookie.
+	// value is credit or a cookie.
 	value uint64
+
+	// A call that would have to wait may be repeated when the count of events on topic is no longer this one.
+	events uint32
+	topic  topic
 
 	// An errno that is not zero means an error.
 	errno    uint16
@@ -234,7 +246,9 @@ type reply struct {
 
 // entry is a count of failures, or a notification and its token.
 type entry struct {
-	value  uint64
+	value uint64
+	// epoch is that of the datagrams that failed.
+	epoch  uint32
 	to     address
 	status endpoint.Status
 	kind   notice

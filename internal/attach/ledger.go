@@ -45,6 +45,8 @@ type send struct {
 	to     address
 	token  uint64
 	notify bool
+	// epoch is the one that the node was in.
+	epoch uint32
 	// weight is 0 unless it has an operation.
 	weight int
 	// outcome is set for an atomic operation.
@@ -124,21 +126,16 @@ func (l *ledger) complete(id uint64, status endpoint.Status, value uint64) (awai
 	case s.notify:
 		l.reports.Notify(endpoint.Notification{Peer: to, Token: s.token, Status: status})
 	case status != endpoint.Delivered:
-		l.reports.Fail(to, status, 1)
+		l.reports.FailSent(s.epoch, to, status, 1)
 	}
 	return s.notify || s.outcome != nil
 }
 
-func (l *ledger) fail(failures ...endpoint.Failure) {
+// fail records failures that every flush in progress hears of.
+func (l *ledger) fail(failures ...entry) {
 	for _, f := range failures {
-		l.reports.Fail(f.To, f.Status, f.Count)
+		l.reports.Fail(f.to.unpack(l.zone), f.status, int(f.value))
 	}
-}
-
-// takeFailures adds those in unread notifications if it is the last call.
-func (l *ledger) takeFailures(last bool) []endpoint.Failure {
-	failures, _ := l.reports.TakeFailures(last) // the account never closes
-	return failures
 }
 
 func (l *ledger) loseRegion(cookie mr.Cookie, status endpoint.Status) {

@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"math/bits"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
@@ -15,7 +16,7 @@ func (a *attachment) listen() {
 	defer a.setDown()
 	var heard inbound
 	defer heard.close()
-	for reader := a.bell.reader(); a.farewell.Load() == nil; a.port.sleepers.wake() {
+	for reader := a.bell.reader(); a.farewell.Load() == nil; {
 		data, fds := reader.read()
 		if len(data) == 0 {
 			return
@@ -25,6 +26,9 @@ func (a *attachment) listen() {
 			heard.descriptors = append(heard.descriptors, fds)
 		}
 		a.interpret(&heard)
+		for announced := a.shared.announced.Swap(0); announced != 0; announced &= announced - 1 {
+			a.port.wake(topic(bits.TrailingZeros64(announced)))
+		}
 	}
 }
 
@@ -72,6 +76,10 @@ func (a *attachment) interpret(in *inbound) {
 			} else {
 				a.acceptDirect(n, other, in.next())
 			}
+			a.port.wake(awaitDatagram)
+		case closingMark:
+			a.regionsEnded.Store(true)
+			a.port.wake(awaitPort)
 		case stoppingMark:
 			a.setDown()
 		case backlogMark:
@@ -100,20 +108,20 @@ func (a *attachment) acceptDirect(n directNotice, other netip.AddrPort, fds []in
 	if n.event == offerToSender {
 		p.sendMu.Lock()
 		defer p.sendMu.Unlock()
-		a.outgoing.add(packAddress(other), n.id, memory, fds[1])
+		a.routes.to(new(packAddress(other))).setDirect(newDirectOut(n.id, memory, fds[1]))
 		return
 	}
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
-	a.incoming.add(other, n.id, slot, memory, fds[1], p.sleepers.wake)
+	a.incoming.add(other, n.id, slot, memory, fds[1], func() { p.wake(awaitDatagram) })
 }
 
 func (a *attachment) endDirect(id uint32, other netip.AddrPort) {
 	p := a.port
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
-	if r := a.outgoing.to(new(packAddress(other))); r != nil && r.id == id {
-		a.outgoing.remove(packAddress(other))
+	if r := a.routes.each[packAddress(other)]; r != nil && r.direct != nil && r.direct.id == id {
+		r.setDirect(nil)
 	}
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
@@ -122,8 +130,8 @@ func (a *attachment) endDirect(id uint32, other netip.AddrPort) {
 
 // releaseDirect is for the attachment's last user.
 func (a *attachment) releaseDirect() {
-	for to := range a.outgoing.each {
-		a.outgoing.remove(to)
+	for _, r := range a.routes.each {
+		r.setDirect(nil)
 	}
 	a.incoming.keepOnly(address{})
 }

@@ -1,15 +1,17 @@
 package attach
 
 import (
+	"hash/maphash"
 	"net/netip"
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/mr"
 )
 
-// mailbox is how the engine reaches a client. Its methods, but for announce, are
-// called under the engine's lock, which guards the fields that change.
+// mailbox is how the engine reaches a client. The methods of [inbox.Mailbox] are
+// called under the inbox's lock, which guards the ring and its tallies.
 type mailbox struct {
 	shared *shared
 	bell   bell
@@ -24,6 +26,12 @@ type mailbox struct {
 	// overflowing means that out is no longer the shared ring.
 	overflowing bool
 
+	// These belong to the session's goroutine. The last call that would have waited
+	// did so on that topic, at that count of events.
+	deferredOn topic
+	deferredAt uint32
+	retries    [topics]func()
+
 	spent spentRegions
 	party *party
 }
@@ -31,8 +39,14 @@ type mailbox struct {
 var _ engine.Mailbox = (*mailbox)(nil)
 
 // announce wakes the client if it waits for what has happened.
-func (m *mailbox) announce(what uint32) {
-	if m.shared.awaited.Load()&what != 0 && m.shared.awaited.Swap(0) != 0 {
+func (m *mailbox) announce(what topic) {
+	bit := uint64(1) << what
+	if m.shared.awaited.Load()&bit == 0 {
+		return
+	}
+	m.shared.awaited.And(^bit)
+	unheard := m.shared.announced.Or(bit)
+	if unheard == 0 {
 		m.bell.ring()
 	}
 }
@@ -94,7 +108,7 @@ func (m *mailbox) Deliver(bytes int, backlog bool) {
 	m.shared.mark.Store(mark)
 	if passed(mark, m.shared.taken.Load()) {
 		m.shared.mark.Store(markReached)
-		kick(m.rung)
+		wait.Kick(m.rung)
 	}
 }
 
@@ -102,7 +116,20 @@ func (m *mailbox) Bypassed() int { return m.party.unread() }
 
 func (m *mailbox) Revoke() { m.shared.revocations.Add(1) }
 
-func (m *mailbox) Retry() {
-	m.shared.events.Add(1)
-	m.announce(awaitEvent)
+var topicSeed = maphash.MakeSeed()
+
+// Defer gives each queue one topic, since a queue keeps only the latest request.
+func (m *mailbox) Defer(ticket wait.Ticket, notification bool) {
+	what := awaitEvent
+	if !notification {
+		what = firstFlowTopic + topic(maphash.Comparable(topicSeed, ticket.Queue())%uint64(topics-firstFlowTopic))
+	}
+	m.deferredOn, m.deferredAt = what, m.shared.events[what].Load()
+	if m.retries[what] == nil {
+		m.retries[what] = func() {
+			m.shared.events[what].Add(1)
+			m.announce(what)
+		}
+	}
+	ticket.Notify(m.retries[what])
 }

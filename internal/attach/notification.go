@@ -48,7 +48,7 @@ func (p *Port) seekNotification(a *attachment, w patience, wait bool) (n endpoin
 	case !wait:
 		err = endpoint.ErrEmpty
 	case down:
-		err = a.await(w.pastDown(), 0, func() bool { return p.ledger.reports.HasNotification() || p.superseded(a) })
+		err = a.await(w.pastDown(), awaitPort, func() bool { return p.ledger.reports.HasNotification() || p.superseded(a) })
 	default:
 		err = a.await(w, awaitEvent, func() bool { return a.hasNews() || p.ledger.reports.HasNotification() })
 	}
@@ -59,7 +59,9 @@ func (p *Port) seekNotification(a *attachment, w patience, wait bool) (n endpoin
 }
 
 // hasNews reports whether the node may have a notification.
-func (a *attachment) hasNews() bool { return a.quietAt.Load() != uint64(a.shared.events.Load())+1 }
+func (a *attachment) hasNews() bool {
+	return a.quietAt.Load() != uint64(a.shared.events[awaitEvent].Load())+1
+}
 
 // collect moves some of the node's notifications to the ledger.
 func (a *attachment) collect(w patience) error {
@@ -68,7 +70,7 @@ func (a *attachment) collect(w patience) error {
 }
 
 func (a *attachment) collectSome(w patience) (more bool, err error) {
-	r := request{call: call{op: opNotification}, events: a.shared.events.Load()}
+	r := request{call: call{op: opNotification}}
 	if err = a.call(w, &r); wouldWait(err) {
 		return false, nil
 	}
@@ -101,7 +103,7 @@ func (p *Port) recordNotifications(entries []entry) {
 		notified = p.ledger.record(n) || notified
 	}
 	if notified {
-		p.sleepers.wake()
+		p.wake(awaitEvent)
 	}
 }
 
@@ -116,7 +118,7 @@ func appendNotification(entries []entry, n endpoint.Notification) []entry {
 	if n.Value != 0 {
 		entries = append(entries, entry{value: n.Value, kind: noticeValue})
 	}
-	e := entry{n.Token, packAddress(n.Peer), n.Status, noticeCompleted}
+	e := entry{value: n.Token, to: packAddress(n.Peer), status: n.Status}
 	if n.Uncongested {
 		e.kind = noticeUncongested
 	} else if n.News != 0 {

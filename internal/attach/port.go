@@ -10,9 +10,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/core/deadline"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/pace"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/memory/arena"
 )
 
@@ -55,10 +55,9 @@ type Port struct {
 	refusal atomic.Pointer[error]
 	linger  atomic.Int64
 
-	pace pace.Pace // guarded by spinning
-	// sleepers wait for the node, and queued for a turn.
-	sleepers, queued            sleepers
-	readDeadline, writeDeadline deadline.Deadline
+	pace                        pace.Pace // guarded by spinning
+	waiters                     [topics]wait.Queue
+	readDeadline, writeDeadline limit
 	// Of the calls that wait for a datagram or a notification, only one each listens to the bell.
 	receiving, notified turn
 
@@ -94,7 +93,7 @@ func Dial(options Options) (*Port, error) {
 		pace: pace.New(options.Spin, options.BusyPoll), receiving: newTurn(), notified: newTurn(),
 		settings: map[endpoint.Option]int64{},
 	}
-	p.readDeadline.Wake, p.writeDeadline.Wake = p.interrupt, p.interrupt
+	p.readDeadline.Wake, p.writeDeadline.Wake = p.readDeadline.passed.WakeAll, p.writeDeadline.passed.WakeAll
 	p.initLender()
 	p.ledger.init(p.zone(), &p.lender)
 	p.linger.Store(int64(defaultLinger))
@@ -148,7 +147,7 @@ func (p *Port) attached(w patience, pending func() (endpoint.Flags, time.Time), 
 		}
 		if flags&endpoint.DontWait != 0 && p.failure(a) == nil && p.current.Load() == a {
 			err = endpoint.ErrFull
-		} else if err = a.await(w.pastDown(), 0, func() bool { return p.superseded(a) }); err == nil {
+		} else if err = a.await(w.pastDown(), awaitPort, func() bool { return p.superseded(a) }); err == nil {
 			err = p.failure(a)
 		}
 		if a.leave(); err != nil {
@@ -242,7 +241,7 @@ func (p *Port) SetReadDeadline(t time.Time) error { return p.setDeadline(&p.read
 // SetWriteDeadline implements [endpoint.Port].
 func (p *Port) SetWriteDeadline(t time.Time) error { return p.setDeadline(&p.writeDeadline, t) }
 
-func (p *Port) setDeadline(d *deadline.Deadline, t time.Time) error {
+func (p *Port) setDeadline(d *limit, t time.Time) error {
 	if p.closed.Load() {
 		return net.ErrClosed
 	}
@@ -255,6 +254,7 @@ func (p *Port) Close() ([]endpoint.Failure, error) {
 	if p.closed.Swap(true) {
 		return nil, net.ErrClosed
 	}
+	p.ledger.reports.Closed.Store(true)
 	// The plain calls do not enter. They look at closed under these locks.
 	p.sendMu.Lock()
 	p.recvMu.Lock()
@@ -269,10 +269,11 @@ func (p *Port) Close() ([]endpoint.Failure, error) {
 	}
 	p.readDeadline.Set(time.Time{})
 	p.writeDeadline.Set(time.Time{})
-	p.interrupt()
+	p.wake(awaitPort)
 
 	err := p.closeAttachment(a)
-	return p.ledger.takeFailures(true), err
+	failures, _ := p.ledger.reports.TakeFailures(true)
+	return failures, err
 }
 
 // closeAttachment returns when the node can touch no lent memory any more.
@@ -281,7 +282,7 @@ func (p *Port) closeAttachment(a *attachment) error {
 	w, cancel := briefly(max(linger, linger+p.closeMargin))
 	defer cancel()
 	w = w.pastClose()
-	settle := func(w patience) bool { return a.await(w.pastDown(), 0, a.settled.Load) == nil }
+	settle := func(w patience) bool { return a.await(w.pastDown(), awaitPort, a.settled.Load) == nil }
 
 	r := request{call: call{op: opClose, value: uint64(linger)}}
 	err := a.call(w, &r)
@@ -298,7 +299,7 @@ func (p *Port) closeAttachment(a *attachment) error {
 		}
 		err = a.frozen()
 	default:
-		if err = a.reason(); a.regionsEnded() {
+		if err = a.reason(); a.regionsEnded.Load() {
 			p.lender.EndRegions()
 		}
 		if p.lender.Lending() && settle(w) {

@@ -37,7 +37,7 @@ func (p *Port) install(a *attachment) bool {
 	if old := p.current.Swap(a); old != nil {
 		old.leave()
 	}
-	p.sleepers.wake()
+	p.wake(awaitPort)
 	return true
 }
 
@@ -60,7 +60,7 @@ func (p *Port) supervise(a *attachment) {
 
 // settle ends the loans of an attachment that has hung up, and records what was lost with it.
 func (p *Port) settle(a *attachment) {
-	defer p.sleepers.wake()
+	defer p.wake(awaitPort)
 	defer a.settled.Store(true)
 	defer a.conn.Close()
 	// Once the last call has left, no other begins.
@@ -74,18 +74,10 @@ func (p *Port) settle(a *attachment) {
 	}
 	if ending.report = !a.closed && p.failure(a) == nil; ending.report {
 		p.endSpent(a)
-		p.sendMu.Lock()
-		lost := a.unconfirmed.counts()
-		if farewell != nil {
-			lost = a.unsent()
-		}
-		p.sendMu.Unlock()
 		if farewell != nil {
 			p.recordFarewell(farewell, a.lastNotices)
 		}
-		for to, count := range lost {
-			p.ledger.fail(endpoint.Failure{To: to.unpack(p.zone()), Status: endpoint.NodeRestarted, Count: count})
-		}
+		p.ledger.fail(a.lost(farewell != nil)...)
 	}
 	p.ledger.settle(ending)
 }
@@ -94,7 +86,7 @@ func (p *Port) settle(a *attachment) {
 func (p *Port) recordFarewell(farewell *reply, notices []byte) {
 	entries := make([]entry, len(notices)/entrySize)
 	copy(entryBytes(entries), notices)
-	for _, list := range [][]entry{entries, farewell.entries[:]} {
+	for _, list := range [][]entry{entries, farewell.list()} {
 		for i := range list {
 			if list[i].status == endpoint.Undelivered {
 				list[i].status = endpoint.NodeRestarted
@@ -102,19 +94,30 @@ func (p *Port) recordFarewell(farewell *reply, notices []byte) {
 		}
 	}
 	p.recordNotifications(entries)
-	p.ledger.fail(farewell.takeFailures(p.zone())...)
+	p.ledger.fail(farewell.list()...)
 }
 
-// unsent counts the datagrams that the node has left in the ring. It is called with sendMu.
-func (a *attachment) unsent() map[address]int {
-	counts, tail := map[address]int{}, a.shared.sendTail.Load()
+// lost returns the plain datagrams whose fate the node has not told: those that it has
+// left in the ring if it said farewell, and otherwise all that are unconfirmed.
+func (a *attachment) lost(farewell bool) (failures []entry) {
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	if !farewell {
+		for _, r := range a.routes.each {
+			if r.sent > r.confirmed {
+				failures = append(failures, entry{value: uint64(r.sent - r.confirmed), to: r.to, status: endpoint.NodeRestarted})
+			}
+		}
+		return failures
+	}
+	tail := a.shared.sendTail.Load()
 	left := consumer{cursor{data: a.out.data, peer: &a.shared.sendHead, position: tail, seen: tail, offset: int(tail % ringSize &^ 7)}}
 	for k, body := range left.records() {
 		if k == kindDatagram && len(body) >= departureSize {
-			counts[overlay[departure](body).to]++
+			failures = append(failures, entry{value: 1, to: overlay[departure](body).to, status: endpoint.NodeRestarted})
 		}
 	}
-	return counts
+	return failures
 }
 
 // reattach binds the port on the next node, and returns nil if the port closes
@@ -132,11 +135,11 @@ func (p *Port) reattach(old *attachment) *attachment {
 		lasting := []error{syscall.EADDRINUSE, syscall.ENOPROTOOPT, syscall.EPROTONOSUPPORT}
 		if slices.ContainsFunc(lasting, func(errno error) bool { return errors.Is(err, errno) }) {
 			p.refusal.Store(new(fmt.Errorf("%w: %v has stopped, and its successor refuses the socket: %w", syscall.ENETDOWN, old.node, err)))
-			p.interrupt()
+			p.wake(awaitPort)
 			return nil
 		}
 		w, cancel := briefly(pause)
-		_ = old.await(w.pastDown(), 0, func() bool { return false })
+		_ = old.await(w.pastDown(), awaitPort, func() bool { return false })
 		cancel()
 	}
 	return nil
@@ -153,7 +156,7 @@ func (p *Port) resume(a *attachment) bool {
 	for to := range congested {
 		p.ledger.reports.NotifyCleared(to.unpack(p.zone()))
 	}
-	p.sleepers.wake()
+	p.wake(awaitPort)
 	return true
 }
 

@@ -132,11 +132,11 @@ func (p *Port) Unregister(cookie mr.Cookie) error {
 	case errors.Is(err, errDown):
 		err = p.failure(a)
 	}
-	released := func() bool { return a.regionsEnded() || a.settled.Load() }
+	released := func() bool { return a.regionsEnded.Load() || a.settled.Load() }
 	if !known {
 		return err
 	}
-	if a.await(w.pastClose().pastDown(), 0, released) == nil {
+	if a.await(w.pastClose().pastDown(), awaitPort, released) == nil {
 		p.lender.EndRegion(cookie)
 		return err
 	}
@@ -176,7 +176,7 @@ func (p *Port) recallRegion(cookie mr.Cookie) {
 func (p *Port) loseRegion(cookie mr.Cookie) {
 	if p.lender.HasRegion(cookie) {
 		p.ledger.loseRegion(cookie, endpoint.Dropped)
-		p.sleepers.wake()
+		p.wake(awaitPort)
 		p.recallRegion(cookie)
 	}
 }

@@ -56,7 +56,7 @@ func TestLargestRecordTakesHalfTheRingAtMost(t *testing.T) {
 // If these values change after a release, so must layoutVersion.
 func TestLayoutIsThatOfItsVersion(t *testing.T) {
 	got := [...]int{layoutVersion, sharedSize, callSize, placeSize, departureSize, arrivalSize, int(opClose)}
-	if want := [...]int{2, 5511456, 72, 24, 20, 40, 17}; got != want {
+	if want := [...]int{2, 5512760, 72, 24, 20, 40, 16}; got != want {
 		t.Errorf("got %d, want %d", got, want)
 	}
 }

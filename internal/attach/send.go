@@ -6,47 +6,11 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/mr"
 )
-
-// maxCreditors bounds the destinations that a port remembers credit for.
-const maxCreditors = 4096
-
-// credit is how many bytes the node has promised to take, for each destination
-// and, by its latest promise, for all together.
-type credit struct {
-	total int
-	// revocations is the node's count of them when the promises were asked for.
-	revocations uint32
-	each        map[address]*int
-	lastTo      address
-	last        *int
-}
-
-func (c *credit) of(to *address) *int {
-	if c.last == nil || c.lastTo != *to {
-		c.lastTo, c.last = *to, c.each[*to]
-	}
-	return c.last
-}
-
-func (c *credit) grant(to address, bytes int, revocations uint32) {
-	if c.each == nil || len(c.each) >= maxCreditors {
-		c.each = map[address]*int{}
-	}
-	if c.revocations != revocations {
-		for _, left := range c.each {
-			*left = 0
-		}
-	}
-	if c.each[to] == nil {
-		c.each[to] = new(int)
-	}
-	c.total, c.revocations, c.last = bytes, revocations, nil
-	*c.each[to] = bytes
-}
 
 // plain reports whether nothing but its destination and size could make the node refuse m.
 func plain(m *endpoint.Outgoing) bool {
@@ -62,10 +26,11 @@ func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || to != p.target.addr {
 		return false
 	}
-	if r := a.directFor(&p.target.packed, size); r != nil {
-		return r.write(&endpoint.Payload{Data: payload}, size)
+	r := a.routes.to(&p.target.packed)
+	if a.goesDirect(r, size) {
+		return r.direct.write(&endpoint.Payload{Data: payload}, size)
 	}
-	if !a.hasCredit(&p.target.packed, size) || !a.write(&p.target.packed, &endpoint.Payload{Data: payload}, size) {
+	if !a.hasCredit(r, size) || !a.write(r, &endpoint.Payload{Data: payload}, size) {
 		return false
 	}
 	a.out.publish()
@@ -73,18 +38,25 @@ func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	return true
 }
 
+// goesDirect reports whether a datagram has to take the route's direct ring. It is called with sendMu.
+func (a *attachment) goesDirect(r *route, size int) bool {
+	return r.direct.takes(size) && r.revocations == a.shared.revocations.Load()
+}
+
 // hasCredit is called with sendMu.
-func (a *attachment) hasCredit(to *address, size int) bool {
-	c := &a.credit
-	left := c.of(to)
-	return size <= wire.MaxPayload && left != nil && min(*left, c.total) >= cost(size) && c.revocations == a.shared.revocations.Load()
+func (a *attachment) hasCredit(r *route, size int) bool {
+	return size <= wire.MaxPayload && min(r.credit, a.routes.credit) >= cost(size) && r.revocations == a.shared.revocations.Load()
 }
 
 // count records a datagram that only a flush reports on. It is called with sendMu.
-func (a *attachment) count(to *address) {
-	if a.port.options.Reattach {
-		a.unconfirmed.add(*to)
+func (a *attachment) count(r *route) {
+	if !a.port.options.Reattach {
+		return
 	}
+	if r.sent == r.confirmed {
+		wait.Kick(a.routes.unconfirmed)
+	}
+	r.sent++
 }
 
 // Send implements [endpoint.Port].
@@ -149,16 +121,18 @@ func (a *attachment) sendOnCredit(batch []endpoint.Outgoing, next int) (int, sho
 	for next < len(batch) && plain(&batch[next]) {
 		m := &batch[next]
 		to, err := a.port.destination(m)
-		size := m.Len()
-		switch r := a.directFor(&to, size); {
-		case err != nil || r == nil && !a.hasCredit(&to, size):
+		switch r, size := a.routes.to(&to), m.Len(); {
+		case err != nil:
 			return next, noCredit
-		case r != nil:
-			n := r.writeRun(batch[next:])
-			if next += n; n == 0 {
+		case a.goesDirect(r, size):
+			n := r.direct.writeRun(batch[next:])
+			if n == 0 {
 				return next, noDirectRoom
 			}
-		case a.write(&to, &m.Payload, size):
+			next += n
+		case !a.hasCredit(r, size):
+			return next, noCredit
+		case a.write(r, &m.Payload, size):
 			next++
 		default:
 			return next, noRoom
@@ -179,19 +153,39 @@ func (p *Port) destination(m *endpoint.Outgoing) (address, error) {
 	return to, err
 }
 
-// write is called with sendMu and with credit for to.
-func (a *attachment) write(to *address, payload *endpoint.Payload, size int) bool {
+// write is called with sendMu and with credit for r.
+func (a *attachment) write(r *route, payload *endpoint.Payload, size int) bool {
 	body := a.out.add(kindDatagram, departureSize+size)
 	if body == nil {
 		return false
 	}
-	overlay[departure](body).to = *to
+	overlay[departure](body).to = r.to
 	payload.Gather(body[departureSize:])
-	*a.credit.of(to) -= cost(size)
-	a.credit.total -= cost(size)
-	a.count(to)
-	a.outgoing.allow(to, permit{}, 0)
+	r.credit -= cost(size)
+	a.routes.credit -= cost(size)
+	a.count(r)
+	r.direct.allow(permit{})
 	return true
+}
+
+// awaitDirect gives a receiver that is reading a moment to make room. Otherwise
+// the datagrams go through the node, which has the rest of the read buffer.
+func (a *attachment) awaitDirect(w patience, m *endpoint.Outgoing) {
+	p := a.port
+	p.sendMu.Lock()
+	to, _ := p.destination(m) // it has just been checked
+	r := a.routes.to(&to)
+	p.sendMu.Unlock()
+	ready := func() bool {
+		p.sendMu.Lock()
+		defer p.sendMu.Unlock()
+		return !a.goesDirect(r, m.Len()) || r.direct.roomy()
+	}
+	if m.Flags&endpoint.DontWait != 0 || !a.spin(w, ready) {
+		p.sendMu.Lock()
+		defer p.sendMu.Unlock()
+		r.direct.allow(permit{})
+	}
 }
 
 // awaitRing waits for the node to catch up, which takes no peer's help. So even a
@@ -256,19 +250,19 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 func (a *attachment) useAdmission(r *request, direct permit, err error) error {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
-	if left := a.credit.of(&r.to); left != nil {
-		*left = 0
-	}
+	route, size := a.routes.to(&r.to), int(r.value)
+	route.credit = 0
 	if err != nil || r.abandoned {
 		return err
 	}
-	a.credit.grant(r.to, int(uint32(r.result)), uint32(r.result>>32))
-	a.outgoing.allow(&r.to, direct, a.credit.revocations)
-	if ring := a.directFor(&r.to, int(r.value)); ring != nil && ring.write(&r.payload, int(r.value)) {
+	route.credit, route.revocations = int(uint32(r.result)), uint32(r.result>>32)
+	a.routes.credit = route.credit
+	route.direct.allow(direct)
+	if a.goesDirect(route, size) && route.direct.write(&r.payload, size) {
 		return nil
 	}
 	// The node has emptied the ring to get to the call.
-	if !a.write(&r.to, &r.payload, int(r.value)) {
+	if !a.write(route, &r.payload, size) {
 		return a.corrupt()
 	}
 	a.out.publish()
@@ -282,16 +276,18 @@ func (a *attachment) recordSend(r *request, err error) {
 	switch {
 	case err != nil && !r.abandoned:
 	case r.id != 0:
-		if p.ledger.addSend(r.id, r.send); err != nil {
+		r.send.epoch = a.epoch
+		p.ledger.addSend(r.id, r.send)
+		if err != nil {
 			p.ledger.record(endpoint.Notification{Token: r.id, Status: endpoint.Undelivered})
-			p.sleepers.wake()
+			p.wake(awaitEvent)
 		}
 	case err != nil:
-		p.ledger.fail(endpoint.Failure{To: r.to.unpack(p.zone()), Status: endpoint.Undelivered, Count: 1})
+		p.ledger.reports.FailSent(a.epoch, r.to.unpack(p.zone()), endpoint.Undelivered, 1)
 	default:
 		p.sendMu.Lock()
 		defer p.sendMu.Unlock()
-		a.count(&r.to)
+		a.count(a.routes.to(&r.to))
 	}
 }
 
@@ -301,7 +297,7 @@ func (a *attachment) awaitWeight(w patience, flags endpoint.Flags, to address) e
 		if _, collect := a.port.ledger.room(to); !collect {
 			return nil
 		}
-		events := a.shared.events.Load()
+		events := a.shared.events[awaitEvent].Load()
 		if err := a.collectAll(w); err != nil {
 			return err
 		}
@@ -311,7 +307,7 @@ func (a *attachment) awaitWeight(w patience, flags endpoint.Flags, to address) e
 		if flags&endpoint.DontWait != 0 {
 			return endpoint.ErrFull
 		}
-		if err := a.awaitEvent(w, events); err != nil {
+		if err := a.awaitEvent(w, awaitEvent, events); err != nil {
 			return err
 		}
 	}

@@ -35,6 +35,7 @@ func (s *session) serveCall(body []byte) error {
 		answer.value, answer.listed = 0, 0
 		err = s.carryOut(&c, rest, answer)
 		answer.setError(err)
+		answer.topic, answer.events = s.deferredOn, s.deferredAt
 	}
 	if errors.Is(err, errClientGone) {
 		return err
@@ -44,7 +45,8 @@ func (s *session) serveCall(body []byte) error {
 	if wanted {
 		s.shared.call.Store(stages | answered)
 	}
-	s.announce(awaitReply | awaitRoom)
+	s.announce(awaitReply)
+	s.announce(awaitRoom)
 	if wanted && c.op == opClose {
 		return errClosed
 	}
@@ -77,7 +79,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 		return s.send(c, to, rest)
 	case opNotification:
 		return s.listNotifications(answer)
-	case opStartFlush, opResumeFlush:
+	case opFlush:
 		return s.flush(c, answer)
 	case opCancel:
 		return s.cancel(c, to)
@@ -205,13 +207,13 @@ func (s *session) listNotifications(answer *reply) error {
 	return nil
 }
 
+// flush lists the failures so far, whether or not the flush has finished.
 func (s *session) flush(c *call, answer *reply) error {
-	epoch := uint32(c.value)
-	if c.op == opStartFlush {
-		epoch = s.proxy.StartFlush()
+	err := s.proxy.Flush(uint32(c.value), uint32(c.offset))
+	all := s.proxy.TakeFailures(answer.addFailures)
+	if !all { // the client comes back at once
+		s.deferredOn, s.deferredAt = awaitEvent, s.shared.events[awaitEvent].Load()-1
+		return endpoint.ErrFull
 	}
-	failures, err := s.proxy.Flushed(epoch)
-	answer.value = uint64(epoch)
-	answer.setFailures(failures)
 	return err
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/internal/memory/lease"
@@ -70,7 +71,7 @@ func runSession(server *Server, conn *net.UnixConn, t *tenant, port *engine.Port
 	go func() { defer close(s.descriptors); defer hangUp(); s.listen() }()
 	var farewell reply
 	defer s.cleanUp(&farewell)
-	defer context.AfterFunc(server.stopping, func() { kick(s.rung) })()
+	defer context.AfterFunc(server.stopping, func() { wait.Kick(s.rung) })()
 
 	memory, err := s.mapMemory()
 	if err != nil {
@@ -118,12 +119,12 @@ func (s *session) cleanUp(farewell *reply) {
 
 // listen returns when the client hangs up, or sends descriptors that nobody asked for.
 func (s *session) listen() {
-	for expected, reader := true, s.bell.reader(); expected; kick(s.rung) {
+	for expected, reader := true, s.bell.reader(); expected; wait.Kick(s.rung) {
 		data, fds := reader.read()
 		if len(data) == 0 {
 			return
 		}
-		kick(s.answered)
+		wait.Kick(s.answered)
 		for _, fd := range fds {
 			select {
 			case s.descriptors <- fd:

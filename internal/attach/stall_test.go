@@ -109,11 +109,6 @@ func TestMemoryIsTakenFromANodeThatDoesNotAnswer(t *testing.T) {
 func TestOnlyOneOfManyReceiversListensToTheBell(t *testing.T) {
 	const receivers = 100
 	p, ctx := newHost(t).dial(t), patient(t)
-	count := func(s *sleepers) int {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		return len(s.asleep)
-	}
 	sources := make(chan netip.AddrPort)
 	for range receivers {
 		go func() {
@@ -122,7 +117,10 @@ func TestOnlyOneOfManyReceiversListensToTheBell(t *testing.T) {
 		}()
 	}
 	for left := receivers; left > 0; left-- {
-		testnet.WaitFor(t, "the receivers to queue", func() bool { return count(&p.sleepers) == 1 && count(&p.queued) == left-1 })
+		testnet.WaitFor(t, "the receivers to queue", func() bool {
+			// All wait on the port, and all but the one that listens do so twice.
+			return p.waiters[awaitDatagram].Len() == 1 && p.waiters[awaitPort].Len() == 2*left-1
+		})
 		if check(t, p.Send(ctx, datagram(p, nil, 0))); <-sources != p.Addr() {
 			t.Fatal("a receiver failed")
 		}

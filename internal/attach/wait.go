@@ -3,58 +3,26 @@ package attach
 import (
 	"context"
 	"runtime"
-	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/gords/gords/internal/core/deadline"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/pace"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 // spinning is held by the one goroutine of this process that may poll.
 var spinning atomic.Bool
 
-// sleepers are calls of a port that wait. Each looks again at what it waits for
-// whenever they are woken.
-type sleepers struct {
-	mu            sync.Mutex
-	asleep, spare []chan struct{}
+// limit is a deadline, and the calls that it governs.
+type limit struct {
+	deadline.Deadline
+	passed wait.Queue
 }
 
-func (s *sleepers) join() (wake chan struct{}) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if last := len(s.spare) - 1; last >= 0 {
-		wake, s.spare = s.spare[last], s.spare[:last]
-	} else {
-		wake = make(chan struct{}, 1)
-	}
-	s.asleep = append(s.asleep, wake)
-	return wake
-}
-
-func (s *sleepers) leave(wake chan struct{}) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	i := slices.Index(s.asleep, wake)
-	s.asleep, s.spare = slices.Delete(s.asleep, i, i+1), append(s.spare, wake)
-}
-
-func (s *sleepers) wake() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, wake := range s.asleep {
-		kick(wake)
-	}
-}
-
-// interrupt has every call that waits look whether it may go on.
-func (p *Port) interrupt() {
-	p.sleepers.wake()
-	p.queued.wake()
-}
+// wake has the calls that wait on a topic look again. Every call waits on awaitPort too.
+func (p *Port) wake(what topic) { p.waiters[what].WakeAll() }
 
 // turn is a lock whose waiters can be interrupted, and are woken one at a time.
 type turn chan struct{}
@@ -66,20 +34,7 @@ func (t turn) take(a *attachment, w patience) error {
 	case t <- struct{}{}:
 		return nil
 	default:
-	}
-	wake := a.port.queued.join()
-	defer a.port.queued.leave(wake)
-	for {
-		if err := a.stopped(w); err != nil {
-			return err
-		}
-		select {
-		case t <- struct{}{}:
-			return nil
-		case <-wake:
-		case <-w.ctx.Done():
-		case <-w.expired():
-		}
+		return a.sleep(w, awaitPort, t, func() bool { return false })
 	}
 }
 
@@ -88,7 +43,7 @@ func (t turn) give() { <-t }
 // patience is what may end a wait.
 type patience struct {
 	ctx      context.Context
-	deadline *deadline.Deadline
+	deadline *limit
 	expiry   time.Time // of the datagram that waits, if it has one
 	// These go on waiting when the port is closed, and when the attachment is down.
 	ignoresClose, ignoresDown bool
@@ -112,7 +67,7 @@ func (p *Port) writing(ctx context.Context) patience {
 	return patience{ctx: ctx, deadline: &p.writeDeadline}
 }
 
-var noDeadline deadline.Deadline
+var noDeadline limit
 
 func until(ctx context.Context) patience { return patience{ctx: ctx, deadline: &noDeadline} }
 
@@ -146,19 +101,23 @@ func (a *attachment) stopped(w patience) error {
 	return nil
 }
 
-// await returns nil when ready reports true, which the node announces as what.
-// With a what of 0 it does not poll.
-func (a *attachment) await(w patience, what uint32, ready func() bool) error {
-	if what != 0 && a.spin(w, ready) {
+// await returns nil when ready reports true, which is announced as what.
+func (a *attachment) await(w patience, what topic, ready func() bool) error {
+	if what != awaitPort && a.spin(w, ready) {
 		return nil
 	}
-	wake := a.port.sleepers.join()
-	defer a.port.sleepers.leave(wake)
-	for {
-		// In this order, whatever the node did before it hung up is seen.
-		if a.shared.awaited.Or(what); what == awaitDatagram {
+	return a.sleep(w, what, nil, ready)
+}
+
+// sleep is await without polling. It also returns nil when it has taken t, unless that is nil.
+func (a *attachment) sleep(w patience, what topic, t turn, ready func() bool) error {
+	for taken := false; !taken; {
+		event, change, passing := a.port.waiters[what].Ticket(), a.port.waiters[awaitPort].Ticket(), w.deadline.passed.Ticket()
+		a.shared.awaited.Or(1 << what)
+		if what == awaitDatagram {
 			a.requestStrokes()
 		}
+		// In this order, whatever the node did before it hung up is seen.
 		err := a.stopped(w)
 		if ready() {
 			return nil
@@ -166,12 +125,17 @@ func (a *attachment) await(w patience, what uint32, ready func() bool) error {
 		if err != nil {
 			return err
 		}
+		s := wait.Join(event, change, passing)
 		select {
-		case <-wake:
+		case t <- struct{}{}:
+			taken = true
+		case <-s.C:
 		case <-w.ctx.Done():
 		case <-w.expired():
 		}
+		s.Leave()
 	}
+	return nil
 }
 
 // spin polls while that seems worth it, and reports whether ready came true.

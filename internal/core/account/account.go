@@ -22,6 +22,9 @@ type Account struct {
 	// RevokeCredit, if set before the first send, is called under locks when
 	// credit that an owner in another process has may no longer be good.
 	RevokeCredit func()
+	// Divert, if set before the first send, takes the place of FailSent for such an
+	// owner, whose flushes are its own business. It is called under locks.
+	Divert func(epoch uint32, failure endpoint.Failure)
 	// Notified is woken once for each notification, and Drained when all that a
 	// closed account held has its fate. Senders wait on their [Share].
 	Notified, Drained wait.Queue

@@ -43,7 +43,13 @@ func (a *Account) Fail(to netip.AddrPort, status endpoint.Status, count int) {
 
 // FailSent is Fail for datagrams of a known epoch, which only later flushes hear of.
 func (a *Account) FailSent(epoch uint32, to netip.AddrPort, status endpoint.Status, count int) {
-	a.fail(func(f *Flush) bool { return int32(f.Epoch-epoch) > 0 }, endpoint.Failure{To: to, Status: status, Count: count})
+	failure := endpoint.Failure{To: to, Status: status, Count: count}
+	if a.Divert != nil {
+		a.CountFailures(status, count)
+		a.Divert(epoch, failure)
+		return
+	}
+	a.fail(func(f *Flush) bool { return int32(f.Epoch-epoch) > 0 }, failure)
 }
 
 func (a *Account) fail(hears func(*Flush) bool, failure endpoint.Failure) {

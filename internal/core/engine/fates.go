@@ -30,27 +30,6 @@ func (p *Port) Flush(ctx context.Context) ([]endpoint.Failure, error) {
 	return failures, err
 }
 
-// startFlush returns an epoch that comes after all that was sent so far.
-func (p *Port) startFlush() (epoch uint32) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.askAcks()
-	return p.account.Epoch.Add(1)
-}
-
-// awaitFlush is for a proxy, whose owner decides which of its flushes hear of what.
-func (p *Port) awaitFlush(ctx context.Context, epoch uint32) ([]endpoint.Failure, error) {
-	err := p.awaitEpoch(ctx, epoch)
-	if wouldWait(err) {
-		return nil, err
-	}
-	failures, open := p.account.TakeFailures(false)
-	if !open {
-		return nil, net.ErrClosed
-	}
-	return failures, err
-}
-
 // awaitEpoch waits for the fates of all datagrams from before it. If they have
 // theirs, a deadline that has passed is no error.
 func (p *Port) awaitEpoch(ctx context.Context, epoch uint32) error {

@@ -13,6 +13,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/wait"
 )
 
 const (
@@ -33,7 +34,7 @@ type Port struct {
 	inbox   *inbox.Inbox
 	// retry, if the owner is in another process, stands in for waiting. It is set
 	// before the first call.
-	retry func()
+	retry func(wait.Ticket)
 
 	reads, writes calls
 	monitor       atomic.Bool

@@ -2,7 +2,9 @@ package engine
 
 import (
 	"context"
+	"maps"
 	"net/netip"
+	"sync"
 	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
@@ -10,6 +12,7 @@ import (
 	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/sendq"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
 )
 
@@ -17,28 +20,50 @@ import (
 // under locks, and never block.
 type Mailbox interface {
 	inbox.Mailbox
-	// Revoke tells the owner to stop using the credit that it has, and Retry that a
-	// call which had to wait may succeed now. Any goroutine may call them at any time.
+	// Revoke tells the owner to stop using the credit that it has. Any goroutine may call it at any time.
 	Revoke()
-	Retry()
+	// Defer comes from a call that would have to wait, and that may succeed once the
+	// ticket is stale. It says whether that is for a notification, or else for a flow.
+	Defer(ticket wait.Ticket, notification bool)
 }
 
-// Proxy acts for a port's owner in another process, from one goroutine. No call
-// on it or on its port waits, but for Idle and those that close it: where one would, it fails
-// with ErrFull, ErrCongested or ErrEmpty, and [Mailbox.Retry] follows.
+// Proxy acts for a port's owner in another process, from one goroutine. No call on it
+// or on its port waits, but for Idle and those that close it. Where one would, it calls
+// [Mailbox.Defer] and fails with ErrFull, ErrCongested or ErrEmpty.
 type Proxy struct {
 	Port    *Port
 	mailbox Mailbox
 	// credit is what the owner may still send without asking.
 	credit int
 	pace   pace.Pace
+
+	mu sync.Mutex // a leaf
+	// failures are kept by the epoch of their datagrams, by which the owner tells
+	// which of its flushes they concern.
+	failures map[uint32][]endpoint.Failure
 }
 
 // Proxy diverts what the port receives to m. It comes before any other call.
 func (p *Port) Proxy(m Mailbox) *Proxy {
-	p.retry, p.account.RevokeCredit = m.Retry, m.Revoke
+	x := &Proxy{Port: p, mailbox: m, pace: pace.New(p.node.config.Spin, p.node.config.BusyPoll), failures: map[uint32][]endpoint.Failure{}}
+	p.account.RevokeCredit, p.account.Divert = m.Revoke, x.fail
+	p.retry = func(t wait.Ticket) { m.Defer(t, t.Queue() == &p.account.Notified) }
 	p.inbox.Forward(m)
-	return &Proxy{Port: p, mailbox: m, pace: pace.New(p.node.config.Spin, p.node.config.BusyPoll)}
+	return x
+}
+
+func (x *Proxy) fail(epoch uint32, f endpoint.Failure) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.failures[epoch] = endpoint.AddFailures(x.failures[epoch], f)
+}
+
+// TakeFailures offers take those of each epoch, and reports whether it took all.
+func (x *Proxy) TakeFailures(take func(epoch uint32, failures []endpoint.Failure) bool) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	maps.DeleteFunc(x.failures, take)
+	return len(x.failures) == 0
 }
 
 // Admit judges a plain datagram as a send would. It returns how many bytes, that
@@ -107,7 +132,7 @@ func (x *Proxy) sendOne(m *endpoint.Outgoing, held *heldFlows) {
 		return f.Send(m, sendq.Ticket{}, path.Mode{Prepaid: prepaid, Held: prepaid})
 	})
 	if err != nil {
-		x.Port.account.Fail(m.To, endpoint.Undelivered, 1)
+		x.Port.account.FailSent(x.Port.account.Epoch.Load(), m.To, endpoint.Undelivered, 1)
 	} else {
 		held.add(f)
 	}
@@ -127,12 +152,17 @@ func (x *Proxy) Set(option endpoint.Option, value int64) error {
 	return x.Port.Set(option, value)
 }
 
-// StartFlush returns the epoch to ask Flushed about.
-func (x *Proxy) StartFlush() (epoch uint32) { return x.Port.startFlush() }
-
-// Flushed ends a flush as [Port.Flush] does, or fails with ErrFull.
-func (x *Proxy) Flushed(epoch uint32) ([]endpoint.Failure, error) {
-	return x.Port.awaitFlush(context.Background(), epoch)
+// Flush moves the port to the owner's present epoch. It fails with ErrFull while a
+// datagram from before the awaited epoch has no fate.
+func (x *Proxy) Flush(awaited, present uint32) error {
+	p := x.Port
+	if p.account.Epoch.Load() != present {
+		p.mu.Lock()
+		p.askAcks()
+		p.account.Epoch.Store(present)
+		p.mu.Unlock()
+	}
+	return p.awaitEpoch(context.Background(), awaited)
 }
 
 // NextNotification takes a notification, or fails with ErrEmpty.
@@ -205,6 +235,9 @@ func (x *Proxy) Release() (unread []endpoint.Notification, failures []endpoint.F
 		n, _ := p.account.NextNotification()
 		unread = append(unread, n)
 	}
-	failures, _ = p.account.TakeFailures(true)
+	x.TakeFailures(func(_ uint32, some []endpoint.Failure) bool {
+		failures = endpoint.AddFailures(failures, some...)
+		return true
+	})
 	return unread, failures
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/tcp"
 	"github.com/gords/gords/test/enginetest"
@@ -23,7 +24,7 @@ func (deafOwner) Collect() (datagrams, bytes int)                   { return 0, 
 func (deafOwner) Bypassed() int                                     { return 0 }
 func (deafOwner) Deliver(int, bool)                                 {}
 func (deafOwner) Revoke()                                           {}
-func (deafOwner) Retry()                                            {}
+func (deafOwner) Defer(wait.Ticket, bool)                           {}
 
 func TestDatagramsSentOnCreditWaitForGrants(t *testing.T) {
 	const counter = "send_grant_requested"

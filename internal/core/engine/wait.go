@@ -48,7 +48,7 @@ func (p *Port) await(ctx context.Context, c *calls, flags endpoint.Flags, expiry
 		case flags&endpoint.DontWait != 0:
 			p.shard().Poll(event)
 		case p.retry != nil:
-			event.Notify(p.retry)
+			p.retry(event)
 			return err
 		case expiry.IsZero():
 			c.Wait(ctx, event, interrupt, p.shard())

@@ -42,6 +42,9 @@ type Ticket struct {
 // Ticket costs one load.
 func (q *Queue) Ticket() Ticket { return Ticket{q, q.version.Load()} }
 
+// Len returns how many wait.
+func (q *Queue) Len() int { return int(q.length.Load()) }
+
 // Busy reports whether anyone waits.
 func (q *Queue) Busy() bool { return q.length.Load() > 0 }
 
@@ -83,6 +86,9 @@ func (q *Queue) unlink(e *Entry) {
 	q.length.Add(-1)
 	e.queue.Store(nil)
 }
+
+// Queue returns the one that the ticket is of.
+func (t Ticket) Queue() *Queue { return t.queue }
 
 // Stale reports whether the queue has been woken since the ticket was taken.
 func (t Ticket) Stale() bool { return t.queue.version.Load() != t.version }
