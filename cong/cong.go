@@ -4,6 +4,8 @@
 // a socket's queue passes its limit, and peers hold back sends to that port
 // until it clears. The package does no I/O and takes no locks: transports carry
 // the maps, and the owner of a value serialises calls on it.
+//
+// It is a part of package rds, and may change with any release.
 package cong
 
 import (
@@ -45,20 +47,6 @@ func (m *Map) Set(port uint16, congested bool) bool {
 		m.count--
 	}
 	return true
-}
-
-// Update applies the rule for a socket with queued bytes waiting and the given
-// limit, and reports whether the map changed. The port is congested above the
-// limit and stays so until it is below half of it, so that a queue that hovers
-// near its limit does not send a map for each datagram.
-func (m *Map) Update(port uint16, queued, limit int) bool {
-	switch {
-	case queued > limit:
-		return m.Set(port, true)
-	case 2*queued < limit:
-		return m.Set(port, false)
-	}
-	return false
 }
 
 // Ports yields the congested ports in ascending order.

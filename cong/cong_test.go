@@ -23,21 +23,6 @@ func TestPortsHaveLinuxsBitOrder(t *testing.T) {
 	}
 }
 
-func TestAPortIsCongestedAboveItsLimitAndUntilBelowHalf(t *testing.T) {
-	var m cong.Map
-	for _, step := range []struct {
-		queued, limit      int
-		congested, changed bool
-	}{
-		{100, 100, false, false}, {101, 100, true, true}, {500, 100, true, false}, {50, 100, true, false},
-		{49, 100, false, true}, {99, 100, false, false}, {2, 1, true, true}, {0, 1, false, true},
-	} {
-		if changed := m.Update(7, step.queued, step.limit); changed != step.changed || m.Congested(7) != step.congested {
-			t.Errorf("congested is %v and changed %v, want %+v", m.Congested(7), changed, step)
-		}
-	}
-}
-
 var ports = rapid.OneOf(rapid.Uint16Range(0, 17), rapid.Uint16())
 
 func TestAMapIsASetOfPorts(t *testing.T) {

@@ -5,6 +5,8 @@
 // type byte, then a body whose size the type implies. Parsing stops at the
 // first type whose size is unknown or whose body would overrun, and keeps what
 // came before it. The package does no I/O.
+//
+// It is a part of package rds, and may change with any release.
 package ext
 
 import (
@@ -18,26 +20,23 @@ type Area [16]byte
 // Type identifies an extension.
 type Type uint8
 
-// The extensions of mainline and Oracle kernels.
+// The extensions that gords reads or writes.
 const (
-	TypeVersion    Type = 1
 	TypeRDMA       Type = 2
 	TypeRDMADest   Type = 3
-	TypeRDMABytes  Type = 4
 	TypePaths      Type = 5
 	TypeGeneration Type = 6
-	TypeCapability Type = 7
 	TypePathIndex  Type = 8
-	TypeChecksum   Type = 9
 )
+
+// typeVersion begins an [Offer].
+const typeVersion Type = 1
 
 // typeRDMAOffset is gords' own. It comes last, and stops a kernel's parser.
 const typeRDMAOffset, rdmaOffsetLen = 0xf1, 4
 
-var bodyLen = [...]int{
-	TypeVersion: 4, TypeRDMA: 4, TypeRDMADest: 8, TypeRDMABytes: 8, TypePaths: 2,
-	TypeGeneration: 4, TypeCapability: 4, TypePathIndex: 1, TypeChecksum: 8,
-}
+// bodyLen also has those that are skipped: Oracle's RDMA size, capabilities and checksum.
+var bodyLen = [...]int{typeVersion: 4, TypeRDMA: 4, TypeRDMADest: 8, 4: 8, TypePaths: 2, TypeGeneration: 4, 7: 4, TypePathIndex: 1, 9: 8}
 
 // ErrFull means that the chosen extensions do not fit in one [Area].
 var ErrFull = errors.New("extensions exceed 16 bytes; send fewer in one header")
@@ -52,27 +51,18 @@ func (s Types) With(t Type) Types { return s | 1<<t }
 func (s Types) Has(t Type) bool { return s&(1<<t) != 0 }
 
 // Headers is the decoded form of an [Area]. A field has meaning only if its
-// type is in Present.
+// type is in Present. TypePathIndex has none: it says that source ports name paths.
 type Headers struct {
 	Present Types
 
-	Version uint32 // TypeVersion
 	RDMAKey uint32 // TypeRDMA: the key that the operation before this datagram used
 	// RDMAOffset is the other half of that cookie, or 0 if the sender does not say.
 	RDMAOffset uint32
 
 	DestKey, DestOffset uint32 // TypeRDMADest: a cookie for the receiver
 
-	RDMABytes     uint32 // TypeRDMABytes: the size of that operation
-	RDMADirection uint8  // TypeRDMABytes: 1 for a write, 2 for a read
-
 	Paths      uint16 // TypePaths: how many TCP streams the sender can use
 	Generation uint32 // TypeGeneration: changes when the sender restarts
-	Capability uint32 // TypeCapability: bit 0 asks for Oracle's heartbeats
-	PathIndex  uint8  // TypePathIndex: its presence says that source ports name paths
-
-	Checksum        uint32 // TypeChecksum: of the payload
-	ChecksumEnabled bool   // TypeChecksum
 }
 
 // Parse decodes a. It cannot fail: see the package comment.
@@ -94,35 +84,24 @@ func Parse(a *Area) Headers {
 
 func (h *Headers) decode(t Type, body []byte) {
 	be := binary.BigEndian
-	h.Present = h.Present.With(t)
 	switch t {
-	case TypeVersion:
-		h.Version = be.Uint32(body)
 	case TypeRDMA:
 		h.RDMAKey = be.Uint32(body)
 	case TypeRDMADest:
 		h.DestKey, h.DestOffset = be.Uint32(body), be.Uint32(body[4:])
-	case TypeRDMABytes:
-		h.RDMABytes, h.RDMADirection = be.Uint32(body), body[4]
 	case TypePaths:
 		h.Paths = be.Uint16(body)
 	case TypeGeneration:
 		h.Generation = be.Uint32(body)
-	case TypeCapability:
-		h.Capability = be.Uint32(body)
 	case TypePathIndex:
-		h.PathIndex = body[0]
-	case TypeChecksum:
-		h.Checksum, h.ChecksumEnabled = be.Uint32(body), body[4] != 0
+	default:
+		return
 	}
+	h.Present = h.Present.With(t)
 }
 
-// Linux 6.1 and 6.12 misread the body of a type that they do not know as
-// further types, so those go last.
-var encodingOrder = [...]Type{
-	TypeVersion, TypeRDMA, TypeRDMADest, TypePaths, TypeGeneration,
-	TypeRDMABytes, TypeCapability, TypePathIndex, TypeChecksum,
-}
+// Linux 6.1 and 6.12 misread the body of TypePathIndex as further types, so that goes last.
+var encodingOrder = [...]Type{TypeRDMA, TypeRDMADest, TypePaths, TypeGeneration, TypePathIndex}
 
 // Encode returns the wire form of the extensions in h.Present, or [ErrFull].
 func (h *Headers) Encode() (Area, error) {
@@ -152,28 +131,14 @@ func (h *Headers) Encode() (Area, error) {
 func (h *Headers) encode(t Type, body []byte) {
 	be := binary.BigEndian
 	switch t {
-	case TypeVersion:
-		be.PutUint32(body, h.Version)
 	case TypeRDMA:
 		be.PutUint32(body, h.RDMAKey)
 	case TypeRDMADest:
 		be.PutUint32(body, h.DestKey)
 		be.PutUint32(body[4:], h.DestOffset)
-	case TypeRDMABytes:
-		be.PutUint32(body, h.RDMABytes)
-		body[4] = h.RDMADirection
 	case TypePaths:
 		be.PutUint16(body, h.Paths)
 	case TypeGeneration:
 		be.PutUint32(body, h.Generation)
-	case TypeCapability:
-		be.PutUint32(body, h.Capability)
-	case TypePathIndex:
-		body[0] = h.PathIndex
-	case TypeChecksum:
-		be.PutUint32(body, h.Checksum)
-		if h.ChecksumEnabled {
-			body[4] = 1
-		}
 	}
 }

@@ -24,13 +24,10 @@ func types(list ...ext.Type) (set ext.Types) {
 }
 
 var golden = map[string]ext.Headers{
-	"":                           {},
-	"01 00000301":                {Present: types(ext.TypeVersion), Version: 0x0301},
-	"02 01020304":                {Present: types(ext.TypeRDMA), RDMAKey: 0x01020304},
-	"03 01020304 00000a0b":       {Present: types(ext.TypeRDMADest), DestKey: 0x01020304, DestOffset: 0x0a0b},
-	"07 00000001":                {Present: types(ext.TypeCapability), Capability: 1},
-	"09 01020304 01000000":       {Present: types(ext.TypeChecksum), Checksum: 0x01020304, ChecksumEnabled: true},
-	"02 00000007 04 00010000 02": {Present: types(ext.TypeRDMA, ext.TypeRDMABytes), RDMAKey: 7, RDMABytes: 1 << 16, RDMADirection: 2},
+	"":                        {},
+	"02 01020304":             {Present: types(ext.TypeRDMA), RDMAKey: 0x01020304},
+	"03 01020304 00000a0b":    {Present: types(ext.TypeRDMADest), DestKey: 0x01020304, DestOffset: 0x0a0b},
+	"02 01020304 f1 00000a0b": {Present: types(ext.TypeRDMA), RDMAKey: 0x01020304, RDMAOffset: 0x0a0b},
 	// The probes of Linux 6.12, of Oracle's kernel and of later mainline ones.
 	"05 0008":       {Present: types(ext.TypePaths), Paths: 8},
 	"05 0008 08 00": {Present: types(ext.TypePaths, ext.TypePathIndex), Paths: 8},
@@ -38,8 +35,8 @@ var golden = map[string]ext.Headers{
 		Present: types(ext.TypePaths, ext.TypeGeneration, ext.TypePathIndex), Paths: 8, Generation: 0xdeadbeef,
 	},
 	// No room is left for a terminator.
-	"03 00000001 00000002 06 00000003 08 04": {
-		Present: types(ext.TypeRDMADest, ext.TypeGeneration, ext.TypePathIndex), DestKey: 1, DestOffset: 2, Generation: 3, PathIndex: 4,
+	"03 00000001 00000002 06 00000003 08 00": {
+		Present: types(ext.TypeRDMADest, ext.TypeGeneration, ext.TypePathIndex), DestKey: 1, DestOffset: 2, Generation: 3,
 	},
 }
 
@@ -55,10 +52,13 @@ func TestExtensionsHaveLinuxsBytes(t *testing.T) {
 	}
 }
 
-func TestParsingStopsAtWhatItCannotRead(t *testing.T) {
+func TestParsingSkipsWhatIsNotNeededAndStopsAtWhatItCannotRead(t *testing.T) {
 	for text, want := range map[string]ext.Types{
 		"05 0008 00 02 01020304":                 types(ext.TypePaths),
 		"05 0008 0a 02 01020304":                 types(ext.TypePaths),
+		"01 00000301 07 00000001 05 0008":        types(ext.TypePaths),
+		"04 00010000 02000000 02 00000007":       types(ext.TypeRDMA),
+		"09 01020304 01000000 05 0008":           types(ext.TypePaths),
 		"f0 05 0008":                             0,
 		"03 00000001 00000002 05 0008 02 010203": types(ext.TypeRDMADest, ext.TypePaths),
 	} {
@@ -72,6 +72,9 @@ func TestParsingStopsAtWhatItCannotRead(t *testing.T) {
 func TestEverySetOfExtensionsEncodesIfItFits(t *testing.T) {
 	sizes := [...]int{1: 5, 5, 9, 9, 3, 5, 5, 2, 9} // with the type byte
 	for set := ext.Types(0); set < 1<<len(sizes); set += 2 {
+		if set&^types(ext.TypeRDMA, ext.TypeRDMADest, ext.TypePaths, ext.TypeGeneration, ext.TypePathIndex) != 0 {
+			continue
+		}
 		total := 0
 		for kind, size := range sizes {
 			if set.Has(ext.Type(kind)) {

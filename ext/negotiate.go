@@ -48,7 +48,7 @@ const offerMark = "\xf0gRDS"
 
 // Encode returns the wire form of o.
 func (o Offer) Encode() Area {
-	a := Area{0: byte(TypeVersion), 10: o.Revision, 11: o.TOS}
+	a := Area{0: byte(typeVersion), 10: o.Revision, 11: o.TOS}
 	binary.BigEndian.PutUint16(a[1:], uint16(o.Oldest))
 	binary.BigEndian.PutUint16(a[3:], uint16(o.Version))
 	copy(a[5:], offerMark)
@@ -58,7 +58,7 @@ func (o Offer) Encode() Area {
 
 // ParseOffer decodes a, and reports whether it holds an offer.
 func ParseOffer(a *Area) (Offer, bool) {
-	if Type(a[0]) != TypeVersion || string(a[5:10]) != offerMark {
+	if Type(a[0]) != typeVersion || string(a[5:10]) != offerMark {
 		return Offer{}, false
 	}
 	return Offer{

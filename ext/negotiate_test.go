@@ -20,7 +20,7 @@ func TestAnOfferIsAVersionExtensionToAKernel(t *testing.T) {
 	if got, ok := ext.ParseOffer(&want); !ok || got != offer {
 		t.Errorf("parsed as %+v, %v", got, ok)
 	}
-	if got := ext.Parse(&want); got != (ext.Headers{Present: types(ext.TypeVersion), Version: 0x0301}) {
+	if got := ext.Parse(&want); got != (ext.Headers{}) {
 		t.Errorf("as extensions it reads %+v", got)
 	}
 	for text := range golden {

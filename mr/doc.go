@@ -11,4 +11,7 @@
 //
 // By default a key is dead when the call that freed it returns. [Config.Lazy]
 // trades that for fewer pauses.
+//
+// It is a part of package rds, and may change with any release, but for the
+// types that rds exposes: Cookie, Access, Region and Pool.
 package mr

@@ -124,3 +124,12 @@ func total(t *Table) Pool {
 	}
 	return sum
 }
+
+// spend is Retire and what it leaves to do.
+func (t *Table) spend(owner uint16, key uint32) bool {
+	spent, invalidate := t.Retire(owner, key)
+	if invalidate != nil {
+		invalidate()
+	}
+	return spent
+}

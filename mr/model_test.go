@@ -105,7 +105,7 @@ func (m *model) spend(t *rapid.T) {
 			r.live, want = false, true
 		}
 	}
-	if got := m.table.Spend(owner, key); got != want {
+	if got := m.table.spend(owner, key); got != want {
 		t.Fatalf("Spend = %v", got)
 	}
 }

@@ -28,20 +28,11 @@ func (t *Table) Free(owner uint16, c Cookie, invalidate bool) error {
 	return err
 }
 
-// Spend records that a datagram which names key has reached the owner's socket.
-// It frees the region if that is use-once, and reports whether it did.
-func (t *Table) Spend(owner uint16, key uint32) bool {
-	spent, invalidate := t.Retire(owner, key)
-	if invalidate != nil {
-		invalidate()
-	}
-	return spent
-}
-
-// Retire is [Table.Spend] for callers that must not wait for a device.
-// [Table.Resolve] fails from now on, and invalidate, unless it is nil, does the
-// rest: it blocks until the key is dead or, in a lazy table, until the flush that
-// has become due is done. It may be set even if another call freed the region first.
+// Retire records that a datagram which names key has reached the owner's socket. It
+// frees the region if that is use-once, and reports whether it did. [Table.Resolve]
+// fails from now on, and invalidate, unless it is nil, does what must wait for a device:
+// it blocks until the key is dead or, in a lazy table, until the flush that has become
+// due is done. It may be set even if another call freed the region first.
 func (t *Table) Retire(owner uint16, key uint32) (spent bool, invalidate func()) {
 	spent, held, flush := t.release(key, true, func(r *region) bool { return r.owner == owner && r.useOnce })
 	switch {
@@ -59,7 +50,8 @@ func (t *Table) Retire(owner uint16, key uint32) (spent bool, invalidate func())
 func (t *Table) OnSpend(owner uint16, f func(Cookie)) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.onSpend[owner] = f; f == nil {
+	t.onSpend[owner] = f
+	if f == nil {
 		delete(t.onSpend, owner)
 	}
 }

@@ -23,7 +23,7 @@ func TestStalledDeviceDelaysOnlyTheCaller(t *testing.T) {
 	for name, call := range map[string]func(*Table, Cookie){
 		"Register":     func(table *Table, _ Cookie) { _, _ = table.Register(1, buf, RemoteRead, false) },
 		"Free":         func(table *Table, c Cookie) { _ = table.Free(1, c, true) },
-		"Spend":        func(table *Table, c Cookie) { table.Spend(1, c.Key()); table.Flush() },
+		"Spend":        func(table *Table, c Cookie) { table.spend(1, c.Key()); table.Flush() },
 		"FreeAll":      func(table *Table, _ Cookie) { table.FreeAll(1) },
 		"SetRegistrar": func(table *Table, _ Cookie) { table.SetRegistrar(nil) },
 	} {
@@ -59,7 +59,7 @@ func TestRetiredKeyDiesForWhoeverNeedsItDead(t *testing.T) {
 	for name, finish := range map[string]func(*Table, Cookie, func()){
 		"its function": func(_ *Table, _ Cookie, invalidate func()) { invalidate() },
 		"Free":         func(table *Table, c Cookie, _ func()) { _ = table.Free(1, c, false) },
-		"Spend":        func(table *Table, c Cookie, _ func()) { table.Spend(1, c.Key()) },
+		"Spend":        func(table *Table, c Cookie, _ func()) { table.spend(1, c.Key()) },
 		"FreeAll":      func(table *Table, _ Cookie, _ func()) { table.FreeAll(1) },
 		"Flush":        func(table *Table, _ Cookie, _ func()) { table.Flush() },
 		"a full pool":  func(table *Table, _ Cookie, _ func()) { mustFree(t, table, mustRegister(t, table, buf)) },
@@ -119,7 +119,7 @@ func TestOwnerHearsOfASpentRegionWhenItsKeyIsDead(t *testing.T) {
 			})
 			spend := func(owner uint16) Cookie {
 				cookie, _ := table.Register(owner, buf, access, true)
-				table.Spend(owner, cookie.Key())
+				table.spend(owner, cookie.Key())
 				return cookie
 			}
 			want := spend(1)

@@ -114,7 +114,7 @@ func NewTable(config Config) *Table {
 
 // Register opens buf, of at least 1 byte and less than 4 GiB, to whoever has the
 // returned cookie, which is never zero. The owner is a socket's port. A use-once
-// region lives until [Table.Spend] or [Table.Retire] names it.
+// region lives until [Table.Retire] names it.
 //
 // A device holds the key if there is one, unless it declines or has no safe key,
 // the region is over 240 MiB, or its only right is [RemoteAtomic].

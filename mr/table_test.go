@@ -158,7 +158,7 @@ func TestRacingReleasesFreeOnce(t *testing.T) {
 		var racers sync.WaitGroup
 		for _, release := range []func() bool{
 			func() bool { return table.Free(1, cookie, false) == nil },
-			func() bool { return table.Spend(1, cookie.Key()) },
+			func() bool { return table.spend(1, cookie.Key()) },
 			func() bool { table.FreeAll(1); return false },
 		} {
 			racers.Go(func() {

@@ -24,7 +24,7 @@ func (h *host) stall(t *testing.T) (resume func()) {
 	cookie, err := table.Register(owner, make([]byte, 1), mr.RemoteRead, true)
 	check(t, err)
 	table.OnSpend(owner, func(mr.Cookie) { close(held); <-released })
-	go table.Spend(owner, cookie.Key())
+	go table.Retire(owner, cookie.Key())
 	<-held
 	resume = sync.OnceFunc(func() { close(released) })
 	t.Cleanup(resume)

@@ -121,11 +121,13 @@ func Survey() Inventory {
 	err = visitDevices(func(device *C.struct_g_ibv_device) {
 		inventory.Devices = append(inventory.Devices, surveyDevice(device))
 	})
-	if inventory.Err = cmp.Or(inventory.Err, err); inventory.Err != nil {
+	inventory.Err = cmp.Or(inventory.Err, err)
+	if inventory.Err != nil {
 		return inventory
 	}
 	var channel *C.struct_g_rdma_event_channel
-	if channel, inventory.Err = newEventChannel(); channel != nil {
+	channel, inventory.Err = newEventChannel()
+	if channel != nil {
 		C.g_rdma_destroy_event_channel(channel)
 	}
 	return inventory

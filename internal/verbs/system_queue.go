@@ -96,7 +96,8 @@ func (q *completionQueue) Poll(dst []Completion) (int, error) {
 			wc := &q.polled[i]
 			dst[total+i] = Completion{ID: uint64(wc.wr_id), Status: Status(wc.status), Len: uint32(wc.byte_len)}
 		}
-		if total += n; n < want {
+		total += n
+		if n < want {
 			break
 		}
 	}

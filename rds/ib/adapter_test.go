@@ -114,10 +114,13 @@ func TestFreedKeyStaysOutOfUseOnADeviceThatReissuesIt(t *testing.T) {
 		if slices.Contains(keys[max(0, i-maxParked):], cookie.Key()) {
 			t.Fatalf("region %d has the key of one of the last %d", i, maxParked)
 		}
-		if i > 0 && table.Spend(1, keys[i-1]) {
-			t.Fatalf("a late datagram spent region %d", i)
+		if i > 0 {
+			if spent, _ := table.Retire(1, keys[i-1]); spent {
+				t.Fatalf("a late datagram spent region %d", i)
+			}
 		}
-		table.Spend(1, cookie.Key())
+		_, invalidate := table.Retire(1, cookie.Key())
+		invalidate()
 		keys = append(keys, cookie.Key())
 	}
 	if usage := adapter.Usage(); usage.Regions != maxParked || usage.Pinned != uint64(maxParked*unix.Getpagesize()) {

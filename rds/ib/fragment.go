@@ -25,7 +25,8 @@ type framer struct {
 func (s *sender) cutFragment(src *vector) bool {
 	f := &s.framer
 	if f.headerLen < wire.HeaderLen {
-		if f.headerLen += src.gather(f.header[f.headerLen:]); f.headerLen < wire.HeaderLen {
+		f.headerLen += src.gather(f.header[f.headerLen:])
+		if f.headerLen < wire.HeaderLen {
 			return true
 		}
 		var h wire.Header
@@ -53,7 +54,8 @@ func (s *sender) openFragment() bool {
 		return true
 	}
 	payload := min(f.remaining, fragmentPayload)
-	if f.fragment, f.ringEnd = s.reserve(wire.HeaderLen + int(payload)); f.fragment == nil {
+	f.fragment, f.ringEnd = s.reserve(wire.HeaderLen + int(payload))
+	if f.fragment == nil {
 		return false
 	}
 	f.remaining -= payload

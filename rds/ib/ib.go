@@ -2,7 +2,8 @@
 //
 // Each link is one reliable connected queue pair, set up through rdma_cm. The
 // package loads libibverbs and librdmacm when it is first used, and needs cgo.
-// Programs do not call it: package rds does, for each node.
+//
+// It is a part of package rds, and may change with any release.
 package ib
 
 import (
@@ -169,7 +170,8 @@ func (s *service) watchDevice() {
 	for {
 		select {
 		case event := <-s.domain.device.Events():
-			if s.counters.add(deviceEvents, 1); event.IsFault() {
+			s.counters.add(deviceEvents, 1)
+			if event.IsFault() {
 				s.counters.add(deviceFaults, 1)
 				s.logger.Warn("the RDMA device reports a fault", zap.Error(event))
 			}

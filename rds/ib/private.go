@@ -78,7 +78,8 @@ func parseHello(data []byte, ipv4 bool) (hello, error) {
 	h.from, _ = netip.AddrFromSlice(data[:addrLen])
 	h.to, _ = netip.AddrFromSlice(data[addrLen : 2*addrLen])
 	if string(fields[offMark:offCredits]) == mark {
-		if h.credits = int(binary.BigEndian.Uint16(fields[offCredits:])); h.credits < minSlots {
+		h.credits = int(binary.BigEndian.Uint16(fields[offCredits:]))
+		if h.credits < minSlots {
 			return hello{}, fmt.Errorf("the peer offers %d credits, and %d are needed: %w", h.credits, minSlots, unix.EPROTO)
 		}
 	}

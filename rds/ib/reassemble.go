@@ -66,7 +66,8 @@ func (r *reassembler) add(fragment []byte) (piece, error) {
 	if len(payload) != int(want) {
 		return piece{}, fmt.Errorf("%w: a fragment carries %d bytes in place of %d", errFragment, len(payload), want)
 	}
-	if r.remaining -= want; r.remaining == 0 && r.laterAck > r.first.Ack {
+	r.remaining -= want
+	if r.remaining == 0 && r.laterAck > r.first.Ack {
 		p.trailer = r.trailer[:]
 		(&wire.Header{Ack: r.laterAck}).Put(p.trailer)
 	}

@@ -36,7 +36,8 @@ func (r *receiver) init(l *link, cq verbs.CQ, memory []byte, key uint32) {
 
 func (r *receiver) repost(n int) error {
 	err := r.link.qp.PostRecv(r.work[r.next:][:n])
-	if r.next = (r.next + n) % r.link.size.recvs; err != nil {
+	r.next = (r.next + n) % r.link.size.recvs
+	if err != nil {
 		return fmt.Errorf("post receives: %w", err)
 	}
 	return nil
@@ -69,7 +70,8 @@ func (r *receiver) consume(dst *vector) (progress bool, err error) {
 		if r.holding {
 			progress = true
 			r.current.bytes = dst.scatter(r.current.bytes)
-			if r.current.trailer = dst.scatter(r.current.trailer); len(r.current.bytes)+len(r.current.trailer) > 0 {
+			r.current.trailer = dst.scatter(r.current.trailer)
+			if len(r.current.bytes)+len(r.current.trailer) > 0 {
 				return true, nil
 			}
 			r.holding = false
@@ -79,7 +81,8 @@ func (r *receiver) consume(dst *vector) (progress bool, err error) {
 			if drained {
 				return progress, nil
 			}
-			if r.ready, drained, err = r.queue.poll(); err != nil || len(r.ready) == 0 {
+			r.ready, drained, err = r.queue.poll()
+			if err != nil || len(r.ready) == 0 {
 				return progress, err
 			}
 		}

@@ -156,7 +156,8 @@ func (s *sender) reap() (found bool) {
 		if err != nil {
 			s.fail(err)
 		}
-		if found = found || len(polled) > 0; drained || err != nil {
+		found = found || len(polled) > 0
+		if drained || err != nil {
 			return found
 		}
 	}
@@ -200,7 +201,8 @@ func (s *sender) settle() {
 	if s.closing && !s.finished && s.err == nil {
 		s.watch()
 		s.reap()
-		if s.finished = unblocked && s.freed == s.queued; s.finished {
+		s.finished = unblocked && s.freed == s.queued
+		if s.finished {
 			s.link.disconnect()
 		}
 	}

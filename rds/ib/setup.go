@@ -83,7 +83,8 @@ func (l *link) allocate() (failed counter, err error) {
 	inUse := l.domain.links.Load()
 	var queues [2]verbs.CQ
 	for i, entries := range [...]int{l.size.sends, l.size.recvs} {
-		if queues[i], err = l.channel.NewCQ(entries); err != nil {
+		queues[i], err = l.channel.NewCQ(entries)
+		if err != nil {
 			return cqFailures, fmt.Errorf("create a completion queue of %d entries (%d in use): %w", entries, 2*inUse, err)
 		}
 		l.parts = append(l.parts, queues[i])

@@ -51,7 +51,8 @@ func (ts *transfers) start(request *transport.Transfer, size int) {
 		id: request.ID, op: verbs.OpRead, key: request.Key, address: request.Offset,
 		size: size, local: append(t.local[:0], request.Local...),
 	}
-	if t.cursor.rest = t.local; request.Write {
+	t.cursor.rest = t.local
+	if request.Write {
 		t.op = verbs.OpWrite
 	}
 	ts.active = append(ts.active, t)
@@ -82,7 +83,8 @@ func (s *sender) post(request *transport.Transfer) error {
 	}
 	defer s.settle()
 	// A link that has failed is full until the reader reports the failure.
-	if s.starved = false; !s.resume() {
+	s.starved = false
+	if !s.resume() {
 		return transport.ErrFull
 	}
 	if s.framer.headerLen > 0 {
@@ -138,7 +140,8 @@ func (s *sender) postChunk(t *transfer) bool {
 	// Each is signaled, so that the ring refills while the others are in flight.
 	work.Buf, work.LocalKey, work.Flags = buf, s.key, verbs.Signaled
 	slot := s.enqueue(work, ringEnd)
-	if slot.transfer = t; t.op == verbs.OpWrite {
+	slot.transfer = t
+	if t.op == verbs.OpWrite {
 		t.cursor.gather(buf)
 	} else {
 		slot.bounced, slot.target = buf, t.cursor

@@ -77,7 +77,8 @@ func (w *windows) open(at place) {
 	window, err := w.domain.register(memory, verbs.Address(memory), verbs.LocalWrite)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.opening = false; err != nil {
+	w.opening = false
+	if err != nil {
 		w.resume = time.Now().Add(windowPause)
 		return
 	}

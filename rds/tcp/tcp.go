@@ -2,7 +2,7 @@
 // stream of frames, and a peer is known by the stream's source address.
 // Between gords nodes a stream can be under mutual TLS, on the same port.
 //
-// Programs do not use it directly; package rds starts it for each node.
+// It is a part of package rds, and may change with any release.
 package tcp
 
 import (

@@ -22,6 +22,9 @@ const (
 	published = module + "internal/core/snapshot"
 )
 
+// recorded has the packages of the API, and of one that is not, the names that rds exposes.
+var recorded = map[string][]string{"rds": nil, "stream": nil, "call": nil, "mr": {"Access", "Cookie", "Pool", "Region"}}
+
 var add = flag.Bool("add", false, "add new parts of the API to "+record)
 
 // Each line of the record is a promise. Removing or changing a name, a type, a
@@ -55,7 +58,7 @@ func TestExportedAPIKeepsItsPromises(t *testing.T) {
 
 func exportedAPI(t *testing.T) []string {
 	output, err := exec.CommandContext(t.Context(), "go", "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}",
-		module+"rds/...", module+"mr", module+"cong", module+"ext", module+"stream", module+"call").Output()
+		module+"rds", module+"stream", module+"call").Output()
 	if err != nil {
 		t.Fatalf("go list: %v", err)
 	}
@@ -67,18 +70,16 @@ func exportedAPI(t *testing.T) []string {
 	compiled := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) { return os.Open(archives[path]) })
 
 	var lines []string
-	for path := range archives {
-		if !strings.HasPrefix(path, module) || strings.Contains(path, "/internal") {
-			continue
-		}
-		pkg, err := compiled.Import(path)
+	for name, exposed := range recorded {
+		pkg, err := compiled.Import(module + name)
 		if err != nil {
 			t.Fatal(err)
 		}
-		for _, name := range pkg.Scope().Names() {
-			if object := pkg.Scope().Lookup(name); object.Exported() {
-				lines = append(lines, describe(object)...)
-			}
+		if exposed == nil {
+			exposed = slices.DeleteFunc(pkg.Scope().Names(), func(name string) bool { return !token.IsExported(name) })
+		}
+		for _, name := range exposed {
+			lines = append(lines, describe(pkg.Scope().Lookup(name))...)
 		}
 	}
 	return lines

@@ -116,7 +116,8 @@ func (q *queuePair) run() {
 	for q.sends.len() > 0 {
 		work := q.sends.first()
 		if work.Op == verbs.OpSend && !q.peer.failed && q.peer.recvs.len() == 0 {
-			if q.stats.NotReady++; q.limits.NoRNRRetry {
+			q.stats.NotReady++
+			if q.limits.NoRNRRetry {
 				q.finishSend(verbs.ReceiverNotReady)
 			}
 			return
@@ -196,7 +197,8 @@ func (q *queuePair) finishRecv(status verbs.Status, size int) {
 
 func (q *queuePair) finishSend(status verbs.Status) {
 	work := q.sends.pop()
-	if q.unsignaled++; status != verbs.Success || work.Flags&verbs.Signaled != 0 {
+	q.unsignaled++
+	if status != verbs.Success || work.Flags&verbs.Signaled != 0 {
 		q.hidden.push(entry{verbs.Completion{ID: work.ID, Status: status}, &q.sendsUsed, q.unsignaled})
 		q.unsignaled = 0
 		q.showCompletions()
