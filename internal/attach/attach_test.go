@@ -108,7 +108,7 @@ func TestBacklogBeyondTheRingIsNeverReportedEmpty(t *testing.T) {
 	}
 }
 
-func TestRingCountsAgainstTheReadBufferAndCongestionRevokesCredit(t *testing.T) {
+func TestRingCountsAgainstTheReadBufferAndCongestionRevokesAllowance(t *testing.T) {
 	h := newHost(t)
 	filler, idler, receiver, ctx := h.dial(t), h.dial(t), h.dial(t), patient(t)
 	m := datagram(receiver, make([]byte, 52), endpoint.DontWait)
@@ -235,7 +235,7 @@ func TestScribblerLosesOnlyItsOwnSocket(t *testing.T) {
 	}
 }
 
-func TestSendingWithoutCreditIsBounded(t *testing.T) {
+func TestSendingWithoutAllowanceIsBounded(t *testing.T) {
 	h := newHost(t)
 	cheat, receiver, ctx := h.dial(t), h.dial(t), patient(t)
 	check(t, receiver.Set(endpoint.ReadBuffer, 10_000))

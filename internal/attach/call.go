@@ -241,12 +241,12 @@ func (a *attachment) post(r *request) bool {
 	}
 	switch r.op {
 	case opAdmit, opSet: // nothing may pass between the node's reckoning and ours
-		a.routes.credit = 0
+		a.routes.allowance = 0
 	case opCheckSend:
 		r.payload.Gather(body)
 	case opSend:
 		r.payload.Gather(body)
-		a.routes.credit -= cost(len(body))
+		a.routes.allowance -= cost(len(body))
 		a.routes.to(&r.to).direct.allow(permit{})
 	}
 	a.out.publish()

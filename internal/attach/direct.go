@@ -11,11 +11,11 @@ import (
 //
 // A direct ring carries plain datagrams from one attached socket to another of the
 // same node. What is in it has reached the receiver's queue. The node makes it when
-// a sender keeps asking for credit, and then only watches:
+// a sender keeps asking for an allowance, and then only watches:
 //
 //	offered to the receiver ──▶ accepted ──▶ offered to the sender ──▶ ended ──▶ retired
 //
-// The sender may use it from a permit, which comes with credit, until that credit
+// The sender may use it from a permit, which comes with an allowance, until that allowance
 // is revoked or it sends the same socket something through the node. Two rules keep
 // the order across both ways:
 //

@@ -17,7 +17,7 @@ const (
 	// A ring ends when it has carried nothing for between one and two of these.
 	directIdle = 5 * time.Second
 
-	// A sender gets credit for so many datagrams, and so asks again, while its ring
+	// A sender gets an allowance for so many datagrams, and so asks again, while its ring
 	// is being set up, and while it cannot have one.
 	askSoon, askLater = 16, 1024
 )
@@ -44,7 +44,7 @@ type party struct {
 	bell   bell
 	// in and out are keyed by the other end's port. An ended ring stays in in until it is retired.
 	in, out map[uint16]*directRing
-	// asked has the ports for which it has had credit before.
+	// asked has the ports for which it has had an allowance before.
 	asked map[uint16]bool
 	// receives means that in is not empty, and permitted that a sender may have a permit.
 	receives, permitted atomic.Bool
@@ -201,15 +201,15 @@ func (t *directTable) expire() {
 }
 
 // offerDirect follows the admission of a datagram. It takes one step towards a
-// permit, and returns the credit cut down to when the sender should ask again.
-func (s *session) offerDirect(to netip.AddrPort, size, credit int, answer *reply) int {
+// permit, and returns the allowance cut down to when the sender should ask again.
+func (s *session) offerDirect(to netip.AddrPort, size, allowance int, answer *reply) int {
 	p := s.party
 	if size > maxDirectPayload || to.Addr() != s.proxy.Port.Addr().Addr() || to.Port() == p.port {
-		return credit
+		return allowance
 	}
 	receiver := p.table.find(to.Port())
 	if receiver == nil {
-		return credit
+		return allowance
 	}
 	// From here on, congestion revokes what this grants.
 	receiver.permitted.Store(true)
@@ -217,13 +217,13 @@ func (s *session) offerDirect(to netip.AddrPort, size, credit int, answer *reply
 	// Rings hold less than half of a read buffer, so they alone keep no port congested.
 	granted, hopeful := p.approach(receiver, min((readBuffer-1)/2/directSize, maxSocketRings))
 	if !now || !hopeful {
-		return min(credit, askLater*cost(size))
+		return min(allowance, askLater*cost(size))
 	}
 	if granted.id != 0 {
-		granted.largest = uint32(min(credit-cost(0), maxDirectPayload))
+		granted.largest = uint32(min(allowance-cost(0), maxDirectPayload))
 		answer.setPermit(granted)
 	}
-	return min(credit, askSoon*cost(size))
+	return min(allowance, askSoon*cost(size))
 }
 
 func (t *directTable) find(port uint16) *party {

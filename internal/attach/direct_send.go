@@ -40,7 +40,7 @@ func (r *directOut) allow(p permit) {
 	}
 }
 
-// takes reports whether a datagram has to go this way, unless its credit has been revoked.
+// takes reports whether a datagram has to go this way, unless its allowance has been revoked.
 func (r *directOut) takes(size int) bool {
 	return r != nil && r.permit.id == r.id && !r.closed && size <= int(r.permit.largest)
 }

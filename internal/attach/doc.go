@@ -9,8 +9,8 @@
 //
 // A send must fail before anything is queued, but asking the node each time
 // would cost a round trip. So the client asks once for a destination, and gets
-// credit for as many bytes as the node would take now. Within that credit it
-// just writes to the ring. The node revokes all credit when congestion changes.
+// an allowance for as many bytes as the node would take now. Within that allowance it
+// just writes to the ring. The node revokes all allowances when congestion changes.
 //
 // # Calls
 //

@@ -228,7 +228,7 @@ const (
 )
 
 type reply struct {
-	// value is credit or a cookie.
+	// value is an allowance or a cookie.
 	value uint64
 
 	// A call that would have to wait may be repeated when the count of events on topic is no longer this one.

@@ -8,9 +8,9 @@ const maxRoutes = 4096
 // route is what an attachment knows of one destination. It is guarded by the port's sendMu.
 type route struct {
 	to address
-	// credit is how many bytes the node has promised to take. That and the direct ring's
+	// allowance is how many bytes the node has promised to take. That and the direct ring's
 	// permit hold while the node's count of revocations is this one.
-	credit      int
+	allowance   int
 	revocations uint32
 	direct      *directOut
 	// sent counts the datagrams that only a flush reports on, and confirmed those that
@@ -35,8 +35,8 @@ type routes struct {
 	last *route
 	// kept is how many could not be forgotten the last time.
 	kept int
-	// credit is what the node's latest promise leaves for all together.
-	credit int
+	// allowance is what the node's latest promise leaves for all together.
+	allowance int
 	// unconfirmed has a token if any route may have such datagrams.
 	unconfirmed chan struct{}
 }

@@ -18,7 +18,7 @@ func plain(m *endpoint.Outgoing) bool {
 }
 
 // SendPlain queues a datagram for the same destination as the last one, if there
-// is credit and room, and reports whether it did. If not, Send does, or says why not.
+// is an allowance and room, and reports whether it did. If not, Send does, or says why not.
 func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
@@ -30,7 +30,7 @@ func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
 	if a.goesDirect(r, size) {
 		return r.direct.write(&endpoint.Payload{Data: payload}, size)
 	}
-	if !a.hasCredit(r, size) || !a.write(r, &endpoint.Payload{Data: payload}, size) {
+	if !a.hasAllowance(r, size) || !a.write(r, &endpoint.Payload{Data: payload}, size) {
 		return false
 	}
 	a.out.publish()
@@ -43,9 +43,9 @@ func (a *attachment) goesDirect(r *route, size int) bool {
 	return r.direct.takes(size) && r.revocations == a.shared.revocations.Load()
 }
 
-// hasCredit is called with sendMu.
-func (a *attachment) hasCredit(r *route, size int) bool {
-	return size <= wire.MaxPayload && min(r.credit, a.routes.credit) >= cost(size) && r.revocations == a.shared.revocations.Load()
+// hasAllowance is called with sendMu.
+func (a *attachment) hasAllowance(r *route, size int) bool {
+	return size <= wire.MaxPayload && min(r.allowance, a.routes.allowance) >= cost(size) && r.revocations == a.shared.revocations.Load()
 }
 
 // count records a datagram that only a flush reports on. It is called with sendMu.
@@ -82,7 +82,7 @@ func (a *attachment) send(w patience, batch []endpoint.Outgoing, next int) (_ in
 		var lack shortage
 		a.port.sendMu.Lock()
 		if err = a.stopped(w); err == nil { // under the lock, so that nothing follows Close's call
-			next, lack = a.sendOnCredit(batch, next)
+			next, lack = a.sendOnAllowance(batch, next)
 		}
 		a.port.sendMu.Unlock()
 		a.rouse()
@@ -105,14 +105,14 @@ func (a *attachment) send(w patience, batch []endpoint.Outgoing, next int) (_ in
 type shortage uint8
 
 const (
-	noCredit shortage = iota
+	noAllowance shortage = iota
 	noRoom
 	noDirectRoom
 )
 
-// sendOnCredit writes the messages from next on to the rings, and returns the first
+// sendOnAllowance writes the messages from next on to the rings, and returns the first
 // that it could not. It is called with sendMu.
-func (a *attachment) sendOnCredit(batch []endpoint.Outgoing, next int) (int, shortage) {
+func (a *attachment) sendOnAllowance(batch []endpoint.Outgoing, next int) (int, shortage) {
 	defer func() {
 		if a.out.position != a.out.published {
 			a.out.publish()
@@ -123,22 +123,22 @@ func (a *attachment) sendOnCredit(batch []endpoint.Outgoing, next int) (int, sho
 		to, err := a.port.destination(m)
 		switch r, size := a.routes.to(&to), m.Len(); {
 		case err != nil:
-			return next, noCredit
+			return next, noAllowance
 		case a.goesDirect(r, size):
 			n := r.direct.writeRun(batch[next:])
 			if n == 0 {
 				return next, noDirectRoom
 			}
 			next += n
-		case !a.hasCredit(r, size):
-			return next, noCredit
+		case !a.hasAllowance(r, size):
+			return next, noAllowance
 		case a.write(r, &m.Payload, size):
 			next++
 		default:
 			return next, noRoom
 		}
 	}
-	return next, noCredit
+	return next, noAllowance
 }
 
 // destination is called with sendMu.
@@ -153,7 +153,7 @@ func (p *Port) destination(m *endpoint.Outgoing) (address, error) {
 	return to, err
 }
 
-// write is called with sendMu and with credit for r.
+// write is called with sendMu and with an allowance for r.
 func (a *attachment) write(r *route, payload *endpoint.Payload, size int) bool {
 	body := a.out.add(kindDatagram, departureSize+size)
 	if body == nil {
@@ -161,8 +161,8 @@ func (a *attachment) write(r *route, payload *endpoint.Payload, size int) bool {
 	}
 	overlay[departure](body).to = r.to
 	payload.Gather(body[departureSize:])
-	r.credit -= cost(size)
-	a.routes.credit -= cost(size)
+	r.allowance -= cost(size)
+	a.routes.allowance -= cost(size)
 	a.count(r)
 	r.direct.allow(permit{})
 	return true
@@ -202,7 +202,7 @@ func (a *attachment) awaitRing(w patience, m *endpoint.Outgoing) error {
 	return nil
 }
 
-// sendByCall asks the node. A plain datagram only asks for credit, and then uses it.
+// sendByCall asks the node. A plain datagram only asks for an allowance, and then uses it.
 func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 	p := a.port
 	p.sendMu.Lock()
@@ -246,17 +246,17 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 	return err
 }
 
-// useAdmission sends the datagram that asked for credit. It is called with calling.
+// useAdmission sends the datagram that asked for an allowance. It is called with calling.
 func (a *attachment) useAdmission(r *request, direct permit, err error) error {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
 	route, size := a.routes.to(&r.to), int(r.value)
-	route.credit = 0
+	route.allowance = 0
 	if err != nil || r.abandoned {
 		return err
 	}
-	route.credit, route.revocations = int(uint32(r.result)), uint32(r.result>>32)
-	a.routes.credit = route.credit
+	route.allowance, route.revocations = int(uint32(r.result)), uint32(r.result>>32)
+	a.routes.allowance = route.allowance
 	route.direct.allow(direct)
 	if a.goesDirect(route, size) && route.direct.write(&r.payload, size) {
 		return nil

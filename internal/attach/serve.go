@@ -69,11 +69,11 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 		// Read first, so that a revocation which overtakes the grant voids it.
 		revocations := s.shared.revocations.Load()
 		size := int(min(c.value, math.MaxInt64))
-		credit, err := s.proxy.Admit(to, size, c.flags&endpoint.DontWait)
+		allowance, err := s.proxy.Admit(to, size, c.flags&endpoint.DontWait)
 		if err == nil {
-			credit = s.offerDirect(to, size, credit, answer)
+			allowance = s.offerDirect(to, size, allowance, answer)
 		}
-		answer.value = uint64(revocations)<<32 | uint64(credit)
+		answer.value = uint64(revocations)<<32 | uint64(allowance)
 		return err
 	case opSend, opCheckSend:
 		return s.send(c, to, rest)

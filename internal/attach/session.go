@@ -241,7 +241,7 @@ func (s *session) forward() (err error) {
 		bytes += len(body)
 		s.in.skip(body)
 	}
-	s.proxy.SendOnCredit(s.batch)
+	s.proxy.SendOnAllowance(s.batch)
 	s.in.publish()
 	s.announce(awaitRoom)
 	return err

@@ -19,9 +19,9 @@ const maxNotifications = 1 << 16
 // Account is safe for concurrent use. Its lock comes before only those of wait queues.
 type Account struct {
 	Counters *stats.Counters
-	// RevokeCredit, if set before the first send, is called under locks when
-	// credit that an owner in another process has may no longer be good.
-	RevokeCredit func()
+	// RevokeAllowance, if set before the first send, is called under locks when
+	// the allowance that an owner in another process has may no longer be good.
+	RevokeAllowance func()
 	// Divert, if set before the first send, takes the place of FailSent for such an
 	// owner, whose flushes are its own business. It is called under locks.
 	Divert func(epoch uint32, failure endpoint.Failure)

@@ -20,7 +20,7 @@ import (
 // under locks, and never block.
 type Mailbox interface {
 	inbox.Mailbox
-	// Revoke tells the owner to stop using the credit that it has. Any goroutine may call it at any time.
+	// Revoke tells the owner to stop using the allowance that it has. Any goroutine may call it at any time.
 	Revoke()
 	// Defer comes from a call that would have to wait, and that may succeed once the
 	// ticket is stale. It says whether that is for a notification, or else for a flow.
@@ -33,9 +33,9 @@ type Mailbox interface {
 type Proxy struct {
 	Port    *Port
 	mailbox Mailbox
-	// credit is what the owner may still send without asking.
-	credit int
-	pace   pace.Pace
+	// allowance is what the owner may still send without asking.
+	allowance int
+	pace      pace.Pace
 
 	mu sync.Mutex // a leaf
 	// failures are kept by the epoch of their datagrams, by which the owner tells
@@ -46,7 +46,7 @@ type Proxy struct {
 // Proxy diverts what the port receives to m. It comes before any other call.
 func (p *Port) Proxy(m Mailbox) *Proxy {
 	x := &Proxy{Port: p, mailbox: m, pace: pace.New(p.node.config.Spin, p.node.config.BusyPoll), failures: map[uint32][]endpoint.Failure{}}
-	p.account.RevokeCredit, p.account.Divert = m.Revoke, x.fail
+	p.account.RevokeAllowance, p.account.Divert = m.Revoke, x.fail
 	p.retry = func(t wait.Ticket) { m.Defer(t, t.Queue() == &p.account.Notified) }
 	p.inbox.Forward(m)
 	return x
@@ -67,15 +67,15 @@ func (x *Proxy) TakeFailures(take func(epoch uint32, failures []endpoint.Failure
 }
 
 // Admit judges a plain datagram as a send would. It returns how many bytes, that
-// one's included, may go to the destination through SendOnCredit.
-func (x *Proxy) Admit(to netip.AddrPort, size int, flags endpoint.Flags) (credit int, err error) {
+// one's included, may go to the destination through SendOnAllowance.
+func (x *Proxy) Admit(to netip.AddrPort, size int, flags endpoint.Flags) (allowance int, err error) {
 	_, err = x.Port.admit(context.Background(), &endpoint.Outgoing{To: to, Flags: flags}, size, func(f *path.Flow, mode path.Mode) (err error) {
-		if credit, err = f.Credit(size, mode); err == nil {
-			x.credit = credit
+		if allowance, err = f.Allowance(size, mode); err == nil {
+			x.allowance = allowance
 		}
 		return err
 	})
-	return credit, err
+	return allowance, err
 }
 
 // Bypass is [inbox.Inbox.Bypass] for a port of this node that Admit has just let the
@@ -91,10 +91,10 @@ func (x *Proxy) Bypass(to netip.AddrPort) (readBuffer int, now bool) {
 	return readBuffer, now && drained
 }
 
-// SendOnCredit queues datagrams of one segment, which their owner takes to be
+// SendOnAllowance queues datagrams of one segment, which their owner takes to be
 // sent, even if their destination has become congested since. One that has no
-// credit and cannot be queued fails as undelivered.
-func (x *Proxy) SendOnCredit(batch []endpoint.Outgoing) {
+// allowance and cannot be queued fails as undelivered.
+func (x *Proxy) SendOnAllowance(batch []endpoint.Outgoing) {
 	var held heldFlows
 	for len(batch) > 0 {
 		queued := x.sendRun(batch, &held)
@@ -114,8 +114,8 @@ func (x *Proxy) sendRun(batch []endpoint.Outgoing, held *heldFlows) (queued int)
 	to := batch[0].To
 	if f := x.Port.knownFlow(to); f != nil {
 		f.SendRun(len(batch[0].Data), path.Mode{Prepaid: true, Held: true}, func(run *Run) {
-			for ; queued < len(batch) && batch[queued].To == to && x.credit >= cost(&batch[queued]) && run.Add(batch[queued].Data); queued++ {
-				x.credit -= cost(&batch[queued])
+			for ; queued < len(batch) && batch[queued].To == to && x.allowance >= cost(&batch[queued]) && run.Add(batch[queued].Data); queued++ {
+				x.allowance -= cost(&batch[queued])
 			}
 		})
 		held.add(f)
@@ -124,9 +124,9 @@ func (x *Proxy) sendRun(batch []endpoint.Outgoing, held *heldFlows) (queued int)
 }
 
 func (x *Proxy) sendOne(m *endpoint.Outgoing, held *heldFlows) {
-	prepaid := x.credit >= cost(m)
+	prepaid := x.allowance >= cost(m)
 	if prepaid {
-		x.credit -= cost(m)
+		x.allowance -= cost(m)
 	}
 	f, err := x.Port.admit(context.Background(), m, len(m.Data), func(f *path.Flow, _ path.Mode) error {
 		return f.Send(m, sendq.Ticket{}, path.Mode{Prepaid: prepaid, Held: prepaid})

@@ -16,7 +16,7 @@ import (
 	"github.com/gords/gords/test/testnet"
 )
 
-// deafOwner never notices that its credit is revoked.
+// deafOwner never notices that its allowance is revoked.
 type deafOwner struct{}
 
 func (deafOwner) Put(netip.AddrPort, mr.Cookie, int64, []byte) bool { return false }
@@ -26,7 +26,7 @@ func (deafOwner) Deliver(int, bool)                                 {}
 func (deafOwner) Revoke()                                           {}
 func (deafOwner) Defer(wait.Ticket, bool)                           {}
 
-func TestDatagramsSentOnCreditWaitForGrants(t *testing.T) {
+func TestDatagramsSentOnAllowanceWaitForGrants(t *testing.T) {
 	const counter = "send_grant_requested"
 	check := func(err error) {
 		if t.Helper(); err != nil {
@@ -61,7 +61,7 @@ func TestDatagramsSentOnCreditWaitForGrants(t *testing.T) {
 	for want := range uint64(total) {
 		for ; sent < min(want+window, total); sent++ {
 			binary.BigEndian.PutUint64(m.Data, sent)
-			sender.SendOnCredit([]endpoint.Outgoing{m})
+			sender.SendOnAllowance([]endpoint.Outgoing{m})
 		}
 		if want == 0 {
 			testnet.WaitFor(t, counter, func() bool { return nodes[0].State(false).Counters[counter] > 0 })

@@ -27,7 +27,7 @@ type Mode struct {
 	// Blocks says that the sender would wait for room, and Monitor that it wants a
 	// notification if the destination is congested.
 	Blocks, Monitor bool
-	// Prepaid admits the datagram whatever the room, as it had credit.
+	// Prepaid admits the datagram whatever the room, as it had an allowance.
 	Prepaid bool
 	// Held leaves it to the sender to call Push.
 	Held bool
@@ -78,18 +78,18 @@ func (p *Path) resume(f *Flow) {
 	f.share.Waiters.WakeAll()
 }
 
-// release has whoever waits on f, or has credit for it, ask again.
+// release has whoever waits on f, or has an allowance for it, ask again.
 func (p *Path) release(f *Flow) {
-	if f.revokeCredit(); f.stalled {
+	if f.revokeAllowance(); f.stalled {
 		p.waiting.stalled.Remove(f)
 		p.resume(f)
 	}
 }
 
-func (f *Flow) revokeCredit() {
-	if f.credited {
-		f.credited = false
-		f.share.Account.RevokeCredit()
+func (f *Flow) revokeAllowance() {
+	if f.hasAllowance {
+		f.hasAllowance = false
+		f.share.Account.RevokeAllowance()
 	}
 }
 
@@ -108,8 +108,8 @@ func (p *Path) awaitRoom(f *Flow, mode Mode) error {
 	return endpoint.ErrFull
 }
 
-// Credit returns how many bytes, a datagram of the given size included, may be sent as prepaid.
-func (f *Flow) Credit(size int, mode Mode) (int, error) {
+// Allowance returns how many bytes, a datagram of the given size included, may be sent as prepaid.
+func (f *Flow) Allowance(size int, mode Mode) (int, error) {
 	p := f.lock()
 	defer p.mu.Unlock()
 	room, err := p.admit(f, mode)
@@ -122,7 +122,7 @@ func (f *Flow) Credit(size int, mode Mode) (int, error) {
 		}
 		p.listenToMap()
 	}
-	f.credited, f.usedAt = true, p.env.Ticks.Load()
+	f.hasAllowance, f.usedAt = true, p.env.Ticks.Load()
 	return max(room, overhead+size), nil
 }
 

@@ -41,7 +41,7 @@ type Flow struct {
 	// stalled means that it waits for its destination to clear, and monitored that
 	// its socket then gets a notification.
 	stalled, monitored bool
-	credited           bool // an owner in another process may send without asking
+	hasAllowance       bool // an owner in another process may send without asking
 	retired            bool
 }
 

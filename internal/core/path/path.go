@@ -214,7 +214,7 @@ func (p *Path) mapChanged() {
 	p.waiting.stalled.Wake(&p.queue.Congestion, p.resume)
 	for i, flows := 0, p.queue.Flows(); i < len(flows) && p.queue.Congestion.Len() > 0; i++ {
 		if f := flowOf(flows[i]); p.queue.Congestion.Congested(f.To.Port()) {
-			f.revokeCredit()
+			f.revokeAllowance()
 		}
 	}
 	p.follow()

@@ -16,7 +16,7 @@ type grant struct {
 	// asking means that a request is unanswered, and holding that the answer has
 	// yet to be given back.
 	asking, holding bool
-	credit          int
+	granted         int
 	// postponed means that operations wait until a request has been answered.
 	postponed bool
 }
@@ -34,10 +34,10 @@ func (q *Queue) spendGrant(e *Entry) bool {
 	if !f.limited || !e.queues() {
 		return true
 	}
-	if f.credit < e.Len() {
+	if f.granted < e.Len() {
 		return false
 	}
-	f.credit -= e.Len()
+	f.granted -= e.Len()
 	return true
 }
 
@@ -82,7 +82,7 @@ func (q *Queue) returnGrant(f *Flow, it *Item) int {
 	if !f.holding {
 		return 0
 	}
-	f.holding, f.credit = false, 0
+	f.holding, f.granted = false, 0
 	it.Control = wire.Control{Op: wire.OpRequest, Port: f.To, Value: uint64(f.From)}
 	return wire.HeaderLen
 }
@@ -92,7 +92,7 @@ func (q *Queue) Grant(c wire.Control) {
 	if f := q.asking[wire.MakePorts(uint16(c.Value), c.Port)]; f != nil {
 		q.forgetGrant(f)
 		limited := c.Code != wire.Unlimited
-		f.grant = grant{limited: limited, holding: limited, credit: c.Length}
+		f.grant = grant{limited: limited, holding: limited, granted: c.Length}
 		q.activate(f)
 	}
 }
