@@ -376,7 +376,7 @@ func (q *Queue) Restart() {
 	for _, f := range q.flows {
 		// The datagram of an operation would speak of data that went to the last process.
 		q.Withdraw(f, endpoint.PeerRestarted, func(e *Entry) bool { return e.Op != nil && e.Op.begun })
-		f.lastSeq = 0
+		f.lastSeq, f.lastQueued = 0, 0
 		q.restartFlow(f)
 	}
 }

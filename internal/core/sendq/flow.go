@@ -75,9 +75,10 @@ type Flow struct {
 	// behind it may have.
 	head, tail, next *Entry
 	frames           int
-	lastSeq          uint64
-	guess            uint64 // at the number after the tail's
-	index            int    // in Queue.flows
+	// lastSeq is the last number that it took, and lastQueued the last of a datagram.
+	lastSeq, lastQueued uint64
+	guess               uint64 // at the number after the tail's
+	index               int    // in Queue.flows
 	// before and after are its neighbours in the round, if it waits for its turn.
 	before, after *Flow
 	deficit       int
@@ -277,6 +278,8 @@ func (q *Queue) settle(e *Entry, status endpoint.Status) {
 	}
 	if f.next == e {
 		f.next = e.next
+		q.activate(f)
+	} else if f.next != nil && !f.next.queues() { // it may have waited for e
 		q.activate(f)
 	}
 	if e.Op == nil || e.Op.onDevice == 0 {

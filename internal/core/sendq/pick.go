@@ -132,6 +132,8 @@ func (q *Queue) nextOf(f *Flow, now time.Duration, it *Item) int {
 			return 0
 		case f.postponed && (e.Result != nil || e.Op != nil && !e.Op.finished()):
 			return q.awaitOwner(f, it)
+		case e.Result != nil && q.couldOvertake(e, false):
+			return q.awaitEarlier(f)
 		case e.Op != nil && !e.Op.finished():
 			return q.nextPiece(e, now, it)
 		case e != q.fragmenting && !q.spendGrant(e):
@@ -146,6 +148,19 @@ func (q *Queue) nextOf(f *Flow, now time.Duration, it *Item) int {
 	return q.returnGrant(f, it)
 }
 
+// couldOvertake reports whether an operation that has no datagram could complete while
+// an earlier datagram of its flow is deferred. An owner that postpones sees to that
+// itself, but its device does not ask it.
+func (q *Queue) couldOvertake(e *Entry, device bool) bool {
+	return q.rules.Grants && (device || !q.rules.Postpones) && e.prev != nil && e.flow.lastQueued > q.acked
+}
+
+// awaitEarlier has f sit out until its datagrams in flight have their fate.
+func (q *Queue) awaitEarlier(f *Flow) int {
+	q.askFor = max(q.askFor, f.lastQueued)
+	return 0
+}
+
 // number gives the next numbers to e, along with the bytes from offset to end of
 // its RDMA write, and has its frames written, if it has any.
 func (q *Queue) number(e *Entry, offset, end int, it *Item) {
@@ -153,8 +168,12 @@ func (q *Queue) number(e *Entry, offset, end int, it *Item) {
 	q.unwatchExpiry(e)
 	q.take(slot{entry: e, frames: e.Frames, offset: offset, end: end})
 	e.seq, f.next = q.lastSeq, e.next
+	if e.queues() {
+		f.lastQueued = e.seq
+	}
 	if it.Post == nil {
-		if f.lastSeq = e.seq; e.ask {
+		f.lastSeq = e.seq
+		if e.ask {
 			q.askFor = e.seq
 		}
 	}

@@ -132,7 +132,8 @@ func (q *Queue) Remove(f *Flow) {
 		q.unblock()
 	}
 	q.deactivate(f)
-	f.parked, f.lastSeq = false, 0
+	f.parked = false
+	f.lastSeq, f.lastQueued = 0, 0
 }
 
 // Withdraw fails the entries of f that match. It reports whether the device still

@@ -318,3 +318,30 @@ func TestDeviceDoesNotOvertakeWhatTheOwnerWasAskedFor(t *testing.T) {
 		}
 	}
 }
+
+func TestOperationWithNoDatagramWaitsForThoseThatMayBeDeferred(t *testing.T) {
+	silent := transfer(mr.RemoteWrite, 10)
+	silent.Silent = true
+	for name, push := range map[string]func(*fixture, *Flow){
+		"atomic":       func(x *fixture, f *Flow) { x.send(f, wire.OperandsLen, Ticket{Result: new(Result)}, nil) },
+		"silent write": func(x *fixture, f *Flow) { x.send(f, 0, Ticket{}, silent) },
+	} {
+		for _, postpones := range []bool{false, true} {
+			rules := current
+			rules.Postpones = postpones
+			x := newFixture(t, rules)
+			f := x.flowTo(2)
+			x.sendPlain(f, 1)
+			push(x, f)
+			push(x, f)
+			early := len(x.take(100)) - 1
+			if !postpones && !x.MustAsk(0) {
+				t.Errorf("%s: the acknowledgement that it waits for is not asked for", name)
+			}
+			x.Acknowledge(1)
+			if late := len(x.take(100)); early+late != 2 || (early == 2) != postpones || early == 1 {
+				t.Errorf("%s, owner postpones %t: %d left before the acknowledgement and %d after", name, postpones, early, late)
+			}
+		}
+	}
+}

@@ -170,6 +170,9 @@ func (q *Queue) nextPiece(e *Entry, now time.Duration, it *Item) int {
 func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 	d, f, op := &q.rules, e.flow, e.Op
 	device := d.Device && (!d.OwnerRDMA || !op.byOwner && q.peerDomain != 0 && op.Cookie.Domain() == q.peerDomain)
+	if op.Silent && !op.begun && q.couldOvertake(e, device) {
+		return q.awaitEarlier(f)
+	}
 	offset, size := op.issued, min(op.Size-op.issued, wire.MaxPayload)
 	switch {
 	case device && size < op.Size && !op.checked:
