@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/sessiontest"
@@ -194,13 +196,28 @@ func TestHandlerFailuresComeBack(t *testing.T) {
 		return nil, errors.New("no such key")
 	}})
 	for method, want := range map[string]string{
-		"error": "no such key", "panic": "panic: out of cheese", "exit": "ended its goroutine", "long": "xxx",
+		"error": "no such key", "panic": "the handler failed", "exit": "ended its goroutine", "long": "xxx",
 		"huge": "over the limit", "own context": "canceled",
 	} {
 		_, err := client.Call(sessiontest.Context(t), server.Addr(), method, nil)
 		if text, ok := errors.AsType[HandlerError](err); !ok || !strings.Contains(string(text), want) || errors.Is(err, ErrNotRun) {
 			t.Errorf("%s: got %.100v, want a HandlerError with %q", method, err, want)
 		}
+	}
+}
+
+func TestPanicGoesToTheLogAndNotToTheCaller(t *testing.T) {
+	t.Parallel()
+	core, logged := observer.New(zap.ErrorLevel)
+	client, server := pair(t, Config{Logger: zap.New(core), Handler: func(context.Context, string, []byte) ([]byte, error) { panic("secret") }})
+	_, err := client.Call(sessiontest.Context(t), server.Addr(), "get", nil)
+	if _, ran := errors.AsType[HandlerError](err); !ran || strings.Contains(err.Error(), "secret") || strings.Contains(err.Error(), ".go") {
+		t.Errorf("the caller got %v", err)
+	}
+	testnet.WaitFor(t, "the log", func() bool { return logged.Len() > 0 })
+	fields := logged.All()[0].ContextMap()
+	if stack, _ := fields["stack"].(string); fields["panic"] != "secret" || fields["method"] != "get" || !strings.Contains(stack, "call_test.go") {
+		t.Errorf("the log got %v", fields)
 	}
 }
 

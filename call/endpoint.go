@@ -7,6 +7,9 @@ import (
 	"net"
 	"time"
 
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 )
@@ -30,6 +33,8 @@ type Config struct {
 	// Timeout is how long a peer may be silent before its calls fail. It should be well
 	// above [rds.Config.PeerTimeout]. The default is 30 s.
 	Timeout time.Duration
+	// Logger receives the panics of handlers, with their stacks. Nil means Go's package log.
+	Logger *zap.Logger
 }
 
 // Stats counts what an [Endpoint] has turned away.
@@ -57,6 +62,7 @@ func New(socket *rds.Socket, config Config) *Endpoint {
 		Name: protocolName, MaxPayload: pieceLen, Valid: valid, Open: e.server.open, Timeout: config.Timeout,
 	})
 	e.server.mux, e.server.handler = e.mux, config.Handler
+	e.server.log, _ = logqueue.Wrap(config.Logger)
 	e.server.budget.init(cmp.Or(max(config.MaxBytes, 0), 1<<30))
 	e.server.slots.init(cmp.Or(max(config.MaxHandlers, 0), 256))
 	e.mux.Start()
@@ -97,6 +103,7 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 // matches ETIMEDOUT, and the socket keeps its port until the replies have arrived or are
 // lost. To give up on them, close the socket.
 func (e *Endpoint) Close() error {
+	defer e.server.log.Sync() //nolint:errcheck // a log that fails has nowhere to say so
 	if err := e.mux.Close(); err != nil {
 		return &net.OpError{Op: "close", Net: "rds", Addr: e.Addr(), Err: err}
 	}

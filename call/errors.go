@@ -17,10 +17,13 @@ var (
 	ErrBusy = errors.New("the server has no room for more of this client's bytes; call it less at a time, or raise Config.MaxBytes")
 )
 
-// HandlerError is the text of the error that a handler returned, or of its panic.
+// HandlerError is the text of the error that a handler returned. Of a panic it says only
+// that there was one; the server's log has the rest.
 type HandlerError string
 
 func (e HandlerError) Error() string { return string(e) }
+
+const errPanicked HandlerError = "the handler failed; the server's log says why"
 
 var (
 	errNoHandler = &session.Error{Errno: syscall.ECONNREFUSED, Text: "the socket there has no handler"}

@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 )
@@ -28,6 +30,7 @@ const (
 type server struct {
 	mux     *session.Mux
 	handler Handler
+	log     *zap.Logger
 	budget  budget
 	slots   slots
 	penalty atomic.Int32
@@ -165,7 +168,9 @@ func (c *incoming) handle() (reply []byte, err error) {
 	start := time.Now()
 	defer func() {
 		if cause := recover(); cause != nil {
-			err = HandlerError(fmt.Sprintf("panic: %v\n\n%s", cause, debug.Stack()))
+			err = errPanicked
+			c.server.log.Error("a handler panicked", zap.String("method", c.method), zap.Stringer("caller", c.session.Remote()),
+				zap.String("panic", fmt.Sprint(cause)), zap.ByteString("stack", debug.Stack()))
 		}
 		c.server.noteHandler(time.Since(start))
 	}()
