@@ -35,6 +35,8 @@ type NodeState struct {
 	Pools       []mr.Pool         `json:"pools"`
 	// Refusals lists the last 32 addresses whose links the node did not keep, oldest first.
 	Refusals []Refusal `json:"refusals,omitempty"`
+	// RefusedPorts lists the last 32 ports, here or at a peer, that refused datagrams, oldest first.
+	RefusedPorts []RefusedPort `json:"refused_ports,omitempty"`
 	// Regions and Datagrams are filled only if the [StateQuery] asks for them.
 	Regions   []mr.Region     `json:"regions,omitempty"`
 	Datagrams []DatagramState `json:"datagrams,omitempty"`
@@ -54,6 +56,8 @@ type (
 	DatagramState = snapshot.DatagramState
 	// Refusal says why the node did not keep the links of one address.
 	Refusal = snapshot.Refusal
+	// RefusedPort is a port that refused datagrams.
+	RefusedPort = snapshot.RefusedPort
 )
 
 // StateQuery selects the parts of a snapshot that may be large.
@@ -74,7 +78,7 @@ func (n *Node) State(query StateQuery) NodeState {
 		Local: n.ip, Port: n.port, Transport: n.transport, Paths: n.paths, LazyInvalidation: n.lazy,
 		RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
 		Sockets: append([]SocketState{}, s.Sockets...), Connections: append([]ConnectionState{}, s.Connections...), // JSON has [] for none
-		Refusals: s.Refusals, Datagrams: s.Datagrams,
+		Refusals: s.Refusals, RefusedPorts: s.RefusedPorts, Datagrams: s.Datagrams,
 	}
 	if reason := n.distrust.Load(); reason != nil && s.RDMAError == "" {
 		state.RDMAKeysError = *reason

@@ -12,8 +12,10 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -87,6 +89,37 @@ func TestReaderThatStoppedIsNamedFromBothEnds(t *testing.T) {
 		fmt.Sprintf(`^ *%v +4000 +%v +%d +0 +\d+ +4096$`, addrs[0], addrs[1], s.Addr().Port))
 	expect(t, fmt.Sprintf("--only %v -P --why", addrs[1]), 0,
 		fmt.Sprintf(`^held-back +%v -> %v: the peer is not reading port 4000`, addrs[1], addrs[0]), ` up +tcp +gords .* 4000$`)
+}
+
+func TestPortThatRefusesIsNamedFromBothEnds(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	_, connected := listen(t, addrs[0], nil)
+	must(t, connected.Connect(rds.Addr{IP: addrs[0], Port: 9}))
+	_, s := listen(t, addrs[1], nil)
+	refusing := []rds.Addr{{IP: addrs[0], Port: 4321}, connected.Addr()}
+	testnet.Every(t, 10*time.Millisecond, func(round int) { _, _ = s.WriteTo(nil, refusing[round%2]) })
+	for _, to := range refusing {
+		eventually(t, fmt.Sprintf("--only %v --health", addrs[0]), fmt.Sprintf(`^no-socket +%v refused \d+ datagrams, the last from %v `, to, addrs[1]))
+		eventually(t, fmt.Sprintf("--only %v --why", addrs[1]), fmt.Sprintf(`^no-socket +%v refused \d+ datagrams that %v sent`, to, addrs[1]))
+	}
+}
+
+func TestSenderThatWaitsForADeadPeerIsAFinding(t *testing.T) {
+	addrs := testnet.Addrs(t, 2)
+	reader := startIdle(t, addrs[0])
+	_, s := listen(t, addrs[1], nil)
+	m := rds.Message{Addr: rds.Addr{IP: addrs[0], Port: idlePort}, Data: make([]byte, 4096), Flags: rds.DontWait}
+	testnet.WaitFor(t, "congestion with nothing queued", func() bool {
+		err := s.SendMsg(t.Context(), &m)
+		must(t, s.CancelSentTo(m.Addr))
+		return errors.Is(err, syscall.ENOBUFS)
+	})
+	must(t, reader.Kill())
+	var sending sync.WaitGroup
+	t.Cleanup(sending.Wait)
+	m.Flags = 0
+	sending.Go(func() { _ = s.SendMsg(t.Context(), &m) })
+	eventually(t, fmt.Sprintf("--only %v --why", addrs[1]), `^down .* is down with 0 datagrams waiting and 1 sender blocked`)
 }
 
 func TestFrozenNodeIsShownWithItsPIDBesideTheOthers(t *testing.T) {

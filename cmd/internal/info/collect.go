@@ -206,6 +206,9 @@ func (r *Report) add(origin Origin, state *rds.NodeState, q *Query, known proces
 	for _, refusal := range state.Refusals {
 		r.Refusals = append(r.Refusals, Refusal{origin, refusal})
 	}
+	for _, port := range state.RefusedPorts {
+		r.RefusedPorts = append(r.RefusedPorts, RefusedPort{origin, port})
+	}
 	for _, d := range state.Datagrams {
 		r.Datagrams = append(r.Datagrams, Datagram{origin, d})
 	}

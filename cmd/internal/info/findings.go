@@ -13,6 +13,8 @@ const (
 	recentDrop = 10 * time.Minute
 	// stalledAfter is how long a datagram may wait on a link that is up.
 	stalledAfter = 3 * time.Second
+	// A port's refusals matter while they go on: for refusingFor, and until refusingWithin ago.
+	refusingFor, refusingWithin = time.Second, 10 * time.Second
 	// DefaultExpiryWarning is how long before its end a certificate is a finding.
 	DefaultExpiryWarning = 14 * 24 * time.Hour
 )
@@ -29,6 +31,8 @@ type Finding struct {
 	// how long it has held, if the node tells.
 	subject string
 	lasted  time.Duration
+	// over means that it is history, although others of its kind are not.
+	over bool
 }
 
 type findingID struct{ kind, node, subject string }
@@ -37,12 +41,12 @@ func (f *Finding) id() findingID { return findingID{f.Kind, f.Node, f.subject} }
 
 // isHistory reports whether nothing on this host waits because of f.
 func (f *Finding) isHistory() bool {
-	return f.Kind == "dropped" || f.Kind == "refused" || f.Kind == "gave-up"
+	return f.over || f.Kind == "dropped" || f.Kind == "refused" || f.Kind == "gave-up"
 }
 
 // findingKinds puts causes before their symptoms.
 var findingKinds = []string{
-	"frozen", "stopped", "not-reading", "pool-full", "certificate", "mtu", "refused", "down", "held-back", "stalled",
+	"frozen", "stopped", "not-reading", "no-socket", "pool-full", "certificate", "mtu", "refused", "down", "held-back", "stalled",
 	"gave-up", "dropped", "unreadable",
 }
 
@@ -50,7 +54,8 @@ func (r *Report) diagnose() []Finding {
 	var found []Finding
 	about := func(f Finding) func(kind, text string) {
 		return func(kind, text string) {
-			if f.Kind, f.Text = kind, text; kind != "" {
+			f.Kind, f.Text = kind, text
+			if kind != "" {
 				found = append(found, f)
 			}
 		}
@@ -71,10 +76,17 @@ func (r *Report) diagnose() []Finding {
 		}
 		about(f)(s.diagnose())
 	}
+	for _, p := range slices.Backward(r.RefusedPorts) {
+		if since := r.Time.Sub(p.RefusedAt); since <= recentDrop {
+			over := since > refusingWithin || p.RefusedAt.Sub(p.FirstAt) < refusingFor
+			about(Finding{Node: p.Node, subject: fmt.Sprint(p.addr(), p.Outgoing), over: over})("no-socket", p.describe(since))
+		}
+	}
 	taken := map[string]int{}
 	for _, p := range r.Pools { // the classes of a node share one limit
 		before := taken[p.Node]
-		if taken[p.Node] += p.InUse; before < p.Limit && p.Limit <= taken[p.Node] {
+		taken[p.Node] += p.InUse
+		if before < p.Limit && p.Limit <= taken[p.Node] {
 			about(Finding{Node: p.Node})("pool-full", fmt.Sprintf(
 				"%v uses all %d regions that it may; rds-info -m shows who holds them", p.Local, p.Limit))
 		}
@@ -95,6 +107,22 @@ func (r *Report) diagnose() []Finding {
 		return slices.Index(findingKinds, a.Kind) - slices.Index(findingKinds, b.Kind)
 	})
 	return found
+}
+
+func (p *RefusedPort) addr() netip.AddrPort {
+	if p.Outgoing {
+		return netip.AddrPortFrom(p.Peer, p.Port)
+	}
+	return netip.AddrPortFrom(p.Local, p.Port)
+}
+
+func (p *RefusedPort) describe(since time.Duration) string {
+	whose := fmt.Sprintf(", the last from %v", p.Peer)
+	if p.Outgoing {
+		whose = fmt.Sprintf(" that %v sent, the last", p.Local)
+	}
+	return fmt.Sprintf("%v refused %s%s %s ago: no socket was bound to it, or its socket was connected elsewhere",
+		p.addr(), count(int(p.Count), "datagram"), whose, duration(since))
 }
 
 func (n *Node) diagnoseCertificate(now time.Time, warning time.Duration) (kind, text string) {
@@ -210,10 +238,14 @@ func (c *bundle) diagnoseLink(now time.Time) (kind, text string) {
 	drop := fmt.Sprintf("dropped %s ago: %s", duration(since), cmp.Or(c.DropReason, "reason unknown"))
 	switch {
 	case c.isCutOff():
-		if text = c.name() + " is down"; c.up > 0 {
+		text = c.name() + " is down"
+		if c.up > 0 {
 			text += fmt.Sprintf(" on %d of %d paths", len(c.paths)-c.up, len(c.paths))
 		}
 		text += " with " + count(c.Unacknowledged, "datagram") + " waiting"
+		if c.BlockedSenders > 0 {
+			text += " and " + count(c.BlockedSenders, "sender") + " blocked"
+		}
 		if !c.DroppedAt.IsZero() {
 			text += "; it " + drop
 		}

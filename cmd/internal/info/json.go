@@ -20,6 +20,7 @@ func (r *Report) WriteJSON(w io.Writer, o Options) error {
 		Sockets:        rowsIf(o.shows("sockets"), r.Sockets),
 		Connections:    rowsIf(o.shows("connections", "paths", "peers"), r.Connections),
 		Refusals:       rowsIf(o.shows("peers"), r.Refusals),
+		RefusedPorts:   rowsIf(o.shows("peers"), r.RefusedPorts),
 		Pools:          rowsIf(o.shows("memory"), r.Pools),
 		Regions:        rowsIf(o.NeedsRegions(), r.Regions),
 		Datagrams: rowsIf(o.NeedsDatagrams(), slices.DeleteFunc(slices.Clone(r.Datagrams), func(d Datagram) bool {

@@ -43,7 +43,9 @@ func (r *Report) bundles() []bundle {
 	return all
 }
 
-func (c *Connection) isCutOff() bool { return c.State != "up" && c.Unacknowledged > 0 }
+func (c *Connection) isCutOff() bool {
+	return c.State != "up" && (c.Unacknowledged > 0 || c.BlockedSenders > 0)
+}
 
 func (b *bundle) sum() {
 	lead := slices.IndexFunc(b.paths, (*Connection).isCutOff)
@@ -52,11 +54,13 @@ func (b *bundle) sum() {
 	}
 	b.Connection = *b.paths[lead]
 	for i, p := range b.paths {
-		if b.up += oneIf(p.State == "up"); i == lead {
+		b.up += oneIf(p.State == "up")
+		if i == lead {
 			continue
 		}
 		b.NextSend, b.NextRecv, b.Sending = b.NextSend+p.NextSend, b.NextRecv+p.NextRecv, b.Sending || p.Sending
 		b.Unacknowledged, b.AwaitingGrants = b.Unacknowledged+p.Unacknowledged, b.AwaitingGrants+p.AwaitingGrants
+		b.BlockedSenders += p.BlockedSenders
 		b.OldestAge, b.Link.ReducedMSS = max(b.OldestAge, p.OldestAge), max(b.Link.ReducedMSS, p.Link.ReducedMSS)
 		if p.State == "up" { // any other may have an old map
 			ports := slices.Concat(b.CongestedPorts, p.CongestedPorts)

@@ -27,6 +27,7 @@ type Report struct {
 	Sockets        []Socket        `json:"sockets,omitzero"`
 	Connections    []Connection    `json:"connections,omitzero"`
 	Refusals       []Refusal       `json:"refusals,omitzero"`
+	RefusedPorts   []RefusedPort   `json:"refused_ports,omitzero"`
 	Datagrams      []Datagram      `json:"datagrams,omitzero"`
 	Pools          []Pool          `json:"pools,omitzero"`
 	Regions        []Region        `json:"regions,omitzero"`
@@ -87,6 +88,12 @@ type Connection struct {
 type Refusal struct {
 	Origin
 	rds.Refusal
+}
+
+// RefusedPort is a port that refused datagrams from or to a gords node.
+type RefusedPort struct {
+	Origin
+	rds.RefusedPort
 }
 
 // Datagram is a datagram in one of the queues.

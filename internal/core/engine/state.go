@@ -7,17 +7,18 @@ const maxListed = 10000
 
 // State is the engine's parts of a snapshot. The public package documents the fields.
 type State struct {
-	RDMAError   string
-	Counters    map[string]uint64
-	Sockets     []snapshot.SocketState
-	Connections []snapshot.ConnectionState
-	Datagrams   []snapshot.DatagramState
-	Refusals    []snapshot.Refusal
+	RDMAError    string
+	Counters     map[string]uint64
+	Sockets      []snapshot.SocketState
+	Connections  []snapshot.ConnectionState
+	Datagrams    []snapshot.DatagramState
+	Refusals     []snapshot.Refusal
+	RefusedPorts []snapshot.RefusedPort
 }
 
 // State returns a snapshot, which lists queued datagrams if asked to.
 func (n *Node) State(datagrams bool) State {
-	s := State{Refusals: n.peers.Refusals()}
+	s := State{Refusals: n.peers.Refusals(), RefusedPorts: n.counters.Refused.Snapshot()}
 	var list snapshot.Lister
 	if datagrams {
 		counts := map[string]int{}

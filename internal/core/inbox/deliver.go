@@ -65,6 +65,7 @@ func (in *Inbox) judge(d *Datagram) Outcome {
 		return Refused
 	case !in.takesFrom(d.From, d.Port):
 		in.counters.Inc(stats.RecvDropNoSock)
+		in.counters.Refused.NoteOwn(in.port, d.From.Addr)
 		return Refused
 	}
 	return Queued

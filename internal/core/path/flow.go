@@ -119,6 +119,9 @@ func (f *Flow) Settled(e *sendq.Entry, status endpoint.Status) {
 		e.Lease.Revoke()
 		e.Lease.Renew()
 	}
+	if status == endpoint.Refused {
+		a.Counters.Refused.NoteRemote(f.To, e.Frames)
+	}
 	switch {
 	case e.Notify:
 		n := endpoint.Notification{Peer: f.To, Token: e.Token, Status: status}

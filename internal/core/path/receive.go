@@ -77,6 +77,7 @@ func (p *Path) deliver(h *wire.Header, d *inbox.Datagram, from *input) inbox.Out
 		return inbox.Ignored
 	case in == nil:
 		p.count(stats.RecvDropNoSock)
+		p.env.Counters.Refused.NoteOwn(h.DstPort, p.source.Addr)
 		return inbox.Refused
 	}
 	d.From, d.Port, d.Seq = &p.source, h.SrcPort, h.Seq

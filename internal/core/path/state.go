@@ -70,6 +70,9 @@ func (p *Path) Snapshot(list snapshot.Lister) snapshot.ConnectionState {
 			s.Unacknowledged += f.Frames()
 			s.OldestAge = max(s.OldestAge, time.Duration(p.env.Ticks.Load()-oldest.Tick)*p.env.TickPeriod())
 		}
+		if flow := flowOf(f); flow.monitored || flow.share.Waiters.Busy() {
+			s.BlockedSenders++
+		}
 		if list != nil {
 			f.List(func(seq uint64, size int) bool {
 				d := snapshot.DatagramState{Queue: "retransmit", Port: f.From, Remote: flowOf(f).To, TOS: p.TOS, Seq: seq, Size: size}

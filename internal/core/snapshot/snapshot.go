@@ -17,6 +17,20 @@ type Refusal struct {
 	RefusedAt time.Time `json:"refused_at"`
 }
 
+// RefusedPort is a port that refused datagrams, because no socket was bound to it or
+// its socket was connected to someone else.
+type RefusedPort struct {
+	Port uint16 `json:"port"`
+	// Outgoing means that the port is Peer's, and this node sent the datagrams. Otherwise
+	// the port is this node's, and Peer sent the latest.
+	Outgoing bool       `json:"outgoing"`
+	Peer     netip.Addr `json:"peer"`
+	// Count datagrams were refused from FirstAt to RefusedAt, with no pause of a minute.
+	Count     uint64    `json:"count"`
+	FirstAt   time.Time `json:"first_at"`
+	RefusedAt time.Time `json:"refused_at"`
+}
+
 // SocketState describes one bound port.
 type SocketState struct {
 	Port uint16 `json:"port"`
@@ -73,6 +87,8 @@ type ConnectionState struct {
 	CongestedPorts []uint16 `json:"congested_ports,omitempty"`
 	// AwaitingGrants counts the pairs of sockets that have asked the peer for room.
 	AwaitingGrants int `json:"awaiting_grants,omitempty"`
+	// BlockedSenders counts the pairs of sockets for which a send or flush waits.
+	BlockedSenders int `json:"blocked_senders,omitempty"`
 
 	// Attempts counts dials since a link was last up.
 	Attempts    int       `json:"attempts"`

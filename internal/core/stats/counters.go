@@ -100,6 +100,8 @@ var (
 // summed by its owner first, so that sockets share no cache line.
 type Counters struct {
 	known [128]atomic.Uint64
+	// Refused says which ports are behind RecvDropNoSock and SendFailRefused.
+	Refused RefusedPorts
 
 	mu    sync.Mutex
 	named map[string]uint64 // those of transports
