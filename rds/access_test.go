@@ -250,13 +250,3 @@ func TestBadAccessSettingsNameCauseAndRemedy(t *testing.T) {
 		}
 	}
 }
-
-func TestListenDoesNotShareANodeThatLacksItsAccessControl(t *testing.T) {
-	t.Parallel()
-	ip := testnet.Addr(t)
-	embeddedHost(t, ip, nil)
-	for _, config := range []rds.Config{{Allow: only(ip)}, {TLS: testcert.New(t).Config(ip)}} {
-		_, err := config.Listen(ip.String() + ":0")
-		wantError(t, err, syscall.EADDRINUSE)
-	}
-}

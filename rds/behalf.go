@@ -23,7 +23,7 @@ func (s *Socket) SetOwner(pid int) error {
 }
 
 // Registered reports whether a region of this socket is live: neither spent nor
-// unregistered. With an rdsd that is too old to say, the error matches ENOPROTOOPT.
+// unregistered.
 func (s *Socket) Registered(cookie Cookie) (bool, error) {
 	if s.embedded != nil {
 		return s.regions.Owns(s.local.Port, cookie), nil

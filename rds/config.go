@@ -50,8 +50,9 @@ type Config struct {
 	// sockets to one peer and type of service. The default is 1. With more, it also
 	// invites a kernel to use its own eight.
 	Paths int
-	// Logger receives changes of links and transports. Nil means silence. Nothing
-	// waits for it: lines that it is too slow for are dropped and counted.
+	// Logger receives changes of links and transports. If it is nil, warnings and
+	// errors go to the standard library's package log. Nothing waits for either:
+	// lines that the log is too slow for are dropped and counted.
 	Logger *zap.Logger
 
 	// PeerTimeout is how long a link may stay silent, despite heartbeats, or
@@ -108,7 +109,8 @@ type Config struct {
 	RDMASendSlots, RDMARecvSlots int
 
 	// Shared makes [Listen] in other processes attach to this node, as it does
-	// to rdsd.
+	// to rdsd. When that node has gone, Listen with Shared starts the next one, if
+	// it has the same Allow and Plaintext, and TLS if that had it.
 	Shared bool
 	// SharedGroup is the name or number of a group whose members may attach
 	// and read the node's state, as its own user and root always may.
@@ -122,7 +124,8 @@ type Config struct {
 	// if that is not Shared. It is for tools: the socket ends with that program.
 	AttachEmbedded bool
 	// AttachOnly makes [Config.Listen] attach to rdsd or fail with ENETDOWN, and
-	// never use a node in this process. GORDS_ATTACH_ONLY=1 in the environment does the same.
+	// never use a node in this process. GORDS_ATTACH_ONLY=1 in the environment does the
+	// same, and so does GORDS_CONTROL_DIR unless GORDS_ATTACH_ONLY is 0.
 	AttachOnly bool
 	// Reattach makes an attached socket outlive a restart of rdsd, with its port,
 	// peer and options. Calls wait for the next rdsd, and what was lost with the

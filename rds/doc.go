@@ -18,7 +18,7 @@
 // destination socket's queue once, whole, and in order for that pair of
 // sockets, however often the network breaks. An unreachable peer is no error:
 // datagrams wait for it within the send buffer. A datagram that cannot be
-// delivered is reported once, as a [DeliveryError] from [Socket.Flush] or
+// delivered is reported as a [DeliveryError] from [Socket.Flush] or
 // [Socket.Close], or in the [Notification] that it asked for.
 //
 // # RDMA

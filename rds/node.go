@@ -8,10 +8,10 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/internal/memory/lending"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // Node is the RDS stack for one local IP address. Most programs need none of
@@ -20,15 +20,10 @@ import (
 type Node struct {
 	engine   *engine.Node
 	ip       netip.Addr
-	port     uint16
-	access   access
+	config   Config // with its defaults; its slices may have changed since
 	tls      *nodeTLS
 	log      *logqueue.Queue
-	distrust *atomic.Pointer[string] // why the RDMA device holds no keys
-	// transport, paths and lazy are kept for snapshots.
-	transport Transport
-	paths     int
-	lazy      bool
+	distrust atomic.Pointer[string] // why the RDMA device holds no keys
 	// explicit nodes run until Close, others until their last socket closes.
 	explicit bool
 	stop     func()
@@ -46,72 +41,6 @@ var running = struct {
 	nodes map[netip.Addr]*Node
 }{nodes: map[netip.Addr]*Node{}}
 
-// Listen binds a socket to an address such as "10.0.0.1:4000", "[::1]:0" or
-// "host:4000". The IP address must be one of this host's, and each 127.x.y.z
-// counts as one. Port 0 picks a free port.
-//
-// It shares the node that this process has for the IP address, or attaches to an
-// rdsd that serves it, or starts a node that stops again with its last socket. A
-// process that has been attached on an address never starts a node there: while
-// rdsd is away, the error matches ENETDOWN. See also [Config.AttachOnly].
-func Listen(address string) (*Socket, error) { return (*Config)(nil).Listen(address) }
-
-// Listen is like the function [Listen], and applies c if it has to start a node.
-// It fails rather than share a node that lacks the Allow or TLS of c, or with
-// either of them set, attach to another process's node.
-func (c *Config) Listen(address string) (*Socket, error) {
-	addr, err := resolveAddr(address)
-	if err != nil {
-		return nil, opError("listen", Addr{}, Addr{}, err)
-	}
-	s, err := c.listen(addr)
-	return s, opError("listen", addr, Addr{}, err)
-}
-
-func (c *Config) listen(addr Addr) (*Socket, error) {
-	if c == nil {
-		c = &Config{}
-	}
-	only, err := c.attachOnly()
-	if err != nil {
-		return nil, err
-	}
-	running.mu.Lock()
-	own := liveNode(addr.IP) != nil
-	running.mu.Unlock()
-	if !own || only != "" { // a frozen rdsd must not hold up the other addresses
-		if s, err := c.attach(addr); s != nil || err != nil {
-			return s, err
-		}
-	}
-
-	running.mu.Lock()
-	defer running.mu.Unlock()
-	if n := liveNode(addr.IP); n != nil {
-		if err := c.access().checkShared(n.access); err != nil {
-			return nil, err
-		}
-		return n.bind(addr.Port)
-	}
-	if err := c.checkOwnNode(addr.IP); err != nil { // the node that we meant to share has stopped
-		return nil, err
-	}
-	n, err := newNode(addr.IP, c)
-	if err != nil {
-		return nil, err
-	}
-	// Binding comes first, or datagrams that wait for this socket would be refused.
-	s, err := n.bind(addr.Port)
-	if err != nil {
-		n.engine.Close()
-		return nil, err
-	}
-	if err := n.start(); err != nil {
-		return nil, err
-	}
-	return s, nil
-}
-
 // NewNode starts a node on a local IP address or host name. It runs, and
 // answers pings, until it is closed; [Listen] in this process uses it too.
 // Datagrams that reach it before their port is bound are refused. Where [Listen]
@@ -121,19 +50,24 @@ func NewNode(host string, config *Config) (*Node, error) {
 	if err != nil {
 		return nil, opError("listen", Addr{}, Addr{}, err)
 	}
-	n, err := startExplicit(ip, config)
+	n, err := startExplicit(ip, cmp.Or(config, &Config{}))
 	return n, opError("listen", Addr{IP: ip}, Addr{}, err)
 }
 
 func startExplicit(ip netip.Addr, config *Config) (*Node, error) {
-	running.mu.Lock()
+	if err := config.validate(ip); err != nil {
+		return nil, err
+	}
+	live := lockNodes(ip)
 	defer running.mu.Unlock()
-	if liveNode(ip) != nil {
-		return nil, endpoint.Errorf(syscall.EADDRINUSE,
+	if live != nil {
+		return nil, syserr.Errorf(syscall.EADDRINUSE,
 			"this process already has a node on %v; share it through Listen, or close it first", ip)
 	}
-	if err := config.checkExplicit(ip); err != nil {
-		return nil, err
+	if !config.Shared || config.AttachOnly { // a shared node may be rdsd itself
+		if err := config.checkOwnNode(ip); err != nil {
+			return nil, err
+		}
 	}
 	n, err := newNode(ip, config)
 	if err != nil {
@@ -146,44 +80,32 @@ func startExplicit(ip netip.Addr, config *Config) (*Node, error) {
 	return n, nil
 }
 
-// liveNode returns the node on ip, after waiting for one that is stopping to
-// free the address. It is called with running.mu, and releases it to wait.
-func liveNode(ip netip.Addr) *Node {
+// lockNodes takes running.mu, at a time when no node on ip is stopping, and returns
+// the node that runs there, if any.
+func lockNodes(ip netip.Addr) *Node {
 	for {
+		running.mu.Lock()
 		n := running.nodes[ip]
 		if n == nil || !n.stopping {
 			return n
 		}
 		running.mu.Unlock()
 		<-n.stopped
-		running.mu.Lock()
 	}
 }
 
+// newNode takes a config that is valid.
 func newNode(ip netip.Addr, config *Config) (*Node, error) {
-	if config == nil {
-		config = &Config{}
-	}
-	if err := config.validate(ip); err != nil {
-		return nil, err
-	}
 	groups, err := config.sharedGroups()
 	if err != nil {
 		return nil, err
 	}
-	secure := newNodeTLS(config.TLS)
-	logger, log := logqueue.Wrap(config.Logger)
-	config = new(*config)
-	config.Logger = logger
-	distrust := new(atomic.Pointer[string])
-	e, err := engine.New(config.engine(ip, secure, distrust), engine.Native())
+	config = config.withDefaults()
+	n := &Node{ip: ip, config: *config, tls: newNodeTLS(config.TLS), stopped: make(chan struct{})}
+	config.Logger, n.log = logqueue.Wrap(config.Logger)
+	n.engine, err = engine.New(config.engine(ip, n.tls, &n.distrust), engine.Native())
 	if err != nil {
 		return nil, err
-	}
-	n := &Node{
-		engine: e, ip: ip, port: cmp.Or(config.Port, DefaultPort), access: config.access(), tls: secure, log: log, distrust: distrust,
-		transport: cmp.Or(config.Transport, TransportAuto), paths: max(config.Paths, 1), lazy: config.LazyInvalidation,
-		stopped: make(chan struct{}),
 	}
 	n.prepareSharing(config, groups)
 	n.stop = sync.OnceFunc(n.shutDown)

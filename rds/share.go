@@ -4,11 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
-	"os"
 	"os/user"
 	"strconv"
-	"strings"
-	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -44,72 +41,6 @@ var ErrNodeRestarted = attach.ErrRestarted
 // [Notification.Token] is its cookie. Only a socket with [Config.Reattach] gets it.
 const RegionLost NotificationKind = 32
 
-const attachOnlyEnv = "GORDS_ATTACH_ONLY"
-
-// everAttached has the names of the nodes that this process has been attached to.
-// Their owner may keep peers out, which a node started in its absence would not.
-var everAttached sync.Map
-
-// attachOnly returns the setting that says so, if one does.
-func (c *Config) attachOnly() (setting string, err error) {
-	switch value := os.Getenv(attachOnlyEnv); strings.ToLower(strings.TrimSpace(value)) {
-	case "1", "true", "yes", "on":
-		setting = attachOnlyEnv
-	case "", "0", "false", "no", "off":
-	default:
-		return "", endpoint.Errorf(syscall.EINVAL, "%s is %q; set it to 1 or 0", attachOnlyEnv, value)
-	}
-	if c.AttachOnly {
-		setting = "Config.AttachOnly"
-	}
-	return setting, nil
-}
-
-// checkOwnNode returns an error if this process must leave ip to rdsd.
-func (c *Config) checkOwnNode(ip netip.Addr) error {
-	setting, err := c.attachOnly()
-	if setting != "" {
-		return endpoint.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; start rdsd on it, and use Listen", setting, ip)
-	}
-	if _, was := everAttached.Load(c.nodeAddr(ip)); was {
-		return endpoint.Errorf(syscall.ENETDOWN,
-			"this process has been attached on %v, and so starts no node there; Listen again when rdsd is back", ip)
-	}
-	return err
-}
-
-// checkExplicit is checkOwnNode for NewNode, which may be what starts rdsd itself.
-func (c *Config) checkExplicit(ip netip.Addr) error {
-	if c = cmp.Or(c, &Config{}); c.Shared && !c.AttachOnly {
-		return nil
-	}
-	return c.checkOwnNode(ip)
-}
-
-// attach binds a socket of another process's node. It returns nil, nil if there
-// is none to attach to, and this process may start its own.
-func (c *Config) attach(addr Addr) (*Socket, error) {
-	port, err := attach.Dial(attach.Options{
-		Node: c.nodeAddr(addr.IP), Port: addr.Port, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
-		Spin: c.Spin, BusyPoll: c.BusyPoll,
-	})
-	switch {
-	case err == nil:
-		if err := c.access().checkShared(access{}); err != nil {
-			_, _ = port.Close() // it has sent nothing
-			return nil, err
-		}
-		everAttached.Store(c.nodeAddr(addr.IP), true)
-		return newSocket(port, func() {}), nil
-	case errors.Is(err, control.ErrNoNode):
-		return nil, c.checkOwnNode(addr.IP)
-	// Whoever merely took rdsd's name must not keep us from the address.
-	case errors.Is(err, control.ErrUntrusted) && c.checkOwnNode(addr.IP) == nil:
-		return nil, nil
-	}
-	return nil, err
-}
-
 // nameOwner improves the error of a node that found its address in use.
 func nameOwner(addr netip.AddrPort, err error) error {
 	if !errors.Is(err, syscall.EADDRINUSE) {
@@ -143,10 +74,10 @@ func (c *Config) sharedGroups() ([]int, error) {
 }
 
 func (n *Node) prepareSharing(c *Config, groups []int) {
-	n.logger = cmp.Or(c.Logger, zap.NewNop())
-	n.attached = attach.NewServer(n.engine, cmp.Or(c.MaxAttached, attach.DefaultLimit), n.logger)
+	n.logger = c.Logger
+	n.attached = attach.NewServer(n.engine, c.MaxAttached, n.logger)
 	n.service = control.Service[StateQuery, NodeState]{
-		Addr: c.nodeAddr(n.ip), Daemon: c.Shared, Groups: groups, Dir: c.SharedDir,
+		Addr: c.nodeAddr(n.ip), Daemon: c.Shared, Groups: groups, Dir: c.SharedDir, Settings: c.settings("Logger"),
 		State: n.State, Attach: n.attached.Attach,
 		Reset: func(peer netip.Addr, tos uint8) error { return n.engine.Reset(peer.Unmap(), tos) },
 	}

@@ -75,7 +75,7 @@ type StateQuery struct {
 func (n *Node) State(query StateQuery) NodeState {
 	s := n.engine.State(query.Datagrams)
 	state := NodeState{
-		Local: n.ip, Port: n.port, Transport: n.transport, Paths: n.paths, LazyInvalidation: n.lazy,
+		Local: n.ip, Port: n.config.Port, Transport: n.config.Transport, Paths: n.config.Paths, LazyInvalidation: n.config.LazyInvalidation,
 		RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
 		Sockets: append([]SocketState{}, s.Sockets...), Connections: append([]ConnectionState{}, s.Connections...), // JSON has [] for none
 		Refusals: s.Refusals, RefusedPorts: s.RefusedPorts, Datagrams: s.Datagrams,

@@ -52,7 +52,7 @@ func newHost(tb testing.TB) *host {
 	var err error
 	h.node, err = enginetest.New(enginetest.Config{Addr: h.addr.Addr(), Allow: []netip.Prefix{netip.PrefixFrom(h.addr.Addr(), 32)}})
 	check(tb, err)
-	h.server = NewServer(h.node, DefaultLimit, zap.NewNop())
+	h.server = NewServer(h.node, 1024, zap.NewNop())
 	socket, err := control.Listen(control.Service[int, int]{Addr: h.addr, Daemon: true, Attach: h.server.Attach})
 	check(tb, err)
 	tb.Cleanup(func() { h.server.Close(); socket.Close(); h.node.Close() })
@@ -188,7 +188,7 @@ func TestCloseLeavesNoMappingOrDescriptor(t *testing.T) {
 func TestBadHandshakesReleaseThePort(t *testing.T) {
 	h := newHost(t)
 	for layout, remedy := range map[int]string{layoutVersion - 1: "upgrade the program", layoutVersion + 1: "upgrade rdsd"} {
-		_, _, _, err := control.Attach(h.addr, 0, layout, false)
+		_, _, _, err := control.Attach(h.addr, 0, layout, false, nil)
 		if !errors.Is(err, syscall.EPROTONOSUPPORT) || !strings.Contains(err.Error(), remedy) {
 			t.Errorf("Attach with layout %d = %v", layout, err)
 		}
@@ -202,7 +202,7 @@ func TestBadHandshakesReleaseThePort(t *testing.T) {
 	defer func() { check(t, errors.Join(unix.Munmap(memory), unix.Close(small))) }()
 
 	for _, fds := range [][]int{{unsealed}, {small}, {small, small, small}} {
-		conn, _, _, err := control.Attach(h.addr, 4000, layoutVersion, false)
+		conn, _, _, err := control.Attach(h.addr, 4000, layoutVersion, false, nil)
 		check(t, err)
 		_, _, err = conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fds...), nil)
 		check(t, err)

@@ -84,7 +84,7 @@ type attachment struct {
 
 // dial returns an attachment with one user.
 func (p *Port) dial(number uint16) (*attachment, error) {
-	conn, node, number, err := control.Attach(p.options.Node, number, layoutVersion, p.options.Embedded)
+	conn, node, number, err := control.Attach(p.options.Node, number, layoutVersion, p.options.Embedded, p.options.Accept)
 	if errors.Is(err, syscall.EPROTONOSUPPORT) {
 		return nil, fmt.Errorf("%v and this program must be built from one release of gords: %w", node, err)
 	}

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/wait"
@@ -33,6 +34,8 @@ type Options struct {
 	Embedded bool
 	// Reattach makes the port outlive its node, and bind again on the next one.
 	Reattach bool
+	// Accept, if set, judges the settings of each node before a port of it is bound.
+	Accept   func(control.Settings) error
 	Spin     time.Duration
 	BusyPoll bool
 }

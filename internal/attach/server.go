@@ -16,8 +16,6 @@ import (
 )
 
 const (
-	// DefaultLimit is how many sockets may be attached to a node at once.
-	DefaultLimit = 1024
 	// maxDrain caps the linger time of attached sockets when their node stops.
 	maxDrain = 10 * time.Second
 )

@@ -69,7 +69,7 @@ func ask[T any](ctx context.Context, node Node, r request) (result reply[T], err
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	result, err = converse[T](conn, node, r, frozenAfter)
+	result, err = converse[T](conn, node, r, frozenAfter, nil)
 	if err != nil && ctx.Err() != nil {
 		err = ctx.Err()
 	}
@@ -79,11 +79,12 @@ func ask[T any](ctx context.Context, node Node, r request) (result reply[T], err
 // Attach binds a port of the daemon on addr or, if embedded is set and there is
 // no daemon, of another program's node. It returns the port that was bound and
 // the connection, which from now on speaks the given layout of shared memory.
-func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool) (*net.UnixConn, Node, uint16, error) {
+// Unless accept is nil, nothing is bound if that returns an error for the node's settings.
+func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool, accept func(Settings) error) (*net.UnixConn, Node, uint16, error) {
 	// A burst of callers is no reason to fail, since each takes the node only a moment.
 	giveUp := time.Now().Add(conversationTimeout)
 	for pause := time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
-		conn, node, bound, err := attachOnce(addr, request{Op: opAttach, Port: port, Layout: layout, Process: ownProcess()}, embedded)
+		conn, node, bound, err := attachOnce(addr, request{Op: opAttach, Port: port, Layout: layout, Process: ownProcess()}, embedded, accept)
 		if !errors.Is(err, syscall.EAGAIN) && !errors.Is(err, errBacklog) || time.Now().After(giveUp) {
 			return conn, node, bound, err
 		}
@@ -91,7 +92,7 @@ func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool) (*net.U
 	}
 }
 
-func attachOnce(addr netip.AddrPort, r request, embedded bool) (*net.UnixConn, Node, uint16, error) {
+func attachOnce(addr netip.AddrPort, r request, embedded bool, accept func(Settings) error) (*net.UnixConn, Node, uint16, error) {
 	node := Node{Addr: addr, Daemon: true}
 	conn, peer, err := connect(node)
 	if embedded && errors.Is(err, ErrNoNode) {
@@ -105,7 +106,7 @@ func attachOnce(addr netip.AddrPort, r request, embedded bool) (*net.UnixConn, N
 
 	var answer reply[attached]
 	if err = checkTrust(conn, node, peer); err == nil {
-		answer, err = converse[attached](conn, node, r, conversationTimeout)
+		answer, err = converse[attached](conn, node, r, conversationTimeout, accept)
 	}
 	if err == nil {
 		err = conn.SetDeadline(time.Time{})
@@ -140,10 +141,16 @@ func checkTrust(conn *net.UnixConn, node Node, peer credentials) error {
 	return fmt.Errorf("%v runs as %s, and %w", node, node.User(), ErrUntrusted)
 }
 
-func converse[T any](conn net.Conn, node Node, r request, patience time.Duration) (result reply[T], err error) {
+func converse[T any](conn net.Conn, node Node, r request, patience time.Duration, accept func(Settings) error) (result reply[T], err error) {
 	reader := bufio.NewReaderSize(conn, maxRequest)
 	_ = conn.SetDeadline(time.Now().Add(patience)) // on a closed connection the read fails too
-	if _, err = readReply[nothing](reader, maxRequest); err == nil {
+	hello, err := readReply[nothing](reader, maxRequest)
+	if err == nil && accept != nil {
+		if err := accept(hello.Settings); err != nil {
+			return result, err
+		}
+	}
+	if err == nil {
 		_ = conn.SetDeadline(time.Now().Add(conversationTimeout))
 		r.Version = version
 		err = json.NewEncoder(conn).Encode(r)

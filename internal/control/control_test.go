@@ -94,13 +94,13 @@ func TestNodeIsDiscoveredAndAnswers(t *testing.T) {
 
 func TestEmbeddedNodeIsAttachedOnlyOnRequest(t *testing.T) {
 	_, node := start(t, testService(t))
-	if _, _, _, err := Attach(node.Addr, 7, 1, false); !errors.Is(err, ErrNoNode) {
+	if _, _, _, err := Attach(node.Addr, 7, 1, false, nil); !errors.Is(err, ErrNoNode) {
 		t.Errorf("Attach = %v", err)
 	}
-	if _, _, _, err := Attach(node.Addr, 1, 1, true); !errors.Is(err, syscall.EADDRINUSE) {
+	if _, _, _, err := Attach(node.Addr, 1, 1, true, nil); !errors.Is(err, syscall.EADDRINUSE) {
 		t.Errorf("Attach to a port in use = %v", err)
 	}
-	conn, got, port, err := Attach(node.Addr, 7, 1, true)
+	conn, got, port, err := Attach(node.Addr, 7, 1, true, nil)
 	if err != nil || got != node || port != 8 {
 		t.Fatalf("Attach = %v, %d, %v", got, port, err)
 	}
@@ -166,7 +166,7 @@ func TestStrangerIsRefusedAndCounted(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer server.Close()
-	if _, _, _, err := Attach(service.Addr, 7, 1, true); !errors.Is(err, syscall.EACCES) || counter(server, "control_denied") != 1 {
+	if _, _, _, err := Attach(service.Addr, 7, 1, true, nil); !errors.Is(err, syscall.EACCES) || counter(server, "control_denied") != 1 {
 		t.Errorf("Attach = %v", err)
 	}
 	if got, want := <-seen, ownCredentials(); got.pid != want.pid || got.uid != want.uid || !slices.Equal(got.groups, want.groups) {
@@ -251,7 +251,7 @@ func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
 	defer close(release)
 	for range maxConversations + 20 {
 		callers.Go(func() {
-			conn, _, _, err := Attach(node.Addr, 0, 1, true)
+			conn, _, _, err := Attach(node.Addr, 0, 1, true, nil)
 			if err != nil {
 				t.Error(err)
 				return
@@ -272,7 +272,7 @@ func TestSilentCallerTimesOutButAttachedOneDoesNot(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer server.Close()
-	client, node, _, err := Attach(service.Addr, 7, 1, true)
+	client, node, _, err := Attach(service.Addr, 7, 1, true, nil)
 	if err != nil {
 		t.Fatal(err)
 	}

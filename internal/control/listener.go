@@ -101,7 +101,7 @@ func (l *listener) accept() (*net.UnixConn, error) {
 	// This takes a second descriptor for a moment, which the caller's memory needs next.
 	conn, err := net.FileConn(file)
 	if outOfDescriptors(err) {
-		_, _ = file.Write(greeting(errNoDescriptors))
+		_, _ = file.Write(greeting(errNoDescriptors, nil))
 		return nil, errNoDescriptors
 	} else if err != nil {
 		return nil, err

@@ -53,14 +53,22 @@ type request struct {
 
 // reply is also the greeting, which has no result.
 type reply[T any] struct {
-	Version int    `json:"version"`
-	Error   *Error `json:"error,omitempty"`
-	Result  T      `json:"result,omitzero"`
-	Owners  Owners `json:"owners,omitempty"`
+	Version  int      `json:"version"`
+	Error    *Error   `json:"error,omitempty"`
+	Result   T        `json:"result,omitzero"`
+	Owners   Owners   `json:"owners,omitempty"`
+	Settings Settings `json:"settings,omitempty"` // only in the greeting
 }
 
-func greeting(refusal *Error) []byte {
-	line, _ := json.Marshal(reply[nothing]{Version: version, Error: refusal}) // it holds nothing that could fail
+// Settings are those of a node, as short texts by name. A caller compares them with
+// what it needs before it attaches.
+type Settings map[string]string
+
+func greeting(refusal *Error, settings Settings) []byte {
+	if refusal != nil {
+		settings = nil
+	}
+	line, _ := json.Marshal(reply[nothing]{Version: version, Error: refusal, Settings: settings}) // it holds nothing that could fail
 	return append(line, '\n')
 }
 

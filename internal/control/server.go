@@ -33,7 +33,8 @@ type Service[Q, S any] struct {
 	// Groups are admitted beside the node's own user and root.
 	Groups []int
 	// Dir, if set, gets a socket too, for programs in other namespaces.
-	Dir string
+	Dir      string
+	Settings Settings
 
 	State func(Q) S
 	Reset func(peer netip.Addr, tos uint8) error
@@ -47,6 +48,7 @@ type Server struct {
 	listeners []*listener
 	admits    func(credentials) bool
 	timeout   time.Duration // of a conversation
+	settings  Settings
 	// answer reports whether it gave the connection away.
 	answer func(conn *net.UnixConn, r request, caller credentials) (kept bool)
 
@@ -85,7 +87,7 @@ func listen[Q, S any](service Service[Q, S], timeout time.Duration, admits func(
 		listeners = append(listeners, inDir)
 	}
 	s := &Server{
-		listeners: listeners, admits: admits, timeout: timeout,
+		listeners: listeners, admits: admits, timeout: timeout, settings: service.Settings,
 		conversations: make(chan struct{}, maxConversations), snapshots: make(chan struct{}, maxSnapshots),
 	}
 	s.answer = func(conn *net.UnixConn, r request, caller credentials) bool {
@@ -150,7 +152,7 @@ func (s *Server) admit(conn *net.UnixConn) {
 		refusal = errorf(syscall.EAGAIN, "the node is answering %d other callers; try again", maxConversations)
 	}
 	_ = conn.SetDeadline(time.Now().Add(s.timeout)) // the connection is open
-	writeGreeting(conn, greeting(refusal), caller)
+	writeGreeting(conn, greeting(refusal, s.settings), caller)
 	if refusal != nil {
 		conn.Close()
 		return

@@ -4,6 +4,7 @@
 package logqueue
 
 import (
+	"log"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -38,12 +39,12 @@ type line struct {
 	fields []zapcore.Field
 }
 
-// Wrap returns a logger whose calls never wait for the given one, which may be
-// nil. Fields are encoded later, so what they point to must not change. A logger
-// that Wrap made is returned as it is, with its queue.
+// Wrap returns a logger whose calls never wait for the given one. Nil stands for
+// one like [Default]. Fields are encoded later, so what they point to must not
+// change. A logger that Wrap made is returned as it is, with its queue.
 func Wrap(logger *zap.Logger) (*zap.Logger, *Queue) {
 	if logger == nil {
-		logger = zap.NewNop()
+		logger = standard
 	}
 	if c, ok := logger.Core().(core); ok {
 		return logger, c.queue
@@ -51,6 +52,21 @@ func Wrap(logger *zap.Logger) (*zap.Logger, *Queue) {
 	q := new(Queue)
 	return logger.WithOptions(zap.WrapCore(func(inner zapcore.Core) zapcore.Core { return core{inner, q} })), q
 }
+
+// standard writes warnings and errors to package log, which a program may have redirected.
+var standard = zap.New(zapcore.NewCore(
+	zapcore.NewConsoleEncoder(zapcore.EncoderConfig{NameKey: "name", MessageKey: "message", ConsoleSeparator: ": "}),
+	zapcore.AddSync(logWriter{}), zap.WarnLevel)).Named("gords")
+
+type logWriter struct{}
+
+func (logWriter) Write(line []byte) (int, error) { return len(line), log.Output(0, string(line)) }
+
+var defaultLogger, _ = Wrap(nil)
+
+// Default returns the logger of a program that has set none. It passes warnings and
+// errors to the standard library's package log.
+func Default() *zap.Logger { return defaultLogger }
 
 // Dropped returns the number of lines that were lost.
 func (q *Queue) Dropped() uint64 { return q.dropped.Load() }

@@ -52,6 +52,7 @@ func attach(node control.Node, ip netip.Addr, config rds.Config) (Stack, error) 
 		return nil, err
 	}
 	config.AttachEmbedded = true
+	config.Transport = rds.TransportAuto // a node that has no device has just passed for TCP
 	return gordsStack{
 		listen: func(port uint16) (*rds.Socket, error) { return config.Listen(netip.AddrPortFrom(ip, port).String()) },
 		state:  func() (rds.NodeState, error) { return stateOf(node, stateQuery) },

@@ -1,0 +1,156 @@
+package rds
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+	"os"
+	"strings"
+	"sync"
+	"syscall"
+
+	"go.uber.org/zap"
+
+	"github.com/gords/gords/internal/attach"
+	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/logqueue"
+	"github.com/gords/gords/internal/syserr"
+)
+
+// Listen binds a socket to an address such as "10.0.0.1:4000", "[::1]:0" or
+// "host:4000". The IP address must be one of this host's, and each 127.x.y.z
+// counts as one. Port 0 picks a free port.
+//
+// It shares the node that this process has for the IP address, or attaches to an
+// rdsd that serves it, or starts a node that stops again with its last socket. A
+// process that has been attached on an address starts no node there, unless with
+// [Config.Shared]: while rdsd is away, the error matches ENETDOWN. See also
+// [Config.AttachOnly].
+func Listen(address string) (*Socket, error) { return (*Config)(nil).Listen(address) }
+
+// Listen is like the function [Listen], and applies c if it has to start a node.
+//
+// If the address has a node already, each field that is set must agree with that
+// node's, or the error matches EADDRINUSE and names the field. A node in another
+// process never agrees with TLS, which cannot be compared. Logger, Spin, BusyPoll
+// and BurstGap are for this process, so they are compared only with a node in it.
+func (c *Config) Listen(address string) (*Socket, error) {
+	addr, err := resolveAddr(address)
+	if err != nil {
+		return nil, opError("listen", Addr{}, Addr{}, err)
+	}
+	s, err := cmp.Or(c, &Config{}).listen(addr)
+	return s, opError("listen", addr, Addr{}, err)
+}
+
+func (c *Config) listen(addr Addr) (*Socket, error) {
+	only, err := c.attachOnly()
+	if err = cmp.Or(err, c.validate(addr.IP)); err != nil {
+		return nil, err
+	}
+	own := lockNodes(addr.IP) != nil
+	running.mu.Unlock()
+	if !own || only != "" { // a frozen rdsd must not hold up the other addresses
+		s, err := c.attach(addr)
+		if s != nil || err != nil {
+			return s, err
+		}
+	}
+
+	n := lockNodes(addr.IP)
+	defer running.mu.Unlock()
+	if n != nil {
+		if err := c.checkSharing(n); err != nil {
+			return nil, err
+		}
+		return n.bind(addr.Port)
+	}
+	if err := c.checkOwnNode(addr.IP); err != nil { // the node that we meant to share has stopped
+		return nil, err
+	}
+	if n, err = newNode(addr.IP, c); err != nil {
+		return nil, err
+	}
+	// Binding comes first, or datagrams that wait for this socket would be refused.
+	s, err := n.bind(addr.Port)
+	if err != nil {
+		n.engine.Close()
+		return nil, err
+	}
+	if err := n.start(); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+const (
+	attachOnlyEnv = "GORDS_ATTACH_ONLY"
+	controlDirEnv = "GORDS_CONTROL_DIR"
+)
+
+// everAttached has the settings of the nodes that this process has been attached
+// to, by name. Their owner may keep peers out, which a node started in its absence would not.
+var everAttached sync.Map
+
+// attachOnly returns the setting that says so, if one does.
+func (c *Config) attachOnly() (setting string, err error) {
+	switch value := os.Getenv(attachOnlyEnv); strings.ToLower(strings.TrimSpace(value)) {
+	case "1", "true", "yes", "on":
+		setting = attachOnlyEnv
+	case "0", "false", "no", "off":
+	case "":
+		if os.Getenv(controlDirEnv) != "" {
+			setting = controlDirEnv
+		}
+	default:
+		return "", syserr.Errorf(syscall.EINVAL, "%s is %q; set it to 1 or 0", attachOnlyEnv, value)
+	}
+	if c.AttachOnly {
+		setting = "Config.AttachOnly"
+	}
+	return setting, nil
+}
+
+// checkOwnNode returns an error if this process must leave ip to rdsd.
+func (c *Config) checkOwnNode(ip netip.Addr) error {
+	setting, err := c.attachOnly()
+	if setting != "" {
+		return syserr.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; start rdsd on it, and use Listen", setting, ip)
+	}
+	if last, was := everAttached.Load(c.nodeAddr(ip)); was && (!c.Shared || !c.guardsLike(last.(control.Settings))) {
+		return syserr.Errorf(syscall.ENETDOWN,
+			"this process has been attached on %v, and so starts no node there; Listen again when rdsd is back", ip)
+	}
+	return err
+}
+
+// attach binds a socket of another process's node. It returns nil, nil if there
+// is none to attach to, and this process may start its own.
+func (c *Config) attach(addr Addr) (*Socket, error) {
+	name, wanted := c.nodeAddr(addr.IP), c.settings(processFields...)
+	accept := func(node control.Settings) error {
+		err := checkSettings(wanted, node)
+		if err == nil {
+			everAttached.Store(name, node)
+		}
+		return err
+	}
+	port, err := attach.Dial(attach.Options{
+		Node: name, Port: addr.Port, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
+		Spin: c.Spin, BusyPoll: c.BusyPoll, Accept: accept,
+	})
+	switch {
+	case err == nil:
+		if c.Logger != nil {
+			logger, _ := logqueue.Wrap(c.Logger)
+			logger.Info("attached to a node of another process, whose log has its links", zap.Stringer("node", addr.IP))
+		}
+		return newSocket(port, func() {}), nil
+	case errors.Is(err, control.ErrNoNode):
+		return nil, c.checkOwnNode(addr.IP)
+	// Whoever merely took rdsd's name must not keep us from the address.
+	case errors.Is(err, control.ErrUntrusted) && c.checkOwnNode(addr.IP) == nil:
+		return nil, nil
+	}
+	return nil, err
+}
