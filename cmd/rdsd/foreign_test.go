@@ -5,15 +5,19 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"hash/crc32"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
+	"github.com/gords/gords/test/verbstest"
 )
 
 // heapSize is enough for a write to go in pieces.
@@ -154,4 +158,30 @@ func TestOperationOnAStoppedProgramFailsWhenThatDies(t *testing.T) {
 			t.Errorf("got %+v, %v", n, err)
 		}
 	})
+}
+
+// Until the peer has been heard it may be a kernel, which needs a key of the device.
+func TestHeapRegionsOnADevice(t *testing.T) {
+	rig := verbstest.Real(t)
+	config := rds.Config{Transport: rds.TransportRDMA, Port: 17100}
+	spawn(t, "rdsd", nil, "--transport", "rdma", "--node-port", fmt.Sprint(config.Port), rig.A.String())
+	testnet.WaitFor(t, "rdsd to start", func() bool { _, err := control.Find(netip.AddrPortFrom(rig.A, config.Port)); return err == nil })
+	x := loanTest{config: config}
+	owner, peer := x.listen(t, rig.A), x.listen(t, rig.B)
+	testnet.WaitFor(t, "the device to hold keys", func() bool { return owner.NeedsDeviceKey(peer.Addr()) })
+	for i, useOnce := range []bool{true, true, false} {
+		heap, back, m := []byte("......"), make([]byte, 6), rds.Message{}
+		check(t, owner.SendMsg(patient(t), &rds.Message{
+			Addr: peer.Addr(), Map: &rds.Region{Data: heap, Access: rds.RemoteRead | rds.RemoteWrite, UseOnce: useOnce},
+		}))
+		check(t, peer.RecvMsg(patient(t), &m))
+		start(t, peer, m.Addr, rds.RDMA{Op: rds.RemoteRead, Cookie: m.Cookie, Local: [][]byte{back}, Silent: true})
+		start(t, peer, m.Addr, rds.RDMA{Op: rds.RemoteWrite, Cookie: m.Cookie, Offset: 1, Local: [][]byte{[]byte("data")}})
+		finish(t, peer)
+		finish(t, peer)
+		check(t, owner.RecvMsg(patient(t), &rds.Message{}))
+		if onDevice := m.Cookie.Domain() != 0; string(back) != "......" || string(heap) != ".data." || onDevice != (i == 0) {
+			t.Errorf("region %d was read as %q, holds %q, and has the cookie %#x", i, back, heap, m.Cookie)
+		}
+	}
 }
