@@ -46,12 +46,13 @@ type Memory interface {
 	Release()
 }
 
-// RegisterMemory is [Socket.Register] for size bytes of m. It takes no [RemoteAtomic], and
-// only gords peers can use the cookie. If it fails, m is not released.
+// RegisterMemory is [Socket.Register] for size bytes of m. Only gords peers can use the
+// cookie. An atomic operation is a ReadAt and, if it changes the word, a WriteAt, so it is
+// atomic only with those of other peers. If the call fails, m is not released.
 func (s *Socket) RegisterMemory(m Memory, size int, access Access, useOnce bool) (cookie Cookie, err error) {
 	region := arena.Region{Memory: m, Size: size, Access: access, UseOnce: useOnce}
-	if m == nil || access&RemoteAtomic != 0 {
-		err = fmt.Errorf("%w (give a Memory, and no RemoteAtomic, which needs a slice)", syscall.EINVAL)
+	if m == nil {
+		err = fmt.Errorf("%w (the Memory is nil)", syscall.EINVAL)
 	} else {
 		cookie, err = s.port.(anyMemory).RegisterRegion(region)
 	}

@@ -73,8 +73,20 @@ func TestMemoryThatIsReachedByCalls(t *testing.T) {
 			}
 			refused(do(rds.RemoteRead, 0, back, true))
 		}
-		_, err := initiator.RegisterMemory(&called{}, 8, rds.RemoteAtomic, false)
-		wantError(t, err, syscall.EINVAL)
+	})
+}
+
+func TestAtomicsOnMemoryThatIsReachedByCalls(t *testing.T) {
+	rdmaSuite(t, func(t *testing.T, _ *host, owner, initiator *rds.Socket) {
+		cookie, err := owner.RegisterMemory(&called{data: make([]byte, 23)}, 24, rds.RemoteAtomic, false)
+		must(t, err)
+		for want := range uint64(3) {
+			if old, err := initiator.FetchAdd(patient(t), owner.Addr(), cookie, 8, 1); err != nil || old != want {
+				t.Fatalf("addition %d found %d, %v", want, old, err)
+			}
+		}
+		_, err = initiator.FetchAdd(patient(t), owner.Addr(), cookie, 16, 1)
+		wantError(t, err, rds.ErrRemoteAccess)
 	})
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
@@ -147,21 +148,41 @@ func (r *Lender) Execute(op *lease.Operation) lease.Outcome {
 
 	outcome := lease.Refused
 	held.Use(func() {
-		var n int
-		switch {
-		case memory == nil:
+		if memory == nil {
 			op.Apply(data[op.Offset:][:op.Size()])
-			n = op.Size()
-		case op.Kind == mr.RemoteRead:
-			n, _ = memory.ReadAt(op.Data, int64(op.Offset)) // a short count tells of any error
-		case op.Kind == mr.RemoteWrite:
-			n, _ = memory.WriteAt(op.Data, int64(op.Offset))
-		}
-		if n == op.Size() {
 			outcome = lease.Done
+		} else {
+			outcome = applyByCalls(op, memory)
 		}
 	})
 	return outcome
+}
+
+// applyByCalls is atomic only with other calls of it under the same lease.
+func applyByCalls(op *lease.Operation, memory Memory) lease.Outcome {
+	whole := func(call func([]byte, int64) (int, error), buf []byte) lease.Outcome {
+		if n, _ := call(buf, int64(op.Offset)); n < len(buf) { // a short count tells of any error
+			return lease.Refused
+		}
+		return lease.Done
+	}
+	switch op.Kind {
+	case mr.RemoteRead:
+		return whole(memory.ReadAt, op.Data)
+	case mr.RemoteWrite:
+		return whole(memory.WriteAt, op.Data)
+	default:
+		var value uint64
+		word := unsafe.Slice((*byte)(unsafe.Pointer(&value)), lease.WordSize)
+		if whole(memory.ReadAt, word) != lease.Done {
+			return lease.Refused
+		}
+		op.Apply(word)
+		if value == op.Old {
+			return lease.Done
+		}
+		return whole(memory.WriteAt, word)
+	}
 }
 
 // Lend adds buf to the local memory of an operation, which has to be ended even if that

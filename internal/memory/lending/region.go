@@ -58,6 +58,9 @@ type owner struct {
 }
 
 func (o *owner) Execute(ctx context.Context, op *lease.Operation) lease.Outcome {
+	if op.Kind == mr.RemoteAtomic { // it cannot be postponed once it has begun
+		return o.lender.Execute(op)
+	}
 	go func() { o.outcome <- o.lender.Execute(op) }()
 	select {
 	case outcome := <-o.outcome:
