@@ -77,8 +77,10 @@ type Flow struct {
 	frames           int
 	// lastSeq is the last number that it took, and lastQueued the last of a datagram.
 	lastSeq, lastQueued uint64
-	guess               uint64 // at the number after the tail's
-	index               int    // in Queue.flows
+	// lastOwnerWrite is that of the last piece that the owner was asked to write.
+	lastOwnerWrite uint64
+	guess          uint64 // at the number after the tail's
+	index          int    // in Queue.flows
 	// before and after are its neighbours in the round, if it waits for its turn.
 	before, after *Flow
 	deficit       int
@@ -279,7 +281,7 @@ func (q *Queue) settle(e *Entry, status endpoint.Status) {
 	if f.next == e {
 		f.next = e.next
 		q.activate(f)
-	} else if f.next != nil && !f.next.queues() { // it may have waited for e
+	} else if f.next != nil && (f.next.Op != nil || f.next.Result != nil) { // it may have waited for e
 		q.activate(f)
 	}
 	if e.Op == nil || e.Op.onDevice == 0 {

@@ -345,3 +345,26 @@ func TestOperationWithNoDatagramWaitsForThoseThatMayBeDeferred(t *testing.T) {
 		}
 	}
 }
+
+func TestDeviceDoesNotOvertakeAWriteWithAKeyInSoftware(t *testing.T) {
+	const domain = 3
+	x := newFixture(t, Rules{Device: true, OwnerRDMA: true})
+	data, flag, f := transfer(mr.RemoteWrite, 10), transfer(mr.RemoteWrite, 1), x.flowTo(2)
+	data.Silent, flag.Cookie = true, domain<<60
+	x.Sync(domain)
+	x.send(f, 0, Ticket{}, data)
+	x.send(f, 0, Ticket{}, flag)
+	posts := func() (some bool) {
+		for it := new(Item); x.Next(x.now, it); {
+			some = some || it.Post != nil
+		}
+		return some
+	}
+	if posts() {
+		t.Fatal("the device got the second write before the owner had the first")
+	}
+	x.Acknowledge(1)
+	if !posts() {
+		t.Error("the device never got the second write")
+	}
+}

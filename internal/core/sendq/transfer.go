@@ -170,7 +170,8 @@ func (q *Queue) nextPiece(e *Entry, now time.Duration, it *Item) int {
 func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 	d, f, op := &q.rules, e.flow, e.Op
 	device := d.Device && (!d.OwnerRDMA || !op.byOwner && q.peerDomain != 0 && op.Cookie.Domain() == q.peerDomain)
-	if op.Silent && !op.begun && q.couldOvertake(e, device) {
+	// A device would also pass an earlier write to a region whose key it does not hold.
+	if device && e.prev != nil && f.lastOwnerWrite > q.acked || op.Silent && !op.begun && q.couldOvertake(e, device) {
 		return q.awaitEarlier(f)
 	}
 	offset, size := op.issued, min(op.Size-op.issued, wire.MaxPayload)
@@ -234,7 +235,7 @@ func (q *Queue) askOwner(e *Entry, offset, size int, inPieces bool, it *Item) {
 			c.Code = wire.Silent
 		}
 		it.Data, it.Lease = op.appendLocal(it.Data, offset, size), e.Lease
-		q.lastOwnerWrite = c.Seq
+		q.lastOwnerWrite, e.flow.lastOwnerWrite = c.Seq, c.Seq
 		return
 	}
 	if c.Op, it.Operands.Operand = read, uint64(size); op.writes() {
