@@ -1,0 +1,3 @@
+// Package twin plays the same random calls on each kind of socket, and compares
+// every result and every byte with those of an embedded socket on plain TCP.
+package twin

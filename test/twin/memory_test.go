@@ -1,0 +1,183 @@
+package twin
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/gords/gords/rds"
+)
+
+// A region stays in the list for a while after it has ended, so that stale cookies are tried.
+type region struct {
+	rds.Region
+	cookie rds.Cookie
+	live   bool
+}
+
+// memory returns a part of the subject's heap or Alloc memory. Parts often overlap.
+func (w *world) memory(align int) []byte {
+	whole := w.heap
+	if w.chance(2) {
+		whole = w.allocated
+	}
+	start := (w.size(memorySize/2) - 1) / align * align
+	return whole[start : start+w.size(memorySize-start)]
+}
+
+func (w *world) register() {
+	if len(w.regions) == 6 {
+		w.end(w.regions[0])
+		w.regions = slices.Delete(w.regions, 0, 1)
+	}
+	r := &region{Region: rds.Region{Access: rds.RemoteRead | rds.RemoteWrite | rds.RemoteAtomic, UseOnce: w.chance(3)}}
+	if w.chance(2) {
+		r.Access = []rds.Access{rds.RemoteRead, rds.RemoteWrite, rds.RemoteAtomic, rds.RemoteRead | rds.RemoteWrite}[w.random.IntN(4)]
+	}
+	r.Data = w.memory([]int{1, 8, 8, 4096}[w.random.IntN(4)])
+	var err error
+	if w.chance(2) {
+		r.cookie, err = w.subject.Register(r.Region)
+	} else {
+		r.cookie, err = w.mapToPeer(&r.Region)
+	}
+	w.note("%d bytes, access %v, use-once %v: %s", len(r.Data), r.Access, r.UseOnce, outcome(err))
+	if err == nil {
+		r.live = true
+		w.regions = append(w.regions, r)
+	}
+}
+
+// mapToPeer returns the cookie as the peer received it.
+func (w *world) mapToPeer(r *rds.Region) (rds.Cookie, error) {
+	if err := w.subject.SendMsg(w.ctx, &rds.Message{Addr: w.peer.Addr(), Map: r}); err != nil {
+		return 0, err
+	}
+	var m rds.Message
+	w.must(w.peer.RecvMsg(w.ctx, &m))
+	w.must(w.subject.Flush(w.ctx))
+	return m.Cookie, nil
+}
+
+// someRegion registers one if there is none.
+func (w *world) someRegion() *region {
+	for len(w.regions) == 0 {
+		w.register()
+	}
+	return w.regions[len(w.regions)-w.size(len(w.regions))]
+}
+
+func (w *world) unregister() { w.end(w.someRegion()) }
+
+func (w *world) end(r *region) {
+	w.note("unregister: %s", outcome(w.subject.Unregister(r.cookie)))
+	r.live = false
+}
+
+// span returns a range within size bytes, or now and then one that ends beyond them.
+func (w *world) span(size int) (offset, length int) {
+	if w.chance(3) {
+		return 0, size
+	}
+	offset = w.size(size) - 1
+	if w.chance(12) {
+		return offset, size - offset + 1
+	}
+	return offset, w.size(size - offset)
+}
+
+func (w *world) ownerWrites() {
+	data := w.someRegion().Data
+	offset, length := w.span(len(data))
+	copyUnwatched(data[offset:], w.content(length))
+	w.note("%d bytes at %d", length, offset)
+}
+
+func (w *world) operation(cookie rds.Cookie, offset int, local []byte) *rds.RDMA {
+	op := &rds.RDMA{Op: rds.RemoteWrite, Cookie: cookie, Offset: uint64(offset), Local: w.split(local), Silent: w.chance(3)}
+	if w.chance(2) {
+		op.Op = rds.RemoteRead
+	}
+	w.note("%v of %d bytes at %d, silent %v", op.Op, len(local), offset, op.Silent)
+	return op
+}
+
+func (w *world) peerTransfers() {
+	w.nextSender(w.peer)
+	r := w.someRegion()
+	offset, length := w.span(len(r.Data))
+	local := w.content(length)
+	op := w.operation(r.cookie, offset, local)
+	w.must(w.peer.SendMsg(w.ctx, &rds.Message{Addr: w.subject.Addr(), RDMA: op, Flags: rds.Notify}))
+	done, err := w.peer.RecvNotification(w.ctx, 0)
+	w.must(err)
+	w.note("%s, and the peer has %08x", outcome(done.Err), sum(local))
+	if done.Err == nil && !op.Silent {
+		w.unread++
+		r.live = r.live && !r.UseOnce
+	}
+}
+
+func (w *world) ownTransfer() {
+	local := w.memory(1)
+	offset := w.size(memorySize-len(local)+2) - 1 // the last is one too far
+	op := w.operation(w.peerCookie, offset, local)
+	m := rds.Message{Addr: w.peer.Addr(), RDMA: op}
+	notify := w.chance(2)
+	if notify {
+		m.Flags = rds.Notify
+	}
+	w.must(w.subject.SendMsg(w.ctx, &m))
+	if notify {
+		w.complete()
+		w.note("local is %08x", sum(local))
+	}
+	w.note("flush: %s", outcome(w.subject.Flush(w.ctx)))
+	w.note("the peer's receive: %s", outcome(w.peer.RecvMsg(w.ctx, &rds.Message{Flags: rds.DontWait})))
+}
+
+func (w *world) atomic(caller, owner *rds.Socket, cookie rds.Cookie, size int) {
+	offset := uint64(w.size(size) - 1)
+	if !w.chance(10) {
+		offset &^= 7
+	}
+	old, err := caller.FetchAdd(w.ctx, owner.Addr(), cookie, offset, w.random.Uint64N(3))
+	w.note("add at %d found %x: %s", offset, old, outcome(err))
+	old, err = caller.CompareSwap(w.ctx, owner.Addr(), cookie, offset, old+1, w.random.Uint64())
+	w.note("swap found %x: %s", old, outcome(err))
+}
+
+func (w *world) peerAtomic() {
+	r := w.someRegion()
+	w.atomic(w.other(), w.subject, r.cookie, len(r.Data))
+}
+
+func (w *world) ownAtomic() { w.atomic(w.subject, w.peer, w.peerCookie, memorySize) }
+
+// racingAdditions has the owner add to a word for as long as the peer does, and then
+// take its own additions back.
+func (w *world) racingAdditions() {
+	r := w.someRegion()
+	if !r.live || r.Access&rds.RemoteAtomic == 0 || len(r.Data) < 8 {
+		return
+	}
+	word := (*atomic.Uint64)(unsafe.Pointer(&r.Data[0]))
+	var done atomic.Bool
+	var owner sync.WaitGroup
+	defer owner.Wait()
+	defer done.Store(true)
+	owner.Go(func() {
+		var added uint64
+		for !done.Load() {
+			if old := word.Load(); word.CompareAndSwap(old, old+1) {
+				added++
+			}
+		}
+		word.Add(-added)
+	})
+	for range 10 {
+		_, err := w.peer.FetchAdd(w.ctx, w.subject.Addr(), r.cookie, 0, 1)
+		w.must(err)
+	}
+}
