@@ -121,12 +121,19 @@ func flood(w *world, r *rand.Rand, s *socket) {
 	s.process.host.destinations[0] = target.addr
 	// What follows should meet the flood.
 	w.focus = []*socket{s, target}
-	g, total := w.register(r, target), 0
+	g, total, excess := w.register(r, target), 0, oneOf(r, 700<<10, 2<<20)
+	stalled := r.IntN(4) > 0               // or the map would soon have the sender ask for grants
+	operates := !stalled || r.IntN(4) == 0 // a read would wait for the stall to end
+	if stalled {
+		w.sendSome(r, s, 1, 0, func() *message { return w.newMessage(r, s, target.addr, 0, nil) })
+		w.pass(10 * time.Millisecond)
+		w.network.stallAll(target.addr.Addr(), s.addr.Addr(), 200*time.Millisecond)
+	}
 	w.sendSome(r, s, 64, 0, func() *message {
-		if total > 2*wire.MaxPayload && g.used < len(g.buf) && r.IntN(4) == 0 {
+		if operates && total > 2*wire.MaxPayload && g.used < len(g.buf) && r.IntN(4) == 0 {
 			return w.newMessage(r, s, target.addr, spread(r, 256), newOperation(r, g))
 		}
-		if total > 2*wire.MaxPayload+(700<<10) {
+		if total > 2*wire.MaxPayload+excess {
 			return w.newMessage(r, s, oneOf(r, target.addr, w.someDestination(r, s)), spread(r, 256), nil)
 		}
 		size := oneOf(r, spread(r, 256), r.IntN(256<<10), r.IntN(256<<10), wire.MaxPayload>>r.IntN(8))

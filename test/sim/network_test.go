@@ -292,6 +292,17 @@ func (n *network) cutAll(from, to netip.Addr) {
 	}
 }
 
+// stallAll holds up the links from one host to another.
+func (n *network) stallAll(from, to netip.Addr, d time.Duration) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, e := range n.ends {
+		if e.station.addr == from && e.Peer() == to {
+			e.stalledUntil = n.until(d)
+		}
+	}
+}
+
 // until returns the time d from now, and has the driver look again then.
 func (n *network) until(d time.Duration) time.Time {
 	n.scheduler.after(d, func() { kick(n.changed) })
