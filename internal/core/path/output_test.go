@@ -16,7 +16,8 @@ func TestShrinkFreesAMapAndKeepsTheBatch(t *testing.T) {
 	if got := bytes.Join(o.bufs, nil); !bytes.Equal(got, append(frame, 2)) {
 		t.Errorf("the batch changed, and has %d bytes", len(got))
 	}
-	if o.release(); cap(o.scratch) >= cong.Size {
+	o.release()
+	if cap(o.scratch) >= cong.Size {
 		t.Errorf("an idle link keeps %d bytes of scratch memory", cap(o.scratch))
 	}
 }
