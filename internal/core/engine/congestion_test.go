@@ -103,7 +103,7 @@ func awaitDeferral(p *relay, a *socket) {
 
 func TestDeferredDatagramsArriveInOrder(t *testing.T) {
 	t.Parallel()
-	for _, cutWhen := range []string{"never", "before the verdict", "while parked", "in the resume", "in the repeat"} {
+	for _, cutWhen := range []string{"never", "before the verdict", "while deferred", "in the resume", "in the repeat"} {
 		t.Run("cut "+cutWhen, func(t *testing.T) {
 			t.Parallel()
 			p, a, b := relayedPair(t, enginetest.Config{})
@@ -114,7 +114,7 @@ func TestDeferredDatagramsArriveInOrder(t *testing.T) {
 			awaitDeferral(p, a)
 			greet(a.host.bind(0), b) // other ports keep moving
 			switch cutWhen {
-			case "while parked":
+			case "while deferred":
 				p.cutAll()
 			case "in the resume":
 				p.lower.inject(fault{after: 20, action: cut})
@@ -153,13 +153,13 @@ func TestAStuckPortStopsNobodyElse(t *testing.T) {
 
 func TestDeferredDatagramsCanBeCanceled(t *testing.T) {
 	t.Parallel()
-	for _, when := range []string{"before the verdict", "while parked"} {
+	for _, when := range []string{"before the verdict", "while deferred"} {
 		t.Run(when, func(t *testing.T) {
 			t.Parallel()
 			p, a, b := relayedPair(t, enginetest.Config{})
 			s := overflow(p, a, b)
 			canceled := s.count
-			if when == "while parked" {
+			if when == "while deferred" {
 				awaitDeferral(p, a)
 				canceled -= overflowTaken
 			}

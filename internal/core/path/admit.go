@@ -44,7 +44,8 @@ func (p *Path) admit(f *Flow, mode Mode) (room int, err error) {
 	case p.loop != nil:
 		p.lookAtPort(f.queue.To)
 	}
-	switch room = f.share.Room(); {
+	room = f.share.Room()
+	switch {
 	case mode.Prepaid:
 	case p.queue.HoldsBack(f.queue.To):
 		p.stall(f, mode.Monitor)
@@ -56,7 +57,8 @@ func (p *Path) admit(f *Flow, mode Mode) (room int, err error) {
 }
 
 func (p *Path) stall(f *Flow, monitor bool) {
-	if f.monitored = f.monitored || monitor; !f.stalled {
+	f.monitored = f.monitored || monitor
+	if !f.stalled {
 		f.stalled, p.waiting.stalls = true, p.waiting.stalls+1
 		p.waiting.stalled.Add(f.queue.To, f)
 	}
@@ -64,14 +66,16 @@ func (p *Path) stall(f *Flow, monitor bool) {
 		p.listenToMap()
 		return
 	}
-	if f.queue.Limit(); p.link == nil {
+	f.queue.Limit()
+	if p.link == nil {
 		p.schedule() // only a link can bring the news
 	}
 }
 
 // resume is for a flow that has left Path.stalled.
 func (p *Path) resume(f *Flow) {
-	if f.stalled, p.waiting.stalls = false, p.waiting.stalls-1; f.monitored {
+	f.stalled, p.waiting.stalls = false, p.waiting.stalls-1
+	if f.monitored {
 		f.monitored = false
 		f.share.Account.NotifyCleared(f.To)
 	}
@@ -80,7 +84,8 @@ func (p *Path) resume(f *Flow) {
 
 // release has whoever waits on f, or has an allowance for it, ask again.
 func (p *Path) release(f *Flow) {
-	if f.revokeAllowance(); f.stalled {
+	f.revokeAllowance()
+	if f.stalled {
 		p.waiting.stalled.Remove(f)
 		p.resume(f)
 	}
@@ -98,7 +103,8 @@ func (p *Path) awaitRoom(f *Flow, mode Mode) error {
 	if p.link == nil && f.share.Queued() == 0 { // there is room for a peer that is up
 		p.waiting.wantedUntil = p.env.Ticks.Load() + TicksPerTimeout
 	}
-	if p.queue.AskAck(&f.queue); p.link == nil || p.link.shared.MustAsk() {
+	p.queue.AskAck(&f.queue)
+	if p.link == nil || p.link.shared.MustAsk() {
 		p.schedule()
 	}
 	if a := p.waiting.absence; mode.Blocks && a.Down && (f.share.CrowdedOut() || a.GiveUpAt != 0 && p.env.Now() >= a.GiveUpAt) {

@@ -84,7 +84,8 @@ func (p *Path) Reroute(choose func(*Flow) *Path) {
 			p.queue.Remove(&f.queue)
 			p.publish() // snapshots may pass over a path that has no flows
 			to.lock()
-			if to.add(f); f.share.Queued() > 0 {
+			to.add(f)
+			if f.share.Queued() > 0 {
 				to.queue.AskAck(&f.queue)
 				to.schedule()
 				to.expire(p.env.Now())
@@ -98,7 +99,8 @@ func (p *Path) Reroute(choose func(*Flow) *Path) {
 func (f *Flow) lock() *Path {
 	for {
 		p := f.path.Load()
-		if p.lock(); f.path.Load() == p {
+		p.lock()
+		if f.path.Load() == p {
 			return p
 		}
 		p.mu.Unlock()
@@ -185,7 +187,8 @@ func (f *Flow) Withdraw(status endpoint.Status, only *sendq.Result) {
 }
 
 func (p *Path) withdraw(f *sendq.Flow, status endpoint.Status, match func(*sendq.Entry) bool) {
-	if p.queue.Withdraw(f, status, match) {
+	deviceBusy := p.queue.Withdraw(f, status, match)
+	if deviceBusy {
 		p.link.drop(errTransferWithdrawn)
 	}
 	p.follow()

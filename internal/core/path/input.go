@@ -44,7 +44,8 @@ func (in *input) begin(size int, assembly buffer.Span, l *lease.Lease, sink ...[
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.remaining, in.assembly = size, assembly
-	if in.revoked = l != nil && !l.Hold(in); !in.revoked {
+	in.revoked = l != nil && !l.Hold(in)
+	if !in.revoked {
 		in.lease = l
 		in.setSink(sink...)
 	}
@@ -89,7 +90,8 @@ func (in *input) divert(to *inbox.Inbox, from *inbox.Source, port uint16) {
 	if in.posted != nil || in.remaining < size/2 {
 		return
 	}
-	if in.posted = to.Claim(in, from, port, size); in.posted != nil {
+	in.posted = to.Claim(in, from, port, size)
+	if in.posted != nil {
 		in.lease = &in.posted.Lease
 		in.setSink(in.posted.Buf[copy(in.posted.Buf, in.assembly.Bytes()[:size-in.remaining]):size])
 	}
@@ -139,14 +141,16 @@ type reception struct {
 // read reads into the sink and then spare, of which it takes only peek if the sink
 // has room for all the payload. It is called without the path's lock.
 func (in *input) read(link transport.Link, spare []byte, peek int) reception {
-	if in.mu.Lock(); in.closed {
-		in.mu.Unlock()
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.closed {
 		return reception{}
 	}
 	if in.remaining == in.sinkLen {
 		spare = spare[:min(peek, len(spare))]
 	}
-	if in.readVector = in.readVector[:0]; in.sinkLen > 0 {
+	in.readVector = in.readVector[:0]
+	if in.sinkLen > 0 {
 		in.readVector = append(in.readVector, in.sink...)
 	}
 	in.readVector = append(in.readVector, spare)
@@ -156,7 +160,6 @@ func (in *input) read(link transport.Link, spare []byte, peek int) reception {
 		clear(in.readVector)
 		in.filled(direct)
 	}
-	in.mu.Unlock()
 	return reception{got, spare[:got-direct], more, err}
 }
 

@@ -198,7 +198,7 @@ func (p *Path) controlLocally(it *sendq.Item) (op lease.Operation, _ *lease.Keep
 }
 
 func (p *Path) replyLocally(id uint64, data []byte) {
-	p.loop.segments, _, _, _ = p.queue.Reading(id, p.loop.segments[:0])
+	p.loop.segments, _, _, _ = p.queue.ReplySink(id, p.loop.segments[:0])
 	(&endpoint.Payload{More: p.loop.segments}).Scatter(data)
 	clear(p.loop.segments)
 }
@@ -224,7 +224,8 @@ func (p *Path) deliverLocally(it *sendq.Item) {
 				v.Reason = sequence.Refused
 			}
 		}
-		if frames = d.Data[d.Size+d.MoreBytes:]; v.Reason != 0 {
+		frames = d.Data[d.Size+d.MoreBytes:]
+		if v.Reason != 0 {
 			p.queue.Judge(v)
 		}
 	}

@@ -78,7 +78,8 @@ func (o *output) addItem(it *sendq.Item) {
 		o.hold(it.Fragment.Block)
 		o.addControl(it.Control, it.Fragment.Bytes())
 	default:
-		if o.addControl(it.Control); it.Control.Op == wire.OpReadPiece {
+		o.addControl(it.Control)
+		if it.Control.Op == wire.OpReadPiece {
 			o.addScratch(it.Operands.Append(o.scratch))
 		}
 	}
@@ -105,10 +106,12 @@ func (o *output) holdLease(l *lease.Lease) {
 func (o *output) addPayload(it *sendq.Item) {
 	var h wire.Header
 	frame := it.Frames.Bytes()
-	if h.Parse(frame); it.Skip > 0 {
+	h.Parse(frame)
+	if it.Skip > 0 {
 		h.Len, h.Flags = h.Len-uint32(it.Skip), h.Flags|wire.FlagTail
 	}
-	if o.addScratch(h.Append(o.scratch)); it.Borrowed != nil {
+	o.addScratch(h.Append(o.scratch))
+	if it.Borrowed != nil {
 		o.add(it.Borrowed[it.Skip:])
 		o.holdLease(it.Lease)
 	} else {
@@ -153,7 +156,8 @@ func (o *output) queueReply(r reply) bool {
 	if len(o.replies) == sendq.MaxReads {
 		return false
 	}
-	if r.lease != nil && !r.lease.Hold(o) {
+	revoked := r.lease != nil && !r.lease.Hold(o)
+	if revoked {
 		r = reply{seq: r.seq, code: wire.ReadRefused}
 	}
 	o.replies = append(o.replies, r)
@@ -203,10 +207,12 @@ func (o *output) transmit(link transport.Link, verbs transport.Verbs, splicer tr
 	if len(o.bufs) > 0 || o.unfinished {
 		r.written, r.writeErr = o.write(link, splicer)
 	}
-	if r.post = o.post; r.writeErr == nil && r.post != nil {
+	r.post = o.post
+	if r.writeErr == nil && r.post != nil {
 		r.postErr = verbs.Post(r.post)
 	}
-	if o.unfinished = errors.Is(r.writeErr, transport.ErrFull); !o.unfinished && !errors.Is(r.postErr, transport.ErrFull) {
+	o.unfinished = errors.Is(r.writeErr, transport.ErrFull)
+	if !o.unfinished && !errors.Is(r.postErr, transport.ErrFull) {
 		o.release()
 	}
 	return r
@@ -216,7 +222,8 @@ func (o *output) write(link transport.Link, splicer transport.Splicer) (written 
 	for _, place := range o.spliced {
 		if left := place - (len(o.vector) - len(o.bufs)); left >= 0 {
 			n, err := splicer.Splice(o.bufs[:left+1])
-			if o.bufs, written = advance(o.bufs, n), written+n; err != nil {
+			o.bufs, written = advance(o.bufs, n), written+n
+			if err != nil {
 				return written, err
 			}
 		}

@@ -102,7 +102,8 @@ func (l *link) endWritten(c *wire.Control, data buffer.Span) {
 	keeper := l.reader.forwarding.keeper
 	if keeper == nil {
 		outcome := lease.Done
-		if revoked := l.reader.in.end(false); revoked {
+		revoked := l.reader.in.end(false)
+		if revoked {
 			outcome = lease.Refused
 		} else if l.reader.forwarding.witness.Moved() {
 			outcome = l.repeatOrRefuse()
@@ -125,7 +126,11 @@ func (l *link) concludeWrite(c *wire.Control, outcome lease.Outcome) {
 	if outcome != lease.Done {
 		l.shared.FailedOp, l.shared.Failure = c.Seq, reasonFor(outcome)
 	}
-	if c.Code != wire.Silent || !l.shared.Filter(c.Seq, true) {
+	if c.Code != wire.Silent {
+		return
+	}
+	fresh := l.shared.Filter(c.Seq, true)
+	if !fresh {
 		return
 	}
 	l.shared.Acks.Due = true
@@ -161,7 +166,8 @@ func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome
 	case lease.Postponed:
 		r.code = wire.ReadPostponed
 	}
-	if !l.writer.out.queueReply(r) {
+	queued := l.writer.out.queueReply(r)
+	if !queued {
 		l.Violate("it asked for more than %d reads at once", sendq.MaxReads)
 		return
 	}
@@ -169,7 +175,7 @@ func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome
 }
 
 func (l *link) beginReply(c *wire.Control, size int) {
-	sink, held, want, asked := l.path.queue.Reading(c.Seq, l.reader.segments[:0])
+	sink, held, want, asked := l.path.queue.ReplySink(c.Seq, l.reader.segments[:0])
 	if c.Code != 0 {
 		sink, want = sink[:0], 0
 	}

@@ -95,7 +95,8 @@ func (p *Path) deliver(h *wire.Header, d *inbox.Datagram, from *input) inbox.Out
 		}
 		d.Force = true
 		if p.env.Regions.Table.MaySpend(p.source.Addr, mr.Cookie(x.RDMAOffset)<<32|mr.Cookie(x.RDMAKey)) {
-			if invalidate := p.env.Regions.Spend(h.DstPort, x.RDMAKey); invalidate != nil {
+			invalidate := p.env.Regions.Spend(h.DstPort, x.RDMAKey)
+			if invalidate != nil {
 				d.Gate = p.withhold(in, h.Seq, invalidate)
 			}
 		}

@@ -39,7 +39,8 @@ type burst struct {
 // SendPlain queues a small datagram if there is room, and reports whether it did.
 func (f *Flow) SendPlain(payload []byte) bool {
 	p := f.path.Load()
-	if p.mu.Lock(); p.burst.open == f && p.burst.run.Add(payload) {
+	p.mu.Lock()
+	if p.burst.open == f && p.burst.run.Add(payload) {
 		p.mu.Unlock()
 		return true
 	}
@@ -70,7 +71,8 @@ func (f *Flow) SendRun(size int, mode Mode, fill func(*sendq.Run)) {
 	if p.openRun(f, size, mode) {
 		fill(&p.burst.run)
 		if frames, _ := p.burst.run.Size(); frames > 0 {
-			if p.closeRun(f); !mode.Held {
+			p.closeRun(f)
+			if !mode.Held {
 				due = p.plan()
 			}
 		}
@@ -100,7 +102,8 @@ func (p *Path) closeRun(f *Flow) {
 
 // charge accounts for datagrams that have been queued.
 func (p *Path) charge(f *Flow, frames, bytes int, urgent bool) {
-	if f.usedAt = p.env.Ticks.Load(); f.share.Queued() == 0 {
+	f.usedAt = p.env.Ticks.Load()
+	if f.share.Queued() == 0 {
 		f.progressAt = f.usedAt
 	}
 	f.share.Charge(bytes)
@@ -108,7 +111,8 @@ func (p *Path) charge(f *Flow, frames, bytes int, urgent bool) {
 	p.admitted.total += uint64(bytes)
 	p.admitted.frames += frames
 	p.admitted.payload += bytes - frames*overhead
-	if f.unasked += bytes; urgent || f.unasked >= int(f.share.Account.Limit.Load()/8) {
+	f.unasked += bytes
+	if urgent || f.unasked >= int(f.share.Account.Limit.Load()/8) {
 		f.unasked = 0
 		p.queue.AskAck(&f.queue)
 	}
@@ -144,7 +148,8 @@ func (f *Flow) Send(m *endpoint.Outgoing, t sendq.Ticket, mode Mode) error {
 // largeFrame returns room for a datagram that is copied with no lock held.
 func (f *Flow) largeFrame(size int, mode Mode) (frame buffer.Span, err error) {
 	p := f.lock()
-	if _, err = p.admit(f, mode); err == nil && p.link != nil {
+	_, err = p.admit(f, mode)
+	if err == nil && p.link != nil {
 		frame = p.link.writer.splicing.frame(p, size)
 	}
 	p.mu.Unlock()
@@ -278,7 +283,8 @@ func (p *Path) carryOut(d due) {
 	if d == writeLater {
 		return
 	}
-	if p.Write(); d == writeBurst {
+	p.Write()
+	if d == writeBurst {
 		p.task.ReadInPassing()
 	}
 	p.burst.wroteAt.Store(int64(p.env.Now()))

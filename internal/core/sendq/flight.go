@@ -90,7 +90,8 @@ func (q *Queue) nextInFlight(it *Item) bool {
 		return false
 	}
 	e.describe(it)
-	if it.Repeat = repeat; repeat {
+	it.Repeat = repeat
+	if repeat {
 		q.counters.Add(stats.SendRetransmitted, e.Frames)
 	}
 	return true
@@ -144,8 +145,12 @@ func (q *Queue) Acknowledge(ack uint64) {
 		v, e, whole := q.verdictOn(first), s.live(), *s
 		if frames := int(min(v.Last, ack, s.seq) - first + 1); frames == s.frames {
 			q.pop()
-		} else if s.frames, q.numbered = s.frames-frames, q.numbered-frames; e != nil {
-			e = q.split(e, frames)
+		} else {
+			s.frames -= frames
+			q.numbered -= frames
+			if e != nil {
+				e = q.split(e, frames)
+			}
 		}
 		if e != nil {
 			q.conclude(e, &whole, v)
@@ -179,7 +184,7 @@ func (q *Queue) conclude(e *Entry, s *slot, v sequence.Verdict) {
 	case v.Reason == 0:
 		q.settle(e, endpoint.Delivered)
 	case v.Reason == sequence.Deferred && e.queues():
-		q.park(e)
+		q.takeBack(e)
 	default:
 		q.settle(e, endpoint.Refused)
 	}
@@ -193,11 +198,12 @@ func (q *Queue) unnumber(e *Entry) {
 		q.watchExpiry(later)
 		q.stopFragments(later, true)
 	}
-	if !e.flow.parked {
+	if !e.flow.deferred {
 		e.flow.next = e
 	}
 	for frames := e.Bytes(); len(frames) > 0; frames = frames[wire.HeaderLen+wire.PayloadLen(frames):] {
-		if wire.SetAck(frames, 0); e.Result == nil {
+		wire.SetAck(frames, 0)
+		if e.Result == nil {
 			wire.SetFlags(frames, 0)
 		}
 	}
@@ -210,11 +216,11 @@ type deferral struct {
 	barrier uint64
 }
 
-func (q *Queue) park(e *Entry) {
+func (q *Queue) takeBack(e *Entry) {
 	q.counters.Add(stats.SendDeferred, e.Frames)
 	q.unnumber(e)
 	e.flow.limited = true
-	q.parkFlow(e.flow)
+	q.deferFlow(e.flow)
 }
 
 // postpone takes back what went under the number of a slot, and was not carried out.
@@ -226,12 +232,13 @@ func (q *Queue) postpone(e *Entry, s *slot) {
 		q.unnumber(e)
 	}
 	e.flow.postponed = true
-	q.parkFlow(e.flow)
+	q.deferFlow(e.flow)
 }
 
-func (q *Queue) parkFlow(f *Flow) {
-	f.parked = true
-	if q.deferred.Set(f.To, true) {
+func (q *Queue) deferFlow(f *Flow) {
+	f.deferred = true
+	isNew := q.deferred.Set(f.To, true)
+	if isNew {
 		q.deferrals = append(q.deferrals, deferral{f.To, q.lastSeq})
 		q.AskAll()
 	}
@@ -273,12 +280,12 @@ func (q *Queue) advance() {
 
 // restartFlow has f go on with its oldest entry that has not left.
 func (q *Queue) restartFlow(f *Flow) {
-	if f.parked {
+	if f.deferred {
 		for f.next = f.head; f.next != nil && f.next.seq != 0; {
 			f.next = f.next.next
 		}
 	}
-	f.parked = false
+	f.deferred = false
 	q.activate(f)
 }
 
@@ -354,7 +361,8 @@ func (q *Queue) Sync(peerDomain uint8) {
 			e.Op.rewind(s.offset)
 			q.counters.Inc(stats.SendRDMAReplayed)
 		}
-		if s.entry = nil; !s.piece {
+		s.entry = nil
+		if !s.piece {
 			q.unnumber(e)
 		}
 		q.activate(e.flow)

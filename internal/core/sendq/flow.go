@@ -71,7 +71,7 @@ type Flow struct {
 	From, To uint16
 
 	packer buffer.Packer
-	// next is the first entry that has not left. While the flow is parked, those
+	// next is the first entry that has not left. While the flow is deferred, those
 	// behind it may have.
 	head, tail, next *Entry
 	frames           int
@@ -85,7 +85,7 @@ type Flow struct {
 	before, after *Flow
 	deficit       int
 	// blocked means that it waits for something that other flows use too.
-	blocked, parked bool
+	blocked, deferred bool
 	grant
 }
 
@@ -115,7 +115,8 @@ func (f *Flow) List(visit func(seq uint64, size int) bool) {
 	for e := f.head; e != nil; e = e.next {
 		for i, frames := e.Frames-1, e.Bytes(); i >= 0; i-- {
 			size := wire.PayloadLen(frames)
-			if frames = frames[wire.HeaderLen+size:]; !visit(e.seq-min(e.seq, uint64(i)), size) {
+			frames = frames[wire.HeaderLen+size:]
+			if !visit(e.seq-min(e.seq, uint64(i)), size) {
 				return
 			}
 		}
@@ -154,7 +155,8 @@ func (f *Flow) unlink(e *Entry) {
 func (f *Flow) relocate(e *Entry) *Entry {
 	moved := new(*e)
 	f.insert(moved, e)
-	if f.unlink(e); f.next == e {
+	f.unlink(e)
+	if f.next == e {
 		f.next = moved
 	}
 	*e = Entry{generation: e.generation + 1}
@@ -188,13 +190,13 @@ func (r *Run) Add(payload []byte) bool {
 // Size returns the number of frames and their bytes.
 func (r *Run) Size() (frames, bytes int) { return r.frames, r.used }
 
-// OpenRun readies r for at most budget bytes of frames, of which the first has the given size.
-func (q *Queue) OpenRun(f *Flow, r *Run, first, budget int) {
+// OpenRun readies r for at most limit bytes of frames, of which the first has the given size.
+func (q *Queue) OpenRun(f *Flow, r *Run, first, limit int) {
 	room := f.packer.Room(first)
 	if f.tail == nil || f.tail.seq != 0 {
 		f.guess = q.lastSeq + 1
 	}
-	r.room, r.used, r.frames = room[:min(len(room), budget)], 0, 0
+	r.room, r.used, r.frames = room[:min(len(room), limit)], 0, 0
 	r.seq, r.ports = f.guess, wire.MakePorts(f.From, f.To)
 }
 

@@ -110,7 +110,8 @@ func (q *Queue) Next(now time.Duration, it *Item) bool {
 			if cost == 0 || f.next == nil && !f.limited {
 				q.deactivate(f)
 			}
-			if f.deficit -= cost; cost > 0 {
+			f.deficit -= cost
+			if cost > 0 {
 				q.observe(f, cost, now)
 				return true
 			}

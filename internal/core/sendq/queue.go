@@ -110,7 +110,7 @@ func (q *Queue) Add(f *Flow) {
 func (q *Queue) Movable(f *Flow) bool {
 	e := f.head
 	return (f.lastSeq <= q.acked || !q.linked) &&
-		(e == nil || e == f.next && !f.parked && e != q.fragmenting && (e.Op == nil || !e.Op.begun))
+		(e == nil || e == f.next && !f.deferred && e != q.fragmenting && (e.Op == nil || !e.Op.begun))
 }
 
 // Remove takes out a flow that is empty or movable.
@@ -132,7 +132,7 @@ func (q *Queue) Remove(f *Flow) {
 		q.unblock()
 	}
 	q.deactivate(f)
-	f.parked = false
+	f.deferred = false
 	f.lastSeq, f.lastQueued = 0, 0
 }
 

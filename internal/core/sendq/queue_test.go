@@ -90,7 +90,8 @@ func (x *fixture) take(items int) (frames []string) {
 		}
 		for data := it.Frames.Bytes(); len(data) > 0; data = data[wire.HeaderLen+wire.PayloadLen(data):] {
 			var h wire.Header
-			if h.Parse(data); it.Plain {
+			h.Parse(data)
+			if it.Plain {
 				frames = append(frames, fmt.Sprintf("%d:%d/%d", h.Seq, h.DstPort, int(h.Len)-it.Skip))
 			} else {
 				frames = append(frames, "resume")
@@ -286,7 +287,8 @@ func TestMovedFlowSharesNoMemoryWithItsLastQueue(t *testing.T) {
 	from.Withdraw(withdrawn, endpoint.Canceled, func(*Entry) bool { return true })
 	from.sendPlain(moving, 30, 40) // in the memory that the second slot still names
 	from.Remove(moving)
-	if to.Add(moving); from.flight.At(1).entry == moving.head {
+	to.Add(moving)
+	if from.flight.At(1).entry == moving.head {
 		t.Error("a slot of the last queue names an entry of the next")
 	}
 	to.expectFrames("1:3/30", "2:3/40")

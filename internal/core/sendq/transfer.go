@@ -122,7 +122,8 @@ func (op *Operation) finished() bool {
 func (op *Operation) appendLocal(segments [][]byte, offset, size int) [][]byte {
 	for _, segment := range op.Local {
 		skipped := min(offset, len(segment))
-		if segment, offset = segment[skipped:], offset-skipped; size > 0 && len(segment) > 0 {
+		segment, offset = segment[skipped:], offset-skipped
+		if size > 0 && len(segment) > 0 {
 			segments = append(segments, segment[:min(size, len(segment))])
 			size -= len(segment)
 		}
@@ -158,7 +159,8 @@ func (q *Queue) nextPiece(e *Entry, now time.Duration, it *Item) int {
 		if op.issued < op.Size {
 			return q.issue(e, now, it)
 		}
-		if e = e.next; op.writes() || !op.NoFence && !op.Silent || e == nil || e.Op == nil || e.Op.writes() ||
+		e = e.next
+		if op.writes() || !op.NoFence && !op.Silent || e == nil || e.Op == nil || e.Op.writes() ||
 			e.decided || q.judge(e) != endpoint.Delivered {
 			break
 		}
@@ -231,14 +233,16 @@ func (q *Queue) askOwner(e *Entry, offset, size int, inPieces bool, it *Item) {
 		read, write, c.End = wire.OpReadPiece, wire.OpWritePiece, op.Offset+uint64(op.Size)
 	}
 	if op.writes() && size > 0 {
-		if c.Op = write; op.Silent || op.issued < op.Size {
+		c.Op = write
+		if op.Silent || op.issued < op.Size {
 			c.Code = wire.Silent
 		}
 		it.Data, it.Lease = op.appendLocal(it.Data, offset, size), e.Lease
 		q.lastOwnerWrite, e.flow.lastOwnerWrite = c.Seq, c.Seq
 		return
 	}
-	if c.Op, it.Operands.Operand = read, uint64(size); op.writes() {
+	c.Op, it.Operands.Operand = read, uint64(size)
+	if op.writes() {
 		c.Code = wire.CheckWrite
 	}
 	q.await(e, offset, size)
@@ -257,9 +261,9 @@ func (q *Queue) findMoving(id uint64) int {
 	return slices.IndexFunc(q.moving, func(p *piece) bool { return p.ID == id })
 }
 
-// Reading looks up the read that a reply names. It adds the memory for its data to
+// ReplySink looks up the read that a reply names. It adds the memory for its data to
 // sink, and returns the lease of that, which is nil if the data is not wanted.
-func (q *Queue) Reading(id uint64, sink [][]byte) (_ [][]byte, l *lease.Lease, size int, asked bool) {
+func (q *Queue) ReplySink(id uint64, sink [][]byte) (_ [][]byte, l *lease.Lease, size int, asked bool) {
 	i := q.findMoving(id)
 	if i < 0 || q.moving[i].device {
 		return sink, nil, 0, false
@@ -313,7 +317,8 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 		q.settle(e, endpoint.Dropped)
 	case outcome == CutOff:
 		// If this was what broke the link, it must not break the next.
-		if op.byOwner = op.byOwner || p.device; !op.writes() {
+		op.byOwner = op.byOwner || p.device
+		if !op.writes() {
 			op.issued = min(op.issued, p.offset)
 			q.counters.Inc(stats.SendRDMAReplayed)
 		}
@@ -321,7 +326,7 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 		// The owner may have deferred the port, and then waits for a resume.
 		op.rewind(p.offset)
 		e.flow.postponed = true
-		q.parkFlow(e.flow)
+		q.deferFlow(e.flow)
 	case p.size == 0:
 		op.checked = true
 	default:
@@ -353,7 +358,8 @@ func (q *Queue) PostFailed(id uint64) {
 	case e.decided:
 		q.settle(e, e.fate)
 	default:
-		if e.Op.byOwner, e.Op.issued = true, p.offset; e.seq != 0 {
+		e.Op.byOwner, e.Op.issued = true, p.offset
+		if e.seq != 0 {
 			q.unnumber(e)
 		}
 	}
