@@ -48,7 +48,8 @@ func (c *outgoing) run(ctx context.Context, to rds.Addr, method string, request 
 	}
 	var timeout time.Duration
 	if deadline, ok := ctx.Deadline(); ok {
-		if timeout = time.Until(deadline); timeout <= 0 {
+		timeout = time.Until(deadline)
+		if timeout <= 0 {
 			return nil, notRun(context.DeadlineExceeded)
 		}
 	}
@@ -73,7 +74,8 @@ func (c *outgoing) run(ctx context.Context, to rds.Addr, method string, request 
 			return answer.payload, nil
 		}
 		reply = make([]byte, answer.value)
-		if answer, err = c.transfer(ctx, reply, rds.RemoteWrite); err == nil && answer.kind == 0 {
+		answer, err = c.transfer(ctx, reply, rds.RemoteWrite)
+		if err == nil && answer.kind == 0 {
 			c.post(kindEnd, 0, nil)
 			return reply, nil
 		}
@@ -112,7 +114,8 @@ func (c *outgoing) transfer(ctx context.Context, body []byte, access rds.Access)
 			return event{}, nil
 		}
 		e, err := c.next(ctx)
-		if c.heard = c.heard || err == nil; err != nil || e.kind < kindKey {
+		c.heard = c.heard || err == nil
+		if err != nil || e.kind < kindKey {
 			return e, err
 		}
 		if err := t.apply(ctx, e); err != nil {

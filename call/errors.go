@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"syscall"
 
-	"github.com/gords/gords/internal/session"
+	"github.com/gords/gords/internal/syserr"
 )
 
 var (
@@ -26,13 +26,13 @@ func (e HandlerError) Error() string { return string(e) }
 const errPanicked HandlerError = "the handler failed; the server's log says why"
 
 var (
-	errNoHandler = &session.Error{Errno: syscall.ECONNREFUSED, Text: "the socket there has no handler"}
-	errStopping  = &session.Error{Errno: syscall.ECONNREFUSED, Text: "the server is shutting down"}
-	errViolation = &session.Error{Errno: syscall.EPROTO, Text: "the peer broke the protocol"}
+	errNoHandler = syserr.New(syscall.ECONNREFUSED, "the socket there has no handler")
+	errStopping  = syserr.New(syscall.ECONNREFUSED, "the server is shutting down")
+	errViolation = syserr.New(syscall.EPROTO, "the peer broke the protocol")
 )
 
 func tooLong(what string, size, limit int) error {
-	return &session.Error{Errno: syscall.EMSGSIZE, Text: fmt.Sprintf("a %s of %d bytes is over the limit of %d", what, size, limit)}
+	return syserr.Errorf(syscall.EMSGSIZE, "a %s of %d bytes is over the limit of %d", what, size, limit)
 }
 
 func notRun(cause error) error { return fmt.Errorf("%w: %w", ErrNotRun, cause) }

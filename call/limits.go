@@ -46,9 +46,13 @@ func (b *budget) add(client rds.Addr, bytes int) bool {
 	if bytes > 0 && held > b.free-bytes {
 		return false
 	}
-	if b.free -= bytes; held > 0 {
+	b.free -= bytes
+	if held > 0 {
 		b.held[client] = held
-	} else if delete(b.held, client); b.closed && len(b.held) == 0 {
+		return true
+	}
+	delete(b.held, client)
+	if b.closed && len(b.held) == 0 {
 		close(b.released)
 	}
 	return true
@@ -123,7 +127,8 @@ func (s *slots) take(ctx context.Context, client rds.Addr) error {
 }
 
 func (s *slots) leave(q *queue, place *list.Element) {
-	if q.waiting.Remove(place); q.waiting.Len() == 0 {
+	q.waiting.Remove(place)
+	if q.waiting.Len() == 0 {
 		s.turns.Remove(q.turn)
 		delete(s.queues, q.client)
 	}

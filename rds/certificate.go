@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // nodeTLS is the TLS settings that a node's new links use. It is nil with TLS off.
@@ -31,7 +31,7 @@ func newNodeTLS(config *tls.Config) *nodeTLS {
 func (n *Node) SetTLS(config *tls.Config) error {
 	var err error
 	if n.tls == nil || config == nil {
-		err = endpoint.Errorf(syscall.EINVAL, "TLS cannot be turned on or off while a node runs; start it anew")
+		err = syserr.Errorf(syscall.EINVAL, "TLS cannot be turned on or off while a node runs; start it anew")
 	} else if err = checkTLS(config, n.ip); err == nil {
 		n.tls.current.Store(config.Clone())
 	}
@@ -83,7 +83,7 @@ func checkTLS(t *tls.Config, ip netip.Addr) error {
 	default:
 		return checkCertificate(&t.Certificates[0], ip)
 	}
-	return endpoint.Errorf(syscall.EINVAL, "%s", problem)
+	return syserr.New(syscall.EINVAL, problem)
 }
 
 func parseChain(c *tls.Certificate) ([]*x509.Certificate, error) {
@@ -107,7 +107,7 @@ func holdsKey(private crypto.PrivateKey, leaf *x509.Certificate) bool {
 func checkCertificate(c *tls.Certificate, ip netip.Addr) error {
 	chain, err := parseChain(c)
 	if err != nil {
-		return endpoint.Errorf(syscall.EINVAL, "the TLS certificate is damaged (%v); load it with tls.LoadX509KeyPair", err)
+		return syserr.Errorf(syscall.EINVAL, "the TLS certificate is damaged (%v); load it with tls.LoadX509KeyPair", err)
 	}
 	leaf := chain[0]
 	usable := func(usage x509.ExtKeyUsage) bool {
@@ -115,14 +115,14 @@ func checkCertificate(c *tls.Certificate, ip netip.Addr) error {
 	}
 	switch ip, now := ip.WithZone(""), time.Now(); {
 	case !holdsKey(c.PrivateKey, leaf):
-		return endpoint.Errorf(syscall.EINVAL, "the TLS certificate lacks its own private key; load both with tls.LoadX509KeyPair")
+		return syserr.Errorf(syscall.EINVAL, "the TLS certificate lacks its own private key; load both with tls.LoadX509KeyPair")
 	case leaf.VerifyHostname(ip.String()) != nil:
-		return endpoint.Errorf(syscall.EINVAL, "the TLS certificate names the addresses %v; issue one with subjectAltName=IP:%v", leaf.IPAddresses, ip)
+		return syserr.Errorf(syscall.EINVAL, "the TLS certificate names the addresses %v; issue one with subjectAltName=IP:%v", leaf.IPAddresses, ip)
 	case now.Before(leaf.NotBefore) || now.After(leaf.NotAfter):
-		return endpoint.Errorf(syscall.EINVAL, "the TLS certificate is valid only from %s to %s; renew it, or set the clock",
+		return syserr.Errorf(syscall.EINVAL, "the TLS certificate is valid only from %s to %s; renew it, or set the clock",
 			leaf.NotBefore.Format(time.RFC3339), leaf.NotAfter.Format(time.RFC3339))
 	case !usable(x509.ExtKeyUsageServerAuth) || !usable(x509.ExtKeyUsageClientAuth):
-		return endpoint.Errorf(syscall.EINVAL,
+		return syserr.Errorf(syscall.EINVAL,
 			"the TLS certificate cannot serve both ends of a link; issue one with extendedKeyUsage=serverAuth,clientAuth")
 	}
 	return nil

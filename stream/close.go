@@ -34,8 +34,8 @@ func (c *conn) Close() error {
 	c.mu.Lock()
 	closed, gone := c.closed, c.gone
 	c.closed, c.unread = true, queue{}
-	c.setDeadline(&c.reading, time.Time{})
-	c.setDeadline(&c.writing, time.Time{})
+	c.reading.deadline.Set(time.Time{})
+	c.writing.deadline.Set(time.Time{})
 	c.end(net.ErrClosed, net.ErrClosed)
 	c.mu.Unlock()
 	if closed {

@@ -9,19 +9,19 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/deadline"
 	"github.com/gords/gords/internal/session"
+	"github.com/gords/gords/internal/syserr"
 )
 
 var (
-	errPeerClosed  = &session.Error{Errno: syscall.EPIPE, Text: "broken pipe: the peer has closed the stream"}
-	errWriteClosed = &session.Error{Errno: syscall.EPIPE, Text: "broken pipe: write after CloseWrite"}
-	errViolation   = &session.Error{Errno: syscall.ECONNRESET, Text: "connection reset: data is missing, or the peer broke the protocol"}
-	errAborted     = &session.Error{Errno: syscall.ECONNRESET, Text: "connection reset by the peer"}
-	errNoListener  = &session.Error{Errno: syscall.ECONNREFUSED, Text: "connection refused: the socket there is not listening"}
-	errBacklogFull = &session.Error{
-		Errno: syscall.ECONNREFUSED,
-		Text:  "connection refused: the listener's backlog is full; it must accept faster, or raise Config.Backlog",
-	}
+	errPeerClosed  = syserr.New(syscall.EPIPE, "broken pipe: the peer has closed the stream")
+	errWriteClosed = syserr.New(syscall.EPIPE, "broken pipe: write after CloseWrite")
+	errViolation   = syserr.New(syscall.ECONNRESET, "connection reset: data is missing, or the peer broke the protocol")
+	errAborted     = syserr.New(syscall.ECONNRESET, "connection reset by the peer")
+	errNoListener  = syserr.New(syscall.ECONNREFUSED, "connection refused: the socket there is not listening")
+	errBacklogFull = syserr.New(syscall.ECONNREFUSED,
+		"connection refused: the listener's backlog is full; it must accept faster, or raise Config.Backlog")
 )
 
 // conn is one end of a stream.
@@ -34,7 +34,7 @@ type conn struct {
 	// written is where the last data lies in the session. The turn to write guards it.
 	written session.Position
 
-	// mu guards the fields below, and the deadlines. Take it after a direction's
+	// mu guards the fields below, and each direction's blocked. Take it after a direction's
 	// turn, and release it before posting or waiting.
 	mu          sync.Mutex
 	established bool
@@ -55,17 +55,18 @@ type conn struct {
 // direction is what reading and writing each have.
 type direction struct {
 	// turn is held for a whole Read or Write.
-	turn    sync.Mutex
-	waiter  session.Waiter
-	blocked bool
-
-	deadline time.Time
-	timer    *time.Timer
-	expired  bool
+	turn     sync.Mutex
+	waiter   session.Waiter
+	blocked  bool
+	deadline deadline.Deadline
 }
 
 func newConn(e *Endpoint, s *session.Session) *conn {
-	return &conn{endpoint: e, session: s, granted: firstWindow, window: firstWindow, limit: firstWindow}
+	c := &conn{endpoint: e, session: s, granted: firstWindow, window: firstWindow, limit: firstWindow}
+	for _, d := range []*direction{&c.reading, &c.writing} {
+		d.deadline.Wake = func() { e.mux.Wake(&d.waiter) }
+	}
+	return c
 }
 
 func (c *conn) LocalAddr() net.Addr  { return c.endpoint.Addr() }
@@ -87,7 +88,7 @@ func (c *conn) interrupted(d *direction) error {
 	switch {
 	case c.closed:
 		return net.ErrClosed
-	case d.expired:
+	case d.deadline.Passed():
 		return os.ErrDeadlineExceeded
 	}
 	return nil
@@ -117,7 +118,8 @@ func (c *conn) Read(p []byte) (int, error) {
 	for {
 		err := c.interrupted(&c.reading)
 		if err == nil && len(p) > 0 && c.unread.empty() {
-			if err = c.readErr; err == nil {
+			err = c.readErr
+			if err == nil {
 				c.wait(&c.reading)
 				continue
 			}
@@ -221,7 +223,10 @@ func (c *conn) Fail(err error) {
 func (c *conn) Receive(d *session.Datagram) {
 	c.mu.Lock()
 	late := c.gone
-	legal := late || c.apply(d)
+	legal := late
+	if !late {
+		legal = c.apply(d)
+	}
 	ended := !late && c.gone
 	c.mu.Unlock()
 	if !legal {
@@ -285,30 +290,7 @@ func (c *conn) setDeadlines(t time.Time, directions ...*direction) error {
 		return c.opError("set", net.ErrClosed)
 	}
 	for _, d := range directions {
-		c.setDeadline(d, t)
+		d.deadline.Set(t)
 	}
 	return nil
-}
-
-// setDeadline is called with mu held.
-func (c *conn) setDeadline(d *direction, t time.Time) {
-	if d.timer != nil {
-		d.timer.Stop()
-	}
-	if d.deadline, d.expired = t, false; t.IsZero() {
-		return
-	}
-	switch left := time.Until(t); {
-	case left <= 0:
-		d.expired = true
-		c.wake(d)
-	case d.timer != nil:
-		d.timer.Reset(left)
-	default:
-		d.timer = time.AfterFunc(left, func() {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			c.setDeadline(d, d.deadline) // which may have moved since the timer fired
-		})
-	}
 }

@@ -9,7 +9,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/session"
+	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/rds"
 )
 
@@ -18,7 +20,7 @@ const (
 	defaultBacklog = 1024
 )
 
-var errListening = &session.Error{Errno: syscall.EADDRINUSE, Text: "address already in use: it has a listener"}
+var errListening = syserr.New(syscall.EADDRINUSE, "address already in use: it has a listener")
 
 // Config holds the settings of an [Endpoint]. The zero value of a field is its default.
 type Config struct {
@@ -182,7 +184,7 @@ func (e *Endpoint) open(s *session.Session, d *session.Datagram) session.Work {
 	if s.Accept(d.ID, c) {
 		c.post(kindAccept, 0)
 		l.waiting = append(l.waiting, c)
-		l.signal()
+		wait.Kick(l.arrived)
 	}
 	return nil
 }

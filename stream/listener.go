@@ -3,6 +3,8 @@ package stream
 import (
 	"context"
 	"net"
+
+	"github.com/gords/gords/internal/core/wait"
 )
 
 type listener struct {
@@ -19,13 +21,6 @@ func (l *listener) Stats() Stats { return l.endpoint.Stats() }
 
 func (l *listener) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: network, Addr: l.Addr(), Err: err}
-}
-
-func (l *listener) signal() {
-	select {
-	case l.arrived <- struct{}{}:
-	default:
-	}
 }
 
 // Accept does not read the socket while it waits. It nearly always is waiting, and
@@ -54,7 +49,7 @@ func (l *listener) take() *conn {
 	c := l.waiting[0]
 	l.waiting[0], l.waiting = nil, l.waiting[1:]
 	if len(l.waiting) > 0 {
-		l.signal()
+		wait.Kick(l.arrived)
 	}
 	l.endpoint.hold()
 	return c

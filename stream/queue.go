@@ -67,7 +67,8 @@ func (q *queue) read(p []byte) (n int) {
 		c := q.head
 		copied := copy(p[n:], c.buf[c.start:c.end])
 		n += copied
-		if c.start += copied; c.start == c.end {
+		c.start += copied
+		if c.start == c.end {
 			q.pop()
 		}
 	}
@@ -76,10 +77,12 @@ func (q *queue) read(p []byte) (n int) {
 
 func (q *queue) pop() {
 	c := q.head
-	if q.head = c.next; q.head == nil {
+	q.head = c.next
+	if q.head == nil {
 		q.tail = nil
 	}
-	if *c = (chunk{buf: c.buf}); len(c.buf) == smallChunk {
+	*c = chunk{buf: c.buf}
+	if len(c.buf) == smallChunk {
 		smallChunks.Put(c)
 	} else {
 		q.large--

@@ -43,8 +43,9 @@ func (m *Mux) dispatch() Work {
 		m.hangUp(p, s, d)
 		return nil
 	}
-	if s.hear() {
-		p.wakeWaiters()
+	news := s.hear()
+	if news {
+		p.waiters.WakeAll()
 	}
 	if d.Kind == kindHeartbeat {
 		m.takeHeartbeat(s, d.Value)

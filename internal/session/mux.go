@@ -108,7 +108,8 @@ func (m *Mux) Stopped() context.Context { return m.closed }
 // Dial returns a session with the socket at to that is ready for [Session.Open].
 // It waits with w, until ctx ends. The caller sees to it that this wakes w.
 func (m *Mux) Dial(ctx context.Context, to rds.Addr, w *Waiter) (*Session, error) {
-	if to.IP = to.IP.Unmap(); to.Port == 0 || to.IP == (netip.Addr{}) {
+	to.IP = to.IP.Unmap()
+	if to.Port == 0 || to.IP == (netip.Addr{}) {
 		return nil, &net.AddrError{Err: "the peer needs an IP address and a port other than 0", Addr: to.String()}
 	}
 	for ctx.Err() == nil {

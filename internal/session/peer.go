@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/rds"
 )
 
@@ -30,7 +31,7 @@ type peer struct {
 
 	// Guarded by Mux.mu.
 	dialled, accepted *Session
-	waiters           map[*Waiter]struct{}
+	waiters           wait.Queue // for the state of its sessions, or for room
 	backlog           []*rds.Message
 	stopDrain         context.CancelFunc
 	unsettled         int // datagrams whose notification is still to come
@@ -45,9 +46,10 @@ type peer struct {
 func (m *Mux) peer(addr rds.Addr) *peer {
 	p := m.peers[addr]
 	if p == nil {
-		p = &peer{mux: m, addr: addr, waiters: map[*Waiter]struct{}{}}
-		if m.peers[addr] = p; len(m.peers) == 1 {
-			m.kickUpkeep()
+		p = &peer{mux: m, addr: addr}
+		m.peers[addr] = p
+		if len(m.peers) == 1 {
+			wait.Kick(m.kick)
 		}
 	}
 	return p
@@ -66,12 +68,6 @@ func (p *peer) sessions(yield func(*Session) bool) {
 		if s != nil && !yield(s) {
 			return
 		}
-	}
-}
-
-func (p *peer) wakeWaiters() {
-	for w := range p.waiters {
-		p.mux.wake(w)
 	}
 }
 
@@ -100,8 +96,11 @@ func (p *peer) post(e envelope, d *Datagram, op *rds.RDMA, done func(error)) {
 		message.Flags |= rds.Notify
 		message.Token = p.expect(done)
 	}
-	// Whatever the error, the backlog tries again and deals with it.
-	if p.backlogged.Load() || p.mux.socket.SendMsg(context.Background(), message) != nil {
+	sent := false
+	if !p.backlogged.Load() {
+		sent = p.mux.socket.SendMsg(context.Background(), message) == nil
+	}
+	if !sent { // whatever the error, the backlog tries again and deals with it
 		p.postpone(&rds.Message{
 			Addr: p.addr, Data: slices.Concat(out.head, out.more[0]),
 			Flags: message.Flags &^ rds.DontWait, RDMA: op, Token: message.Token,
@@ -118,12 +117,15 @@ func (p *peer) postpone(message *rds.Message) {
 	if p.dropped {
 		m.settle(message.Token, errReset, &ended)
 	} else {
-		if p.backlog = append(p.backlog, message); !p.backlogged.Swap(true) {
+		p.backlog = append(p.backlog, message)
+		if !p.backlogged.Load() {
+			p.backlogged.Store(true)
 			var ctx context.Context
 			ctx, p.stopDrain = context.WithCancel(context.Background())
 			go p.drain(ctx)
 		}
-		if m.backlog++; m.backlog > m.maxBacklog {
+		m.backlog++
+		if m.backlog > m.maxBacklog {
 			m.Refused.Add(1)
 			m.longestBacklog().drop(errNotRead, &ended)
 		}
@@ -148,7 +150,8 @@ func (p *peer) drain(ctx context.Context) {
 	for more := true; more; {
 		var ended endings
 		m.mu.Lock()
-		if more = len(p.backlog) > 0; more {
+		more = len(p.backlog) > 0
+		if more {
 			message := p.backlog[0]
 			p.backlog[0], p.backlog = nil, p.backlog[1:]
 			m.backlog--
@@ -165,7 +168,7 @@ func (p *peer) drain(ctx context.Context) {
 			p.backlog = nil
 			p.backlogged.Store(false)
 			p.stopDrain()
-			p.wakeWaiters()
+			p.waiters.WakeAll()
 		}
 		m.mu.Unlock()
 		ended.report()
@@ -198,7 +201,8 @@ func (p *peer) drop(err error, ended *endings) {
 		m.settle(message.Token, err, ended)
 	}
 	m.backlog -= len(p.backlog)
-	if p.backlog = nil; p.stopDrain != nil {
+	p.backlog = nil
+	if p.stopDrain != nil {
 		p.stopDrain()
 	}
 	_ = m.socket.CancelSentTo(p.addr) // fails only if nothing can have been sent

@@ -62,7 +62,8 @@ func (m *Mux) Wait(w *Waiter) {
 		m.reading, m.leader = true, w
 		for ok := true; ok && !w.woken; {
 			var work Work
-			if work, ok = m.receive(); work != nil {
+			work, ok = m.receive()
+			if work != nil {
 				go work.Run()
 			}
 		}
@@ -77,7 +78,8 @@ func (m *Mux) Wait(w *Waiter) {
 	}
 	if w.asleep {
 		w.cond.Wait()
-		if m.waking--; !m.reading {
+		m.waking--
+		if !m.reading {
 			m.stopReading()
 		}
 	}
@@ -99,6 +101,14 @@ func (m *Mux) WakeOn(ctx context.Context, w *Waiter) (stop func() bool) {
 	return context.AfterFunc(ctx, func() { m.Wake(w) })
 }
 
+// waker puts a Waiter in a queue that is woken only with Mux.mu held.
+type waker struct {
+	mux    *Mux
+	waiter *Waiter
+}
+
+func (k waker) Wake() { k.mux.wake(k.waiter) }
+
 func (m *Mux) wake(w *Waiter) {
 	w.woken = true
 	if w.asleep {
@@ -114,7 +124,8 @@ func (m *Mux) wake(w *Waiter) {
 
 func (m *Mux) stopReading() {
 	m.turns++
-	switch m.reading = false; {
+	m.reading = false
+	switch {
 	case m.waking > 0 || m.stopped.Err() != nil:
 	case m.sleeping > 0:
 		m.reading = true
@@ -152,7 +163,8 @@ func (m *Mux) readInBackground() {
 		if work == nil && ok && (m.sleeping > 0 || m.waking == 0) {
 			continue
 		}
-		if m.stopReading(); work == nil {
+		m.stopReading()
+		if work == nil {
 			return
 		}
 		m.do(work)
@@ -186,7 +198,8 @@ func (m *Mux) receive() (work Work, ok bool) {
 		m.fail(err)
 	}
 	m.mu.Lock()
-	if m.receiving = false; err != nil {
+	m.receiving = false
+	if err != nil {
 		return nil, interrupted
 	}
 	return m.dispatch(), true

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"sync/atomic"
 
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/rds"
 )
 
@@ -123,11 +124,12 @@ func (s *Session) await(w *Waiter, done func(*Session) bool) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if s.err == nil && !done(s) {
-		s.peer.waiters[w] = struct{}{}
+		entry := wait.Entry{Waker: waker{m, w}}
+		s.peer.waiters.Ticket().Add(&entry)
 		m.mu.Unlock()
 		m.Wait(w)
 		m.mu.Lock()
-		delete(s.peer.waiters, w)
+		entry.Remove()
 	}
 	return s.err
 }
@@ -183,7 +185,7 @@ func (s *Session) close(err error, ended *endings) {
 		*ended = append(*ended, ending{x.Fail, err})
 	}
 	s.exchanges = nil
-	s.peer.wakeWaiters()
+	s.peer.waiters.WakeAll()
 }
 
 // endings are the calls to make once Mux.mu is released.

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/rds"
 )
 
@@ -63,13 +64,6 @@ func newUpkeep(timeout time.Duration) upkeep {
 
 func (u *upkeep) ticks(d time.Duration) int { return int(d / u.tick) }
 
-func (m *Mux) kickUpkeep() {
-	select {
-	case m.kick <- struct{}{}:
-	default:
-	}
-}
-
 // expect returns the token of a notification that is to end in a call of done.
 func (p *peer) expect(done func(error)) (token uint64) {
 	m := p.mux
@@ -78,7 +72,7 @@ func (p *peer) expect(done func(error)) (token uint64) {
 	m.lastToken++
 	m.expected[m.lastToken] = expectation{p, done}
 	p.unsettled++
-	m.kickUpkeep()
+	wait.Kick(m.kick)
 	return m.lastToken
 }
 
@@ -246,7 +240,7 @@ func (s *Session) check(ended *endings) (post func()) {
 		s.nodeless++
 	} else if s.nodeless > 0 {
 		s.nodeless = 0
-		p.wakeWaiters()
+		p.waiters.WakeAll()
 	}
 	for d := range s.deliveries {
 		d.review()

@@ -3,45 +3,55 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"math/big"
-	"regexp"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/docker/go-units"
 )
 
 var (
 	errNotInteger = errors.New("write a whole number such as 64, 0x40 or 0100, with at most one suffix such as k, m, g or GiB")
-
-	numberForm = regexp.MustCompile(`^(0x[0-9a-f]+|[0-9]+|[0-9]*\.[0-9]+) ?(?:b|([kmgt])(?:i?b|i)?)?$`)
+	errTooLarge   = errors.New("it does not fit in 64 bits; give a smaller number")
 )
 
 // ParseUint reads a decimal, 0x hexadecimal or leading-0 octal number with an
 // optional suffix k, m, g or t for 2^10 to 2^40, which may go on as in KB or KiB.
 // Letter case does not matter, and a fraction such as 1.5g must come out whole.
 func ParseUint(text string) (uint64, error) {
-	parts := numberForm.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
-	if parts == nil {
+	const decimal = "0123456789."
+	text = strings.ToLower(strings.TrimSpace(text))
+	unit := strings.TrimLeft(text, decimal)
+	if digits, hex := strings.CutPrefix(text, "0x"); hex {
+		unit = strings.TrimLeft(digits, "0123456789abcdef")
+	}
+	number := strings.TrimSuffix(text, unit)
+	if strings.HasSuffix(unit, "i") {
+		unit += "b"
+	}
+	// The library knows the units, but neither the bases nor numbers of 64 bits.
+	scale, err := units.RAMInBytes("1" + unit)
+	if err != nil || strings.ContainsAny(unit, decimal) {
 		return 0, errNotInteger
 	}
-	digits, unit := parts[1], parts[2]
-	n := new(big.Rat)
-	if whole, ok := new(big.Int).SetString(digits, 0); ok {
-		n.SetInt(whole)
-	} else if _, ok = n.SetString(digits); !ok || unit == "" || !strings.Contains(digits, ".") {
-		return 0, errNotInteger // 08 is no octal number, and 1.000 may be a thousand
+	if strings.Contains(number, ".") {
+		fraction, err := strconv.ParseFloat(number, 64)
+		n := fraction * float64(scale)
+		if err != nil || scale == 1 || n != math.Trunc(n) || n > 1<<53 { // 1.000 may be a thousand
+			return 0, errNotInteger
+		}
+		return uint64(n), nil
 	}
-	if unit != "" {
-		n.Mul(n, big.NewRat(1<<(10*(1+strings.Index("kmgt", unit))), 1))
-	}
+	n, err := strconv.ParseUint(number, 0, 64)
 	switch {
-	case !n.IsInt():
+	case errors.Is(err, strconv.ErrSyntax):
 		return 0, errNotInteger
-	case !n.Num().IsUint64():
-		return 0, errors.New("it does not fit in 64 bits; give a smaller number")
+	case err != nil || n > math.MaxUint64/uint64(scale):
+		return 0, errTooLarge
 	}
-	return n.Num().Uint64(), nil
+	return n * uint64(scale), nil
 }
 
 // spelledUnits shortens the units of time that [time.ParseDuration] lacks.
@@ -73,7 +83,8 @@ func ParseDuration(text string) (time.Duration, error) {
 // [ParseDuration]. The usage must tell the default.
 func Duration(c *Command, p *time.Duration, name, shorthand string, low, high time.Duration, usage string) {
 	c.VarP(funcValue{"TIME", func(text string) (err error) {
-		switch *p, err = ParseDuration(text); {
+		*p, err = ParseDuration(text)
+		switch {
 		case err == nil && *p < low:
 			return fmt.Errorf("that is %v; give a time of at least %v", *p, low)
 		case err == nil && *p > high:
@@ -87,7 +98,8 @@ func Duration(c *Command, p *time.Duration, name, shorthand string, low, high ti
 // unset variable leaves, and must not pass for a flag that was not given.
 func Text(c *Command, p *string, name, usage string) {
 	c.Func(name, usage, func(text string) error {
-		if *p = strings.TrimSpace(text); *p == "" {
+		*p = strings.TrimSpace(text)
+		if *p == "" {
 			return errors.New("it is empty, perhaps from a variable that is not set; give a value, or leave the flag out")
 		}
 		return nil

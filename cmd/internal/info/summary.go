@@ -48,7 +48,8 @@ func fitFindings(findings []Finding, perKind, width, height int) []string {
 		rows := wrap([]string{line}, width)
 		// Causes come first, and get what the others can spare.
 		share := min(len(rows), max(room-(len(firsts)-1-i), 1))
-		if room -= share; room < 0 {
+		room -= share
+		if room < 0 {
 			break
 		}
 		lines = append(lines, rows[:share]...)

@@ -38,7 +38,8 @@ func Watch(ctx context.Context, w io.Writer, q Query, o Options, interval time.D
 		if err != nil {
 			return err
 		}
-		if v.earlier, v.Report = v.Report, report; v.earlier == nil {
+		v.earlier, v.Report = v.Report, report
+		if v.earlier == nil {
 			v.earlier = report
 		}
 		for due := false; !due; {
