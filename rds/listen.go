@@ -23,8 +23,8 @@ import (
 //
 // It shares the node that this process has for the IP address, or attaches to an
 // rdsd that serves it, or starts a node that stops again with its last socket. A
-// process that has been attached on an address starts no node there, unless with
-// [Config.Shared]: while rdsd is away, the error matches ENETDOWN. See also
+// process that has been attached to rdsd starts no node on that address, unless
+// with [Config.Shared]: while rdsd is away, the error matches ENETDOWN. See also
 // [Config.AttachOnly].
 func Listen(address string) (*Socket, error) { return (*Config)(nil).Listen(address) }
 
@@ -117,7 +117,7 @@ func (c *Config) checkOwnNode(ip netip.Addr) error {
 	if setting != "" {
 		return syserr.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; start rdsd on it, and use Listen", setting, ip)
 	}
-	if last, was := everAttached.Load(c.nodeAddr(ip)); was && (!c.Shared || !c.guardsLike(last.(control.Settings))) {
+	if last, was := everAttached.Load(c.nodeAddr(ip)); was && !c.maySucceed(last.(control.Settings)) {
 		return syserr.Errorf(syscall.ENETDOWN,
 			"this process has been attached on %v, and so starts no node there; Listen again when rdsd is back", ip)
 	}

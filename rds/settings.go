@@ -127,10 +127,11 @@ func (c *Config) checkSharing(n *Node) error {
 	return checkSettings(c.settings("Logger", "TLS"), n.service.Settings)
 }
 
-// guardsLike reports whether c keeps out the peers that a node with those settings did.
-func (c *Config) guardsLike(node control.Settings) bool {
+// maySucceed reports whether a node with c may take the address of one that had
+// those settings: it must serve the same programs, and keep out the same peers.
+func (c *Config) maySucceed(node control.Settings) bool {
 	own := c.settings()
-	return !slices.ContainsFunc([]string{"Allow", "TLS", "Plaintext"}, func(field string) bool {
+	return !slices.ContainsFunc([]string{"Shared", "Allow", "TLS", "Plaintext"}, func(field string) bool {
 		return node[field] != "" && node[field] != own[field]
 	})
 }

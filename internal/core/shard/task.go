@@ -4,6 +4,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"weak"
 
 	"github.com/gords/gords/internal/core/transport"
 )
@@ -63,7 +64,13 @@ func (t *Task) ScheduleAfter(d time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.timer == nil {
-		t.timer = time.AfterFunc(d, t.Schedule)
+		// The time may be hours away, and must not keep a closed socket or node in memory.
+		task := weak.Make(t)
+		t.timer = time.AfterFunc(d, func() {
+			if t := task.Value(); t != nil {
+				t.Schedule()
+			}
+		})
 	} else {
 		t.timer.Reset(d)
 	}
