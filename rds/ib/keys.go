@@ -29,9 +29,8 @@ const (
 	// maxParked is how many freed keys are held back on a device that would
 	// issue them again at once.
 	maxParked = 256
-	// maxSetAside is how many more keys can be kept out of use on such a device, and
-	// maxResting how many of those for a while only.
-	maxSetAside, maxResting = 1 << 16, 1 << 15
+	// maxSetAside is how many more keys can be kept out of use on such a device.
+	maxSetAside = 1 << 16
 )
 
 // keys is the transport's [mr.Registrar]. It declines until the device has
@@ -203,7 +202,7 @@ func (k *keys) addSetAside(r region, forGood bool) (surplus []region) {
 	default:
 		k.resting = append(k.resting, r)
 	}
-	k.resting, surplus = keepNewest(k.resting, min(maxResting, k.room-len(k.banned)))
+	k.resting, surplus = keepNewest(k.resting, k.room-len(k.banned))
 	return surplus
 }
 
