@@ -22,8 +22,8 @@ type Status struct {
 	Incarnation uint64
 	// Wanted says that something waits for a link.
 	Wanted, InFlight, HasFlows bool
-	// Paused means that the link is not read, and Answered that a kernel has
-	// answered a ping on it.
+	// Paused means that the link is not read, and Answered that the peer has
+	// answered a ping of the protocol's on it.
 	Paused, Answered bool
 	// Useful and DropReason are of the last link.
 	Useful     bool
