@@ -1,6 +1,7 @@
 package rds
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -53,33 +54,24 @@ var ErrPoolFull = mr.ErrPoolFull
 
 var errPeerGone = syserr.New(syscall.ECONNREFUSED, "the peer's node has stopped or refuses links; check that it runs and allows this one")
 
+var statusErrors = map[endpoint.Status]error{
+	endpoint.Refused:       ErrRefused,
+	endpoint.PeerRestarted: ErrPeerRestarted,
+	endpoint.Canceled:      ErrCanceled,
+	endpoint.RemoteError:   ErrRemoteAccess,
+	endpoint.Dropped:       ErrDropped,
+	endpoint.NodeRestarted: ErrNodeRestarted,
+	endpoint.Expired:       ErrExpired,
+	endpoint.Unreachable:   ErrUnreachable,
+	endpoint.KernelLimit:   endpoint.ErrKernelLimit,
+	endpoint.Unsupported:   endpoint.ErrNoRDMA,
+}
+
 func statusError(status endpoint.Status) error {
-	switch status {
-	case endpoint.Delivered:
+	if status == endpoint.Delivered {
 		return nil
-	case endpoint.Refused:
-		return ErrRefused
-	case endpoint.PeerRestarted:
-		return ErrPeerRestarted
-	case endpoint.Canceled:
-		return ErrCanceled
-	case endpoint.RemoteError:
-		return ErrRemoteAccess
-	case endpoint.Dropped:
-		return ErrDropped
-	case endpoint.NodeRestarted:
-		return ErrNodeRestarted
-	case endpoint.Expired:
-		return ErrExpired
-	case endpoint.Unreachable:
-		return ErrUnreachable
-	case endpoint.KernelLimit:
-		return endpoint.ErrKernelLimit
-	case endpoint.Unsupported:
-		return endpoint.ErrNoRDMA
-	default:
-		return ErrUndelivered
 	}
+	return cmp.Or(statusErrors[status], ErrUndelivered)
 }
 
 // DeliveryError reports datagrams to one destination that failed for one

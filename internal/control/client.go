@@ -12,6 +12,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
 const (
@@ -24,9 +26,9 @@ const (
 
 var (
 	// ErrFrozen means that a node's process exists but does not answer.
-	ErrFrozen error = errorf(syscall.ETIMEDOUT, "does not answer; it is stopped, in a debugger or starved of CPU")
+	ErrFrozen = syserr.Errorf(syscall.ETIMEDOUT, "does not answer; it is stopped, in a debugger or starved of CPU")
 	// ErrUntrusted means that the caller will not attach to a node of that user.
-	ErrUntrusted error = errorf(syscall.EACCES,
+	ErrUntrusted = syserr.Errorf(syscall.EACCES,
 		"a program attaches only to a node of its own user, of root, or of a system account whose group it is in; "+
 			"name another user in "+trustEnv+", or the directory of rdsd --control-dir in "+dirEnv)
 )
@@ -159,7 +161,7 @@ func converse[T any](conn net.Conn, node Node, r request, patience time.Duration
 		result, err = readReply[T](reader, maxReply)
 	}
 
-	var refusal *Error
+	var refusal *syserr.Error
 	switch {
 	case err == nil || errors.As(err, &refusal):
 		return result, err
@@ -177,10 +179,10 @@ func readReply[T any](reader *bufio.Reader, limit int) (result reply[T], err err
 	}
 	var r reply[T]
 	if err := json.Unmarshal(line, &r); err != nil {
-		return result, errorf(syscall.EPROTO, "the answer is not that of a gords node: %v", err)
+		return result, syserr.Errorf(syscall.EPROTO, "the answer is not that of a gords node: %s", Printable(err.Error()))
 	}
 	if r.Error != nil {
-		return result, r.Error
+		return result, syserr.New(r.Error.Errno, Printable(r.Error.Text))
 	}
 	return r, nil
 }

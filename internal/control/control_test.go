@@ -19,6 +19,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/test/testnet"
 )
 
@@ -34,7 +35,7 @@ func testService(tb testing.TB) Service[query, string] {
 			if tos == 0 {
 				return nil
 			}
-			return errorf(syscall.ENOTCONN, "no link to %v", peer)
+			return syserr.Errorf(syscall.ENOTCONN, "no link to %v", peer)
 		},
 		Attach: func(port uint16, _, pid int) (uint16, func(*net.UnixConn), error) {
 			if port == 1 || pid != os.Getpid() {
@@ -293,7 +294,9 @@ func TestSilentCallerTimesOutButAttachedOneDoesNot(t *testing.T) {
 }
 
 func TestForeignTextIsMadePrintable(t *testing.T) {
-	if got := errorf(syscall.EIO, "é \x1b[2J\n\xff\u202e").Error(); got != "é ?[2J???" {
+	line := greeting(syserr.New(syscall.EIO, "é \x1b[2J\n\xff\u202e"), nil)
+	_, err := readReply[nothing](bufio.NewReader(strings.NewReader(string(line))), maxRequest)
+	if got := err.Error(); got != "é ?[2J???" {
 		t.Errorf("got %q", got)
 	}
 }
@@ -306,7 +309,7 @@ func FuzzRequest(f *testing.F) {
 	f.Add(`{"version":1,"op":"attach","port":7,"layout":1}` + "\n")
 	_, node := start(f, testService(f))
 	f.Fuzz(func(t *testing.T, text string) {
-		var refusal *Error
+		var refusal *syserr.Error
 		if err := say(t, node, text); err != nil && text != "" && (!errors.As(err, &refusal) || refusal.Errno == syscall.EPROTO) {
 			t.Errorf("no proper answer: %v", err)
 		}

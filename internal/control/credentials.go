@@ -11,6 +11,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
 // unknownID stands for a user or group that this process's user namespace cannot
@@ -76,7 +78,7 @@ func peerCredentials(conn *net.UnixConn) (c credentials, err error) {
 // askPeer is a variable so that a test can play another kernel.
 var askPeer = func(fd int) (*unix.Ucred, error) { return unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED) }
 
-var errNoPeerCredentials = errorf(unix.EACCES, "this kernel does not say who is at the other end of a Unix socket, "+
+var errNoPeerCredentials = syserr.Errorf(unix.EACCES, "this kernel does not say who is at the other end of a Unix socket, "+
 	"so no process can be trusted; upgrade it (gVisor says so since November 2025)")
 
 // checkPeerAnswers fails on a kernel that names the asker as the peer, whoever that

@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
 // The two kinds of node have different names, so that a program which looks for
@@ -22,7 +24,7 @@ const (
 )
 
 // ErrNoNode means that no node serves an address in this network namespace.
-var ErrNoNode error = errorf(syscall.ECONNREFUSED, "no gords node runs on that address; start its program, or rdsd")
+var ErrNoNode = syserr.Errorf(syscall.ECONNREFUSED, "no gords node runs on that address; start its program, or rdsd")
 
 var errBacklog = errors.New("its queue of callers is full")
 

@@ -9,9 +9,11 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
-var errNoDescriptors = errorf(syscall.EMFILE,
+var errNoDescriptors = syserr.Errorf(syscall.EMFILE,
 	"the node's process is out of file descriptors; raise its ulimit -n (LimitNOFILE in the unit of rdsd)")
 
 // listener is a control socket that can still tell callers why they get no

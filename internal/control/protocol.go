@@ -11,13 +11,14 @@ import (
 	"bufio"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"net/netip"
 	"strconv"
 	"strings"
 	"syscall"
 	"unicode/utf8"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
 // version is the highest protocol version that this build speaks, and so far the only one.
@@ -53,22 +54,22 @@ type request struct {
 
 // reply is also the greeting, which has no result.
 type reply[T any] struct {
-	Version  int      `json:"version"`
-	Error    *Error   `json:"error,omitempty"`
-	Result   T        `json:"result,omitzero"`
-	Owners   Owners   `json:"owners,omitempty"`
-	Settings Settings `json:"settings,omitempty"` // only in the greeting
+	Version  int           `json:"version"`
+	Error    *syserr.Error `json:"error,omitempty"`
+	Result   T             `json:"result,omitzero"`
+	Owners   Owners        `json:"owners,omitempty"`
+	Settings Settings      `json:"settings,omitempty"` // only in the greeting
 }
 
 // Settings are those of a node, as short texts by name. A caller compares them with
 // what it needs before it attaches.
 type Settings map[string]string
 
-func greeting(refusal *Error, settings Settings) []byte {
+func greeting(refusal error, settings Settings) []byte {
 	if refusal != nil {
 		settings = nil
 	}
-	line, _ := json.Marshal(reply[nothing]{Version: version, Error: refusal, Settings: settings}) // it holds nothing that could fail
+	line, _ := json.Marshal(reply[nothing]{Version: version, Error: asError(refusal), Settings: settings}) // it holds nothing that could fail
 	return append(line, '\n')
 }
 
@@ -78,27 +79,12 @@ type attached struct {
 	Port uint16 `json:"port"`
 }
 
-// Error is a node's refusal. It matches its errno.
-type Error struct {
-	Errno syscall.Errno `json:"errno"`
-	Text  string        `json:"text"`
-}
-
-func errorf(errno syscall.Errno, format string, args ...any) *Error {
-	return &Error{errno, fmt.Sprintf(format, args...)}
-}
-
-// Error returns the text without anything that a terminal would act on.
-func (e *Error) Error() string { return Printable(e.Text) }
-
-// Unwrap returns the errno.
-func (e *Error) Unwrap() error { return e.Errno }
-
-func asError(err error) *Error {
+// asError returns the form in which err travels.
+func asError(err error) *syserr.Error {
 	if err == nil {
 		return nil
 	}
-	e := &Error{syscall.EIO, err.Error()}
+	e := &syserr.Error{Errno: syscall.EIO, Text: err.Error()}
 	errors.As(err, &e.Errno)
 	return e
 }
@@ -122,7 +108,7 @@ func readLine(r *bufio.Reader, limit int) ([]byte, error) {
 		line = append(line, part...)
 		switch {
 		case len(line) > limit:
-			return nil, errorf(syscall.EMSGSIZE, "a control message is longer than %d bytes", limit)
+			return nil, syserr.Errorf(syscall.EMSGSIZE, "a control message is longer than %d bytes", limit)
 		case errors.Is(err, io.EOF) && len(line) > 0:
 			return nil, io.ErrUnexpectedEOF
 		case !errors.Is(err, bufio.ErrBufferFull):
@@ -131,13 +117,13 @@ func readLine(r *bufio.Reader, limit int) ([]byte, error) {
 	}
 }
 
-func parseRequest(line []byte) (request, *Error) {
+func parseRequest(line []byte) (request, error) {
 	var r request
 	if err := json.Unmarshal(line, &r); err != nil {
-		return r, errorf(syscall.EINVAL, "the request is not one line of valid JSON: %v", err)
+		return r, syserr.Errorf(syscall.EINVAL, "the request is not one line of valid JSON: %v", err)
 	}
 	if r.Version != version {
-		return r, errorf(syscall.EPROTONOSUPPORT, "the request has version %d and this node speaks %d; use tools of its release",
+		return r, syserr.Errorf(syscall.EPROTONOSUPPORT, "the request has version %d and this node speaks %d; use tools of its release",
 			r.Version, version)
 	}
 	return r, nil

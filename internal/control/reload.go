@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
 // reloader belongs to the process, since rdsd reloads all its nodes or none.
@@ -22,9 +24,9 @@ func reloadFor(caller credentials) error {
 	reload := reloader.Load()
 	switch {
 	case !ownCredentials().admits(caller, nil):
-		return errorf(syscall.EACCES, "only root and the user of rdsd may reload it")
+		return syserr.Errorf(syscall.EACCES, "only root and the user of rdsd may reload it")
 	case reload == nil:
-		return errorf(syscall.EOPNOTSUPP, "the node is not one of a running rdsd, and has nothing to reload")
+		return syserr.Errorf(syscall.EOPNOTSUPP, "the node is not one of a running rdsd, and has nothing to reload")
 	}
 	return (*reload)()
 }

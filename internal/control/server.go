@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
 const (
@@ -137,19 +139,19 @@ func (s *Server) accept(l *listener) {
 
 // admit costs a stranger no goroutine. Its writes fit an empty socket buffer.
 func (s *Server) admit(conn *net.UnixConn) {
-	var refusal *Error
+	var refusal error
 	caller, err := peerCredentials(conn)
 	switch {
 	case err != nil:
 		s.denied.Add(1)
-		refusal = asError(err)
+		refusal = err
 	case !s.admits(caller):
 		s.denied.Add(1)
-		refusal = errorf(syscall.EACCES, "the caller, whom the node sees as %s, may not use this node; run as its user or as root, "+
+		refusal = syserr.Errorf(syscall.EACCES, "the caller, whom the node sees as %s, may not use this node; run as its user or as root, "+
 			"or join the group that rdsd --group names", describeUser(caller.uid))
 	case !s.awaitSlot():
 		s.busy.Add(1)
-		refusal = errorf(syscall.EAGAIN, "the node is answering %d other callers; try again", maxConversations)
+		refusal = syserr.Errorf(syscall.EAGAIN, "the node is answering %d other callers; try again", maxConversations)
 	}
 	_ = conn.SetDeadline(time.Now().Add(s.timeout)) // the connection is open
 	writeGreeting(conn, greeting(refusal, s.settings), caller)
@@ -194,7 +196,7 @@ func (s *Server) converse(conn *net.UnixConn, caller credentials) (kept bool) {
 		return false // the caller only wanted our pid
 	}
 	if err != nil {
-		s.reject(conn, asError(err))
+		s.reject(conn, err)
 		return false
 	}
 	r, refusal := parseRequest(line)
@@ -210,7 +212,7 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, c
 	case opState:
 		var query Q
 		if err := json.Unmarshal(r.Query, &query); err != nil && r.Query != nil {
-			s.reject(conn, errorf(syscall.EINVAL, "the query is not valid: %v", err))
+			s.reject(conn, syserr.Errorf(syscall.EINVAL, "the query is not valid: %v", err))
 			return false
 		}
 		s.snapshots <- struct{}{}
@@ -232,14 +234,14 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, c
 			return true
 		}
 	default:
-		s.reject(conn, errorf(syscall.EOPNOTSUPP, "operation %q is unknown; there are state, reset, reload and attach", r.Op))
+		s.reject(conn, syserr.Errorf(syscall.EOPNOTSUPP, "operation %q is unknown; there are state, reset, reload and attach", r.Op))
 	}
 	return false
 }
 
-func (s *Server) reject(conn net.Conn, err *Error) {
+func (s *Server) reject(conn net.Conn, err error) {
 	s.malformed.Add(1)
-	send(conn, reply[nothing]{Error: err})
+	send(conn, reply[nothing]{Error: asError(err)})
 }
 
 // send ignores failure, which harms only a caller that has gone or stopped reading.

@@ -12,6 +12,8 @@ import (
 	"unicode"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
 const (
@@ -50,7 +52,7 @@ func namedUsers() ([]int, error) {
 		if err != nil {
 			account, err := user.Lookup(name)
 			if err != nil {
-				return nil, errorf(syscall.EINVAL, "%s names %q, which is no user here; list names or numbers, such as %[1]s=1000", trustEnv, name)
+				return nil, syserr.Errorf(syscall.EINVAL, "%s names %q, which is no user here; list names or numbers, such as %[1]s=1000", trustEnv, name)
 			}
 			uid, _ = strconv.ParseUint(account.Uid, 10, 32) // it is a number on Linux
 		}

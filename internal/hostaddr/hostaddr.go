@@ -10,13 +10,9 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/gords/gords/internal/syserr"
 )
-
-// spellingError is a host that is not worth looking up.
-type spellingError string
-
-func (e spellingError) Error() string { return string(e) }
-func (spellingError) Unwrap() error   { return syscall.EINVAL }
 
 // Resolve returns the address of a host. Of a name's addresses it prefers the
 // first of the family of like, or IPv4 if like is the zero value.
@@ -41,7 +37,7 @@ func Lookup(host string) ([]netip.Addr, error) {
 		return []netip.Addr{ip}, nil
 	}
 	if advice := misspelling(host); advice != "" {
-		return nil, spellingError(advice)
+		return nil, syserr.New(syscall.EINVAL, advice)
 	}
 	ips, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip", host)
 	if err != nil {
