@@ -45,7 +45,8 @@ func (c *Config) Listen(address string) (*Socket, error) {
 
 func (c *Config) listen(addr Addr) (*Socket, error) {
 	only, err := c.attachOnly()
-	if err = cmp.Or(err, c.validate(addr.IP)); err != nil {
+	err = cmp.Or(err, c.validate(addr.IP))
+	if err != nil {
 		return nil, err
 	}
 	own := lockNodes(addr.IP) != nil
@@ -68,7 +69,8 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 	if err := c.checkOwnNode(addr.IP); err != nil { // the node that we meant to share has stopped
 		return nil, err
 	}
-	if n, err = newNode(addr.IP, c); err != nil {
+	n, err = newNode(addr.IP, c)
+	if err != nil {
 		return nil, err
 	}
 	// Binding comes first, or datagrams that wait for this socket would be refused.

@@ -84,7 +84,8 @@ func (s *Socket) outgoing(m *Message, out *endpoint.Outgoing) {
 
 func (m *Message) received(r *endpoint.Receipt) {
 	m.receivedPlain(addrFrom(r.From), r.N, r.Size)
-	if m.Cookie = r.Cookie; r.Arrived != 0 {
+	m.Cookie = r.Cookie
+	if r.Arrived != 0 {
 		m.Time = time.Unix(0, r.Arrived)
 	}
 }
@@ -146,7 +147,8 @@ func (s *Socket) SendBatch(ctx context.Context, batch []Message) (sent int, err 
 	// The fast path may write at once, which would split a batch that goes to and fro between ports.
 	for len(batch) > sent && batch[sent].Addr == batch[len(batch)-1].Addr {
 		n := s.sendPlain(ctx, batch[sent:])
-		if sent += n; n == 0 {
+		sent += n
+		if n == 0 {
 			break
 		}
 	}

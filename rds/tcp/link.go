@@ -21,13 +21,13 @@ const maxVectors = 1024
 
 // link is a non-blocking TCP socket that Go's poller does not know of.
 type link struct {
-	owner           *listener
-	fd              int
-	reducedMSS      int
-	local, remote   netip.AddrPort
-	reading, writes vectors
-	paced           *pacedReader // nil unless the socket uses BBR
-	window          receiveWindow
+	owner         *listener
+	fd            int
+	reducedMSS    int
+	local, remote netip.AddrPort
+	reads, writes vectors
+	paced         *pacedReader // nil unless the socket uses BBR
+	window        receiveWindow
 }
 
 // newLink takes the socket out of conn, which it closes.
@@ -66,7 +66,7 @@ func (l *link) Read(bufs [][]byte) (int, error) {
 }
 
 func (l *link) readOnce(bufs [][]byte) (int, error) {
-	n, _, errno := l.reading.call(l.fd, unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0, bufs)
+	n, _, errno := l.reads.call(l.fd, unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0, bufs)
 	switch {
 	case errno == unix.EAGAIN:
 		return 0, nil

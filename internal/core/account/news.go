@@ -41,7 +41,8 @@ func (a *Account) Tell(peer netip.Addr, news endpoint.News) {
 
 func (a *Account) nextNews(peer netip.Addr) endpoint.News {
 	unread := a.news[peer]
-	if a.news[peer] = unread[1:]; len(unread) == 1 {
+	a.news[peer] = unread[1:]
+	if len(unread) == 1 {
 		delete(a.news, peer)
 	}
 	return unread[0]

@@ -22,7 +22,12 @@ func (c *clock) init(period time.Duration, tick func() bool) {
 	c.timer = time.AfterFunc(time.Hour, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if c.running.Store(false); !c.stopped && tick() {
+		c.running.Store(false)
+		if c.stopped {
+			return
+		}
+		busy := tick()
+		if busy {
 			c.keepRunning()
 		}
 	})

@@ -31,7 +31,8 @@ func (n *Node) destination(to netip.AddrPort) (netip.AddrPort, error) {
 	ip, local := to.Addr().Unmap(), n.config.Addr
 	zone := ""
 	if ip.IsLinkLocalUnicast() {
-		if zone = local.Zone(); ip.Zone() != "" && ip.Zone() != zone {
+		zone = local.Zone()
+		if ip.Zone() != "" && ip.Zone() != zone {
 			return to, endpoint.Errorf(syscall.EINVAL,
 				"%v is not on the link of %v; listen on a link-local address with the same zone", ip, local)
 		}
@@ -53,7 +54,8 @@ func (n *Node) destination(to netip.AddrPort) (netip.AddrPort, error) {
 // flowTo returns the flow to a destination, which it opens if need be.
 func (p *Port) flowTo(to netip.AddrPort) (*path.Flow, error) {
 	if to == (netip.AddrPort{}) {
-		if to = *p.remote.Load(); !to.IsValid() {
+		to = *p.remote.Load()
+		if !to.IsValid() {
 			return nil, endpoint.Errorf(syscall.ENOTCONN, "no destination; set Message.Addr, or Connect the socket")
 		}
 	}
@@ -65,7 +67,8 @@ func (p *Port) flowTo(to netip.AddrPort) (*path.Flow, error) {
 	f := p.flows[to]
 	if f == nil {
 		var err error
-		if f, err = p.openFlow(to); err != nil {
+		f, err = p.openFlow(to)
+		if err != nil {
 			return nil, err
 		}
 	}

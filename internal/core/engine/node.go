@@ -96,7 +96,8 @@ func (n *Node) Bind(number uint16) (*Port, error) {
 	case number == wire.ProbePort:
 		return nil, endpoint.Errorf(syscall.EINVAL, "port 1 belongs to the protocol; choose one from 2 up, or 0 for a free one")
 	case number == 0:
-		if number = n.freePort(); number == 0 {
+		number = n.freePort()
+		if number == 0 {
 			return nil, endpoint.Errorf(syscall.EADDRINUSE, "all ports are bound; close some sockets")
 		}
 	case n.ports[number] != nil:

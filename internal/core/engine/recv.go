@@ -61,11 +61,13 @@ func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags e
 	if len(batch) == 0 {
 		return 0, nil
 	}
-	if batch[0].Receipt, err = p.Recv(ctx, batch[0].Payload, flags); err != nil {
+	batch[0].Receipt, err = p.Recv(ctx, batch[0].Payload, flags)
+	if err != nil {
 		return 0, err
 	}
 	for filled = 1; filled < len(batch) && flags&endpoint.Peek == 0; filled++ {
-		if taken, _ := p.inbox.Take(&batch[filled].Payload, false, false, &batch[filled].Receipt); !taken {
+		taken, _ := p.inbox.Take(&batch[filled].Payload, false, false, &batch[filled].Receipt)
+		if !taken {
 			break
 		}
 	}

@@ -46,7 +46,8 @@ func (p *Port) SendBatch(ctx context.Context, batch []endpoint.Outgoing) (sent i
 	var held heldFlows
 	defer held.push()
 	for ; sent < len(batch); sent++ {
-		if _, err = p.send(ctx, &batch[sent], nil, &held); err != nil {
+		_, err = p.send(ctx, &batch[sent], nil, &held)
+		if err != nil {
 			break
 		}
 	}

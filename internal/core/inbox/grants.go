@@ -38,12 +38,12 @@ type request struct {
 type grants struct {
 	// limiting lasts from congestion until the queue is empty and nobody waits.
 	limiting bool
-	// reading says that the owner has read since the last tick, and stopped that
+	// consumed says that the owner has read since the last tick, and stopped that
 	// it did not in the tick before, or since the limiting began.
-	reading, stopped bool
-	requests         sequence.Ring[request]
-	granted          map[sender]int
-	promised         int // the sum of granted
+	consumed, stopped bool
+	requests          sequence.Ring[request]
+	granted           map[sender]int
+	promised          int // the sum of granted
 }
 
 // Request asks for room for size bytes, or with 0 only gives back a grant.
@@ -60,7 +60,7 @@ func (in *Inbox) Request(link Requester, port uint16, size int) {
 
 func (in *Inbox) grant() {
 	if !in.limiting && in.Congested() {
-		in.limiting, in.reading, in.stopped = true, false, true
+		in.limiting, in.consumed, in.stopped = true, false, true
 	}
 	level := in.limit * 3 / 4
 	switch {
@@ -69,7 +69,7 @@ func (in *Inbox) grant() {
 		clear(in.granted)
 		in.limiting = in.limiting && in.requests.Len() > 0 && !in.closed
 		in.promised, level = 0, max(level, wire.MaxPayload)
-	case in.stopped && !in.reading:
+	case in.stopped && !in.consumed:
 		level = in.hardLimit() - wire.MaxPayload
 	case in.Congested():
 		return
@@ -96,7 +96,7 @@ func (in *Inbox) tickGrants() {
 		return
 	}
 	in.collect()
-	in.stopped, in.reading = !in.reading, false
+	in.stopped, in.consumed = !in.consumed, false
 	in.requests.Filter(func(r *request) bool { return r.link.Up() })
 	in.review()
 	in.forward()

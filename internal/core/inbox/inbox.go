@@ -33,9 +33,6 @@ type Source struct {
 	Task     *shard.Task
 }
 
-// Waker is told, under locks, that a link may be read again.
-type Waker interface{ Wake() }
-
 // Inbox is safe for concurrent use.
 type Inbox struct {
 	// Readers wait for a datagram, but for the one whose buffer is posted: that is Poster.
@@ -59,7 +56,7 @@ type Inbox struct {
 	congestedAt time.Time
 	arrivals    sequence.Ring[arrival]
 	packer      buffer.Packer
-	paused      []Waker // links that wait for the queue to drain
+	paused      []wait.Waker // links that wait for the queue to drain
 	posted      Posted
 	taking      Arrived
 	forwarding
@@ -123,7 +120,7 @@ func (in *Inbox) Room() int {
 
 // PauseIfFull reports whether the queue is at its hard limit, and if so has w
 // woken when it is back within its buffer.
-func (in *Inbox) PauseIfFull(w Waker) bool {
+func (in *Inbox) PauseIfFull(w wait.Waker) bool {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	full := in.unread >= in.hardLimit()

@@ -101,7 +101,7 @@ func (in *Inbox) collect() {
 	}
 	in.setBypassed(in.mailbox.Bypassed())
 	datagrams, bytes := in.mailbox.Collect()
-	in.reading = in.reading || datagrams > 0
+	in.consumed = in.consumed || datagrams > 0
 	in.tally.delivered += datagrams
 	in.tally.copied += in.uncount(datagrams, bytes)
 }

@@ -60,7 +60,8 @@ func (in *Inbox) Take(into *endpoint.Payload, peek, post bool, r *endpoint.Recei
 	}
 	a.describe(r, a.Len())
 	data := a.Span
-	if in.tally.copied += min(data.Len(), into.Len()); peek {
+	in.tally.copied += min(data.Len(), into.Len())
+	if peek {
 		data.Block.Hold()
 	} else {
 		in.dequeue()
@@ -75,7 +76,7 @@ func (in *Inbox) Take(into *endpoint.Payload, peek, post bool, r *endpoint.Recei
 
 func (in *Inbox) afterTaking() {
 	if in.limiting || in.Congested() {
-		in.reading = true
+		in.consumed = true
 		in.review()
 	}
 	if (in.Readers.Busy() || in.posted.Buf != nil) && in.arrivals.Len() > 0 {
@@ -142,7 +143,8 @@ func (r *Arrived) Take(buf []byte) int {
 	r.count++
 	r.bytes += r.end - r.start
 	r.stored += n
-	if r.start = r.end + overhead; r.end < len(r.data) {
+	r.start = r.end + overhead
+	if r.end < len(r.data) {
 		r.end = r.start + wire.PayloadLen(r.data[r.end:])
 	}
 	return n
@@ -163,7 +165,8 @@ func (in *Inbox) TakeRuns(take func(*Arrived)) bool {
 		r.data = nil
 		exhausted := r.Size() < 0
 		a.Start, a.End, a.seq = uint32(r.start), uint32(r.end), a.seq+uint64(r.count)
-		if in.tookPlain(a, exhausted, r.count, r.bytes, r.stored); !exhausted {
+		in.tookPlain(a, exhausted, r.count, r.bytes, r.stored)
+		if !exhausted {
 			break
 		}
 	}
@@ -230,7 +233,8 @@ func (in *Inbox) Unpost(r *endpoint.Receipt) bool {
 	p.Lease.Revoke()
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if p.Buf = nil; in.closed {
+	p.Buf = nil
+	if in.closed {
 		in.publish()
 	}
 	*r = p.receipt

@@ -153,7 +153,7 @@ func (l *link) resume() {
 	}
 }
 
-// Wake implements [inbox.Waker]. It needs no lock.
+// Wake implements [wait.Waker]. It needs no lock.
 func (l *link) Wake() {
 	l.reader.woken.Store(true)
 	l.path.task.Schedule()

@@ -192,7 +192,8 @@ func (p *Epoll) Arm(on bool) {
 		return
 	}
 	var event unix.EpollEvent
-	if p.listen(); on {
+	p.listen()
+	if on {
 		event.Events = unix.EPOLLIN
 	}
 	_ = unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_MOD, p.links, &event) // changing a member cannot fail

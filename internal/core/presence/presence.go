@@ -72,14 +72,16 @@ func (p *Presence) set(m *Monitor, on, remove bool) {
 		if p.state != 0 {
 			m.Account.Tell(p.Addr, p.state)
 		}
-		if p.watchers++; p.watchers == 1 {
+		p.watchers++
+		if p.watchers == 1 {
 			p.Watched()
 		}
 	}
 	if p.monitors == nil {
 		p.monitors = map[*Monitor]bool{}
 	}
-	if p.monitors[m] = on; remove {
+	p.monitors[m] = on
+	if remove {
 		delete(p.monitors, m)
 	}
 }

@@ -17,7 +17,8 @@ func (s *Shard) block(ctx context.Context, w *waiter) {
 	s.postponeTimer()
 	s.Flush()
 	s.group.takeTurns()
-	if s.spin(ctx, w); !w.isWoken() && ctx.Err() == nil {
+	s.spin(ctx, w)
+	if !w.isWoken() && ctx.Err() == nil {
 		s.park(ctx, w)
 	}
 	s.handOver()
@@ -178,7 +179,8 @@ func (s *Shard) spinPolitely(p *pace.Pace, served func() uint32, hasWork func() 
 	defer s.endSpin()
 	for round := 1; ; round++ {
 		wakeups, before := s.group.wakeups.Load(), served()
-		if s.postponeTimer(); s.links.Load() > 0 {
+		s.postponeTimer()
+		if s.links.Load() > 0 {
 			s.step()
 		} else {
 			s.Flush()

@@ -60,7 +60,8 @@ func (s *Shard) flushSome(count int) {
 func (s *Shard) runFlusher() {
 	for range s.flusherKick {
 		runtime.Gosched() // goroutines that are ready may have more to send
-		for flushersWaking.Add(-1); ; {
+		flushersWaking.Add(-1)
+		for {
 			s.Flush()
 			first, _ := s.firstDirty(true)
 			if first == nil {

@@ -152,7 +152,8 @@ func (g *Group) Balance(elapsed time.Duration) (started int) {
 		if i < 0 || loads[i] > 0 && loads[i]+t.load > share {
 			i = slices.Index(loads, slices.Min(loads))
 		}
-		if loads[i] += t.load; shards[i] != t.Shard() {
+		loads[i] += t.load
+		if shards[i] != t.Shard() {
 			t.move(shards[i])
 		}
 	}

@@ -112,12 +112,14 @@ func (s *Shard) hasReady() bool { return s.ready.Len()+s.again.Len() > 0 }
 func (s *Shard) step() bool {
 	s.mu.Lock()
 	t, poll, ok := s.beginStep()
-	if s.mu.Unlock(); !ok {
+	s.mu.Unlock()
+	if !ok {
 		return false
 	}
 	listed := false
 	if t == nil {
-		if s.polled = s.polled[:0]; poll {
+		s.polled = s.polled[:0]
+		if poll {
 			s.polled = s.poller.Poll(s.polled)
 		}
 		t = s.nextReady(poll)
@@ -128,13 +130,15 @@ func (s *Shard) step() bool {
 		if s.buffer == nil {
 			s.buffer = make([]byte, readSize)
 		}
-		if got = t.worker.Read(s.buffer, listed && t.signalled.Swap(false)); got > 0 {
+		got = t.worker.Read(s.buffer, listed && t.signalled.Swap(false))
+		if got > 0 {
 			t.load.Add(int64(got + readCost))
 		}
 	}
 
 	s.mu.Lock()
-	if s.polling = false; got > 0 && t.Shard() == s {
+	s.polling = false
+	if got > 0 && t.Shard() == s {
 		s.latest = t
 	}
 	dirty := s.dirty.Len()
@@ -153,7 +157,8 @@ func (s *Shard) beginStep() (guess *Task, poll, ok bool) {
 	s.polling = true
 	s.steps++
 	if t := s.latest; t != nil && t.onlyReads.Load() && !s.hasReady() && (len(s.tasks) == 1 || s.spinning && s.steps%2 == 1) {
-		if s.guesses++; s.guesses == muteAfter && !s.armed {
+		s.guesses++
+		if s.guesses == muteAfter && !s.armed {
 			s.poller.Mute()
 		}
 		return t, false, true
@@ -181,7 +186,8 @@ func (s *Shard) nextReady(polled bool) *Task {
 func (s *Shard) list(ids []int32) {
 	for _, id := range ids {
 		if t := s.tasks[id]; t != nil {
-			if t.signalled.Store(true); !t.listed.Swap(true) {
+			t.signalled.Store(true)
+			if !t.listed.Swap(true) {
 				*s.ready.Push() = t
 			}
 		}
@@ -232,18 +238,21 @@ func (s *Shard) watch(done func(stepped bool) bool) {
 			s.mu.Unlock()
 			break
 		}
-		if stepped = roused || s.hasReady(); !stepped {
+		stepped = roused || s.hasReady()
+		if !stepped {
 			s.arm(true)
 			s.asleep.Store(true)
 		}
 		s.mu.Unlock()
 
-		if roused = false; stepped {
+		roused = false
+		if stepped {
 			s.step()
 			continue
 		}
 		// Whoever made done true before asleep was set has not interrupted.
-		if s.awaited = s.awaited[:0]; !done(false) {
+		s.awaited = s.awaited[:0]
+		if !done(false) {
 			s.awaited = s.poller.Wait(s.awaited)
 		}
 		s.mu.Lock()

@@ -129,7 +129,8 @@ func (t *Task) watch(link transport.Link, interest transport.Interest) error {
 	if err == nil || interest == 0 {
 		t.link, t.interest = link, interest
 	}
-	if t.onlyReads.Store(t.interest == transport.Readable); t.interest == 0 {
+	t.onlyReads.Store(t.interest == transport.Readable)
+	if t.interest == 0 {
 		t.link = nil
 		s.unregister(t)
 	}

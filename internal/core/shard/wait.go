@@ -11,7 +11,7 @@ import (
 // The states of a waiter.
 const (
 	running int32 = iota // it spins, or is about to
-	parked               // it sleeps, on its channel or in a poller
+	parked               // its goroutine sleeps, on its channel or in a poller
 	woken
 )
 
