@@ -13,6 +13,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gords/gords/internal/afrds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -29,7 +31,7 @@ var linux string
 var differences = map[string]string{
 	"is the lowest free descriptor: 1":  "is the lowest free descriptor: 0",
 	"read timeout on a copy: ETIMEDOUT": "read timeout on a copy: EAGAIN",
-	"write to a copy: EOPNOTSUPP":       "write to a copy: 1",
+	"write to a copy: EOPNOTSUPP":       "write to a copy: EPIPE",
 	"get for a destination: EOPNOTSUPP": "get for a destination: 0",
 	"get: EOPNOTSUPP": `get: 0
 word: "filled later"
@@ -168,5 +170,16 @@ func TestStreamUnderSignals(t *testing.T) {
 			t.Error("a program got no signal")
 		}
 		p.expectEnd(success)
+	}
+}
+
+// Linux before 6.9 has no descriptors for single threads.
+func TestFirstThreadEndsOnAnOlderKernel(t *testing.T) {
+	t.Parallel()
+	for caseName, lines := range cases() {
+		if caseName == "first_thread_ends" {
+			older := []string{self(t, "deny"), fmt.Sprint(unix.SYS_PIDFD_OPEN, unix.O_EXCL), self(t, name)}
+			expectTranscript(prepare(t, append(older, conformance(t, caseName, testnet.Addrs(t, 3))...)...).start(), lines)
+		}
 	}
 }

@@ -24,9 +24,14 @@ const name = "rds-run"
 func main() {
 	var status int
 	var err error
-	if supervisor := supervise.Connect(); supervisor != nil {
+	switch supervisor := supervise.Connect(); {
+	case supervisor != nil:
 		status, err = serve(supervisor, os.Args[1:])
-	} else {
+	case emulate.IsNodeHost():
+		emulate.HostNode()
+	case supervise.IsLauncher():
+		status, err = supervise.Launch(os.Args[1:])
+	default:
 		status, err = supervise.Front(seccomp.CheckAccess)
 	}
 	if err != nil {
@@ -38,6 +43,7 @@ func main() {
 // serve is the supervisor. It alone reads the flags, since a file that they name
 // may be a pipe.
 func serve(supervisor *supervise.Supervisor, args []string) (status int, err error) {
+	runtime.LockOSThread() // /proc/self shows this thread, so no goroutine may get it and change it
 	probeErr := supervisor.Probed()
 	c := cli.New(name, "[flags] PROGRAM [ARG...]", os.Stdout, os.Stderr)
 	c.SetInterspersed(false)
@@ -68,13 +74,12 @@ func serve(supervisor *supervise.Supervisor, args []string) (status int, err err
 	if s.Emulator, err = emulate.New(config); err != nil {
 		return supervise.Failed, err
 	}
-	status = supervise.Failed
-	listener, err := seccomp.Start(emulate.Rules(), func() (err error) {
-		status, err = supervisor.Spawn(c.Args())
-		return err
-	})
+	if err := supervisor.Prepare(); err != nil {
+		return supervise.Failed, err
+	}
+	listener, err := seccomp.Start(emulate.Rules(), func() error { return supervisor.Spawn(c.Args()) })
 	if err != nil {
-		return status, err
+		return supervise.Failed, err
 	}
 	s.Serve(listener)
 	supervisor.Run(s)
@@ -103,7 +108,7 @@ func (s service) Settle() {
 	s.log.Flush()
 }
 
-func (s service) Release() bool {
+func (s service) Release(force bool) bool {
 	defer s.log.Flush()
-	return s.StopNodes()
+	return s.StopNodes(force)
 }

@@ -5,7 +5,10 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"os/exec"
+	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -163,11 +166,136 @@ attempt(s.setsockopt, socket.SOL_SOCKET, SO_SNDBUFFORCE, 1 << 28)
 	}
 }
 
-func TestOtherNetworkNamespaceHasNoRDS(t *testing.T) {
-	if !testnet.Isolated(t, "unshare") {
+// Each namespace has its own node, even on one address.
+func TestOtherNetworkNamespace(t *testing.T) {
+	if !testnet.Isolated(t) {
 		return
 	}
-	run(t, append([]string{"unshare", "--net"}, python(t, `attempt(rds, "127.0.0.1")`)...)...).expect("EAFNOSUPPORT")
+	p := run(t, python(t, `
+import ctypes
+outer = rds("127.0.0.1", 4000)
+assert ctypes.CDLL(None).unshare(%d) == 0 and os.system("ip link set lo up") == 0
+inner, other = rds("127.0.0.1", 4000), rds("127.0.0.2")
+other.sendto(b"inside", ("127.0.0.1", 4000))
+print(inner.recv(100))
+attempt(outer.recv, 100, socket.MSG_DONTWAIT)
+attempt(rds, "192.0.2.1")
+`, unix.CLONE_NEWNET)...)
+	p.expect("b'inside'", "EAGAIN", "EADDRNOTAVAIL")
+	p.expectEnd(success)
+}
+
+// echoOnce waits for a line, and then answers one datagram.
+const echoOnce = `s = rds("%v", 4000); print("bound"); input(); s.sendto(b"here", ("%v", 4000)); s.sendto(*s.recvfrom(100))`
+
+func expectEcho(p *process, peer *rds.Socket, ip netip.Addr) {
+	p.t.Helper()
+	p.proceed()
+	receive(p.t, peer, "here")
+	send(p.t, peer, ip, "echo")
+	receive(p.t, peer, "echo")
+	p.expectEnd(success, "has restarted")
+}
+
+func TestSocketOutlivesARestartOfTheDaemon(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	daemon := serveShared(t, ips[0])
+	p := run(t, python(t, echoOnce, ips[0], ips[1])...)
+	p.expect("bound")
+	check(t, daemon.Close())
+	serveShared(t, ips[0])
+	expectEcho(p, listen(t, ips[1]), ips[0])
+}
+
+// A service manager ends all processes of a unit, first with SIGTERM.
+func TestSocketOutlivesTheProgramWhoseNodeItUsed(t *testing.T) {
+	t.Parallel()
+	for _, end := range []syscall.Signal{unix.SIGTERM, unix.SIGKILL} {
+		ips := testnet.Addrs(t, 2)
+		first := run(t, python(t, `s = rds("%v"); print(os.getppid()); input()`, ips[0])...)
+		supervisor := first.number()
+		second := run(t, python(t, echoOnce, ips[0], ips[1])...)
+		second.expect("bound")
+		check(t, unix.Kill(supervisor, end))
+		first.killGroup()
+		awaitExit(t, supervisor)
+		testnet.WaitFor(t, "the socket to notice", func() bool { return strings.Contains(second.stderr(), "has restarted") })
+		expectEcho(second, listen(t, ips[1]), ips[0])
+	}
+}
+
+// Root reaches every process, so it drops that right first.
+func TestUnreachableProcessGetsErrors(t *testing.T) {
+	t.Parallel()
+	var wrapper []string
+	if os.Geteuid() == 0 {
+		if _, err := exec.LookPath("setpriv"); err != nil {
+			testnet.Skip(t, "it needs setpriv")
+		}
+		wrapper = []string{"setpriv", "--bounding-set=-all"}
+	}
+	p := prepare(t, slices.Concat(wrapper, []string{self(t, name)}, python(t, `
+import ctypes
+s, udp = rds("%v"), socket.socket(type=socket.SOCK_DGRAM)
+copy = s.dup()
+ctypes.CDLL(None).prctl(%d, 0)
+attempt(s.sendto, b"x", ("%[1]v", 4000))
+attempt(s.recv, 1)
+attempt(copy.sendto, b"x", ("%[1]v", 4000))
+attempt(udp.bind, ("%[1]v", 0))
+`, testnet.Addr(t), unix.PR_SET_DUMPABLE))...).start()
+	p.expect("EACCES", "EACCES", "EPIPE", "ok")
+	p.expectEnd(success, "must stay dumpable")
+}
+
+// The program is its own pager, and makes RDS calls before it serves the fault.
+func TestSlowPageDelaysOnlyItsCall(t *testing.T) {
+	t.Parallel()
+	fd, _, errno := unix.Syscall(unix.SYS_USERFAULTFD, unix.O_CLOEXEC, 0, 0)
+	if errno != 0 {
+		testnet.Skip(t, "it needs userfaultfd: %v", errno)
+	}
+	unix.Close(int(fd))
+	p := run(t, python(t, `
+import ctypes, fcntl, mmap, struct, threading
+UFFDIO_API, UFFDIO_REGISTER = 0xc018aa3f, 0xc020aa00
+slow, other, page = rds("%v"), rds("%[1]v"), mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+pager = ctypes.CDLL(None).syscall(%d, 0)
+fcntl.ioctl(pager, UFFDIO_API, struct.pack("3Q", 0xaa, 0, 0))
+fcntl.ioctl(pager, UFFDIO_REGISTER, struct.pack("4Q", ctypes.addressof(ctypes.c_char.from_buffer(page)), mmap.PAGESIZE, 1, 0))
+threading.Thread(target=slow.sendto, args=(page, other.getsockname())).start()
+os.read(pager, 32)
+other.sendto(b"meanwhile", other.getsockname())
+print(other.recv(100))
+os.close(pager)
+print(other.recv(2))
+`, testnet.Addr(t), unix.SYS_USERFAULTFD)...)
+	p.expect("b'meanwhile'", `b'\x00\x00'`)
+	p.expectEnd(success)
+}
+
+// Each look at a waiting thread reads a file, so the supervisor's reads count them.
+func TestIdleWaitersAreLeftAlone(t *testing.T) {
+	t.Parallel()
+	p := run(t, python(t, `
+waiter = rds("%v")
+children = [os.fork() or waiter.recv(1) for _ in range(40)]
+looks = lambda: int(next(line for line in open(f"/proc/{os.getppid()}/io") if line.startswith("syscr")).split()[1])
+def busy():
+    before = looks()
+    time.sleep(0.3)
+    return looks() - before >= len(children) * 2
+while busy():
+    pass
+print("quiet")
+for child in children:
+    os.kill(child, signal.SIGSTOP)
+    os.waitpid(child, os.WUNTRACED)
+    os.kill(child, signal.SIGKILL)
+`, testnet.Addr(t))...)
+	p.expect("quiet")
+	p.expectEnd(success)
 }
 
 func TestRegionDoesNotFollowItsProcessThroughExec(t *testing.T) {

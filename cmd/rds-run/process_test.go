@@ -41,22 +41,6 @@ func TestEndsAsItsProgramDoes(t *testing.T) {
 	}
 }
 
-func TestProgramGetsWhatItWouldWithout(t *testing.T) {
-	t.Parallel()
-	const script = `printf '[%s]' "$@"; read line; ls /proc/self/fd; env | sort; pwd; ulimit -n; grep -E 'SigIgn|SigBlk|Umask' /proc/self/status`
-	var transcripts []string
-	for _, wrapper := range []string{"env", self(t, name)} {
-		p := prepare(t, "sh", "-c", `trap '' HUP; ulimit -Sn 900; exec 3</dev/null 7</dev/null "$@"`, "",
-			wrapper, "sh", "-c", script, "sh", "--verbose", "", "a b").start()
-		p.proceed()
-		transcripts = append(transcripts, p.rest())
-		p.expectEnd(success)
-	}
-	if transcripts[0] != transcripts[1] || !strings.HasPrefix(transcripts[0], "[--verbose][][a b]") {
-		t.Errorf("under env:\n%s\nunder rds-run:\n%s", transcripts[0], transcripts[1])
-	}
-}
-
 // echoSignals prints its pid, and then the name of each signal.
 const echoSignals = `
 signal.pthread_sigmask(signal.SIG_BLOCK, wanted := {signal.SIGINT, signal.SIGHUP, signal.SIGUSR2, signal.SIGRTMAX})
@@ -159,7 +143,7 @@ rds("%[1]v").sendto(data.upper(), source)
 	awaitExit(t, supervisor)
 }
 
-func TestProgramDoesNotHangIfRunIsKilled(t *testing.T) {
+func TestProgramDoesNotHangIfItsSupervisorIsKilled(t *testing.T) {
 	t.Parallel()
 	const script = `
 import select, threading
@@ -172,13 +156,6 @@ thread.join()
 attempt(polled.recv, 1)
 attempt(socket.socket().bind, ("%[1]v", 0))
 `
-	t.Run("front", func(t *testing.T) {
-		p := run(t, python(t, script, testnet.Addr(t))...)
-		supervisor := p.number()
-		check(t, p.Process.Kill())
-		p.expect("ENETDOWN", "ENETDOWN", "ok")
-		awaitExit(t, supervisor)
-	})
 	t.Run("supervisor", func(t *testing.T) {
 		p := run(t, python(t, script+"input()", testnet.Addr(t))...)
 		check(t, unix.Kill(p.number(), unix.SIGKILL))
@@ -195,14 +172,22 @@ attempt(socket.socket().bind, ("%[1]v", 0))
 	})
 }
 
-// denyAndRun refuses one system call, as a container's profile does.
-func denyAndRun(number string, args []string) {
+// denyAndRun refuses one system call, as a container's profile does. If flags
+// follow its number, it refuses only those in the second argument, as an older kernel does.
+func denyAndRun(rule string, args []string) {
 	runtime.LockOSThread()
-	denied, _ := strconv.Atoi(number)
+	var denied, flags uint32
+	errno := unix.EPERM
+	if n, _ := fmt.Sscan(rule, &denied, &flags); n == 2 {
+		errno = unix.EINVAL
+	}
 	program := []unix.SockFilter{
 		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS},
-		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: uint32(denied), Jf: 1},
-		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: denied, Jf: 4},
+		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: 24},
+		{Code: unix.BPF_ALU | unix.BPF_AND, K: flags},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: flags, Jf: 1},
+		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(errno)},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
 	}
 	_ = unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)

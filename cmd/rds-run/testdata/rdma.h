@@ -142,6 +142,25 @@ static void rdma_fork(void)
 	show_runs("the parent's region", region);
 }
 
+// An operation's completion comes before the answer to its datagram.
+static void rdma_completion_first(void)
+{
+	enum { ROUNDS = 40 };
+	int first = 0;
+	message m;
+	meet();
+	char *local = filled('u');
+	uint64_t cookie = offer(filled('o'), 0);
+	for (int i = 0; i < ROUNDS; i++) {
+		must(transfer(cookie, 0, local, 10, (i % 2 ? RDS_RDMA_READWRITE : 0) | RDS_RDMA_FENCE | RDS_RDMA_NOTIFY_ME, "ask"));
+		must(receive(owner, &m, 0));
+		say(owner, user, "answer");
+		first += must(receive(user, &m, 0)) == 0;
+		must(receive(user, &m, 0));
+	}
+	show("nearly always first", first >= ROUNDS - 2);
+}
+
 static void rdma_refusals(void)
 {
 	meet();

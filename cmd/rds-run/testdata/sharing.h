@@ -33,6 +33,29 @@ static void duplicates(void)
 	show("closed", recv(40, text, 1, 0));
 }
 
+// Reads on a copy find all that is queued, and take turns with other receives.
+static void burst_on_a_copy(void)
+{
+	enum { BURST = 60 };
+	int a = bound(here), b = bound(there), marker = bound(there), next = 0, number;
+	must(dup2(b, 40));
+	must(fcntl(b, F_SETFL, O_NONBLOCK));
+	for (number = 0; number < BURST; number++)
+		must(send_to(a, name_of(b), &number, sizeof number, 0));
+	say(a, marker, "sent");
+	hear("marker", marker, 0);
+	for (int queued = 0; queued < BURST * (int)sizeof number && !ioctl(40, FIONREAD, &queued);) // Linux refuses to say
+		usleep(1000);
+	while (next < BURST / 2 && read(40, &number, sizeof number) > 0 && number == next)
+		next++;
+	show("read without a pause", next);
+	must(fcntl(b, F_SETFL, 0));
+	while (next < BURST && (next % 3 ? read(40, &number, sizeof number) : recv(b, &number, sizeof number, 0)) > 0 && number == next)
+		next++;
+	show("by turns", next);
+	hear("then", b, MSG_DONTWAIT);
+}
+
 static void inherited(void)
 {
 	char text[64];
@@ -107,6 +130,31 @@ static void threads(void)
 		total += (intptr_t)sum;
 	}
 	show("sum", total);
+}
+
+static pthread_t first_thread;
+
+static void *outlive_the_first(void *unused)
+{
+	pthread_join(first_thread, NULL);
+	usleep(20000); // the kernel lets go of its descriptors a little later
+	int a = bound(here), b = bound(there);
+	show("timeout", setsockopt(b, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 10000}, sizeof(struct timeval)));
+	hear("blocking", b, 0);
+	say(a, b, "still served");
+	await_input(b);
+	hear("datagram", b, 0);
+	must(fcntl(b, F_SETFL, O_NONBLOCK));
+	hear("non-blocking", b, 0);
+	exit(0);
+}
+
+static void first_thread_ends(void)
+{
+	pthread_t other;
+	first_thread = pthread_self();
+	pthread_create(&other, NULL, outlive_the_first, NULL);
+	pthread_exit(NULL);
 }
 
 static void many_sockets(void)

@@ -106,14 +106,14 @@ func (s *socket) bind(c *call) (int, error) {
 	if local.Port != 0 { // the program's close does not wait for its port
 		e.awaitClosed(func(other *socket) bool { return other.localAddr() == local })
 	}
-	port, err := e.nodes.listen(local, caller)
+	port, err := e.nodes.listen(local, caller, s.network)
 	if unserved, ok := errors.AsType[unservedError](err); ok {
 		e.remark(e.log.Warn, unserved.Error())
 	}
 	if err != nil {
 		return 0, err
 	}
-	_ = port.SetOwner(caller.PID) // an older rdsd shows this process instead
+	_ = port.SetOwner(caller.PID) // if the node has gone, the next call tells
 	if err := cmp.Or(port.SetCongestionMonitor(true), s.apply(port)); err != nil {
 		port.Close()
 		return 0, err

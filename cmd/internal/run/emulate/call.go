@@ -62,7 +62,7 @@ func (c *call) finish(result int, err error) {
 // that between calls, or it would never see the last close.
 func (c *call) borrow(d *descriptor) (fd int, err error) {
 	if c.borrowed < 0 {
-		c.borrowed, err = c.Borrow(c.fd, d.inode)
+		c.borrowed, err = seccomp.Borrow(c.Thread(), c.fd, d.inode)
 	}
 	return int(c.borrowed), err
 }
@@ -116,4 +116,13 @@ func (c *call) storeInt(addr uint64, value int) error {
 // a span whose contents are given.
 func (c *call) checkWritable(s span, contents []byte) error {
 	return c.Write([]byte{contents[0], contents[s.Len-1]}, spanOf(s.Addr, 1), spanOf(s.Addr+s.Len-1, 1))
+}
+
+// nonblocking reports whether the descriptor has O_NONBLOCK. If it can, it leaves
+// that borrowed: as on Linux, a call keeps the socket open while it waits.
+func (c *call) nonblocking(d *descriptor) (bool, error) {
+	if _, err := c.borrow(d); err != nil {
+		return c.Nonblocking(c.fd)
+	}
+	return c.borrowed.Nonblocking(), nil
 }

@@ -19,22 +19,27 @@ const (
 	crowded = firstReserved - 32
 )
 
-// descriptor is a Unix socket pair, of which the program has one end. That is
-// readable while a token is in its queue, and not writable while a ballast that
-// was sent from it is unread.
+// A descriptor starts with this many ballasts. With fewer than the least, even the
+// smallest send buffer could leave it writable.
+const firstBallasts, leastBallasts = 8, 3
+
+// descriptor is a Unix socket pair, of which the program has one end.
+//
+// That end is shut down for writing, so a send that is not trapped fails. It is
+// readable while a token is in its queue. It is writable while the ballasts, which
+// were sent from it at the start, take at most a quarter of its send buffer.
 type descriptor struct {
 	own int
 	// inode and mark are those of the program's end.
 	inode uint64
 	mark  seccomp.Mark
 	// exposed means that the program may have it under a number whose reads are
-	// not trapped. The token is then the next datagram itself.
-	exposed           bool
-	posted, ballasted bool
-}
+	// not trapped. The tokens are then the datagrams themselves.
+	exposed bool
 
-// ballast takes over a quarter of the least send buffer, as Linux counts it.
-var ballast = make([]byte, 1200)
+	ballasts   int
+	unwritable bool
+}
 
 // newDescriptor returns the program's end too, for the caller to close.
 func newDescriptor(nonblocking bool) (d descriptor, theirs int, err error) {
@@ -42,8 +47,12 @@ func newDescriptor(nonblocking bool) (d descriptor, theirs int, err error) {
 	if err != nil {
 		return d, -1, err
 	}
+	for ; d.ballasts < firstBallasts && err == nil; d.ballasts++ {
+		err = sendNow(ends[1], []byte{0})
+	}
 	var stat unix.Stat_t
-	if err = errors.Join(unix.Fstat(ends[1], &stat), unix.SetNonblock(ends[1], nonblocking)); err == nil {
+	err = errors.Join(err, unix.Shutdown(ends[1], unix.SHUT_WR), unix.Fstat(ends[1], &stat), unix.SetNonblock(ends[1], nonblocking))
+	if err == nil {
 		d.mark, err = seccomp.NewMark(ends[1])
 	}
 	if err != nil {
@@ -55,9 +64,9 @@ func newDescriptor(nonblocking bool) (d descriptor, theirs int, err error) {
 	return d, ends[1], nil
 }
 
-// watch has epoll report the last close, writes and, once exposed, reads.
+// watch has epoll report the last close and, once exposed, reads.
 func (d *descriptor) watch(epoll, operation int) error {
-	event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET, Fd: int32(d.inode), Pad: int32(d.inode >> 32)}
+	event := unix.EpollEvent{Events: unix.EPOLLET, Fd: int32(d.inode), Pad: int32(d.inode >> 32)}
 	if d.exposed {
 		event.Events |= unix.EPOLLOUT
 	}
@@ -84,49 +93,31 @@ func (d *descriptor) hungUp() bool {
 	}
 }
 
-func (d *descriptor) post(token []byte) error {
-	err := sendNow(d.own, token)
-	d.posted = err == nil
-	return err
-}
-
-// withdraw takes the token back through the program's end. It reports false if
-// the program has read it.
-func (d *descriptor) withdraw(theirs int) bool {
-	d.posted = false
-	_, err := discard(theirs)
-	return err == nil
-}
-
-// tokenRead reports, once, that the program has read the token.
-func (d *descriptor) tokenRead() bool {
-	if !d.posted {
-		return false
-	}
+// allRead reports whether the program's end has no token in its queue.
+func (d *descriptor) allRead() bool {
 	// The kernel wakes us while it still counts one byte of a message that was read.
 	queued, err := unix.IoctlGetInt(d.own, unix.SIOCOUTQ)
-	d.posted = err != nil || queued > 1
-	return !d.posted
+	return err == nil && queued <= 1
 }
 
-func (d *descriptor) addBallast(theirs int) {
-	// It fails only if the program's own writes have the same effect.
-	d.ballasted = sendNow(theirs, ballast) == nil
-}
-
-// drain makes the program's end writable, and reports whether the program has
-// written to it.
-func (d *descriptor) drain() (written bool) {
-	for ; ; written = true {
-		size, err := discard(d.own)
-		if d.ballasted && size == len(ballast) {
-			d.ballasted = false
-			size, err = discard(d.own)
-		}
-		if err != nil || size == 0 && d.hungUp() {
-			return written
-		}
+// setWritable sizes the send buffer around the ballasts. With true, it also wakes
+// those who wait for an edge.
+func (d *descriptor) setWritable(theirs int, writable bool) {
+	// Neither call fails on an open socket. The kernel doubles the size.
+	taken, _ := unix.IoctlGetInt(theirs, unix.SIOCOUTQ)
+	size := 4 * taken
+	if !writable {
+		size = 2*taken - 16
 	}
+	_ = unix.SetsockoptInt(theirs, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
+	d.unwritable = !writable
+}
+
+// dropBallast makes the program's end writable without touching it.
+func (d *descriptor) dropBallast() {
+	_, _ = takeNow(d.own, nil) // there is one
+	d.ballasts--
+	d.unwritable = false
 }
 
 func sendNow(fd int, message []byte) error {
@@ -138,9 +129,10 @@ func sendNow(fd int, message []byte) error {
 	return nil
 }
 
-// discard takes a message from a socket without waiting, and returns its size.
-func discard(fd int) (int, error) {
-	size, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), 0, 0, unix.MSG_DONTWAIT|unix.MSG_TRUNC, 0, 0)
+// takeNow takes a message from a socket without waiting, and returns how much of it fitted.
+func takeNow(fd int, into []byte) (int, error) {
+	size, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(into))), uintptr(len(into)),
+		unix.MSG_DONTWAIT, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}

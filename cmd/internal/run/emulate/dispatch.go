@@ -120,10 +120,7 @@ func (e *Emulator) Serve(l *seccomp.Listener) {
 func (d *dispatcher) run() {
 	for c := new(call); ; {
 		if err := d.listener.Next(&c.Call); err != nil {
-			if !errors.Is(err, seccomp.ErrGone) {
-				d.emulator.log.Fatal("cannot take the program's calls: " + err.Error())
-			}
-			return
+			d.emulator.log.Fatal("cannot take the program's calls: " + err.Error())
 		}
 		turn := d.turn.Add(1)
 		if !d.watched.Swap(true) {
@@ -159,7 +156,12 @@ func (e *Emulator) dispatch(c *call) (kept bool) {
 		c.finish(e.open(c))
 		return false
 	case e.hasSockets():
-		if s := e.socketAt(&c.Call, c.fd); s != nil {
+		s, err := e.socketAt(&c.Call, c.fd)
+		if err != nil {
+			c.finish(0, err)
+			return false
+		}
+		if s != nil {
 			c.handle = traps[number].handle
 			return s.serve(c)
 		}

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"os"
 	"slices"
 	"sync"
@@ -47,14 +48,13 @@ type Emulator struct {
 	// epoll watches our ends of all descriptors.
 	epoll int
 	// opening is held from choosing a descriptor's number until it is taken.
-	opening sync.Mutex
-	waiting atomic.Int64 // calls, of all sockets
+	opening  sync.Mutex
+	sleepers sleepers
 	// guesses holds the socket that a call last met, by a hash of its thread and descriptor.
 	guesses [1024]atomic.Pointer[socket]
 
 	mu       sync.Mutex
 	sockets  map[uint64]*socket // by the inode of the program's end
-	aborted  bool
 	remarks  map[string]bool
 	counters []string // the names in RDS_INFO_COUNTERS
 }
@@ -68,9 +68,10 @@ func New(config Config) (*Emulator, error) {
 	if err != nil {
 		return nil, fmt.Errorf("create an epoll instance: %w", err)
 	}
-	config.Node.AttachEmbedded = true
+	config.Node.AttachEmbedded, config.Node.Reattach = true, true
 	e := &Emulator{
-		linger: config.Linger, log: config.Log, nodes: nodes{config: config.Node}, epoll: epoll,
+		linger: config.Linger, log: config.Log, epoll: epoll,
+		nodes:   nodes{config: config.Node, own: map[netip.Addr]*rds.Node{}, followed: map[netip.Addr]bool{}},
 		sockets: map[uint64]*socket{}, remarks: map[string]bool{},
 	}
 	go e.watchDescriptors()
@@ -102,15 +103,36 @@ func (e *Emulator) lookup(inode uint64) *socket {
 }
 
 // socketAt returns the socket that the caller has as fd, or nil for any other file.
-func (e *Emulator) socketAt(c *seccomp.Call, fd int) *socket {
+func (e *Emulator) socketAt(c *seccomp.Call, fd int) (*socket, error) {
 	guess := &e.guesses[(uint(c.Thread())*31+uint(fd))%uint(len(e.guesses))]
 	if s := guess.Load(); s != nil && s.isAt(c, fd) {
-		return s
+		return s, nil
 	}
-	inode, _ := c.SocketInode(fd) // the kernel will tell the caller what is wrong with it
+	inode, err := c.SocketInode(fd) // the kernel will tell the caller what is wrong with it
+	if errors.Is(err, unix.EACCES) && e.gaveOut(c, fd) {
+		return nil, e.unreachable()
+	}
 	s := e.lookup(inode)
 	guess.Store(s)
-	return s
+	return s, nil
+}
+
+// gaveOut reports whether the caller or its parent has got an open socket as fd.
+func (e *Emulator) gaveOut(c *seccomp.Call, fd int) bool {
+	if fd < firstReserved || fd > lastReserved {
+		return false
+	}
+	caller, _ := c.Identity() // if it has gone, the answer does not matter
+	return slices.ContainsFunc(e.allSockets(), func(s *socket) bool {
+		return int(s.number.Load()) == fd && (s.creator == caller.PID || s.creator == caller.Parent)
+	})
+}
+
+// unreachable returns what a process gets whose memory is closed to this one.
+func (e *Emulator) unreachable() error {
+	e.remark(e.log.Warn, "a process that may not be traced made an RDS call, and gets EACCES; "+
+		"it must stay dumpable (PR_SET_DUMPABLE), or rds-run needs CAP_SYS_PTRACE")
+	return unix.EACCES
 }
 
 func (e *Emulator) allSockets() []*socket {
@@ -125,22 +147,16 @@ func (e *Emulator) hasSockets() bool {
 	return len(e.sockets) > 0
 }
 
-func (e *Emulator) add(s *socket) error {
+func (e *Emulator) add(s *socket) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.aborted {
-		return unix.EAFNOSUPPORT
-	}
 	e.sockets[s.inode] = s
-	return nil
 }
 
 func (e *Emulator) remove(s *socket) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if !e.aborted { // else its descriptors are still open, and must go on failing
-		delete(e.sockets, s.inode)
-	}
+	delete(e.sockets, s.inode)
 }
 
 // AwaitClosed returns when each socket whose last descriptor has been closed has
@@ -154,23 +170,9 @@ func (e *Emulator) awaitClosed(match func(*socket) bool) {
 	}
 }
 
-// Abort closes all sockets. From now on their calls fail with ENETDOWN, and
-// there are no new ones.
-func (e *Emulator) Abort() {
-	e.mu.Lock()
-	e.aborted = true
-	e.mu.Unlock()
-	for _, s := range e.allSockets() {
-		s.mu.Lock()
-		s.close()
-		s.mu.Unlock()
-	}
-	e.AwaitClosed()
-}
-
-// StopNodes stops the nodes that have no socket left, of any process, and
-// reports whether those were all.
-func (e *Emulator) StopNodes() bool { return e.nodes.stopIdle() }
+// StopNodes stops the nodes that have no socket left, of any process, or with
+// force all of them. It reports whether none is left.
+func (e *Emulator) StopNodes(force bool) bool { return e.nodes.stop(force) }
 
 // remark logs a text, unless it has done so before.
 func (e *Emulator) remark(log func(string, ...zap.Field), text string) {

@@ -3,6 +3,8 @@ package emulate
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,6 +18,8 @@ type input uint8
 
 const (
 	nothing input = iota
+	// hint is only for poll: a port has cleared that refused a send.
+	hint
 	cookies
 	datagram
 	failure
@@ -26,6 +30,8 @@ const (
 // inbox is what a socket has for the program. Datagrams stay in the port until
 // the program has them, so that they count towards congestion and survive a fault.
 type inbox struct {
+	// ahead has those that were taken early, to be the tokens of an exposed descriptor.
+	ahead []rds.Message
 	// head describes the port's first datagram, if hasHead is set.
 	head      rds.Message
 	hasHead   bool
@@ -36,6 +42,7 @@ type inbox struct {
 	completed []afrds.Completion
 	// refused has the congestion bits of sends that failed, until they are in cleared.
 	refused, cleared uint64
+	hinted           bool
 	// released holds the cookies of zero-copy sends.
 	released []uint32
 }
@@ -46,19 +53,32 @@ func (b *inbox) next() input {
 		return completions
 	case b.cleared != 0:
 		return congestionUpdate
+	case len(b.ahead) > 0 || b.hasHead:
+		return datagram
 	case b.headError != nil:
 		return failure
-	case b.hasHead:
-		return datagram
 	case len(b.released) > 0:
 		return cookies
+	case b.hinted:
+		return hint
 	}
 	return nothing
 }
 
+// first describes the next datagram, of which there must be one.
+func (b *inbox) first() *rds.Message {
+	if len(b.ahead) > 0 {
+		return &b.ahead[0]
+	}
+	return &b.head
+}
+
 // consume removes count things of a kind, which the program has got.
 func (s *socket) consume(kind input, count int) {
+	s.news = true // the port does not tell of arrivals, so each that is left gets its edge now
 	switch kind {
+	case hint:
+		s.hinted = false
 	case completions:
 		s.completed = s.completed[count:]
 	case congestionUpdate:
@@ -66,13 +86,37 @@ func (s *socket) consume(kind input, count int) {
 	case cookies:
 		s.released = s.released[count:]
 	case datagram:
-		s.head = rds.Message{Flags: rds.DontWait}
-		_ = s.port.RecvMsg(context.Background(), &s.head) // the next peek meets the same error
-		fallthrough
+		if len(s.ahead) > 0 {
+			s.ahead = slices.Delete(s.ahead, 0, 1)
+		} else {
+			s.dropHead()
+		}
 	case failure:
-		s.hasHead, s.headError = false, nil
+		s.headError = nil
 		s.refreshHead()
 	}
+}
+
+func (s *socket) dropHead() {
+	s.head = rds.Message{Flags: rds.DontWait}
+	_ = s.port.RecvMsg(context.Background(), &s.head) // the next peek meets the same error
+	s.hasHead = false
+	s.refreshHead()
+}
+
+// readAhead moves the port's first datagram to ahead, if it has one.
+func (s *socket) readAhead() bool {
+	if !s.hasHead {
+		return false
+	}
+	m := s.head
+	m.Data = make([]byte, m.Size)
+	if s.peekHead(m.Data) != nil {
+		return false
+	}
+	s.ahead = append(s.ahead, m)
+	s.dropHead()
+	return true
 }
 
 // refreshHead looks for a datagram unless it knows of one.
@@ -84,6 +128,10 @@ func (s *socket) refreshHead() {
 	switch err := s.port.RecvMsg(context.Background(), &s.head); {
 	case err == nil:
 		s.hasHead = true
+		s.awaitPreceding()
+	case errors.Is(err, rds.ErrNodeRestarted):
+		s.noteRestart()
+		s.dropHead()
 	case errors.Is(err, unix.EAGAIN):
 		select {
 		case s.emptied <- struct{}{}:
@@ -94,9 +142,22 @@ func (s *socket) refreshHead() {
 	}
 }
 
-// peekDatagram copies the start of the first datagram, after it has brought the
-// program whatever RDMA that datagram may announce.
+// noteRestart tells the operator, since programs for Linux know no such error.
+func (s *socket) noteRestart() {
+	s.emulator.log.Warn(fmt.Sprintf("the node of %v has restarted; the socket goes on, but may have missed datagrams", s.port.Addr()))
+}
+
+// peekDatagram copies the start of the first datagram.
 func (s *socket) peekDatagram(into []byte) error {
+	if len(s.ahead) == 0 {
+		return s.peekHead(into)
+	}
+	copy(into, s.ahead[0].Data)
+	return nil
+}
+
+// peekHead first brings the program whatever RDMA the datagram may announce.
+func (s *socket) peekHead(into []byte) error {
 	s.pullBefore(s.head.Time)
 	return s.port.RecvMsg(context.Background(), &rds.Message{Data: into, Flags: rds.DontWait | rds.Peek})
 }
@@ -146,10 +207,11 @@ func (b *inbox) putCookies(w *controlWriter) int {
 
 // putAncillary reports what comes with the first datagram.
 func (s *socket) putAncillary(w *controlWriter) {
-	if s.head.Cookie != 0 {
-		w.put(unix.SOL_RDS, cmsgRDMADest, native.AppendUint64(nil, uint64(s.head.Cookie)))
+	m := s.first()
+	if m.Cookie != 0 {
+		w.put(unix.SOL_RDS, cmsgRDMADest, native.AppendUint64(nil, uint64(m.Cookie)))
 	}
-	arrived := s.head.Time
+	arrived := m.Time
 	if s.timestamp != 0 && !arrived.IsZero() {
 		w.put(unix.SOL_SOCKET, uint32(s.timestamp), appendTime(nil, arrived.UnixNano(), time.Microsecond))
 	}

@@ -43,6 +43,9 @@ var tables = map[int]table{
 
 // getTable shows all nodes of the network namespace that the program may see.
 func (s *socket) getTable(c *call, t table) (int, error) {
+	if s.network != nil {
+		return 0, s.emulator.unsupported(unix.ENOPROTOOPT, "RDS_INFO in another network namespace")
+	}
 	room, err := c.length(c.Arg(4))
 	if err != nil {
 		return 0, err
@@ -178,7 +181,9 @@ func queue(name string) func(*tableWriter) {
 func (w *tableWriter) sockets() {
 	own := map[netip.AddrPort]*socket{}
 	for _, s := range w.emulator.allSockets() {
-		own[s.localAddr().AddrPort()] = s
+		if s.network == nil {
+			own[s.localAddr().AddrPort()] = s
+		}
 	}
 	for _, row := range w.report.Sockets {
 		if s := own[netip.AddrPortFrom(row.Local, row.Port)]; s != nil {

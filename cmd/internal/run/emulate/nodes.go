@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -25,6 +26,9 @@ const (
 	startPause = 20 * time.Millisecond
 )
 
+// followPause is how often to look for a node that its process may have closed.
+const followPause = time.Second
+
 // nodes are those that this process runs. Like the kernel's stack, they stay up
 // between sockets, so that peers see no restart.
 type nodes struct {
@@ -32,6 +36,11 @@ type nodes struct {
 
 	mu  sync.Mutex
 	own map[netip.Addr]*rds.Node
+	// followed has the addresses on which another program's node may end.
+	followed map[netip.Addr]bool
+	// hosts has the channels to the processes that run nodes in other namespaces.
+	hosts    []*os.File
+	stopping bool
 }
 
 // unservedError is a failure of bind that its errno does not explain.
@@ -47,11 +56,19 @@ func (e unservedError) Error() string {
 func (e unservedError) Unwrap() error { return e.cause }
 
 // listen binds a port of whichever node serves the address, or of a new one.
-func (n *nodes) listen(local rds.Addr, caller seccomp.Identity) (port *rds.Socket, err error) {
-	node, err := n.find(local.IP)
+func (n *nodes) listen(local rds.Addr, caller seccomp.Identity, network *os.File) (port *rds.Socket, err error) {
+	config := n.config
+	config.BurstGap = 0 // it is for our own nodes
+	find := n.find
+	if network != nil {
+		config.AttachOnly = true
+		config.Reattach = false // it would look for the next node in the wrong namespace
+		find = func(ip netip.Addr) (*rds.Node, error) { return nil, n.hostIn(network, ip) }
+	}
+	node, err := find(local.IP)
 	for try := 1; try < startTries && errors.Is(err, unix.EADDRINUSE); try++ {
 		time.Sleep(startPause)
-		node, err = n.find(local.IP)
+		node, err = find(local.IP)
 	}
 	switch {
 	case errors.Is(err, unix.EADDRNOTAVAIL):
@@ -61,36 +78,66 @@ func (n *nodes) listen(local rds.Addr, caller seccomp.Identity) (port *rds.Socke
 	case node != nil:
 		return node.Listen(local.Port)
 	}
-	err = caller.Do(func() (err error) {
-		port, err = n.config.Listen(local.String())
+	err = caller.Do(network, func() (err error) {
+		port, err = config.Listen(local.String())
 		return err
 	})
-	portAlone := errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EADDRINUSE) && n.config.TLS == nil && n.config.Allow == nil
+	portAlone := errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EADDRINUSE) && !n.protected()
 	if err != nil && !portAlone {
 		return nil, unservedError{local.IP, err}
 	}
 	return port, err
 }
 
+func (n *nodes) protected() bool { return n.config.TLS != nil || n.config.Allow != nil }
+
+func (n *nodes) findOther(ip netip.Addr) (control.Node, error) {
+	return control.Find(netip.AddrPortFrom(ip, cmp.Or(n.config.Port, rds.DefaultPort)))
+}
+
 // find returns our node on an address, or nil if another process is to serve it.
 func (n *nodes) find(ip netip.Addr) (*rds.Node, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if node := n.own[ip]; node != nil {
+	if node := n.own[ip]; node != nil || n.stopping {
 		return node, nil
 	}
-	if _, err := control.Find(netip.AddrPortFrom(ip, cmp.Or(n.config.Port, rds.DefaultPort))); err == nil {
+	if other, err := n.findOther(ip); err == nil {
+		if !other.Daemon && !n.protected() && !n.followed[ip] {
+			n.followed[ip] = true
+			go n.follow(ip, other.PID)
+		}
 		return nil, nil
 	}
 	node, err := rds.NewNode(ip.String(), &n.config)
 	if err != nil {
 		return nil, err
 	}
-	if n.own == nil {
-		n.own = map[netip.Addr]*rds.Node{}
-	}
 	n.own[ip] = node
 	return node, nil
+}
+
+// follow sees to it that an address has a node after another program's has ended.
+// Our sockets attach to that by themselves.
+func (n *nodes) follow(ip netip.Addr, owner int) {
+	awaitExit(owner, followPause)
+	n.mu.Lock()
+	delete(n.followed, ip)
+	n.mu.Unlock()
+	// Whoever else had sockets there tries the same.
+	for _, err := n.find(ip); errors.Is(err, unix.EADDRINUSE); _, err = n.find(ip) {
+		time.Sleep(startPause * startTries)
+	}
+}
+
+func awaitExit(pid int, limit time.Duration) {
+	process, err := unix.PidfdOpen(pid, 0)
+	if err != nil { // it has gone, or is in another PID namespace
+		time.Sleep(startPause * startTries)
+		return
+	}
+	defer unix.Close(process)
+	_, _ = unix.Poll([]unix.PollFd{{Fd: int32(process), Events: unix.POLLIN}}, int(limit.Milliseconds())) // a signal only ends it early
 }
 
 func (n *nodes) addresses() []netip.Addr {
@@ -99,14 +146,21 @@ func (n *nodes) addresses() []netip.Addr {
 	return slices.AppendSeq([]netip.Addr{}, maps.Keys(n.own))
 }
 
-func (n *nodes) stopIdle() (all bool) {
+func (n *nodes) stop(force bool) (all bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	n.stopping = true
+	for _, host := range n.hosts {
+		host.Close()
+	}
+	n.hosts = nil
 	for ip, node := range n.own {
-		if len(node.State(rds.StateQuery{}).Sockets) == 0 {
+		if force || isIdle(node) {
 			node.Close()
 			delete(n.own, ip)
 		}
 	}
 	return len(n.own) == 0
 }
+
+func isIdle(node *rds.Node) bool { return len(node.State(rds.StateQuery{}).Sockets) == 0 }

@@ -56,20 +56,12 @@ type options struct {
 
 // newOptions takes the host's defaults from the program's end of a new descriptor.
 func newOptions(theirs int) options {
-	return options{sendBuffer: takeSendBuffer(theirs), receiveBuffer: bufferOf(theirs, unix.SO_RCVBUF), transport: transportNone}
+	return options{sendBuffer: bufferOf(theirs, unix.SO_SNDBUF), receiveBuffer: bufferOf(theirs, unix.SO_RCVBUF), transport: transportNone}
 }
 
 func bufferOf(fd, option int) int {
 	doubled, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, option) // cannot fail on a socket
 	return doubled / 2
-}
-
-// takeSendBuffer returns the size that the kernel has granted, and goes back to
-// the least one, which a ballast fills.
-func takeSendBuffer(theirs int) int {
-	size := bufferOf(theirs, unix.SO_SNDBUF)
-	_ = unix.SetsockoptInt(theirs, unix.SOL_SOCKET, unix.SO_SNDBUF, 0)
-	return size
 }
 
 // apply passes the options on to a port, if there is one yet.
@@ -157,15 +149,21 @@ func (s *socket) setGeneral(option int, v optionValue) error {
 		return err
 	}
 	theirs, err := v.borrow(&s.descriptor)
-	if err != nil {
-		return err
+	if err != nil { // any socket can judge the value
+		if theirs, err = unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0); err != nil {
+			return err
+		}
+		defer unix.Close(theirs)
 	}
 	if err := unix.SetsockoptString(theirs, unix.SOL_SOCKET, option, string(value)); err != nil {
 		return err
 	}
 	switch option {
 	case unix.SO_SNDBUF, unix.SO_SNDBUFFORCE:
-		s.sendBuffer = takeSendBuffer(theirs)
+		s.sendBuffer = bufferOf(theirs, unix.SO_SNDBUF)
+		if v.borrowed >= 0 {
+			s.setWritable(theirs, !s.unwritable)
+		}
 	case unix.SO_RCVBUF, unix.SO_RCVBUFFORCE:
 		s.receiveBuffer = bufferOf(theirs, unix.SO_RCVBUF)
 	case unix.SO_SNDTIMEO_OLD, unix.SO_SNDTIMEO_NEW:
@@ -211,7 +209,7 @@ func (s *socket) setRDS(option int, v optionValue) error {
 	case optCongMonitor:
 		err := v.storeIn(&s.monitor)
 		if !s.monitor {
-			s.refused, s.cleared = 0, 0
+			s.cleared = 0
 		}
 		return err
 	case optTransport:

@@ -1,10 +1,46 @@
 package emulate
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gords/gords/cmd/internal/run/seccomp"
+)
+
+// maxTokens bounds those in a descriptor's queue.
+const maxTokens = 256
+
+// readiness is what a socket has shown through its descriptor.
+type readiness struct {
+	// tokens have been posted, oldest first. The program may have read some.
+	tokens []token
+	// news asks for an edge of input, and roomNews for one of output.
+	news, roomNews bool
+	reader         reader
+	// lastSender is where the descriptor was at the latest send.
+	lastSender struct {
+		thread int32
+		fd     int
+	}
+}
+
+// token is a message in the descriptor's queue, and what the program has received if it reads that.
+type token struct {
+	kind input
+	data []byte
+}
+
+// reader is how the program has last received.
+type reader uint8
+
+const (
+	unknownReader reader = iota
+	trappedReader
+	directReader
 )
 
 // review looks at what the program has done to its descriptor without a trap,
@@ -16,25 +52,15 @@ func (s *socket) review() (closed bool) {
 		return true
 	}
 	s.dropKilled()
-	if !s.full() {
-		s.discardWrites()
-	}
 	if s.hungUp() {
 		s.close()
 		return true
 	}
-	if s.tokenRead() {
-		s.consume(s.token, 1)
+	if len(s.tokens) > 0 && s.allRead() {
+		s.settleTokens(nil)
 	}
 	s.wake()
 	return false
-}
-
-func (s *socket) discardWrites() {
-	if s.drain() {
-		s.emulator.remark(s.emulator.log.Warn,
-			"the program wrote to a copy of an RDS descriptor, and the data is lost; Linux's RDS refuses write too, so use send")
-	}
 }
 
 // showReadiness makes the descriptor agree with the socket. It can take readiness
@@ -43,54 +69,124 @@ func (s *socket) showReadiness(c *call) {
 	if s.closed {
 		return
 	}
-	if s.posted && c != nil && s.next() == nothing {
-		_ = s.withdrawToken(c) // else the next call does it
+	if c != nil && (s.next() == nothing || !s.exposed && len(s.tokens) >= maxTokens/2) {
+		_ = s.withdrawTokens(c) // else the next call does it
 	}
-	if !s.posted && s.next() != nothing {
-		s.postToken()
+	switch {
+	case s.next() == nothing:
+	case s.exposed:
+		s.postInput()
+	case len(s.tokens) == 0 || s.news && len(s.tokens) < maxTokens:
+		_ = s.post(token{}) // fails only after the last close
 	}
+	s.news = false
+	s.showRoom(c)
+}
+
+func (s *socket) showRoom(c *call) {
 	switch full := s.full(); {
-	case !full && s.ballasted:
-		s.discardWrites()
-	case full && !s.ballasted && c != nil:
+	case full && !s.unwritable && c != nil && s.ballasts >= leastBallasts:
 		if theirs, err := c.borrow(&s.descriptor); err == nil { // else the next call does it
-			s.addBallast(theirs)
+			s.setWritable(theirs, false)
+		}
+	case !full && (s.unwritable || s.roomNews):
+		s.roomNews = false
+		theirs, err := seccomp.Borrow(s.lastSender.thread, s.lastSender.fd, s.inode)
+		if err == nil {
+			s.setWritable(int(theirs), true)
+			theirs.Close()
+		} else if s.unwritable {
+			s.dropBallast()
 		}
 	}
 }
 
-func (s *socket) postToken() {
-	s.token = nothing
-	if s.exposed {
-		s.token = s.next()
+func (s *socket) post(t token) error {
+	err := sendNow(s.own, t.data)
+	if err == nil {
+		s.tokens = append(s.tokens, t)
 	}
-	if s.token == datagram {
-		payload := make([]byte, s.head.Size)
-		err := s.peekDatagram(payload)
-		if err == nil {
-			err = s.post(payload)
-		}
-		if err == nil {
-			return
-		}
-		s.token = nothing
-		if errnoOf(err) == unix.EMSGSIZE {
-			s.emulator.remark(s.emulator.log.Warn, fmt.Sprintf("read on a copy of an RDS descriptor returns 0 in place of "+
-				"a datagram of %d bytes; use recv, or raise net.core.wmem_max", len(payload)))
-		}
-	}
-	_ = s.post(nil) // fails only after the last close
+	return err
 }
 
-func (s *socket) withdrawToken(c *call) error {
-	if !s.posted {
+// postInput gives an exposed descriptor all that a read should find. As on Linux,
+// a read returns 0 for a notification.
+func (s *socket) postInput() {
+	kind := s.next()
+	isPosted := func(t token) bool { return t.kind == kind }
+	spurious := kind == hint && s.reader == directReader
+	if kind != datagram && !spurious && !slices.ContainsFunc(s.tokens, isPosted) {
+		_ = s.post(token{kind: kind}) // if the queue is full, it is readable
+	}
+	posted, size := 0, 0
+	for _, t := range s.tokens {
+		posted, size = posted+number(t.kind == datagram), size+len(t.data)
+	}
+	limit := maxTokens
+	if s.reader == trappedReader { // each such call takes them all back
+		limit = 1
+	}
+	for ; posted < limit && size < s.receiveBuffer && (posted < len(s.ahead) || s.readAhead()); posted++ {
+		data := s.ahead[posted].Data
+		err := s.post(token{datagram, data})
+		if err != nil {
+			if errnoOf(err) == unix.EMSGSIZE {
+				s.emulator.remark(s.emulator.log.Warn, fmt.Sprintf("read on a copy of an RDS descriptor cannot take "+
+					"a datagram of %d bytes; use recv, or raise net.core.wmem_max", len(data)))
+			}
+			break
+		}
+		size += len(data)
+	}
+	if len(s.tokens) == 0 && !spurious {
+		_ = s.post(token{}) // fails only after the last close
+	}
+}
+
+// withdrawTokens takes them back through the program's end.
+func (s *socket) withdrawTokens(c *call) error {
+	if len(s.tokens) == 0 {
 		return nil
 	}
 	theirs, err := c.borrow(&s.descriptor)
-	if err == nil && !s.withdraw(theirs) {
-		s.consume(s.token, 1)
+	if err != nil {
+		return err
 	}
-	return err
+	longest := slices.MaxFunc(s.tokens, func(a, b token) int { return len(a.data) - len(b.data) })
+	buffer := make([]byte, len(longest.data))
+	var withdrawn [][]byte
+	for range s.tokens {
+		size, err := takeNow(theirs, buffer)
+		if err != nil {
+			break
+		}
+		withdrawn = append(withdrawn, slices.Clone(buffer[:size]))
+	}
+	s.settleTokens(withdrawn)
+	return nil
+}
+
+// settleTokens consumes what the program has read: all but the withdrawn tokens.
+// Its reads may have come between ours, so those are known by their contents.
+func (s *socket) settleTokens(withdrawn [][]byte) {
+	position := 0
+	for _, t := range s.tokens {
+		position += number(t.kind == datagram)
+	}
+	for _, t := range slices.Backward(s.tokens) {
+		position -= number(t.kind == datagram)
+		if last := len(withdrawn) - 1; last >= 0 && bytes.Equal(withdrawn[last], t.data) {
+			withdrawn = withdrawn[:last]
+			continue
+		}
+		s.reader = directReader
+		if t.kind == datagram {
+			s.ahead = slices.Delete(s.ahead, position, position+1)
+		} else {
+			s.consume(t.kind, 1)
+		}
+	}
+	s.tokens = slices.Delete(s.tokens, 0, len(s.tokens))
 }
 
 // passExposed serves the calls after which reads may not be trapped.
@@ -99,7 +195,7 @@ func (s *socket) passExposed(c *call) (int, error) {
 		return 0, errPass
 	}
 	s.expose(s.emulator.epoll)
-	return 0, cmp.Or(s.withdrawToken(c), errPass)
+	return 0, cmp.Or(s.withdrawTokens(c), errPass)
 }
 
 // exposePassed exposes the sockets that a send on another socket passes on.
@@ -119,7 +215,8 @@ func (e *Emulator) exposePassed(c *call) {
 			}
 			for rest := m.Data; len(rest) >= 4; rest = rest[4:] {
 				if c.fd = int(native.Uint32(rest)); c.fd >= firstReserved && c.fd <= lastReserved {
-					e.socketAt(&c.Call, c.fd).exposeThrough(c)
+					s, _ := e.socketAt(&c.Call, c.fd) // its memory was just read
+					s.exposeThrough(c)
 				}
 			}
 		}

@@ -109,10 +109,11 @@ func (s *socket) receive(c *call, flags int) (r receipt, err error) {
 		return r, unix.EAGAIN
 	}
 	if s.exposed {
-		if err := s.withdrawToken(c); err != nil {
+		if err := s.withdrawTokens(c); err != nil {
 			return r, err
 		}
 	}
+	s.reader, s.hinted = trappedReader, false
 	s.refreshHead()
 	kind, count := s.next(), 0
 	switch kind {
@@ -141,7 +142,7 @@ func (s *socket) receive(c *call, flags int) (r receipt, err error) {
 }
 
 func (s *socket) receiveDatagram(c *call, flags int, r *receipt) error {
-	size := s.head.Size
+	size := s.first().Size
 	payload := c.scratch(int(min(uint64(size), c.header.size)))
 	if err := s.peekDatagram(payload); err != nil {
 		return err
@@ -152,7 +153,7 @@ func (s *socket) receiveDatagram(c *call, flags int, r *receipt) error {
 			r.result = size
 		}
 	}
-	r.name = appendAddress(c.source[:0], s.head.Addr)
+	r.name = appendAddress(c.source[:0], s.first().Addr)
 	s.putAncillary(&r.control)
 	reported := s.putCookies(&r.control)
 

@@ -72,6 +72,8 @@ func (s *socket) sendmmsg(c *call) (int, error) {
 // send sends what c.header describes.
 func (s *socket) send(c *call, flags int) (int, error) {
 	h := &c.header
+	s.lastSender.thread, s.lastSender.fd = c.Thread(), c.fd
+	s.hinted = false
 	if other := flags &^ (unix.MSG_DONTWAIT | unix.MSG_ZEROCOPY); other != 0 {
 		return 0, s.emulator.unsupported(unix.EOPNOTSUPP, fmt.Sprintf("a send with the flags %#x", other))
 	}
@@ -107,7 +109,7 @@ func (s *socket) send(c *call, flags int) (int, error) {
 		return 0, s.block(c, flags, noRoom)
 	case errors.Is(err, unix.ENOBUFS):
 		s.startNotifications()
-		if err = s.block(c, flags, congestion); s.monitor && !errors.Is(err, errWait) {
+		if err = s.block(c, flags, congestion); !errors.Is(err, errWait) {
 			s.refused |= congestionBit(to.Port)
 		}
 		return 0, err
@@ -119,6 +121,7 @@ func (s *socket) send(c *call, flags int) (int, error) {
 	}
 	if s.hasSent = true; asked.zeroCopy != nil { // the payload is copied, so its memory is free at once
 		s.released = append(s.released, native.Uint32(asked.zeroCopy))
+		s.news = true
 	}
 	return int(h.size), nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -19,6 +20,11 @@ import (
 // socket is an AF_RDS socket of the program.
 type socket struct {
 	emulator *Emulator
+	// creator is the process that opened it, and number its reserved number there, if any.
+	creator int
+	number  atomic.Int32
+	// network is its namespace, or nil for that of this process.
+	network *os.File
 	// local is set by bind, and gone is closed once the port is free again.
 	local atomic.Pointer[rds.Addr]
 	gone  chan struct{}
@@ -34,12 +40,12 @@ type socket struct {
 	lost map[string]int
 
 	descriptor
-	// token is what the program has received if it reads the posted token.
-	token input
+	readiness
 	options
 	inbox
 	outbox
 	transfers
+	notifications
 	// waiters are the calls that block, oldest first.
 	waiters []*call
 
@@ -58,27 +64,23 @@ func (e *Emulator) open(c *call) (int, error) {
 	case c.Syscall() == unix.SYS_SOCKETPAIR:
 		return 0, e.unsupported(unix.EOPNOTSUPP, "socketpair")
 	}
-	switch shared, err := c.SharesNamespace("net"); {
-	case err != nil:
-		e.remark(e.log.Warn, "a process that may not be traced asked for an RDS socket, and gets EACCES; "+
-			"it must stay dumpable (PR_SET_DUMPABLE), or rds-run needs CAP_SYS_PTRACE")
-		return 0, unix.EACCES
-	case !shared:
-		return 0, e.unsupported(unix.EAFNOSUPPORT, "a socket in another network namespace")
-	}
-
-	d, theirs, err := newDescriptor(flags&unix.SOCK_NONBLOCK != 0)
+	network, err := e.networkOf(c)
 	if err != nil {
 		return 0, err
 	}
+	caller, _ := c.Identity() // if it has gone, install fails
+	d, theirs, err := newDescriptor(flags&unix.SOCK_NONBLOCK != 0)
+	if err != nil {
+		network.Close()
+		return 0, err
+	}
 	defer unix.Close(theirs)
-	s := &socket{emulator: e, gone: make(chan struct{}), descriptor: d, options: newOptions(theirs)}
+	s := &socket{emulator: e, creator: caller.PID, network: network, gone: make(chan struct{}), descriptor: d, options: newOptions(theirs)}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err = e.add(s); err == nil {
-		err = s.watch(e.epoll, unix.EPOLL_CTL_ADD)
-	}
-	if err != nil {
+	s.setWritable(theirs, true)
+	e.add(s)
+	if err := s.watch(e.epoll, unix.EPOLL_CTL_ADD); err != nil {
 		s.close()
 		return 0, err
 	}
@@ -100,6 +102,7 @@ func (s *socket) install(c *call, theirs int, closeOnExec bool) (int, error) {
 		}
 		if number <= lastReserved {
 			if _, err := c.Install(theirs, number, closeOnExec); !errors.Is(err, unix.EBADF) { // else over its limit
+				s.number.Store(int32(number))
 				return number, err
 			}
 		}
@@ -158,6 +161,7 @@ func (s *socket) close() {
 		if s.port != nil {
 			s.closePort()
 		}
+		s.network.Close()
 		s.emulator.remove(s)
 		close(s.gone)
 	}()

@@ -1,7 +1,6 @@
 package emulate
 
 import (
-	"context"
 	"errors"
 	"time"
 
@@ -28,8 +27,6 @@ type transfers struct {
 	operations     map[uint64]*operation // by the token of their message
 	lastToken      uint64
 	operationBytes int
-	// notifying says that a goroutine takes the port's notifications.
-	notifying bool
 }
 
 // operation is RDMA that the program has started.
@@ -187,6 +184,7 @@ func (s *socket) complete(token uint64, to rds.Addr, err error) {
 	s.removeOperation(token, op)
 	if !s.closed && (op.notify || s.reportErrors && err != nil) {
 		s.completed = append(s.completed, afrds.Completion{Token: op.token, Status: statusOf(err)})
+		s.news = true
 	} else if err != nil {
 		s.lose(to, 1, err)
 	}
@@ -200,34 +198,8 @@ func statusOf(err error) afrds.Status {
 		return afrds.RemoteError
 	case errors.Is(err, rds.ErrCanceled):
 		return afrds.Canceled
-	case errors.Is(err, rds.ErrDropped) || errors.Is(err, rds.ErrPeerRestarted):
+	case errors.Is(err, rds.ErrDropped) || errors.Is(err, rds.ErrPeerRestarted) || errors.Is(err, rds.ErrNodeRestarted):
 		return afrds.Dropped
 	}
 	return afrds.OtherError
-}
-
-func (s *socket) startNotifications() {
-	if !s.notifying {
-		s.notifying = true
-		s.workers.Go(s.takeNotifications)
-	}
-}
-
-// takeNotifications runs until the port fails or closes.
-func (s *socket) takeNotifications() {
-	for running := true; running; {
-		n, err := s.port.RecvNotification(context.Background(), 0)
-		s.mu.Lock()
-		switch {
-		case err != nil:
-			s.notifying, running = false, false
-			s.retryCongested() // those calls meet the error too
-		case n.Kind == rds.Completed:
-			s.complete(n.Token, n.Addr, n.Err)
-		case n.Kind == rds.Uncongested:
-			s.uncongested(n.Addr.Port)
-		}
-		s.wake()
-		s.mu.Unlock()
-	}
 }

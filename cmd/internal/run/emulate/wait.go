@@ -1,6 +1,8 @@
 package emulate
 
 import (
+	"cmp"
+	"math"
 	"slices"
 	"time"
 
@@ -9,8 +11,9 @@ import (
 	"github.com/gords/gords/cmd/internal/run/seccomp"
 )
 
-// The kernel tells nobody that a trapped thread has a signal, so each call that
-// waits is looked at after a quarter of its age, within these bounds.
+// The kernel tells nobody that a trapped thread has a signal, so a call that waits
+// is looked at after a quarter of its age. Once that would be over latestLook, it
+// joins the sleepers.
 const (
 	soonestLook = 2 * time.Millisecond
 	latestLook  = 25 * time.Millisecond
@@ -35,6 +38,8 @@ type wait struct {
 	since   time.Time
 	// timer is nil unless the call is among its socket's waiters.
 	timer *time.Timer
+	// pid is the caller's, once it has joined the sleepers.
+	pid int
 }
 
 // block returns errWait, or the error of a call that must not wait.
@@ -50,12 +55,8 @@ func (s *socket) block(c *call, flags int, o obstacle) error {
 		return refusal
 	}
 	if c.timer == nil {
-		// As on Linux, the call keeps the socket open while it waits.
-		if _, err := c.borrow(&s.descriptor); err != nil {
-			return err
-		}
-		if c.borrowed.Nonblocking() {
-			return refusal
+		if nonblocking, err := c.nonblocking(&s.descriptor); nonblocking || err != nil {
+			return cmp.Or(err, error(refusal))
 		}
 		c.since = time.Now()
 	}
@@ -65,17 +66,15 @@ func (s *socket) block(c *call, flags int, o obstacle) error {
 
 func (s *socket) keep(c *call) {
 	s.waiters = append(s.waiters, c)
-	s.emulator.waiting.Add(1)
-	c.timer = time.AfterFunc(s.untilLook(c), func() { s.look(c) })
+	c.timer = time.AfterFunc(c.untilTimeout(soonestLook), func() { s.look(c) })
 }
 
-func (s *socket) untilLook(c *call) time.Duration {
-	age := time.Since(c.since)
-	pause := max(min(max(age/4, soonestLook), latestLook), time.Duration(s.emulator.waiting.Load())*lookSpacing)
-	if c.timeout > 0 {
-		return min(pause, c.timeout-age)
+// untilTimeout returns the time that the call has left, if that is under limit.
+func (w *wait) untilTimeout(limit time.Duration) time.Duration {
+	if w.timeout > 0 {
+		return min(limit, w.timeout-time.Since(w.since))
 	}
-	return pause
+	return limit
 }
 
 // look ends a waiting call if it has a signal or its time is up.
@@ -85,6 +84,16 @@ func (s *socket) look(c *call) {
 	if c.timer == nil {
 		return
 	}
+	if pause := max(time.Since(c.since)/4, soonestLook); pause < latestLook {
+		c.timer.Reset(c.untilTimeout(pause))
+	} else {
+		c.timer.Reset(c.untilTimeout(math.MaxInt64))
+		if c.pid == 0 {
+			caller, _ := c.Identity() // Signalled meets the same error
+			c.pid = caller.PID
+		}
+		s.emulator.sleepers.add(c.timer, c.pid) // first, so that no signal falls in between
+	}
 	switch signalled, err := c.Signalled(); {
 	case err != nil:
 		s.end(c, err)
@@ -92,8 +101,6 @@ func (s *socket) look(c *call) {
 		s.end(c, seccomp.Restart)
 	case c.timeout > 0 && time.Since(c.since) >= c.timeout:
 		s.end(c, unix.ETIMEDOUT)
-	default:
-		c.timer.Reset(s.untilLook(c))
 	}
 }
 
@@ -103,11 +110,13 @@ func (s *socket) end(c *call, err error) {
 }
 
 func (s *socket) forget(c *call) {
+	if c.pid != 0 {
+		s.emulator.sleepers.remove(c.timer)
+	}
 	c.timer.Stop()
 	c.timer = nil
 	i := slices.Index(s.waiters, c)
 	s.waiters = slices.Delete(s.waiters, i, i+1)
-	s.emulator.waiting.Add(-1)
 }
 
 // dropKilled lets go of the descriptor for calls whose threads have gone.
@@ -133,8 +142,15 @@ func (s *socket) wake() {
 
 // uncongested tells the program, and its calls that wait, that a port has cleared.
 func (s *socket) uncongested(port uint16) {
-	s.cleared |= s.refused & congestionBit(port)
-	s.refused &^= congestionBit(port)
+	if cleared := s.refused & congestionBit(port); cleared != 0 {
+		s.refused &^= cleared
+		s.news, s.roomNews = true, true
+		if s.monitor {
+			s.cleared |= cleared
+		} else {
+			s.hinted = true
+		}
+	}
 	s.retryCongested()
 }
 

@@ -13,9 +13,11 @@ const pidfdThread = unix.O_EXCL
 // Borrowed is this process's copy of a thread's descriptor.
 type Borrowed int
 
-// Borrow returns a copy of the thread's descriptor, for the caller to close. It
-// fails with EBADF if that is no longer the socket with the given inode.
-func (c *Call) Borrow(fd int, inode uint64) (Borrowed, error) {
+// Borrow returns a copy of a thread's descriptor, for the caller to close. It fails
+// with EBADF if that is no longer the socket with the given inode. Before Linux 6.9
+// it always fails once the first thread of the process has ended.
+func Borrow(thread int32, fd int, inode uint64) (Borrowed, error) {
+	c := Call{notification: notification{tid: thread}}
 	b, err := c.borrow(fd)
 	if err != nil {
 		return -1, err

@@ -2,6 +2,7 @@ package seccomp
 
 import (
 	"errors"
+	"math"
 	"syscall"
 	"unsafe"
 
@@ -53,7 +54,17 @@ func (c *Call) Check() error {
 }
 
 // Return ends the call with a result.
-func (c *Call) Return(value int) { c.answer(int64(value), 0, 0) }
+//
+// A thread starts its wait in a sleep that any signal ends, and goes back to one
+// that only a fatal signal ends. Until late 2025, Linux dropped an answer that came
+// in between, and ran the call again. An attempt to install a descriptor wakes the
+// thread too, and returns only once it is past that point.
+func (c *Call) Return(value int) {
+	if c.listener.losesAnswers {
+		_, _ = c.Install(int(c.listener.fd), math.MaxInt32, true) // no process may have that number
+	}
+	c.answer(int64(value), 0, 0)
+}
 
 // Fail ends the call with an error.
 func (c *Call) Fail(errno syscall.Errno) { c.answer(0, -int32(errno), 0) }

@@ -64,11 +64,12 @@ func compile(rules []Rule) []unix.SockFilter {
 func Start(rules []Rule, spawn func() error) (l *Listener, err error) {
 	done := make(chan struct{})
 	go func() {
-		defer close(done)
-		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
+		runtime.LockOSThread()
 		if l, err = install(compile(rules)); err == nil {
 			err = spawn()
 		}
+		close(done)
+		select {} // to PR_SET_PDEATHSIG, the end of this thread would be that of the parent
 	}()
 	<-done
 	return l, err
@@ -92,7 +93,8 @@ func explainRefusal(err error) error {
 	remedy := "allow the seccomp and prctl calls in the profile of the container or service"
 	switch {
 	case errors.Is(err, unix.EBUSY):
-		remedy = "another supervisor traps this process's calls, and Linux allows only one; if that is rds-run, start the program directly"
+		remedy = "another supervisor traps this process's calls, and Linux allows only one; if that is rds-run, start the program directly; " +
+			"WSL2 has one with mirrored networking, so set networkingMode=nat; a container may have one in its seccomp profile"
 	case errors.Is(err, unix.EINVAL):
 		remedy = "it takes Linux 5.19 or later, with CONFIG_SECCOMP_FILTER"
 	}

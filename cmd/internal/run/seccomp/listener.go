@@ -13,8 +13,8 @@ import (
 )
 
 // A trap costs two switches between threads. Any further one costs as much again,
-// so the listener waits in Go's poller and makes only raw system calls. One thread
-// then does all of a supervisor's work, and the runtime's monitor stays asleep.
+// so the listener waits in Go's poller and makes raw system calls where they cannot
+// wait. One thread then does all of a supervisor's work.
 
 // turnLength is how many calls in a row may keep other goroutines from that thread.
 const turnLength = 64
@@ -32,6 +32,17 @@ type Listener struct {
 	// counter would overflow at last.
 	nextID    uint64
 	withdrawn int64
+	// losesAnswers says that the kernel may have the race that [Call.Return] avoids.
+	losesAnswers bool
+}
+
+// mayLoseAnswers errs on the safe side: vendors have also mended some older kernels.
+func mayLoseAnswers() bool {
+	var system unix.Utsname
+	var major, minor int
+	_ = unix.Uname(&system) // cannot fail
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(system.Release[:]), "%d.%d", &major, &minor)
+	return major < 7
 }
 
 func newListener(fd uintptr) (*Listener, error) {
@@ -41,14 +52,13 @@ func newListener(fd uintptr) (*Listener, error) {
 	if err = errors.Join(err, unix.SetNonblock(int(fd), true)); err != nil {
 		return nil, fmt.Errorf("wait for trapped calls: %w", err)
 	}
-	l := &Listener{fd: fd}
+	l := &Listener{fd: fd, losesAnswers: mayLoseAnswers()}
 	l.calls, _ = os.NewFile(fd, "seccomp").SyscallConn() // fails only for a nil file
 	l.bell, _ = os.NewFile(uintptr(bell), "bell").SyscallConn()
 	return l, nil
 }
 
-// Next waits for a call and stores it in c. It fails with [ErrGone] when no
-// process has the filter any more. It is not safe for concurrent use.
+// Next waits for a call and stores it in c. It is not safe for concurrent use.
 func (l *Listener) Next(c *Call) error {
 	c.listener = l
 	c.ahead.reset()

@@ -44,7 +44,8 @@ func (c *Call) copy(trap uintptr, buf []byte, spans []Span) error {
 			size += s.Len
 		}
 		local := unix.Iovec{Base: &buf[0], Len: min(size, uint64(len(buf)))}
-		n, _, errno := unix.RawSyscall6(trap, uintptr(c.tid), uintptr(unsafe.Pointer(&local)), 1,
+		// It waits for page faults, so it must leave Go's processor to others.
+		n, _, errno := unix.Syscall6(trap, uintptr(c.tid), uintptr(unsafe.Pointer(&local)), 1,
 			uintptr(unsafe.Pointer(&step[0])), uintptr(len(step)), 0)
 		switch {
 		case errno == unix.ESRCH:

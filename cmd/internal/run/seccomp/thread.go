@@ -62,6 +62,33 @@ func (c *Call) Signalled() (bool, error) {
 	return bytes.HasPrefix(stat[bytes.LastIndexByte(stat, ')')+1:], []byte(" D")), nil
 }
 
+// Nonblocking reports whether the thread's descriptor has O_NONBLOCK. It is slower
+// than [Borrowed.Nonblocking].
+func (c *Call) Nonblocking(fd int) (bool, error) {
+	info, err := os.ReadFile(c.proc("fdinfo/" + strconv.Itoa(fd)))
+	if err != nil {
+		return false, err
+	}
+	var position, flags int
+	_, err = fmt.Sscanf(string(info), "pos: %d\nflags: %o", &position, &flags)
+	return flags&unix.O_NONBLOCK != 0, err
+}
+
+// ProcessTime returns how long the threads of a process have run, or -1 if it has
+// gone. A signal makes a thread run, so [Call.Signalled] cannot change while this
+// does not, and it costs a twentieth as much.
+func ProcessTime(pid int) int64 {
+	const scheduled = 2 // CPUCLOCK_SCHED
+	var t unix.Timespec
+	if _, _, errno := unix.RawSyscall(unix.SYS_CLOCK_GETTIME, uintptr(^pid<<3|scheduled), uintptr(unsafe.Pointer(&t)), 0); errno != 0 {
+		return -1
+	}
+	return t.Nano()
+}
+
+// OpenNetwork returns the thread's network namespace.
+func (c *Call) OpenNetwork() (*os.File, error) { return os.Open(c.proc("ns/net")) }
+
 // SharesNamespace reports whether the thread is in this process's namespace of a
 // kind, such as "net".
 func (c *Call) SharesNamespace(kind string) (bool, error) {
@@ -75,9 +102,10 @@ func (c *Call) SharesNamespace(kind string) (bool, error) {
 
 // Identity is who a thread is. The ids and capabilities are the effective ones.
 type Identity struct {
-	PID, UID, GID int
-	Groups        []int
-	Capabilities  uint64
+	PID, Parent  int
+	UID, GID     int
+	Groups       []int
+	Capabilities uint64
 }
 
 // Identity returns who the thread is.
@@ -91,6 +119,8 @@ func (c *Call) Identity() (id Identity, err error) {
 		switch key {
 		case "Tgid":
 			_, err = fmt.Sscan(value, &id.PID)
+		case "PPid":
+			_, err = fmt.Sscan(value, &id.Parent)
 		case "Uid":
 			_, err = fmt.Sscan(value, new(int), &id.UID)
 		case "Gid":
@@ -111,17 +141,38 @@ func (c *Call) Identity() (id Identity, err error) {
 }
 
 // Do calls f on a thread that has the user and groups of id, so that whomever it
-// connects to judges the program and not this process.
-func (id Identity) Do(f func() error) (err error) {
+// connects to judges the program and not this process. The thread is in the given
+// network namespace, unless that is nil.
+func (id Identity) Do(network *os.File, f func() error) error {
 	groups, _ := os.Getgroups() // without them, the thread is changed needlessly
 	if id.UID == os.Geteuid() && id.GID == os.Getegid() && slices.Equal(id.Groups, groups) {
+		return InNetwork(network, f)
+	}
+	return onNewThread(network, func() error {
+		if err := id.assume(); err != nil {
+			return err
+		}
+		return f()
+	})
+}
+
+// InNetwork calls f on a thread in a network namespace. Nil is this process's own.
+func InNetwork(network *os.File, f func() error) error {
+	if network == nil {
 		return f()
 	}
+	return onNewThread(network, f)
+}
+
+func onNewThread(network *os.File, f func() error) (err error) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
-		if err = id.assume(); err == nil {
+		if network != nil {
+			err = unix.Setns(int(network.Fd()), unix.CLONE_NEWNET)
+		}
+		if err == nil {
 			err = f()
 		}
 	}()

@@ -1,11 +1,14 @@
 // Package supervise runs a program under a supervisor, while the command that the
 // user started behaves as if it were the program.
 //
-//	front ──▶ supervisor ──▶ program ──▶ its descendants
+//	front ─┬─▶ supervisor ──▶ launcher, which becomes the program ──▶ its descendants
+//	       └─▶ witness
 //
-// The front passes signals on, and ends as the program does. The supervisor is
-// the same executable. It stays for as long as any descendant does, and adopts
-// the orphans among them, since Linux may let it reach only its descendants.
+// The front passes on the signals that only it got, and ends as the program does.
+// The supervisor stays for as long as any descendant does, and adopts the orphans
+// among them, since Linux may let it reach only its descendants. It has a session
+// of its own, so that it goes on serving when the job is stopped or killed. All
+// are the same executable.
 package supervise
 
 import (
@@ -30,13 +33,12 @@ const (
 // channelEnv names the supervisor's descriptor for talking to the front.
 const channelEnv = "GORDS_SUPERVISOR_CHANNEL"
 
-// The front's first message is a space and then what the probe has found wrong.
-// Each later one is a signal's number. The supervisor sends reports.
-type report struct{ Kind, Value uint32 }
-
+// The front sends one message: a space, and then what the probe has found wrong.
+// The supervisor sends reports, each a byte for its kind and then its body.
 const (
-	started  = iota // Value is the program's pid
-	ended           // Value is its wait status
+	started  = iota // the program's pid
+	notified        // a message for the service manager, with its descriptors
+	ended           // the program's wait status
 	outlived        // the same, and the supervisor stays
 )
 
@@ -44,64 +46,91 @@ const (
 // parent could not serve a child that has a certain descriptor, if it could not.
 // Front returns the exit status, unless it dies of the program's signal.
 func Front(probe func(child, fd int) error) (status int, err error) {
-	signals := catchSignals()
-	channel, supervisor, theirs, err := startSupervisor()
+	end, err := standIn(probe)
 	if err != nil {
-		return Failed, fmt.Errorf("start the supervisor: %w", err)
+		return Failed, err
+	}
+	return imitate(end), nil
+}
+
+func standIn(probe func(child, fd int) error) (syscall.WaitStatus, error) {
+	inherited := readInheritance()
+	signals := timeSignals(catchSignals())
+	witness, err := startWitness()
+	if err != nil {
+		return 0, fmt.Errorf("start a process: %w", err)
+	}
+	defer witness.stop()
+	channel, supervisor, theirs, err := startSupervisor(inherited)
+	if err != nil {
+		return 0, fmt.Errorf("start the supervisor: %w", err)
 	}
 	verdict := " "
 	if err := probe(supervisor.Pid, theirs); err != nil {
 		verdict += err.Error()
 	}
-	_, _ = channel.WriteString(verdict) // if the supervisor has gone, the read below tells
-	go func() {
-		for s := range signals {
-			_, _ = channel.Write([]byte{byte(s.(syscall.Signal))})
-		}
-	}()
+	_ = unix.Send(channel, []byte(verdict), unix.MSG_NOSIGNAL) // if the supervisor has gone, the read below tells
+	releaseInherited()
 
 	var program *os.Process
-	var r report
-	for binary.Read(channel, binary.NativeEndian, &r) == nil && r.Kind == started {
-		program, _ = os.FindProcess(int(r.Value)) // never fails on Linux
+	for {
+		report, err := receive(channel, 0)
+		if err != nil || len(report.data) == 0 {
+			return awaitSupervisor(supervisor, program)
+		}
+		switch kind, body := report.data[0], report.data[1:]; kind {
+		case started:
+			program, _ = os.FindProcess(int(binary.NativeEndian.Uint32(body))) // never fails on Linux
+			go forwardSignals(signals, witness, program)
+		case notified:
+			report.data = body
+			report.sendToManager(nil)
+			report.close()
+		case ended:
+			_, _ = supervisor.Wait() // only to leave no zombie
+			fallthrough
+		case outlived:
+			return syscall.WaitStatus(binary.NativeEndian.Uint32(body)), nil
+		}
 	}
-	if r.Kind == outlived {
-		return imitate(syscall.WaitStatus(r.Value)), nil
-	}
-	state, err := supervisor.Wait()
-	switch {
-	case r.Kind == ended:
-		return imitate(syscall.WaitStatus(r.Value)), nil
-	case err != nil:
-		return Failed, err
-	case program == nil:
-		return imitate(state.Sys().(syscall.WaitStatus)), nil
-	}
-	_ = program.Kill() // it may have ended already
-	return Failed, fmt.Errorf("the supervisor has ended (%v), and the program cannot use sockets without it, so it was killed", state)
 }
 
-func startSupervisor() (channel *os.File, supervisor *os.Process, theirs int, err error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, nil, 0, err
+// awaitSupervisor is for one that ends with no report of the program's end.
+func awaitSupervisor(supervisor, program *os.Process) (syscall.WaitStatus, error) {
+	state, err := supervisor.Wait()
+	switch {
+	case err != nil:
+		return 0, err
+	case program == nil:
+		return state.Sys().(syscall.WaitStatus), nil
 	}
+	_ = program.Kill() // it may have ended already
+	return 0, fmt.Errorf("the supervisor has ended (%v), and the program cannot use sockets without it, so it was killed", state)
+}
+
+func startSupervisor(inherited inheritance) (channel int, supervisor *os.Process, theirs int, err error) {
 	// The supervisor inherits its end where it is, as it does all descriptors
 	// that are meant for the program.
-	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK, 0)
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET, 0)
 	if err != nil {
-		return nil, nil, 0, err
+		return 0, nil, 0, err
 	}
 	defer unix.Close(ends[1])
 	unix.CloseOnExec(ends[0])
-	pid, err := syscall.ForkExec(self, os.Args, &syscall.ProcAttr{
-		Env: append(os.Environ(), channelEnv+"="+strconv.Itoa(ends[1])), Files: []uintptr{0, 1, 2},
-	})
+	pid, err := startSelf(os.Args, append(os.Environ(), channelEnv+"="+strconv.Itoa(ends[1]), inheritanceEnv+"="+inherited.String()))
 	if err != nil {
-		return nil, nil, 0, err
+		return 0, nil, 0, err
 	}
 	supervisor, err = os.FindProcess(pid)
-	return os.NewFile(uintptr(ends[0]), "supervisor"), supervisor, ends[1], err
+	return ends[0], supervisor, ends[1], err
+}
+
+func startSelf(args, env []string) (pid int, err error) {
+	self, err := os.Executable()
+	if err != nil {
+		return 0, err
+	}
+	return syscall.ForkExec(self, args, &syscall.ProcAttr{Env: env, Files: []uintptr{0, 1, 2}})
 }
 
 // imitate returns the exit status in a wait status, or dies of its signal.
@@ -113,6 +142,7 @@ func imitate(status syscall.WaitStatus) int {
 	signal.Reset()
 	_ = unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) // or our core could replace the program's
 	sigaction(status.Signal(), &action{}, nil)
+	setMask(0)
 	_ = unix.Tgkill(os.Getpid(), unix.Gettid(), status.Signal())
 	return 128 + int(status.Signal()) // as the first process of a PID namespace, which cannot kill itself
 }

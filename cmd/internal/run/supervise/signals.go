@@ -3,6 +3,8 @@ package supervise
 import (
 	"os"
 	"os/signal"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 	"unsafe"
@@ -10,7 +12,27 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const lastSignal = 64
+const (
+	lastSignal = 64
+	// firstRealTime is glibc's SIGRTMIN, which Go cannot catch.
+	firstRealTime = 34
+	// signalBacklog is how many signals may wait to be passed on.
+	signalBacklog = 1024
+)
+
+// signalSet is the kernel's sigset_t.
+type signalSet uint64
+
+const stopSignals signalSet = 1<<(unix.SIGTSTP-1) | 1<<(unix.SIGTTIN-1) | 1<<(unix.SIGTTOU-1)
+
+func setOf(s syscall.Signal) signalSet { return 1 << (s - 1) }
+
+// setMask sets which signals the calling thread blocks.
+func setMask(blocked signalSet) (old signalSet) {
+	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK,
+		uintptr(unsafe.Pointer(&blocked)), uintptr(unsafe.Pointer(&old)), lastSignal/8, 0, 0)
+	return old
+}
 
 // action is the kernel's struct sigaction. Its zero value is the default action.
 type action struct{ handler, _, _, _ uint64 }
@@ -22,34 +44,61 @@ func sigaction(s syscall.Signal, set, old *action) {
 	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(s), uintptr(unsafe.Pointer(set)), uintptr(unsafe.Pointer(old)), lastSignal/8, 0, 0)
 }
 
-// catchSignals catches those that could be meant for the program. One that is
-// ignored stays so, for the program to inherit.
+// catchSignals catches those that could be meant for the program.
 func catchSignals() <-chan os.Signal {
-	caught := make(chan os.Signal, lastSignal)
+	caught := make(chan os.Signal, signalBacklog)
 	for s := syscall.Signal(1); s <= lastSignal; s++ {
-		var present action
-		sigaction(s, nil, &present)
-		if present.handler != ignore && s != unix.SIGCHLD && s != unix.SIGURG { // Go's scheduler uses SIGURG
+		if s != unix.SIGCHLD && s != unix.SIGURG { // Go's scheduler uses SIGURG
 			signal.Notify(caught, s)
 		}
 	}
+	sigaction(firstRealTime, &action{handler: ignore}, nil)
 	return caught
 }
 
-// echoTime is how far apart the front and the supervisor may see one signal.
-const echoTime = 100 * time.Millisecond
+// arrival is a signal that the front has got.
+type arrival struct {
+	signal syscall.Signal
+	at     time.Time
+}
 
-// mayBeFromTerminal reports whether the terminal could have sent a signal to the
-// whole process group, so that the program has it already.
-func mayBeFromTerminal(s syscall.Signal) bool {
-	if s != unix.SIGINT && s != unix.SIGQUIT && s != unix.SIGTSTP && s != unix.SIGWINCH {
-		return false
+func timeSignals(caught <-chan os.Signal) <-chan arrival {
+	arrivals := make(chan arrival, signalBacklog)
+	go func() {
+		for s := range caught {
+			arrivals <- arrival{s.(syscall.Signal), time.Now()}
+		}
+	}()
+	return arrivals
+}
+
+// forwardSignals gives the program each signal that it has not got by itself.
+func forwardSignals(arrivals <-chan arrival, w *witness, program *os.Process) {
+	for a := range arrivals {
+		var missed bool
+		if a.signal == unix.SIGCONT { // the supervisor sends it too, when the program goes on
+			w.resume()
+			missed = strings.HasPrefix(statusField(program.Pid, "State"), "T")
+		} else {
+			missed = !w.saw(a) || leftOurGroup(program)
+		}
+		if missed {
+			_ = program.Signal(a.signal) // it may have ended
+		}
 	}
-	terminal, err := unix.Open("/dev/tty", unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return false
-	}
-	defer unix.Close(terminal)
-	foreground, err := unix.IoctlGetUint32(terminal, unix.TIOCGPGRP)
-	return err == nil && int(foreground) == unix.Getpgrp()
+}
+
+// leftOurGroup reports whether the program has left a group that, in the front's
+// place, it would lead and so still be in.
+func leftOurGroup(program *os.Process) bool {
+	group, err := unix.Getpgid(program.Pid)
+	return err == nil && unix.Getpgrp() == os.Getpid() && group != os.Getpid()
+}
+
+// statusField returns a line of a process's status, or nothing if it has gone.
+func statusField(pid int, name string) string {
+	status, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/status")
+	_, rest, _ := strings.Cut(string(status), "\n"+name+":\t")
+	value, _, _ := strings.Cut(rest, "\n")
+	return value
 }

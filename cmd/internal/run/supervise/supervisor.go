@@ -6,9 +6,10 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"os/exec"
 	"os/signal"
+	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -22,26 +23,24 @@ const releasePause = 250 * time.Millisecond
 type Service interface {
 	// Settle finishes the work for the processes that have ended.
 	Settle()
-	// Abort is called if the front has been killed.
-	Abort()
-	// Release frees what is no longer in use, and reports whether that was all.
-	Release() bool
+	// Release frees what no other program uses, or with force all, and reports
+	// whether nothing is left.
+	Release(force bool) bool
 }
 
 // Supervisor is the process between the front and the program.
 type Supervisor struct {
-	channel *os.File
+	channel int
 	front   *os.Process
-	// caught has the signals that were sent to this process, and seen says when.
-	caught   <-chan os.Signal
-	seen     map[syscall.Signal]time.Time
-	children chan os.Signal
-	// program is 0 once it has been waited for.
 	program int
-	stopped bool
+	// relay is nil unless there is a service manager.
+	relay *relay
+	// terminated holds a SIGTERM that was sent to this process.
+	children, terminated chan os.Signal
+	stopped              bool
 }
 
-// Connect returns the supervisor, or nil if this process is to be the front.
+// Connect returns the supervisor, or nil if this process is not to be that.
 func Connect() *Supervisor {
 	fd, err := strconv.Atoi(os.Getenv(channelEnv))
 	if err != nil {
@@ -49,10 +48,7 @@ func Connect() *Supervisor {
 	}
 	_ = os.Unsetenv(channelEnv) // cannot fail
 	unix.CloseOnExec(fd)
-	s := &Supervisor{
-		channel: os.NewFile(uintptr(fd), "front"), caught: catchSignals(),
-		seen: map[syscall.Signal]time.Time{}, children: make(chan os.Signal, 1),
-	}
+	s := &Supervisor{channel: fd, children: make(chan os.Signal, 1), terminated: make(chan os.Signal, 1)}
 	s.front, _ = os.FindProcess(os.Getppid()) // never fails on Linux
 	signal.Notify(s.children, unix.SIGCHLD)
 	return s
@@ -60,139 +56,121 @@ func Connect() *Supervisor {
 
 // Probed returns the result of the front's probe.
 func (s *Supervisor) Probed() error {
-	verdict := make([]byte, 1024)
-	n, err := s.channel.Read(verdict)
-	if err == nil && n > 1 {
-		err = errors.New(string(verdict[1:n]))
+	verdict, err := receive(s.channel, 0)
+	if err == nil && len(verdict.data) > 1 {
+		err = errors.New(string(verdict.data[1:]))
 	}
 	return err
 }
 
-// Spawn starts the program from the calling thread, as execvp would. If it
-// fails, it says with which status to exit.
-func (s *Supervisor) Spawn(args []string) (status int, err error) {
+// Spawn starts the program from the calling thread.
+func (s *Supervisor) Spawn(args []string) (err error) {
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
-		return Failed, fmt.Errorf("adopt the program's orphans: %w", err)
+		return fmt.Errorf("adopt the program's orphans: %w", err)
 	}
-	attributes := &syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}}
-	path, err := exec.LookPath(args[0])
-	if err == nil || errors.Is(err, exec.ErrDot) {
-		s.program, err = syscall.ForkExec(path, args, attributes)
+	env := os.Environ()
+	if s.relay != nil {
+		i := slices.IndexFunc(env, func(entry string) bool { return strings.HasPrefix(entry, notifyEnv+"=") })
+		env[i] = notifyEnv + "=" + s.relay.name
 	}
-	if errors.Is(err, unix.ENOEXEC) {
-		s.program, err = syscall.ForkExec("/bin/sh", append([]string{"sh", path}, args[1:]...), attributes)
+	if s.program, err = startSelf(append(os.Args[:1:1], args...), env); err != nil {
+		return fmt.Errorf("start a process: %w", err)
 	}
-	if lookup, ok := errors.AsType[*exec.Error](err); ok {
-		err = lookup.Err
+	return nil
+}
+
+// Prepare comes just before [Supervisor.Spawn], on a thread whose calls are not
+// trapped. Until then, a signal that would end the program ends this process.
+func (s *Supervisor) Prepare() (err error) {
+	if s.relay, err = newRelay(); err != nil {
+		return fmt.Errorf("listen for the program's messages to the service manager: %w", err)
 	}
-	switch {
-	case err == nil:
-		return 0, nil
-	case errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist):
-		status = NotFound
-	default:
-		status = NotExecutable
-	}
-	return status, fmt.Errorf("cannot run %s: %w", args[0], err)
+	catchSignals()
+	signal.Notify(s.terminated, unix.SIGTERM)
+	return nil
 }
 
 // Run returns when the program and all its descendants have ended, and the
-// service is no longer in use.
+// service is no longer in use. After a SIGTERM, other programs' use does not count.
 func (s *Supervisor) Run(service Service) {
-	s.report(started, uint32(s.program))
+	_, _ = unix.Setsid() // fails only for the leader of a group, which is the front at most
+	s.reportNumber(started, uint32(s.program))
 	releaseInherited()
-	status, alone := s.follow(service)
+	if s.relay != nil {
+		go s.relay.run(s)
+	}
+	status, alone := s.follow()
+	if s.relay != nil {
+		s.relay.flush(s)
+	}
+	release := func() bool { return service.Release(len(s.terminated) > 0) }
 	service.Settle()
-	if alone && service.Release() {
-		s.report(ended, uint32(status))
+	if alone && release() {
+		s.reportNumber(ended, uint32(status))
 		return
 	}
-	detach()
-	s.report(outlived, uint32(status))
+	releaseStderr()
+	s.reportNumber(outlived, uint32(status))
 	for {
 		if _, err := syscall.Wait4(-1, nil, unix.WALL, nil); errors.Is(err, unix.ECHILD) {
 			break
 		}
 	}
-	for service.Settle(); !service.Release(); {
+	for service.Settle(); !release(); {
 		time.Sleep(releasePause)
 	}
 }
 
-func (s *Supervisor) report(kind, value uint32) {
-	_ = binary.Write(s.channel, binary.NativeEndian, report{kind, value}) // the front may have been killed
+func (s *Supervisor) reportNumber(kind byte, value uint32) {
+	s.report(kind, binary.NativeEndian.AppendUint32(nil, value), nil)
 }
 
-// follow passes signals to the program until it ends. It reports whether it was
-// the last descendant.
-func (s *Supervisor) follow(service Service) (status syscall.WaitStatus, alone bool) {
-	requests, doubtful := s.requests(), make(chan syscall.Signal, lastSignal)
-	for s.program != 0 {
+func (s *Supervisor) report(kind byte, body, rights []byte) {
+	_ = unix.Sendmsg(s.channel, append([]byte{kind}, body...), rights, nil, unix.MSG_NOSIGNAL) // the front may have been killed
+}
+
+// follow waits for the program's end, and reports whether it was the last descendant.
+func (s *Supervisor) follow() (status syscall.WaitStatus, alone bool) {
+	frontKilled := make(chan struct{}, 1)
+	go func() {
+		_, _ = receive(s.channel, 0) // the front sends no more
+		frontKilled <- struct{}{}
+	}()
+	for over := false; !over; {
 		select {
 		case <-s.children:
-			status, alone = s.reap()
-		case caught := <-s.caught:
-			s.seen[caught.(syscall.Signal)] = time.Now()
-		case requested, ok := <-requests:
-			switch {
-			case !ok:
-				requests = nil
-				service.Abort()
-				service.Release()
-			case mayBeFromTerminal(requested):
-				time.AfterFunc(echoTime, func() { doubtful <- requested })
-			case requested != unix.SIGCONT || s.stopped: // else it is our own, to the front
-				_ = unix.Kill(s.program, requested) // cannot fail before it is waited for
-			}
-		case requested := <-doubtful:
-			if time.Since(s.seen[requested]) > 3*echoTime { // then only the front got it
-				_ = unix.Kill(s.program, requested)
-			}
+			status, over, alone = s.reap()
+		case <-frontKilled:
+			_ = unix.Kill(s.program, unix.SIGKILL) // cannot fail before it is waited for
 		}
 	}
 	return status, alone
 }
 
-// requests yields the signals that the front gets, and ends with the front.
-func (s *Supervisor) requests() <-chan syscall.Signal {
-	requests := make(chan syscall.Signal)
-	go func() {
-		defer close(requests)
-		for number := make([]byte, 1); ; requests <- syscall.Signal(number[0]) {
-			if _, err := s.channel.Read(number); err != nil {
-				return
-			}
-		}
-	}()
-	return requests
-}
-
 // reap waits for the children that have ended, and has the front stop and go on
-// with the program. The results count if the program was among them.
-func (s *Supervisor) reap() (programStatus syscall.WaitStatus, alone bool) {
+// with the program. It reports whether the program was among them.
+func (s *Supervisor) reap() (programStatus syscall.WaitStatus, over, alone bool) {
 	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, unix.WNOHANG|unix.WUNTRACED|unix.WCONTINUED|unix.WALL, nil)
 		switch {
 		case pid <= 0:
-			return programStatus, errors.Is(err, unix.ECHILD)
-		case pid != s.program:
+			return programStatus, over, errors.Is(err, unix.ECHILD)
+		case pid != s.program || over:
 			continue
 		case status.Stopped():
 			_ = s.front.Signal(unix.SIGSTOP) // it may have been killed
 		case s.stopped:
 			_ = s.front.Signal(unix.SIGCONT)
 		}
-		if s.stopped = status.Stopped(); status.Exited() || status.Signaled() {
-			s.program, programStatus = 0, status
-		}
+		s.stopped = status.Stopped()
+		programStatus, over = status, status.Exited() || status.Signaled()
 	}
 }
 
-// releaseInherited lets go of what was only held for the program, so that the
-// supervisor keeps no pipe open and no file system busy.
+// releaseInherited lets go of what was only held for the program, so that this
+// process keeps no pipe open and no file system busy. Standard error is for its reports.
 func releaseInherited() {
-	signal.Ignore(unix.SIGTTOU) // so that it may write to the terminal from the background
 	_ = os.Chdir("/")
 	silence(0, 1)
 	entries, _ := os.ReadDir("/proc/self/fd") // then they stay open
@@ -204,10 +182,8 @@ func releaseInherited() {
 	}
 }
 
-// detach leaves the terminal's session, and a standard error whose reader would
-// wait for its end.
-func detach() {
-	_, _ = unix.Setsid() // fails only for the leader of a group, which is the front at most
+// releaseStderr lets go of one whose reader would wait for its end.
+func releaseStderr() {
 	if stat, err := os.Stderr.Stat(); err == nil && stat.Mode()&fs.ModeNamedPipe != 0 {
 		silence(2)
 	}
