@@ -82,7 +82,7 @@ func (n *nodes) listen(local rds.Addr, caller seccomp.Identity, network *os.File
 		port, err = config.Listen(local.String())
 		return err
 	})
-	portAlone := errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EADDRINUSE) && !n.protected()
+	portAlone := errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EADDRINUSE) && !n.particular()
 	if err != nil && !portAlone {
 		return nil, unservedError{local.IP, err}
 	}
@@ -90,6 +90,12 @@ func (n *nodes) listen(local rds.Addr, caller seccomp.Identity, network *os.File
 }
 
 func (n *nodes) protected() bool { return n.config.TLS != nil || n.config.Allow != nil }
+
+// particular reports whether another process's node may be refused for its settings.
+func (n *nodes) particular() bool {
+	c := &n.config
+	return n.protected() || c.Paths != 0 || c.LazyInvalidation || cmp.Or(c.Transport, rds.TransportAuto) != rds.TransportAuto
+}
 
 func (n *nodes) findOther(ip netip.Addr) (control.Node, error) {
 	return control.Find(netip.AddrPortFrom(ip, cmp.Or(n.config.Port, rds.DefaultPort)))
@@ -124,8 +130,8 @@ func (n *nodes) follow(ip netip.Addr, owner int) {
 	n.mu.Lock()
 	delete(n.followed, ip)
 	n.mu.Unlock()
-	// Whoever else had sockets there tries the same.
-	for _, err := n.find(ip); errors.Is(err, unix.EADDRINUSE); _, err = n.find(ip) {
+	// Others may be starting one too. And if the last kept peers out, only its like may follow.
+	for _, err := n.find(ip); err != nil; _, err = n.find(ip) {
 		time.Sleep(startPause * startTries)
 	}
 }
