@@ -344,3 +344,26 @@ func TestGoProgram(t *testing.T) {
 	p.expect("hello <nil>")
 	p.expectEnd(success)
 }
+
+// The descriptor is gone from where the sender had it when the room comes back.
+func TestRoomShowsAfterTheSenderHasGone(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	p := run(t, python(t, `
+import select
+s = rds("%v")
+s.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 5000)
+if not os.fork():
+    copy = s.dup()
+    copy.setblocking(False)
+    while select.select([], [copy], [], 0)[1]:
+        copy.sendto(bytes(1000), ("%v", 4000))
+    os._exit(0)
+os.wait()
+print(len(select.select([], [s], [], 0)[1]))
+print(len(select.select([], [s], [])[1]))
+`, ips[0], ips[1])...)
+	p.expect("0")
+	listen(t, ips[1])
+	p.expect("1")
+}

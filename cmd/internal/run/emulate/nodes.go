@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -36,7 +37,7 @@ type nodes struct {
 
 	mu  sync.Mutex
 	own map[netip.Addr]*rds.Node
-	// followed has the addresses on which another program's node may end.
+	// followed has the addresses on which sockets have attached.
 	followed map[netip.Addr]bool
 	// hosts has the channels to the processes that run nodes in other namespaces.
 	hosts    []*os.File
@@ -82,6 +83,9 @@ func (n *nodes) listen(local rds.Addr, caller seccomp.Identity, network *os.File
 		port, err = config.Listen(local.String())
 		return err
 	})
+	if err == nil && network == nil {
+		n.startFollowing(local.IP)
+	}
 	portAlone := errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EADDRINUSE) && !n.particular()
 	if err != nil && !portAlone {
 		return nil, unservedError{local.IP, err}
@@ -105,14 +109,13 @@ func (n *nodes) findOther(ip netip.Addr) (control.Node, error) {
 func (n *nodes) find(ip netip.Addr) (*rds.Node, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if node := n.own[ip]; node != nil || n.stopping {
+	if node := n.own[ip]; node != nil {
 		return node, nil
 	}
-	if other, err := n.findOther(ip); err == nil {
-		if !other.Daemon && !n.protected() && !n.followed[ip] {
-			n.followed[ip] = true
-			go n.follow(ip, other.PID)
-		}
+	if n.stopping {
+		return nil, net.ErrClosed
+	}
+	if _, err := n.findOther(ip); err == nil {
 		return nil, nil
 	}
 	node, err := rds.NewNode(ip.String(), &n.config)
@@ -123,16 +126,32 @@ func (n *nodes) find(ip netip.Addr) (*rds.Node, error) {
 	return node, nil
 }
 
-// follow sees to it that an address has a node after another program's has ended.
-// Our sockets attach to that by themselves.
-func (n *nodes) follow(ip netip.Addr, owner int) {
-	awaitExit(owner, followPause)
+// startFollowing is for an address on which a socket has attached.
+func (n *nodes) startFollowing(ip netip.Addr) {
 	n.mu.Lock()
-	delete(n.followed, ip)
-	n.mu.Unlock()
-	// Others may be starting one too. And if the last kept peers out, only its like may follow.
-	for _, err := n.find(ip); err != nil; _, err = n.find(ip) {
-		time.Sleep(startPause * startTries)
+	defer n.mu.Unlock()
+	if !n.followed[ip] {
+		n.followed[ip] = true
+		go n.follow(ip)
+	}
+}
+
+// follow starts a node when that of another program has ended, unless somebody else
+// is quicker. Our sockets attach to either by themselves.
+func (n *nodes) follow(ip netip.Addr) {
+	for {
+		other, err := n.findOther(ip)
+		switch {
+		case err != nil:
+			if node, _ := n.find(ip); node != nil { // only its like may follow a node that kept peers out
+				return
+			}
+			time.Sleep(startPause * startTries)
+		case other.Daemon:
+			return
+		default:
+			awaitExit(other.PID, followPause)
+		}
 	}
 }
 

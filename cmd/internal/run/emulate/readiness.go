@@ -92,6 +92,9 @@ func (s *socket) showRoom(c *call) {
 	case !full && (s.unwritable || s.roomNews):
 		s.roomNews = false
 		theirs, err := seccomp.Borrow(s.lastSender.thread, s.lastSender.fd, s.inode)
+		if err != nil {
+			theirs, err = seccomp.Borrow(int32(s.creator), s.lastSender.fd, s.inode)
+		}
 		if err == nil {
 			s.setWritable(int(theirs), true)
 			theirs.Close()
