@@ -340,7 +340,7 @@ static void zero_copy(void)
 
 static void info(void)
 {
-	static char table[1 << 16];
+	static char table[1 << 24]; // other tests' queues show too
 	int fd = bound(here), idle = open_rds();
 	must(set(fd, SOL_SOCKET, SO_SNDBUF, 30000));
 	must(connect_to(fd, at(there, 4200)));
