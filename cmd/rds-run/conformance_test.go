@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -182,4 +183,17 @@ func TestFirstThreadEndsOnAnOlderKernel(t *testing.T) {
 			expectTranscript(prepare(t, append(older, conformance(t, caseName, testnet.Addrs(t, 3))...)...).start(), lines)
 		}
 	}
+}
+
+// The second guest of the kernel suite waits with the kernel's RDS. Both ends check the data.
+func TestKernelPeerOverRDMA(t *testing.T) {
+	if os.Getenv("GORDS_GUEST") == "" {
+		testnet.Skip(t, "it needs the kernel suite: go run ./test/kernel run-rdma")
+	}
+	p := run(t, strings.Fields("rds-stress --transport kernel -s 192.0.2.2 --connect-retries 60 -v -t 2 -d 2 -D 16k --rdma-use-once 1")...)
+	for busy := regexp.MustCompile(`^ +2( +[1-9][\d.]*){7} -1\.00$`); !busy.MatchString(p.line()); {
+	}
+	check(t, p.Process.Signal(os.Interrupt))
+	t.Log(p.rest())
+	p.expectEnd(success)
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -319,10 +320,34 @@ print(os.read(0, 100), ctypes.string_at(ADDRESS, 4).hex())
 	offer := receive(t, s, "offer")
 	p.expect("replaced")
 	check(t, s.SendMsg(patient(t), &rds.Message{
-		Addr: offer.Addr, Data: []byte("written"),
+		Addr: offer.Addr, Data: []byte("refused"),
 		RDMA: &rds.RDMA{Op: rds.RemoteWrite, Cookie: offer.Cookie, Local: [][]byte{[]byte("data")}},
 	}))
-	p.expect("b'written' 00000000")
+	if err := s.Flush(patient(t)); !errors.Is(err, rds.ErrRemoteAccess) {
+		t.Errorf("the write ended with %v", err)
+	}
+	send(t, s, ips[0], "plain")
+	p.expect("b'plain' 00000000")
+	p.expectEnd(success)
+}
+
+// A page of the program exists only once somebody has touched it.
+func TestIdleRegionsAreNeverCopied(t *testing.T) {
+	t.Parallel()
+	p := run(t, python(t, `
+import ctypes, mmap, struct
+RDS_GET_MR, SIZE = 2, 1 << 20
+s, memory = rds("%v"), mmap.mmap(-1, 64 * SIZE)
+start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+for offset in range(0, len(memory), SIZE):
+    s.setsockopt(socket.SOL_RDS, RDS_GET_MR, struct.pack("4Q", start + offset, SIZE, 0, 0))
+s.sendto(b"x", s.getsockname())
+s.recv(1)
+resident = ctypes.create_string_buffer(len(memory) // mmap.PAGESIZE)
+ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(len(memory)), resident)
+print("pages touched:", sum(page & 1 for page in resident.raw))
+`, testnet.Addr(t))...)
+	p.expect("pages touched: 0")
 	p.expectEnd(success)
 }
 

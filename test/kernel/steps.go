@@ -42,6 +42,7 @@ var steps = []step{
 	{name: "call", pkg: "./call", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
+	{name: "run-rdma", pkg: "./cmd/rds-run", run: "KernelPeerOverRDMA", setup: "soft-roce; modprobe rds", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress, once: wholeStep},
 	{name: "tools-faults", pkg: "./cmd/rds-stress", run: "OutliveResets", setup: "soft-roce", peer: "soft-roce\nrds-stress -z &", once: wholeStep},
 	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, extra: wholeStep},
 	{

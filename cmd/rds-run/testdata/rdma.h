@@ -126,6 +126,33 @@ static void rdma_reuse(void)
 	show("free", free_region(cookie));
 }
 
+// silently waits for an operation of which the owner hears nothing.
+static void silently(uint64_t cookie, char *local, size_t size, uint64_t flags)
+{
+	message m;
+	must(transfer(cookie, 0, local, size, flags | RDS_RDMA_SILENT | RDS_RDMA_NOTIFY_ME, ""));
+	must(receive(user, &m, 0));
+}
+
+// The owner makes no call after its offer, and each operation still meets its memory as it is.
+static void rdma_real_memory(void)
+{
+	meet();
+	char *region = filled('o'), *local = filled('u');
+	uint64_t cookie = offer(region, 0);
+	silently(cookie, local, 100, RDS_RDMA_READWRITE);
+	show_runs("written", region);
+	memset(region, 'n', 200);
+	silently(cookie, local, 100, RDS_RDMA_READWRITE);
+	show_runs("the same bytes again", region);
+	silently(cookie + (300ULL << 32), local, 10, RDS_RDMA_READWRITE);
+	show_runs("with an offset in the cookie", region);
+	memset(region, 'r', 50);
+	silently(cookie, local, 150, 0);
+	show_runs("read", local);
+	show("free with an offset", free_region(cookie + (300ULL << 32)));
+}
+
 static void rdma_fork(void)
 {
 	meet();
@@ -170,6 +197,9 @@ static void rdma_refusals(void)
 	show("map nothing", send_map(region, 0, NULL, 0));
 	show("map a bad pointer", send_map(BAD, 10, NULL, 0));
 	show("map read-only memory", send_map(pages(1, PROT_READ), 10, NULL, 0));
+	char *holed = pages(3, PROT_READ | PROT_WRITE);
+	must(mprotect(holed + PAGE, PAGE, PROT_READ));
+	show("map memory that is read-only in the middle", send_map(holed, 3 * PAGE, NULL, 0));
 	show("map too much", send_map(pages(300, PROT_READ | PROT_WRITE), 300 * PAGE, NULL, 0));
 	show("short free", setsockopt(owner, SOL_RDS, RDS_FREE_MR, &cookie, 8));
 	show("short get", setsockopt(owner, SOL_RDS, RDS_GET_MR, &cookie, 8));

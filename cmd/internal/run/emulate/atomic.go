@@ -82,13 +82,13 @@ func (s *socket) prepareAtomic(c *call, kind int32, args []byte, m *outgoing) er
 	if local%wordSize != 0 {
 		return unix.EFAULT
 	}
-	target, err := s.newShadow(c, []span{spanOf(local, wordSize)}, wordSize)
-	if err != nil {
+	op := &operation{token: native.Uint64(args[64:]), notify: flags&afrds.Notify != 0}
+	if err := op.receiveInto(c, wordSize, spanOf(local, wordSize)); err != nil {
 		return err
 	}
 	m.atomic = parseAtomic(kind, args)
 	m.atomic.silent = flags&afrds.Silent != 0 && len(m.Data) == 0 && (m.RDMA == nil || m.RDMA.Silent)
-	m.atomic.token = s.addOperation(&operation{token: native.Uint64(args[64:]), notify: flags&afrds.Notify != 0, local: target.data, target: target})
+	m.atomic.token = s.addOperation(op)
 	return nil
 }
 

@@ -112,12 +112,6 @@ func (c *call) storeInt(addr uint64, value int) error {
 	return c.store(addr, native.AppendUint32(nil, uint32(value)))
 }
 
-// checkWritable fails with EFAULT unless the program may write to both ends of
-// a span whose contents are given.
-func (c *call) checkWritable(s span, contents []byte) error {
-	return c.Write([]byte{contents[0], contents[s.Len-1]}, spanOf(s.Addr, 1), spanOf(s.Addr+s.Len-1, 1))
-}
-
 // nonblocking reports whether the descriptor has O_NONBLOCK. If it can, it leaves
 // that borrowed: as on Linux, a call keeps the socket open while it waits.
 func (c *call) nonblocking(d *descriptor) (bool, error) {

@@ -156,9 +156,9 @@ func (s *socket) peekDatagram(into []byte) error {
 	return nil
 }
 
-// peekHead first brings the program whatever RDMA the datagram may announce.
+// peekHead first brings the program the staged regions that the datagram may announce.
 func (s *socket) peekHead(into []byte) error {
-	s.pullBefore(s.head.Time)
+	s.unstageSpent(s.head.Time)
 	return s.port.RecvMsg(context.Background(), &rds.Message{Data: into, Flags: rds.DontWait | rds.Peek})
 }
 

@@ -1,11 +1,13 @@
 package emulate
 
 import (
-	"errors"
-	"time"
+	"net"
+	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/run/seccomp"
 	"github.com/gords/gords/internal/afrds"
 	"github.com/gords/gords/rds"
 )
@@ -17,13 +19,69 @@ const (
 	pageSize = 4096
 )
 
-// region is memory that the program has registered.
+// regions are the live ones of a socket. The node ends them without the socket's lock.
+type regions struct {
+	// revoked is set at the program's last close, which comes before the port's.
+	revoked atomic.Bool
+
+	mu    sync.Mutex
+	byKey map[uint32]*region
+}
+
+// region is memory that the program has registered. It implements [rds.Memory],
+// so each operation of a peer is carried out there when it comes.
 type region struct {
-	*shadow
-	cookie  rds.Cookie
-	useOnce bool
-	// offered says that its cookie has gone out with a datagram.
-	offered bool
+	all    *regions
+	memory seccomp.Memory
+	// These are guarded by all.mu.
+	cookie rds.Cookie
+	ended  bool
+}
+
+func (r *region) ReadAt(buf []byte, offset int64) (int, error) {
+	if r.all.revoked.Load() {
+		return 0, net.ErrClosed
+	}
+	return r.memory.ReadAt(buf, offset)
+}
+
+func (r *region) WriteAt(buf []byte, offset int64) (int, error) {
+	if r.all.revoked.Load() {
+		return 0, net.ErrClosed
+	}
+	return r.memory.WriteAt(buf, offset)
+}
+
+func (r *region) Release() {
+	r.memory.Close()
+	r.all.mu.Lock()
+	defer r.all.mu.Unlock()
+	r.ended = true
+	if key := r.cookie.Key(); r.all.byKey[key] == r {
+		delete(r.all.byKey, key)
+	}
+}
+
+func (rs *regions) add(r *region, cookie rds.Cookie) {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	if rs.byKey == nil {
+		rs.byKey = map[uint32]*region{}
+	}
+	if !r.ended {
+		r.cookie, rs.byKey[cookie.Key()] = cookie, r
+	}
+}
+
+// find goes by the key alone, as Linux does: a program may have added an offset to
+// the cookie. It returns the cookie as it was issued, or 0.
+func (rs *regions) find(cookie rds.Cookie) rds.Cookie {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	if r := rs.byKey[cookie.Key()]; r != nil {
+		return r.cookie
+	}
+	return 0
 }
 
 // getRegion serves the options whose value has a struct rds_get_mr_args at an offset.
@@ -33,13 +91,15 @@ func (s *socket) getRegion(v optionValue, offset int) error {
 	}
 	args, err := v.argument(v.addr+uint64(offset), sizeofRegionArgs)
 	if err == nil {
-		_, err = s.register(v.call, args)
+		_, err = s.register(v.call, args, rds.Addr{})
 	}
 	return err
 }
 
-func (s *socket) register(c *call, args []byte) (rds.Cookie, error) {
-	place, cookieAddr, flags := parseSpan(args), native.Uint64(args[16:]), afrds.Flags(native.Uint64(args[24:]))
+// register is given the destination if the region is part of a send.
+func (s *socket) register(c *call, args []byte, to rds.Addr) (cookie rds.Cookie, err error) {
+	place, cookieAddr := parseSpan(args), native.Uint64(args[16:])
+	useOnce := afrds.Flags(native.Uint64(args[24:]))&afrds.UseOnce != 0
 	switch {
 	case s.port == nil:
 		return 0, unix.ENOTCONN
@@ -48,27 +108,24 @@ func (s *socket) register(c *call, args []byte) (rds.Cookie, error) {
 	case place.Len > maxMessage+pageSize-place.Addr%pageSize:
 		return 0, unix.EMSGSIZE
 	}
-	h, err := s.newShadow(c, []span{place}, int(place.Len))
-	if err != nil {
+	r := &region{all: &s.regions}
+	if r.memory, err = c.OpenMemory(place); err != nil {
 		return 0, err
 	}
-	r := &region{shadow: h, useOnce: flags&afrds.UseOnce != 0}
-	const plain = rds.RemoteRead | rds.RemoteWrite
-	wanted := rds.Region{Data: h.data, Access: plain, UseOnce: r.useOnce}
-	if place.Addr%wordSize == 0 {
-		wanted.Access |= rds.RemoteAtomic
-	}
-	cookie, err := s.port.Register(wanted)
-	if errors.Is(err, unix.EOPNOTSUPP) { // the first release of rdsd has no atomics
-		wanted.Access = plain
-		cookie, err = s.port.Register(wanted)
+	access := rds.RemoteRead | rds.RemoteWrite
+	if useOnce && to.IP.IsValid() && s.port.NeedsDeviceKey(to) {
+		cookie, err = s.stage(r, int(place.Len), access)
+	} else {
+		if place.Addr%wordSize == 0 {
+			access |= rds.RemoteAtomic
+		}
+		cookie, err = s.port.RegisterMemory(r, int(place.Len), access, useOnce)
 	}
 	if err != nil {
-		h.release()
+		r.Release()
 		return 0, err
 	}
-	s.retire(cookie.Key()) // a device may reuse the key of a spent region at once
-	r.cookie, s.regions[cookie.Key()] = cookie, r
+	s.regions.add(r, cookie)
 	if cookieAddr != 0 {
 		if err := c.store(cookieAddr, native.AppendUint64(nil, uint64(cookie))); err != nil {
 			_ = s.unregister(cookie) // no peer has the cookie, so it is live
@@ -76,17 +133,6 @@ func (s *socket) register(c *call, args []byte) (rds.Cookie, error) {
 		}
 	}
 	return cookie, nil
-}
-
-// newShadow also has the port record arrivals, for pullBefore.
-func (s *socket) newShadow(c *call, spans []span, size int) (*shadow, error) {
-	if s.regions == nil {
-		s.regions, s.timed = map[uint32]*region{}, true
-		if err := s.apply(s.port); err != nil {
-			return nil, err
-		}
-	}
-	return newShadow(c, spans, size)
 }
 
 func (s *socket) freeRegion(v optionValue) error {
@@ -106,62 +152,10 @@ func (s *socket) freeRegion(v optionValue) error {
 	return s.port.FlushRegions()
 }
 
-// unregister goes by the key alone, as Linux does: a program may have added an
-// offset to the cookie.
 func (s *socket) unregister(cookie rds.Cookie) error {
-	r := s.regions[cookie.Key()]
-	if r == nil {
+	if cookie = s.regions.find(cookie); cookie == 0 {
 		return unix.EINVAL
 	}
-	defer s.retire(cookie.Key())
-	return s.port.Unregister(r.cookie)
-}
-
-// retire forgets a region that peers can no longer reach, if there is one.
-func (s *socket) retire(key uint32) {
-	if r := s.regions[key]; r != nil {
-		r.pull()
-		r.release()
-		delete(s.regions, key)
-	}
-}
-
-// pullBefore brings the program all that RDMA had stored when a datagram arrived.
-// Any datagram may announce any region, but one pass serves all that were queued.
-func (s *socket) pullBefore(arrival time.Time) {
-	if len(s.regions)+len(s.operations) == 0 {
-		return
-	}
-	now := time.Now()
-	// The second test guards against a clock that was set back.
-	if !arrival.IsZero() && arrival.Before(s.pulled) && now.Round(0).Sub(arrival) > now.Sub(s.pulled) {
-		return
-	}
-	s.pulled = now
-	for key, r := range s.regions {
-		if r.useOnce {
-			if live, err := s.port.Registered(r.cookie); !live && err == nil {
-				s.retire(key)
-				continue
-			}
-		}
-		r.pull()
-	}
-	for _, op := range s.operations {
-		if op.target != nil {
-			op.target.pull()
-		}
-	}
-}
-
-// pushRegions brings the node what the program has stored, since any datagram
-// may invite a peer to read any region. Sends with RDMA are taken not to concern
-// use-once regions that were offered before, or each request would cost as much
-// as all that are open.
-func (s *socket) pushRegions(withRDMA bool) {
-	for _, r := range s.regions {
-		if !withRDMA || !r.useOnce || !r.offered {
-			r.push()
-		}
-	}
+	defer s.unstage(cookie.Key())
+	return s.port.Unregister(cookie)
 }

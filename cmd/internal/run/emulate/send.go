@@ -114,7 +114,7 @@ func (s *socket) send(c *call, flags int) (int, error) {
 		}
 		return 0, err
 	case errors.Is(err, unix.EOPNOTSUPP):
-		s.emulator.remark(s.emulator.log.Info, err.Error())
+		s.emulator.remark(s.emulator.log.Warn, err.Error()) // Linux would have sent it
 		return 0, err
 	case err != nil:
 		return 0, err

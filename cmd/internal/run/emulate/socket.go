@@ -44,6 +44,8 @@ type socket struct {
 	options
 	inbox
 	outbox
+	regions regions
+	staging
 	transfers
 	notifications
 	// waiters are the calls that block, oldest first.
@@ -152,6 +154,7 @@ func (s *socket) close() {
 		return
 	}
 	s.closed = true
+	s.regions.revoked.Store(true)
 	for len(s.waiters) > 0 {
 		s.end(s.waiters[0], unix.ENETDOWN)
 	}

@@ -2,10 +2,10 @@ package emulate
 
 import (
 	"errors"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/run/seccomp"
 	"github.com/gords/gords/internal/afrds"
 	"github.com/gords/gords/rds"
 )
@@ -18,12 +18,8 @@ const (
 	maxOperationBytes = 64 << 20
 )
 
-// transfers is the RDMA state of a socket.
+// transfers are the RDMA operations of a socket.
 type transfers struct {
-	regions map[uint32]*region // by key
-	// pulled is when pullBefore last began a pass.
-	pulled time.Time
-
 	operations     map[uint64]*operation // by the token of their message
 	lastToken      uint64
 	operationBytes int
@@ -33,9 +29,9 @@ type transfers struct {
 type operation struct {
 	token  uint64
 	notify bool
-	// local is the node's memory. For a read or an atomic it is the data of target.
+	// local is the node's memory. What a read or an atomic puts there goes to target at the end.
 	local  []byte
-	target *shadow
+	target *seccomp.Memory
 }
 
 func (t *transfers) full() bool {
@@ -44,14 +40,11 @@ func (t *transfers) full() bool {
 
 // prepareRDMA carries out the requests of a send, as far as they precede it.
 func (s *socket) prepareRDMA(c *call, asked *requests, m *outgoing) (err error) {
-	var offered *region
 	if asked.cookie != nil {
-		if offered = s.regions[rds.Cookie(native.Uint64(asked.cookie)).Key()]; offered == nil {
+		if m.Cookie = rds.Cookie(native.Uint64(asked.cookie)); s.regions.find(m.Cookie) == 0 {
 			return unix.EINVAL
 		}
-		offered.offered = false
 	}
-	s.pushRegions(asked.cookie != nil || asked.mapping != nil || asked.operation != nil)
 	if asked.operation != nil {
 		if err := s.prepareOperation(c, asked.operation, m); err != nil {
 			return err
@@ -61,14 +54,10 @@ func (s *socket) prepareRDMA(c *call, asked *requests, m *outgoing) (err error) 
 	case asked.atomic != nil:
 		return s.prepareAtomic(c, asked.atomicKind, asked.atomic, m)
 	case asked.mapping != nil:
-		if m.Cookie, err = s.register(c, asked.mapping); err != nil {
-			return err
-		}
-		m.mapped, s.regions[m.Cookie.Key()].offered = true, true
-	case offered != nil:
-		m.Cookie, offered.offered = rds.Cookie(native.Uint64(asked.cookie)), true
+		m.Cookie, err = s.register(c, asked.mapping, m.Addr)
+		m.mapped = err == nil
 	}
-	return nil
+	return err
 }
 
 // undoRDMA is for a message that was not accepted.
@@ -99,11 +88,11 @@ func (s *socket) prepareOperation(c *call, args []byte, m *outgoing) error {
 		NoFence: flags&afrds.Fence == 0, Silent: flags&afrds.Silent != 0 && len(m.Data) == 0,
 	}
 	if flags&afrds.Write == 0 {
-		if op.target, err = s.newShadow(c, spans, size); err != nil {
-			return err
-		}
-		op.local = op.target.data
-	} else if op.local, err = rds.Alloc(size); err != nil {
+		err = op.receiveInto(c, size, spans...)
+	} else {
+		op.local, err = rds.Alloc(size)
+	}
+	if err != nil {
 		return err
 	}
 	m.RDMA.Local, m.Token = [][]byte{op.local}, s.addOperation(op)
@@ -117,6 +106,20 @@ func (s *socket) prepareOperation(c *call, args []byte, m *outgoing) error {
 		return err
 	}
 	return c.Check()
+}
+
+// receiveInto prepares an operation whose result is size bytes for the given spans.
+func (op *operation) receiveInto(c *call, size int, spans ...span) error {
+	target, err := c.OpenMemory(spans...)
+	if err != nil {
+		return err
+	}
+	if op.local, err = rds.Alloc(size); err != nil {
+		target.Close()
+		return err
+	}
+	op.target = &target
+	return nil
 }
 
 // readLocalVector reads the local segments of an operation, of at most limit bytes.
@@ -150,20 +153,18 @@ func (t *transfers) removeOperation(token uint64, op *operation) {
 	delete(t.operations, token)
 	t.operationBytes -= len(op.local)
 	if op.target != nil {
-		op.target.release()
-	} else {
-		_ = rds.Free(op.local) // cannot fail for what Alloc gave
+		op.target.Close()
 	}
+	_ = rds.Free(op.local) // cannot fail for what Alloc gave
 }
 
 // releaseMemory is for a socket whose port has closed.
-func (t *transfers) releaseMemory() {
-	for _, r := range t.regions {
-		r.release()
+func (s *socket) releaseMemory() {
+	for key := range s.staged {
+		s.unstage(key)
 	}
-	t.regions = nil
-	for token, op := range t.operations {
-		t.removeOperation(token, op)
+	for token, op := range s.operations {
+		s.removeOperation(token, op)
 	}
 }
 
@@ -178,8 +179,8 @@ func (s *socket) fail(m *outgoing, err error) {
 
 func (s *socket) complete(token uint64, to rds.Addr, err error) {
 	op := s.operations[token]
-	if op.target != nil && !s.closed {
-		op.target.pull()
+	if op.target != nil && err == nil && !s.closed {
+		_, err = op.target.WriteAt(op.local, 0)
 	}
 	s.removeOperation(token, op)
 	if !s.closed && (op.notify || s.reportErrors && err != nil) {
