@@ -351,6 +351,37 @@ print("pages touched:", sum(page & 1 for page in resident.raw))
 	p.expectEnd(success)
 }
 
+// The owner says through a pipe that it has the datagram, so no acknowledgement need have come.
+func TestFencedReadIsInPlaceWhenItsDatagramArrives(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	owner := listen(t, ips[1])
+	p := run(t, python(t, `
+import ctypes, struct
+RDS_CMSG_RDMA_ARGS, RDS_RDMA_FENCE = 1, 2
+s, local = rds("%v"), ctypes.create_string_buffer(2)
+vector = (ctypes.c_uint64 * 2)(ctypes.addressof(local), 2)
+while True:
+    args = struct.pack("7Q", int(input()), 0, 2, ctypes.addressof(vector), 1, RDS_RDMA_FENCE, 0)
+    s.sendmsg([b"read"], [(socket.SOL_RDS, RDS_CMSG_RDMA_ARGS, args)], 0, ("%v", 4000))
+    input()
+    print(local.raw.decode())
+`, ips[0], ips[1])...)
+	for round := 10; round < 60; round++ {
+		text := fmt.Sprint(round)
+		cookie, err := owner.Register(rds.Region{Data: []byte(text), Access: rds.RemoteRead, UseOnce: true})
+		check(t, err)
+		_, err = fmt.Fprintln(p.input, uint64(cookie))
+		check(t, err)
+		receive(t, owner, "read")
+		p.proceed()
+		p.expect(text)
+		if live, _ := owner.Registered(cookie); live {
+			t.Fatal("the datagram has not spent the key")
+		}
+	}
+}
+
 // goProgram prints one datagram, which it awaits in Go's poller.
 func goProgram(ip string) {
 	fd, _ := unix.Socket(unix.AF_RDS, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK, 0)

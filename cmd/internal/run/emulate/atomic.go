@@ -95,9 +95,7 @@ func (s *socket) prepareAtomic(c *call, kind int32, args []byte, m *outgoing) er
 // postponeAtomic keeps Linux's order: read or write, atomic, datagram.
 func (s *socket) postponeAtomic(m *outgoing) {
 	if m.RDMA != nil {
-		transfer := outgoing{Message: m.Message}
-		transfer.Data, transfer.RDMA.Silent = nil, true
-		s.postpone(&transfer, false)
+		s.postponeTransfer(m)
 	}
 	s.postpone(&outgoing{Message: rds.Message{Addr: m.Addr, Data: m.Data}, atomic: m.atomic}, false)
 }

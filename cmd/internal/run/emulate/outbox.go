@@ -31,7 +31,9 @@ type outgoing struct {
 	rds.Message
 	// mapped says that Cookie was registered for this message.
 	mapped bool
+	// An atomic operation, or else a read, has to succeed before the datagram leaves.
 	atomic *atomicOp
+	read   *operation
 }
 
 // outbox holds what the socket has accepted and its port has not. A port cannot
@@ -101,7 +103,13 @@ func (s *socket) sendBacklog(ctx context.Context, b *backlog) {
 		m := b.queue[0]
 		s.mu.Unlock()
 		var err error
-		if m.atomic == nil || s.runAtomic(ctx, b, m) {
+		proceed := true
+		if m.atomic != nil {
+			proceed = s.runAtomic(ctx, b, m)
+		} else if m.read != nil {
+			proceed = m.read.await(ctx)
+		}
+		if proceed {
 			err = s.insist(ctx, b, m)
 		}
 

@@ -197,6 +197,9 @@ func (s *socket) submit(m *outgoing) error {
 	case m.atomic != nil:
 		s.postponeAtomic(m)
 		return nil
+	case m.read != nil:
+		s.postponeRead(m)
+		return nil
 	case s.backlogs[m.Addr] != nil:
 		s.postpone(m, false)
 		return nil

@@ -1,6 +1,7 @@
 package emulate
 
 import (
+	"context"
 	"errors"
 
 	"golang.org/x/sys/unix"
@@ -32,6 +33,8 @@ type operation struct {
 	// local is the node's memory. What a read or an atomic puts there goes to target at the end.
 	local  []byte
 	target *seccomp.Memory
+	// done, unless it is nil, gets the outcome of a read whose datagram waits for that.
+	done chan error
 }
 
 func (t *transfers) full() bool {
@@ -99,6 +102,10 @@ func (s *socket) prepareOperation(c *call, args []byte, m *outgoing) error {
 	m.Flags |= rds.Notify
 	s.startNotifications()
 	if op.target != nil {
+		if !op.notify && !m.RDMA.NoFence && !m.RDMA.Silent {
+			op.done = make(chan error, 1)
+			m.read = op
+		}
 		return nil
 	}
 	m.RDMA.Op = rds.RemoteWrite
@@ -106,6 +113,33 @@ func (s *socket) prepareOperation(c *call, args []byte, m *outgoing) error {
 		return err
 	}
 	return c.Check()
+}
+
+// postponeRead is for a fenced read that asks for no completion. The program learns
+// of its end from the owner, by any way, so the datagram must not leave before the
+// data is in the program's memory. It then reads one byte again, to spend the key.
+func (s *socket) postponeRead(m *outgoing) {
+	last := *m.RDMA
+	last.Local = [][]byte{make([]byte, 1)}
+	s.postponeTransfer(m)
+	s.postpone(&outgoing{Message: rds.Message{Addr: m.Addr, Data: m.Data, RDMA: &last}, read: m.read}, false)
+}
+
+// postponeTransfer adds a message's read or write to the backlog, without its datagram.
+func (s *socket) postponeTransfer(m *outgoing) {
+	transfer := outgoing{Message: m.Message}
+	transfer.Data, transfer.RDMA.Silent = nil, true
+	s.postpone(&transfer, false)
+}
+
+// await reports whether a read has succeeded. If not, its own failure is reported.
+func (op *operation) await(ctx context.Context) bool {
+	select {
+	case err := <-op.done:
+		return err == nil
+	case <-ctx.Done():
+		return false
+	}
 }
 
 // receiveInto prepares an operation whose result is size bytes for the given spans.
@@ -183,6 +217,9 @@ func (s *socket) complete(token uint64, to rds.Addr, err error) {
 		_, err = op.target.WriteAt(op.local, 0)
 	}
 	s.removeOperation(token, op)
+	if op.done != nil {
+		op.done <- err
+	}
 	if !s.closed && (op.notify || s.reportErrors && err != nil) {
 		s.completed = append(s.completed, afrds.Completion{Token: op.token, Status: statusOf(err)})
 		s.news = true
