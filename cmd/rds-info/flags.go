@@ -20,8 +20,9 @@ import (
 const synopsis = `[SECTION FLAGS] [--json] [--watch]
        rds-info --health | --check | --trace | --metrics ADDRESS
 
-Shows every gords node in this network namespace, and the kernel's RDS if it is loaded.
-With no section flag it shows all sections but the list of regions. If traffic is stuck, try --why.`
+Shows every gords node in this network namespace, and the kernel's RDS if it is
+loaded. With no section flag, a terminal gets one screen, and a pipe all
+sections but the list of regions. If traffic is stuck, try --why.`
 
 const shortestInterval = 100 * time.Millisecond
 
@@ -82,8 +83,9 @@ func (c *command) parse(args []string) (status int, ok bool) {
 			c.options.Flags = append(c.options.Flags, flag)
 		}
 	}
-	dashboard := c.watch && !c.json && c.options.Flags == nil
-	c.query.Datagrams = c.options.NeedsDatagrams() && !dashboard
+	c.options.Width, c.options.Height = info.TerminalSize(c.Stdout)
+	oneScreen := !c.json && (c.watch && c.options.Flags == nil || c.options.WantsOverview())
+	c.query.Datagrams = c.options.NeedsDatagrams() && !oneScreen
 	if c.options.NeedsRegions() {
 		c.query.Regions = (*info.Keys)(&c.keys)
 	}

@@ -60,7 +60,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 }
 
-func (c *command) warn(text string) { fmt.Fprintf(c.Stderr, "%s: %s\n", c.Name(), text) }
+func (c *command) warn(text string) { fmt.Fprintln(c.Stderr, c.options.Wrap(c.Name()+": "+text)) }
 
 func (c *command) runOnce(ctx context.Context) error {
 	report, err := info.Collect(ctx, c.query)
@@ -160,7 +160,9 @@ func (c *command) runCheck() error {
 	case c.json:
 		err = info.WriteJSONLine(c.Stdout, result)
 	default:
-		err = result.WriteText(c.Stdout)
+		var text strings.Builder
+		_ = result.WriteText(&text) // a Builder does not fail
+		_, err = io.WriteString(c.Stdout, c.options.Wrap(text.String()))
 	}
 	if err == nil && !result.RDMA {
 		return errReported

@@ -34,7 +34,7 @@ func TestEndsAsItsProgramDoes(t *testing.T) {
 		{[]string{unfit}, "exit status 126", "permission denied"},
 		{[]string{"--no-such-flag", "true"}, "exit status 125", "unknown flag"},
 		{nil, "exit status 125", "no program given"},
-		{[]string{"--help"}, success, "--tls-cert"},
+		{[]string{"-h"}, success, "--tls-cert"},
 		{[]string{self(t, name), "true"}, "exit status 125", "Linux allows only one"},
 	} {
 		run(t, c.args...).expectEnd(c.state, c.message)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/netip"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -16,6 +17,9 @@ import (
 
 // release is the version of the whole project.
 const release = "0.1.0"
+
+// usageWidth is that of the smallest terminal in use.
+const usageWidth = 80
 
 // Version returns the project's version and, if the build recorded it, the
 // revision that it was made from.
@@ -45,7 +49,7 @@ type Command struct {
 	Stdout, Stderr io.Writer
 	// HelpStatus is the exit status after -h, and UnknownFlagStatus that after
 	// a flag that does not exist or lacks its value. The C tools differ in
-	// both. The defaults are 0 and 1. A bad value is always 1.
+	// both. The defaults are 0 and 1. After --help it is always 0, and after a bad value 1.
 	HelpStatus, UnknownFlagStatus int
 	// Report, if set, takes the text of an error in place of standard error.
 	Report func(text string)
@@ -107,7 +111,10 @@ func (c *Command) Parse(args []string) (status int, ok bool) {
 	case err != nil:
 		c.Fail(fmt.Errorf("%w; %s -h lists the flags", err, c.Name()))
 		return c.UnknownFlagStatus, false
-	case c.help:
+	case c.help && slices.ContainsFunc(args, func(arg string) bool { return len(arg) > 2 && strings.HasPrefix("--help", arg) }):
+		c.printUsage(c.Stdout)
+		return 0, false
+	case c.help: // scripts read the version of a C tool from its -h
 		c.PrintUsage()
 		return c.HelpStatus, false
 	case c.version:
@@ -146,12 +153,14 @@ func title(f *pflag.Flag) string {
 func (c *Command) printVersion(w io.Writer) { fmt.Fprintf(w, "%s version %s\n", c.Name(), Version()) }
 
 // PrintUsage writes the version, the synopsis and the flags to standard error.
-func (c *Command) PrintUsage() {
-	c.printVersion(c.Stderr)
+func (c *Command) PrintUsage() { c.printUsage(c.Stderr) }
+
+func (c *Command) printUsage(w io.Writer) {
+	c.printVersion(w)
 	// That a switch also takes a value is noise. Blanks keep the columns.
 	const boolValues = "[=true|false]"
-	flags := strings.ReplaceAll(c.FlagUsagesWrapped(120), boolValues, strings.Repeat(" ", len(boolValues)))
-	fmt.Fprintf(c.Stderr, "usage: %s %s\n\n%s", c.Name(), c.synopsis, flags)
+	flags := strings.ReplaceAll(c.FlagUsagesWrapped(usageWidth), boolValues, strings.Repeat(" ", len(boolValues)))
+	fmt.Fprintf(w, "usage: %s %s\n\n%s", c.Name(), c.synopsis, flags)
 }
 
 // Fail prints err to standard error and returns the exit status 1.

@@ -91,6 +91,19 @@ func TestParseExplainsWhyItStops(t *testing.T) {
 	}
 }
 
+func TestLongHelpGoesToStandardOutputAndFitsATerminal(t *testing.T) {
+	s := newSample()
+	NodeFlags(s.Command, new(rds.Config), "kernel")
+	if status, ok := s.Parse([]string{"--help"}); ok || status != 0 || s.errs.Len() > 0 || !strings.Contains(s.out.String(), "--tls-cert") {
+		t.Errorf("status %d, ok %v, output %q, errors %q", status, ok, &s.out, &s.errs)
+	}
+	for line := range strings.SplitSeq(s.out.String(), "\n") {
+		if len(line) > usageWidth {
+			t.Errorf("%q is too long", line)
+		}
+	}
+}
+
 func TestErrorsEndInTheirErrno(t *testing.T) {
 	for want, err := range map[string]error{
 		"add it to --allow": errors.New("add it to Config.Allow"),

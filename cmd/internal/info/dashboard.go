@@ -17,12 +17,28 @@ type panel struct {
 	lines []string
 }
 
-// dashboard shares height lines among its panels, with trouble and traffic at
-// the top of each. A size of 0 has no limit. The lines are safe for a terminal.
+// dashboard is the live screen.
 func (v *view) dashboard(width, height int) []string {
-	panels := []panel{
-		{"Nodes:", v.nodeRates()}, {"Peers:", v.peerRates()}, {"Sockets:", v.fullestSockets()}, {"Counters:", v.movingCounters()},
-	}
+	return v.arrange(width, height,
+		panel{"Nodes:", v.nodeRates(width)}, panel{"Peers:", v.peerRates(width)}, panel{"Sockets:", v.fullestSockets(width)},
+		panel{"Counters:", v.movingCounters()})
+}
+
+// overview is what a terminal gets if no section is chosen.
+func (v *view) overview() []string {
+	const otherRows = 4 // the first line, the last two and the shell's prompt
+	nodes := v.nodeGrid(true)
+	peers := v.peerGrid(slices.SortedStableFunc(slices.Values(v.bundles()), func(a, b bundle) int { return trueFirst(a.troubled(), b.troubled()) }))
+	lines := v.arrange(v.Width, max(v.Height-otherRows, 1),
+		panel{"Nodes:", nodes.within(v.Width, "Kind", "Down", "Sockets", "Peers").lines()},
+		panel{"Peers:", peers.within(v.Width, "Version", "Stack", "RTT", "Tos", "CongPorts", "Oldest", "LocalAddr").lines()},
+		panel{"Sockets:", v.fullestSockets(v.Width)})
+	return slices.Concat([]string{v.census()}, lines, []string{"", "For all tables, use rds-info -v; for each one's flag, rds-info --help."})
+}
+
+// arrange shares height lines among the findings and the panels, with trouble and traffic
+// at the top of each. A size of 0 has no limit. The lines are safe for a terminal.
+func (v *view) arrange(width, height int, panels ...panel) []string {
 	const overhead = 2 // an empty line and the title
 	lines := v.findingsPanel(width, height)
 	// A panel needs room for its heading and one row, or it gives way to those above.
@@ -91,12 +107,12 @@ func (v *view) counterRates() map[string]map[string]float64 {
 	return rates
 }
 
-func (v *view) nodeRates() []string {
+func (v *view) nodeRates(width int) []string {
 	shown := []struct{ heading, counter string }{
 		{"Tx/s", "send_queued"}, {"Rx/s", "recv_queued"}, {"TxB/s", "copy_from_user"}, {"RxB/s", "copy_to_user"},
 		{"RdmaB/s", "send_rdma_bytes"}, {"Resets/s", "conn_reset"},
 	}
-	g := grid{columns: []column{{"Node", left}, {"Status", left}, {"Pid", right}, {"Regions", right}}}
+	g := grid{columns: []column{{"Node", left}, {"Status", -len(Running)}, {"Pid", right}, {"Regions", right}}}
 	for _, s := range shown {
 		g.columns = append(g.columns, column{s.heading, max(len(s.heading), rateWidth)})
 	}
@@ -113,10 +129,11 @@ func (v *view) nodeRates() []string {
 		}
 		g.add(append(row, word(n.Comm))...)
 	}
-	return g.lines()
+	return g.within(width, "Regions", "Comm", "Resets/s", "RdmaB/s", "Pid", "RxB/s", "TxB/s").lines()
 }
 
-func (v *view) peerRates() []string {
+// peerRates counts frames, of which a large datagram or an RDMA operation takes several.
+func (v *view) peerRates(width int) []string {
 	before := map[route]*Connection{}
 	for _, c := range v.earlier.bundles() {
 		before[c.route()] = &c.Connection
@@ -139,17 +156,17 @@ func (v *view) peerRates() []string {
 		return cmp.Or(trueFirst(a.troubled(), b.troubled()), cmp.Compare(b.tx+b.rx, a.tx+a.rx))
 	})
 	g := grid{columns: []column{
-		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", left}, {"Trans", left},
-		{"Tx/s", rateWidth}, {"Rx/s", rateWidth}, {"RTT", rateWidth}, {"Unacked", right}, {"Oldest", right}, {"CongPorts", 0},
+		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", -len("connecting")}, {"Trans", -len("tcp+tls")},
+		{"TxFr/s", rateWidth}, {"RxFr/s", rateWidth}, {"RTT", rateWidth}, {"Unacked", right}, {"Oldest", len("59m59s")}, {"CongPorts", 0},
 	}}
 	for _, c := range rows {
 		g.add(c.Local.String(), c.Peer.String(), number(c.TOS), word(c.State), c.transport(), scaled(c.tx), scaled(c.rx),
 			measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
 	}
-	return g.lines()
+	return g.within(width, "CongPorts", "RTT", "Oldest", "Tos", "Trans", "LocalAddr", "Unacked").lines()
 }
 
-func (v *view) fullestSockets() []string {
+func (v *view) fullestSockets(width int) []string {
 	sockets := slices.DeleteFunc(slices.Clone(v.Sockets), func(s Socket) bool { return s.Port == 0 })
 	slices.SortStableFunc(sockets, func(a, b Socket) int {
 		return cmp.Or(trueFirst(a.troubled(), b.troubled()), cmp.Compare(b.Unread, a.Unread))
@@ -161,7 +178,7 @@ func (v *view) fullestSockets() []string {
 		g.add(netip.AddrPortFrom(s.Local, s.Port).String(), number(s.Unread), number(s.ReadBuffer),
 			number(s.Unacknowledged), number(s.WriteBuffer), s.congestion(), number(s.PID), word(s.Comm))
 	}
-	return g.lines()
+	return g.within(width, "SndBuf", "RcvBuf", "Comm", "Unacked").lines()
 }
 
 // movingCounters leaves out the counters that stand still.

@@ -57,7 +57,7 @@ func (r *Report) WriteHealth(w io.Writer, o Options) error {
 	}
 	out := bufio.NewWriter(w)
 	for _, line := range lines {
-		_, _ = out.WriteString(control.Printable(line) + "\n") // Flush reports the first error
+		_, _ = out.WriteString(o.Wrap(control.Printable(line)) + "\n") // Flush reports the first error
 	}
 	return out.Flush()
 }

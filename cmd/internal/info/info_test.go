@@ -234,7 +234,7 @@ func TestDashboardShowsRatesAndFitsTheScreen(t *testing.T) {
 	state.Connections[0].NextRecv, state.Connections[0].ConnectedAt = 1<<50, noon // the peer has restarted
 	v := view{Report: reportOf(state, Process{}), earlier: earlier}
 	v.Time = noon.Add(2 * time.Second)
-	lines := v.frame("heading", 80, 24)
+	lines := v.frame("heading", 120, 24)
 	if len(lines) != 24 {
 		t.Errorf("%d lines for a screen of 24", len(lines))
 	}
@@ -270,6 +270,41 @@ func TestEveryKindOfFindingIsOnASmallScreen(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			wantAll(t, strings.Join(lines, "\n"), "Findings:\nnot-reading ", "\nmtu ", "\nrefused ", "\ndown ", "\nheld-back ", "\nstalled ", "\ndropped ")
 		})
+	}
+}
+
+func TestTerminalGetsOneScreenOfWholeWords(t *testing.T) {
+	r := crowdedReport()
+	for i := range r.Connections {
+		r.Connections[i].Local = netip.MustParseAddr("192.168.100.100")
+	}
+	overview, _ := tables(t, r, Options{Width: screenWidth, Height: screenHeight})
+	if rows := strings.Count(overview, "\n"); rows >= screenHeight {
+		t.Errorf("%d rows:\n%s", rows, overview)
+	}
+	healthy, _ := tables(t, reportOf(sampleState(), Process{}), Options{Width: screenWidth, Height: screenHeight})
+	wantAll(t, healthy, "1 node, ", "\nNodes:\n", "\nPeers:\n", "192.0.2.2", "\nSockets:\n", "192.0.2.1:4000")
+	why, _ := tables(t, r, Options{Flags: []string{"why", "peers"}, Width: screenWidth})
+	r.Findings = nil
+	live := (&view{Report: r, earlier: r}).frame("heading", screenWidth, screenHeight)
+	for line := range strings.SplitSeq(overview+healthy+why+strings.Join(live, "\n"), "\n") {
+		if len(line) > screenWidth {
+			t.Errorf("%q is too long", line)
+		}
+	}
+	for pad := range screenWidth {
+		wantAll(t, strings.Join(wrap([]string{"stopped     " + strings.Repeat("a ", pad/2) + "kill -CONT 1111 resumes it"}, screenWidth), "\n"), "kill -CONT 1111")
+	}
+}
+
+func TestLackOfADeviceIsSaidOnce(t *testing.T) {
+	state := sampleState()
+	state.RDMAError, state.Connections = "no device", nil
+	for tos := range uint8(3) {
+		state.Connections = append(state.Connections, rds.ConnectionState{Peer: peer, TOS: tos, TransportReason: "no device"})
+	}
+	if text, _ := tables(t, reportOf(state, Process{}), Options{Flags: []string{"peers"}}); strings.Count(text, "no device") != 1 {
+		t.Errorf("got\n%s", text)
 	}
 }
 

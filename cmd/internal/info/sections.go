@@ -52,6 +52,16 @@ type Options struct {
 	// IPv6 includes such rows in the C tool's sections, in wider columns.
 	IPv6    bool
 	Verbose bool
+	// Width and Height are those of the terminal, or 0 if the output goes elsewhere.
+	Width, Height int
+}
+
+// WantsOverview reports whether one screen takes the place of all sections.
+func (o *Options) WantsOverview() bool { return o.Width > 0 && len(o.Flags) == 0 && !o.Verbose }
+
+// Wrap breaks the lines of text that the terminal would break within a word.
+func (o *Options) Wrap(text string) string {
+	return strings.Join(wrap(strings.Split(text, "\n"), o.Width), "\n")
 }
 
 func (o *Options) shows(flags ...string) bool {
@@ -125,7 +135,13 @@ func (v *view) addressWidth() int {
 func (r *Report) WriteTables(w io.Writer, o Options) (warnings []string, err error) {
 	v := view{Report: r, Options: o}
 	out := bufio.NewWriterSize(w, 64<<10)
-	for _, line := range append(v.notice(), v.lines()...) {
+	var lines []string
+	if o.WantsOverview() {
+		lines = v.overview()
+	} else {
+		lines = append(v.notice(), v.lines()...)
+	}
+	for _, line := range wrap(lines, o.Width) {
 		_, _ = out.WriteString(line + "\n") // Flush reports the first error
 	}
 	if v.hidden > 0 {

@@ -2,6 +2,7 @@ package info
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -57,19 +58,28 @@ func fitFindings(findings []Finding, perKind, width, height int) []string {
 	return append(lines, fmt.Sprintf("%-11s rds-info --why -v lists all %d in full", "...", len(findings)))
 }
 
-// wrap breaks findings at spaces, since their reasons come last.
-func wrap(findings []string, width int) []string {
+// wrap breaks lines at spaces, and keeps a command in one piece so that it can be copied.
+// A width of 0 has no limit.
+func wrap(long []string, width int) []string {
 	const indent = "            "
 	var lines []string
-	for _, rest := range findings {
+	for _, rest := range long {
 		for width > 2*len(indent) && len(rest) > width {
 			cut := strings.LastIndexByte(rest[:width+1], ' ')
+			for _, span := range commandForm.FindAllStringIndex(rest, -1) {
+				if len(indent) < span[0] && span[0] < cut && cut < span[1] {
+					cut = span[0] - 1
+				}
+			}
 			if cut <= len(indent) {
 				break
 			}
-			lines, rest = append(lines, rest[:cut]), indent+rest[cut+1:]
+			lines, rest = append(lines, strings.TrimRight(rest[:cut], " ")), indent+strings.TrimLeft(rest[cut:], " ")
 		}
 		lines = append(lines, rest)
 	}
 	return lines
 }
+
+// commandForm matches what is in quotes, and a word with its flags, such as "kill -CONT 1111" or "rds-info --why -v".
+var commandForm = regexp.MustCompile(`"[^"]*"\S*|\S+( --?[a-zA-Z]\S*( \d+)?)+`)

@@ -3,6 +3,7 @@ package info
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -27,9 +28,31 @@ type grid struct {
 
 func (g *grid) add(cells ...string) { g.rows = append(g.rows, cells) }
 
-// lines returns the heading and the rows.
-func (g *grid) lines() []string {
-	headings, widths := make([]string, len(g.columns)), make([]int, len(g.columns))
+// within leaves out the spare columns, in that order, until the rest fit width. A last
+// column of free text counts as freeText wide, so that its cells do not decide. A width
+// of 0 has no limit.
+func (g *grid) within(width int, spare ...string) *grid {
+	const freeText = 15
+	for _, heading := range spare {
+		_, widths := g.layout()
+		needed := len(widths) - 1
+		for _, w := range widths {
+			needed += cmp.Or(max(w, -w), freeText)
+		}
+		if width == 0 || needed <= width {
+			break
+		}
+		i := slices.IndexFunc(g.columns, func(c column) bool { return c.heading == heading })
+		g.columns = slices.Delete(g.columns, i, i+1)
+		for r := range g.rows {
+			g.rows[r] = slices.Delete(g.rows[r], i, i+1)
+		}
+	}
+	return g
+}
+
+func (g *grid) layout() (headings []string, widths []int) {
+	headings, widths = make([]string, len(g.columns)), make([]int, len(g.columns))
 	for i, c := range g.columns {
 		headings[i], widths[i] = c.heading, c.width
 		if c.width == right || c.width == left {
@@ -40,6 +63,12 @@ func (g *grid) lines() []string {
 			widths[i] *= longest
 		}
 	}
+	return headings, widths
+}
+
+// lines returns the heading and the rows.
+func (g *grid) lines() []string {
+	headings, widths := g.layout()
 	lines := append(make([]string, 0, 1+len(g.rows)), join(headings, widths))
 	for _, row := range g.rows {
 		lines = append(lines, join(row, widths))

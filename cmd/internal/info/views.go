@@ -37,19 +37,28 @@ func (v *view) pools() []string {
 	return g.lines()
 }
 
-// peers gives each connection a row, and below it the lines that have something to say.
-func (v *view) peers() []string {
+func (v *view) peerGrid(connections []bundle) *grid {
 	g := grid{columns: []column{
 		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", left}, {"Trans", left}, {"Stack", left},
 		{"Version", left}, {"RTT", right}, {"Unacked", right}, {"Oldest", right}, {"CongPorts", left},
 	}}
-	connections := v.bundles()
 	for i := range connections {
 		c := &connections[i]
 		g.add(c.Local.String(), c.Peer.String(), number(c.TOS), word(c.State), c.transport(), word(c.Stack),
 			word(c.Version), measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
 	}
-	rows := g.lines()
+	return &g
+}
+
+// peers gives each connection a row, and below it the lines that have something to say.
+func (v *view) peers() []string {
+	connections := v.bundles()
+	rows := v.peerGrid(connections).lines()
+	// That a node has no device is said for its first peer alone.
+	noDevice, said := map[string]string{}, map[string]bool{}
+	for _, n := range v.Nodes {
+		noDevice[n.Name] = n.RDMAError
+	}
 	lines := []string{rows[0]}
 	detail := func(label, text string) {
 		if text != "" {
@@ -68,7 +77,11 @@ func (v *view) peers() []string {
 		if c.AwaitingGrants > 0 {
 			detail("grants", "awaited by "+count(c.AwaitingGrants, "pair")+" of sockets")
 		}
-		detail("transport", c.TransportReason)
+		own := c.TransportReason != "" && c.TransportReason == noDevice[c.Node]
+		if !own || !said[c.Node] {
+			detail("transport", c.TransportReason)
+		}
+		said[c.Node] = said[c.Node] || own
 		detail("features", strings.Join(c.Features, ", "))
 		if c.Revision > 0 {
 			detail("revision", number(c.Revision))
@@ -96,7 +109,10 @@ func (v *view) refusals() []string {
 	return g.lines()
 }
 
-func (v *view) nodes() []string {
+func (v *view) nodes() []string { return v.nodeGrid(false).lines() }
+
+// nodeGrid says of RDMA only yes or no, if it is to be brief.
+func (v *view) nodeGrid(brief bool) *grid {
 	g := grid{columns: []column{
 		{"Node", left}, {"Kind", left}, {"Status", left}, {"Pid", right}, {"Comm", left},
 		{"Sockets", right}, {"Peers", right}, {"Down", right}, {"RDMA", 0},
@@ -113,6 +129,8 @@ func (v *view) nodes() []string {
 			pid, counts[2] = "-", "-"
 		case n.Status != Running:
 			counts = []string{"-", "-", "-"}
+		case brief:
+			rdma = yesNo(n.RDMAError == "")
 		case n.RDMAKeysError != "":
 			rdma = "yes, with keys in software: " + n.RDMAKeysError
 		case n.RDMAError == "":
@@ -125,7 +143,10 @@ func (v *view) nodes() []string {
 		}
 		g.add(n.Name, n.Kind, string(n.Status), pid, word(n.Comm), counts[0], counts[1], counts[2], rdma)
 	}
-	return g.lines()
+	if brief {
+		g.columns[len(g.columns)-1].width = left
+	}
+	return &g
 }
 
 func (v *view) findings() []string {

@@ -74,6 +74,19 @@ type screen struct {
 	cooked             *term.State
 }
 
+// TerminalSize returns zeros unless w is a terminal.
+func TerminalSize(w io.Writer) (width, height int) {
+	f, ok := w.(*os.File)
+	if !ok || !term.IsTerminal(int(f.Fd())) {
+		return 0, 0
+	}
+	width, height, err := term.GetSize(int(f.Fd()))
+	if err != nil || width == 0 || height == 0 {
+		return screenWidth, screenHeight
+	}
+	return width, height
+}
+
 func openScreen(w io.Writer, quit func()) *screen {
 	s := &screen{w: w}
 	f, ok := w.(*os.File)
@@ -122,11 +135,9 @@ func (s *screen) draw(v *view, interval time.Duration) error {
 		_, err := fmt.Fprintf(s.w, "%s\n\n", strings.Join(v.frame(heading, 0, 0), "\n"))
 		return err
 	}
-	width, height, err := term.GetSize(int(s.terminal.Fd()))
-	if err != nil || width == 0 || height == 0 {
-		width, height = screenWidth, screenHeight
-	}
+	width, height := TerminalSize(s.terminal)
 	lines := v.frame(heading+"; q quits", width, height)
+	lines[0] = wrap(lines[:1], width)[0]
 	var text strings.Builder
 	for i, line := range lines[:min(len(lines), height)] {
 		if i > 0 {
@@ -140,7 +151,7 @@ func (s *screen) draw(v *view, interval time.Duration) error {
 	if len(lines) < height {
 		text.WriteString("\r\n" + clearBelow)
 	}
-	_, err = io.WriteString(s.w, cursorHome+text.String())
+	_, err := io.WriteString(s.w, cursorHome+text.String())
 	return err
 }
 
