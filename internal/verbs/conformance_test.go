@@ -328,7 +328,7 @@ func TestClosingWithWorkPendingDisconnects(t *testing.T) {
 	})
 }
 
-func TestParkedKeyOpensNothing(t *testing.T) {
+func TestDisabledKeyOpensNothing(t *testing.T) {
 	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := connect(t, rig)
 		remote := mapMemory(t)
@@ -336,7 +336,7 @@ func TestParkedKeyOpensNothing(t *testing.T) {
 		keep(t, region, err)
 		work := a.send(1, 1, verbs.Signaled)
 		work.Op, work.RemoteKey, work.RemoteAddr = verbs.OpRead, region.RemoteKey(), verbs.Address(remote)
-		if err := region.Park(remote[:4096]); err != nil {
+		if err := region.Disable(remote[:4096]); err != nil {
 			if !errors.Is(err, unix.EOPNOTSUPP) {
 				t.Errorf("got %v, want success or EOPNOTSUPP", err)
 			}
@@ -363,7 +363,7 @@ func TestProofOfAnUnsafeDeviceDoesNoHarm(t *testing.T) {
 	for want, quirks := range map[string]softdev.Quirks{
 		"went to the wrong memory":        {LargePages: true},
 		"refused a read":                  {IgnoresIOVA: true},
-		"cannot be made to hold one back": {ReissuesKeys: true, CannotPark: true},
+		"cannot be made to hold one back": {ReissuesKeys: true, CannotDisable: true},
 		"mlx4_core":                       {Driver: "mlx4_core"},
 		"vmw_pvrdma":                      {Driver: "vmw_pvrdma"},
 	} {

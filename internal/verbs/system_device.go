@@ -253,7 +253,7 @@ func (d *device) Register(buf []byte, iova uint64, access Access) (Region, error
 func (r *region) LocalKey() uint32  { return r.localKey }
 func (r *region) RemoteKey() uint32 { return r.remoteKey }
 
-func (r *region) Park(page []byte) error {
+func (r *region) Disable(page []byte) error {
 	const change = C.G_IBV_REREG_MR_CHANGE_TRANSLATION | C.G_IBV_REREG_MR_CHANGE_ACCESS
 	if result, errno := C.g_ibv_rereg_mr(r.mr, change, nil, C.uintptr_t(Address(page)), C.size_t(len(page)), 0); result != 0 {
 		return failure("ibv_rereg_mr", errno)

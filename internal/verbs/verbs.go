@@ -188,10 +188,10 @@ const (
 type Region interface {
 	LocalKey() uint32
 	RemoteKey() uint32
-	// Park moves the region to page and takes away its rights, so that the key
+	// Disable moves the region to page and takes away its rights, so that the key
 	// opens nothing and yet is not issued again. Not every device can, and one
 	// that can may change the key. Whatever the result, Close is still needed.
-	Park(page []byte) error
+	Disable(page []byte) error
 	// Close returns when the keys no longer work.
 	Close() error
 }

@@ -70,7 +70,7 @@ func TestOnlyCloseWaitsForAStuckDevice(t *testing.T) {
 
 func TestUnsafeDeviceGetsNoKeysAndThatIsSaid(t *testing.T) {
 	for _, quirks := range []softdev.Quirks{
-		{LargePages: true}, {IgnoresIOVA: true}, {Driver: "mlx4_core"}, {ReissuesKeys: true, CannotPark: true},
+		{LargePages: true}, {IgnoresIOVA: true}, {Driver: "mlx4_core"}, {ReissuesKeys: true, CannotDisable: true},
 	} {
 		rig, adapter, _ := softRig(t)
 		adapter.SetQuirks(quirks)
@@ -109,10 +109,10 @@ func TestFreedKeyStaysOutOfUseOnADeviceThatReissuesIt(t *testing.T) {
 	table := regionsOf(t, startHost(t, Config{Addr: rig.A, Provider: rig.Provider}))
 	memory := allocate(t, 1<<20)
 	var keys []uint32
-	for i := range 4 * maxParked {
+	for i := range 4 * maxRecent {
 		cookie := register(t, table, memory[:len(memory)>>(i%2*8)])
-		if slices.Contains(keys[max(0, i-maxParked):], cookie.Key()) {
-			t.Fatalf("region %d has the key of one of the last %d", i, maxParked)
+		if slices.Contains(keys[max(0, i-maxRecent):], cookie.Key()) {
+			t.Fatalf("region %d has the key of one of the last %d", i, maxRecent)
 		}
 		if i > 0 {
 			if spent, _ := table.Retire(1, keys[i-1]); spent {
@@ -123,8 +123,8 @@ func TestFreedKeyStaysOutOfUseOnADeviceThatReissuesIt(t *testing.T) {
 		invalidate()
 		keys = append(keys, cookie.Key())
 	}
-	if usage := adapter.Usage(); usage.Regions != maxParked || usage.Pinned != uint64(maxParked*unix.Getpagesize()) {
-		t.Errorf("the parked keys hold %+v", usage)
+	if usage := adapter.Usage(); usage.Regions != maxRecent || usage.Pinned != uint64(maxRecent*unix.Getpagesize()) {
+		t.Errorf("the disabled keys hold %+v", usage)
 	}
 }
 

@@ -82,8 +82,8 @@ func (d *domain) explain(size int, err error) error {
 		"service manager or container sets in place of the shell's (LimitMEMLOCK=, --ulimit memlock=)", err, limit)
 }
 
-func (r *region) park(page []byte) error {
-	if err := r.Park(page); err != nil {
+func (r *region) disable(page []byte) error {
+	if err := r.Disable(page); err != nil {
 		return err
 	}
 	r.domain.pinned.Add(int64(len(page) - r.size))

@@ -26,9 +26,9 @@ const (
 	// A proof that could not be run, as with the port down, is tried again after
 	// pauses that double.
 	firstProofPause, lastProofPause = 2 * time.Second, 5 * time.Minute
-	// maxParked is how many freed keys are held back on a device that would
+	// maxRecent is how many freed keys are held back on a device that would
 	// issue them again at once.
-	maxParked = 256
+	maxRecent = 256
 	// maxSetAside is how many more keys can be kept out of use on such a device.
 	maxSetAside = 1 << 16
 )
@@ -41,28 +41,28 @@ type keys struct {
 	judged chan struct{} // closed after the first attempt
 	proof  atomic.Pointer[keyproof.Result]
 
-	distance int // how many keys are parked
+	distance int // how many keys are in recent
 
-	parking sync.Mutex // guards the rest
+	disabledMu sync.Mutex // guards the rest
 	// All of these are registered with no rights, the oldest first.
-	parked  []region // freed lately
+	recent  []region // freed lately
 	resting []region // set aside until their room is needed
 	banned  []region // set aside for good
 	room    int      // for the last two
 	stopped bool
 }
 
-// parkingPage is where parked keys point, with no rights. It is never unmapped.
-var parkingPage = sync.OnceValues(func() ([]byte, error) {
+// blankPage is where disabled keys point, with no rights. It is never unmapped.
+var blankPage = sync.OnceValues(func() ([]byte, error) {
 	return unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 })
 
 func newKeys(d *domain) *keys {
-	// Each parked key counts as a region, and as a page of locked memory.
+	// Each disabled key counts as a region, and as a page of locked memory.
 	room := int(min(maxSetAside, uint64(d.attributes.MaxRegions/8), d.attributes.LockedMemory/8/uint64(os.Getpagesize())))
 	return &keys{
 		gate:   gate{links: map[netip.Addr][]*link{}},
-		domain: d, judged: make(chan struct{}), distance: min(maxParked, room), room: room,
+		domain: d, judged: make(chan struct{}), distance: min(maxRecent, room), room: room,
 	}
 }
 
@@ -148,23 +148,23 @@ type registration struct {
 func (r *registration) Key() uint32 { return r.key }
 
 func (r *registration) Close() error {
-	_, err := r.end(r.keys.addParked)
+	_, err := r.end(r.keys.addRecent)
 	return err
 }
 
 func (r *registration) SetAside(forGood bool) bool {
-	kept, _ := r.end(func(parked region) []region { return r.keys.addSetAside(parked, forGood) }) // only a device that is gone fails
+	kept, _ := r.end(func(disabled region) []region { return r.keys.addSetAside(disabled, forGood) }) // only a device that is gone fails
 	return kept
 }
 
-// end kills the key, and reports whether it stays parked. On a device that would
-// give it to the next region it is parked, and passed to add, which returns the keys
+// end kills the key, and reports whether it stays disabled. On a device that would
+// give it to the next region it is disabled, and passed to add, which returns the keys
 // that there is no room for. Registering something else in its place would not do:
 // mlx5 keeps a stack of keys for each size.
 func (r *registration) end(add func(region) (surplus []region)) (kept bool, err error) {
 	r.once.Do(func() {
 		surplus := []region{r.region}
-		if r.keys.park(&surplus[0]) {
+		if r.keys.disable(&surplus[0]) {
 			surplus = add(surplus[0])
 		}
 		kept = !slices.ContainsFunc(surplus, func(s region) bool { return s.Region == r.region.Region })
@@ -173,27 +173,27 @@ func (r *registration) end(add func(region) (surplus []region)) (kept bool, err 
 	return kept, err
 }
 
-func (k *keys) park(r *region) bool {
+func (k *keys) disable(r *region) bool {
 	if !k.proof.Load().ReissuesKeys {
 		return false
 	}
-	page, err := parkingPage()
-	return err == nil && r.park(page) == nil
+	page, err := blankPage()
+	return err == nil && r.disable(page) == nil
 }
 
-func (k *keys) addParked(r region) (surplus []region) {
-	k.parking.Lock()
-	defer k.parking.Unlock()
+func (k *keys) addRecent(r region) (surplus []region) {
+	k.disabledMu.Lock()
+	defer k.disabledMu.Unlock()
 	if k.stopped {
 		return []region{r}
 	}
-	k.parked, surplus = keepNewest(append(k.parked, r), k.distance)
+	k.recent, surplus = keepNewest(append(k.recent, r), k.distance)
 	return surplus
 }
 
 func (k *keys) addSetAside(r region, forGood bool) (surplus []region) {
-	k.parking.Lock()
-	defer k.parking.Unlock()
+	k.disabledMu.Lock()
+	defer k.disabledMu.Unlock()
 	switch {
 	case k.stopped || len(k.banned) == k.room:
 		return []region{r}
@@ -218,11 +218,11 @@ func closeAll(regions []region) (err error) {
 	return err
 }
 
-// stop closes the parked keys, and those that come later.
+// stop closes the disabled keys, and those that come later.
 func (k *keys) stop() {
-	k.parking.Lock()
-	all := slices.Concat(k.parked, k.resting, k.banned)
-	k.parked, k.resting, k.banned, k.stopped = nil, nil, nil, true
-	k.parking.Unlock()
+	k.disabledMu.Lock()
+	all := slices.Concat(k.recent, k.resting, k.banned)
+	k.recent, k.resting, k.banned, k.stopped = nil, nil, nil, true
+	k.disabledMu.Unlock()
 	_ = closeAll(all) // only a device that is gone fails
 }

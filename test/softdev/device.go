@@ -165,12 +165,12 @@ func (d *device) Register(buf []byte, iova uint64, access verbs.Access) (verbs.R
 func (r *region) LocalKey() uint32  { return r.key }
 func (r *region) RemoteKey() uint32 { return r.key }
 
-func (r *region) Park(page []byte) error {
-	if err := r.device.enter(CallPark, netip.Addr{}); err != nil {
+func (r *region) Disable(page []byte) error {
+	if err := r.device.enter(CallDisable, netip.Addr{}); err != nil {
 		return err
 	}
 	defer r.unlock()
-	if r.quirks.CannotPark {
+	if r.quirks.CannotDisable {
 		return unix.EOPNOTSUPP
 	}
 	r.usage.Pinned += uint64(len(page)) - r.pinned

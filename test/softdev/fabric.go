@@ -78,8 +78,8 @@ type Quirks struct {
 	IgnoresIOVA bool
 	// ReissuesKeys keeps freed keys on a stack for each size class, as mlx5 does.
 	ReissuesKeys bool
-	// CannotPark refuses to change a region, as Soft-RoCE does.
-	CannotPark bool
+	// CannotDisable refuses to change a region, as Soft-RoCE does.
+	CannotDisable bool
 	// SilentFlush raises no event for work that a stop has flushed, as the
 	// providers of mana and ionic do.
 	SilentFlush bool
@@ -127,7 +127,7 @@ const (
 	CallAllow      Call = "AllowRemoteAccess"
 	CallDisconnect Call = "Disconnect" // cannot fail
 	CallDestroy    Call = "Destroy"    // of a region, a queue or an endpoint; cannot fail
-	CallPark       Call = "Park"
+	CallDisable    Call = "Disable"
 	CallPostSend   Call = "PostSend"
 	CallPostRecv   Call = "PostRecv"
 	CallArmSend    Call = "Arm the send queue"

@@ -46,7 +46,7 @@ var flawedDrivers = map[string]string{
 type Result struct {
 	Regions int // that were read and written
 	// ReissuesKeys says that the device gives a freed key to the next region, and
-	// that [verbs.Region.Park] prevents that.
+	// that [verbs.Region.Disable] prevents that.
 	ReissuesKeys bool
 	Route        verbs.Route
 }
@@ -150,7 +150,7 @@ func (p *proof) tryFreedKey(ctx context.Context) error {
 	key := region.RemoteKey()
 	if p.ReissuesKeys {
 		defer region.Close()
-		if err := region.Park(p.target[p.page:][:p.page]); err != nil || region.RemoteKey() != key {
+		if err := region.Disable(p.target[p.page:][:p.page]); err != nil || region.RemoteKey() != key {
 			return fmt.Errorf("%w: it issues a freed key again at once, and cannot be made to hold one back", ErrUnsafe)
 		}
 	} else if err := region.Close(); err != nil {
