@@ -15,6 +15,7 @@ require (
 	golang.org/x/sys v0.51.0
 	golang.org/x/term v0.47.0
 	golang.org/x/text v0.42.0
+	golang.org/x/time v0.16.0
 	pgregory.net/rapid v1.3.0
 )
 

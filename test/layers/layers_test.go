@@ -28,7 +28,7 @@ var layers = [][]string{
 	{"internal/core/presence"},
 	{"internal/core/account"},
 	{"internal/core/shard", "rds/tcp", "rds/ib"},
-	{"internal/core/poll", "internal/core/pace", "internal/core/deadline", "internal/core/dialect", "internal/core/stats", "internal/memory/"},
+	{"internal/core/poll", "internal/core/pace", "internal/core/deadline", "internal/core/stats", "internal/memory/"},
 	{"internal/core/transport", "internal/core/endpoint"},
 	{"internal/core/wire", "internal/core/sequence"},
 	{"internal/verbs/", "internal/control", "internal/afrds", "internal/hostaddr", "internal/logqueue"},

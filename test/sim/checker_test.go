@@ -229,7 +229,7 @@ func (m *message) mayFail(status endpoint.Status) bool {
 
 // excuses returns the errors with which the send of m may fail, however long it waits.
 func (w *world) excuses(m *message) (allowed []error) {
-	if m.flow.peer.restartedAt != 0 || time.Since(w.history.start) >= dialPatience { // it may be taken for down
+	if m.flow.peer.restartedAt != 0 || time.Since(w.history.start) >= peerTimeout { // it may be taken for down
 		allowed = append(allowed, endpoint.ErrUnreachable)
 	}
 	if m.mayFail(endpoint.Unsupported) {

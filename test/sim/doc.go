@@ -8,5 +8,5 @@
 //
 // The driver and the checker serve two simulations, which differ in their scheduler.
 // One runs whole engines on Go's. In the other the driver also gives every turn, to
-// the engine's parts that have no goroutines, so that a seed repeats (loop*_test.go).
+// the engine's parts from its peers down, so that a seed repeats (loop*_test.go).
 package sim

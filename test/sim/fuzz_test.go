@@ -13,8 +13,8 @@ import (
 
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/protocol/gords"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
@@ -250,7 +250,7 @@ func (g *rogue) connect() {
 	victim.handler.Accept(far)
 	hello := wire.Header{Len: cong.Size, Flags: wire.FlagMap}
 	if g.mode&asKernel == 0 {
-		hello.Seq, hello.Ext = g.incarnation, dialect.Offer.Encode()
+		hello.Seq, hello.Ext = g.incarnation, gords.Offer.Encode()
 	}
 	if g.mode&furtherPath != 0 {
 		hello.SrcPort = 1

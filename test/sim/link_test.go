@@ -155,9 +155,7 @@ func (e *end) Wait(ctx context.Context, write bool) error {
 		if ready {
 			return nil
 		}
-		select {
-		case <-e.changed:
-		case <-ctx.Done():
+		if !e.network.scheduler.await(ctx, e.changed) {
 			return context.Cause(ctx)
 		}
 	}

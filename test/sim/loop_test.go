@@ -2,6 +2,7 @@ package sim
 
 import (
 	"cmp"
+	"context"
 	"iter"
 	"math"
 	"math/rand/v2"
@@ -28,6 +29,8 @@ type loop struct {
 	current *program
 	ended   int
 	joining []*program
+	// watchers wait for a context or a channel, which cannot wake them.
+	watchers []watcher
 }
 
 // turn is work that may be due. Being due twice is the same as once.
@@ -42,6 +45,14 @@ type timer struct {
 	at   time.Duration
 	fire func()
 }
+
+type watcher struct {
+	program *program
+	ctx     context.Context
+	changed chan struct{}
+}
+
+func (w watcher) isOver() bool { return len(w.changed) > 0 || w.ctx.Err() != nil }
 
 type program struct {
 	*turn
@@ -63,6 +74,16 @@ func (t *turn) wake() {
 	if !t.due {
 		t.due, t.loop.ready = true, append(t.loop.ready, t)
 	}
+}
+
+// anyDue wakes the watchers whose wait is over, and reports whether a turn is due.
+func (l *loop) anyDue() bool {
+	for _, w := range l.watchers {
+		if w.isOver() {
+			w.program.wake()
+		}
+	}
+	return len(l.ready) > 0
 }
 
 // step runs one of the turns that are due.
@@ -108,6 +129,20 @@ func growStack(i int) byte {
 // block suspends the program until it is woken, perhaps for no reason.
 func (l *loop) block() { l.current.suspend(struct{}{}) }
 
+func (l *loop) await(ctx context.Context, changed chan struct{}) bool {
+	w := watcher{l.current, ctx, changed}
+	l.watchers = append(l.watchers, w)
+	for !w.isOver() {
+		l.block()
+	}
+	l.watchers = slices.DeleteFunc(l.watchers, func(other watcher) bool { return other.program == w.program })
+	if len(changed) == 0 {
+		return false
+	}
+	<-changed
+	return true
+}
+
 func (l *loop) awaitEnds(ended int) int {
 	for l.ended <= ended {
 		l.joining = append(l.joining, l.current)
@@ -136,13 +171,13 @@ func (l *loop) sleep(d time.Duration) {
 func (*loop) preempt() {}
 
 func (l *loop) yield() {
-	for turns := l.random.IntN(8); turns > 0 && len(l.ready) > 0; turns-- {
+	for turns := l.random.IntN(8); turns > 0 && l.anyDue(); turns-- {
 		l.step()
 	}
 }
 
 func (l *loop) settle() {
-	for turns := 0; len(l.ready) > 0; turns++ {
+	for turns := 0; l.anyDue(); turns++ {
 		if l.step(); turns == maxTurns {
 			panic("the nodes are busy for ever")
 		}
@@ -168,3 +203,39 @@ func (l *loop) idle(limit time.Duration, changed chan struct{}) {
 		}
 	}
 }
+
+// peerScheduler is a loop as a [peer.Scheduler].
+type peerScheduler struct{ *loop }
+
+func (s peerScheduler) Go(f func()) { s.spawn(f) }
+
+func (s peerScheduler) NewJob(f func()) func() { return s.newTurn(f).wake }
+
+func (s peerScheduler) After(d time.Duration, f func()) func() bool {
+	pending := true
+	stop := func() (stopped bool) {
+		stopped, pending = pending, false
+		return stopped
+	}
+	due := s.newTurn(func() {
+		if pending {
+			pending = false
+			f()
+		}
+	})
+	if d <= 0 {
+		due.wake()
+	} else {
+		s.after(d, due.wake)
+	}
+	return stop
+}
+
+// WithTimeout gives the deadline as the context's cause.
+func (s peerScheduler) WithTimeout(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	s.after(d, func() { cancel(context.DeadlineExceeded) })
+	return ctx, func() { cancel(nil) }
+}
+
+func (s peerScheduler) Await(ctx context.Context) { s.await(ctx, nil) }

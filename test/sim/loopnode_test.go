@@ -3,18 +3,17 @@ package sim
 import (
 	"cmp"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"slices"
-	"syscall"
 	"time"
 
 	"go.uber.org/zap"
 
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/peer"
+	"github.com/gords/gords/internal/core/protocol/gords"
 	"github.com/gords/gords/internal/core/shard"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
@@ -27,8 +26,8 @@ import (
 // slowCommand is the longest that a device takes.
 const slowCommand = 300 * time.Millisecond
 
-// loopNode puts the engine's parts together for a loop. Paths and all below them are
-// real; it stands in for the packages engine, peer and shard, which have goroutines.
+// loopNode puts the engine's parts together for a loop. Peers and all below them are
+// real; it stands in for the packages engine and shard, which have goroutines.
 type loopNode struct {
 	loop     *loop
 	network  *network
@@ -38,13 +37,11 @@ type loopNode struct {
 	counters stats.Counters
 	inboxes  inbox.Table
 
-	tcp, device *station // the device may be nil
-	ports       []*loopPort
-	peers       []*loopPeer
-	handshakes  []*handshake
-	// links counts those of paths, and jobs the calls of Env.Go that have not returned.
-	links, jobs int
-	closing     bool
+	ports []*loopPort
+	peers *peer.Table
+	// jobs counts the calls of Env.Go that have not returned.
+	jobs    int
+	closing bool
 	// readSize is how much a path reads at once.
 	readSize int
 }
@@ -53,12 +50,18 @@ func (l *loop) newNode(r *rand.Rand, w *network, config enginetest.Config) node 
 	n := &loopNode{loop: l, network: w, config: config, random: rand.New(rand.NewPCG(config.Seed, 0))}
 	n.readSize = oneOf(r, 16<<10, len(readBuffer))
 	n.env = path.Env{
-		Addr: config.Addr, Offer: *cmp.Or(config.Offer, &dialect.Offer), PeerTimeout: config.PeerTimeout,
+		Addr: config.Addr, Offer: *cmp.Or(config.Offer, &gords.Offer), PeerTimeout: config.PeerTimeout,
 		Inboxes: &n.inboxes, Regions: lease.NewRegions(config.Regions), Counters: &n.counters,
 		Log: &stats.Log{Logger: config.Logger.With(zap.Stringer("node", config.Addr)), Counters: &n.counters},
 		Now: func() time.Duration { return 1 + l.now() }, Go: n.startJob, NewTask: n.newTask,
 	}
 	n.inboxes.Changed = l.newTurn(n.env.MapChanged).wake
+	peers := peer.Config{MaxPeers: 16, MaxHandshakes: 16, Paths: 1, Scheduler: peerScheduler{l}}
+	if config.RDMA != nil {
+		peers.Transports = append(peers.Transports, transport.RDMA(n.openDevice))
+	}
+	peers.Transports = append(peers.Transports, transport.TCP(config.TCP))
+	n.peers = peer.NewTable(peers, &n.env, config.Seed, func() {})
 	return n
 }
 
@@ -71,7 +74,7 @@ func (n *loopNode) startJob(f func()) {
 			n.jobs--
 		})
 	}
-	if n.device != nil && n.network.slowDevices && n.random.IntN(4) == 0 {
+	if n.config.RDMA != nil && n.network.slowDevices && n.random.IntN(4) == 0 {
 		n.loop.after(oneOf(n.random, time.Millisecond, slowCommand), job)
 	} else {
 		job()
@@ -87,16 +90,28 @@ func (n *loopNode) waitUntil(condition func() bool) {
 	}
 }
 
-func (n *loopNode) Start() error {
-	n.tcp = n.network.open(stationName{addr: n.env.Addr}, n)
-	if n.config.RDMA != nil {
-		if t, err := n.config.RDMA(n); err == nil {
-			n.device = t.(*station)
-			n.Regions().SetRegistrar(n.device)
-		}
+// loopDevice lets the jobs end before a node changes its registrar, which waits for them.
+type loopDevice struct {
+	transport.Transport
+	node *loopNode
+}
+
+func (d loopDevice) Registrar() mr.Registrar {
+	d.node.awaitJobs()
+	return d.Transport.Registrar()
+}
+
+func (n *loopNode) openDevice(h transport.Handler) (transport.Transport, error) {
+	device, err := n.config.RDMA(h)
+	if err != nil {
+		return nil, err
 	}
+	return loopDevice{device, n}, nil
+}
+
+func (n *loopNode) Start() error {
 	n.loop.after(n.env.TickPeriod(), n.tick)
-	return nil
+	return n.peers.Start()
 }
 
 func (n *loopNode) tick() {
@@ -107,24 +122,15 @@ func (n *loopNode) tick() {
 	for _, p := range n.ports {
 		p.tick()
 	}
-	for _, p := range n.peers {
-		p.Tick()
-		p.Changed()
-	}
+	n.peers.Tick()
 	n.loop.after(n.env.TickPeriod(), n.tick)
 }
 
 func (n *loopNode) Regions() *mr.Table { return n.env.Regions.Table }
 
-func (n *loopNode) Reset(peer netip.Addr, _ uint8) error {
-	if peer == n.env.Addr || !n.peer(peer).Drop(path.ErrReset) {
-		return syscall.ENOTCONN
-	}
-	return nil
-}
+func (n *loopNode) Reset(addr netip.Addr, tos uint8) error { return n.peers.Reset(addr, tos) }
 
 func (n *loopNode) Close() {
-	const farewell = time.Second
 	n.closing = true
 	ports := slices.Clone(n.ports)
 	for _, p := range ports {
@@ -133,51 +139,9 @@ func (n *loopNode) Close() {
 	for _, p := range ports {
 		p.release()
 	}
-	for len(n.handshakes) > 0 {
-		n.handshakes[0].fail(net.ErrClosed)
-	}
-	for _, p := range n.peers {
-		p.stop()
-	}
-	n.loop.after(farewell, func() {
-		for _, p := range n.peers {
-			p.Drop(net.ErrClosed)
-		}
-	})
-	n.waitUntil(func() bool { return n.links == 0 && n.jobs == 0 })
-	n.closeDevice(n.device)
-	_ = n.tcp.Close() // it cannot fail
+	n.peers.Close()
+	n.awaitJobs()
 }
-
-func (n *loopNode) closeDevice(device *station) {
-	if device != nil {
-		n.Regions().SetRegistrar(nil)
-		_ = device.Close() // it cannot fail
-	}
-}
-
-// Lost implements [transport.Handler]. The node does not look for another device.
-func (n *loopNode) Lost(err error) {
-	device := n.device
-	n.device = nil
-	for _, p := range n.peers {
-		if p.Status().Dialect.Device {
-			p.Drop(err)
-		}
-	}
-	n.links++ // so that Close waits
-	n.loop.spawn(func() {
-		n.awaitJobs()
-		n.closeDevice(device)
-		n.links--
-	})
-}
-
-func (*loopNode) Admit(netip.Addr, uint8) error { return nil }
-
-func (*loopNode) Failed(netip.Addr, error) {}
-
-func (*loopNode) Count(string, uint64) {}
 
 func (n *loopNode) State(datagrams bool) (s engine.State) {
 	list := func(d snapshot.DatagramState) bool {
@@ -192,9 +156,7 @@ func (n *loopNode) State(datagrams bool) (s engine.State) {
 		p.loopback.Snapshot(list)
 		s.Sockets = append(s.Sockets, socket)
 	}
-	for _, p := range n.peers {
-		s.Connections = append(s.Connections, p.Snapshot(list))
-	}
+	s.Connections = n.peers.States(list)
 	if n.closing { // nobody looks before
 		s.Counters = n.counters.Snapshot()
 	}

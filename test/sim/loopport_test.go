@@ -145,9 +145,11 @@ func (p *loopPort) flowTo(to netip.AddrPort) *path.Flow {
 	if to.Addr() == p.node.env.Addr {
 		p.loopback.Add(f)
 	} else {
-		peer := p.node.peer(to.Addr())
-		peer.Add(f)
-		p.inbox.Monitor.Add(peer.Presence())
+		presence, err := p.node.peers.AddFlow(f)
+		if err != nil {
+			panic(err)
+		}
+		p.inbox.Monitor.Add(presence)
 	}
 	return f
 }

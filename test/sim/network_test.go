@@ -96,19 +96,17 @@ func (n *network) tcp(addr netip.Addr) transport.Opener {
 }
 
 func (s *station) Dial(ctx context.Context, peer netip.Addr, tos uint8) (link transport.Link, err error) {
-	answered := make(chan struct{})
+	answered := make(chan struct{}, 1)
 	d := &dial{s, peer, tos, func(l transport.Link, e error) {
 		link, err = l, e
-		close(answered)
+		kick(answered)
 	}}
 	s.network.request(d)
-	select {
-	case <-answered:
-	case <-ctx.Done():
+	if !s.network.scheduler.await(ctx, answered) {
 		if s.network.claim(d) {
-			return nil, ctx.Err()
+			return nil, context.Cause(ctx)
 		}
-		<-answered
+		s.network.scheduler.await(context.WithoutCancel(ctx), answered)
 	}
 	return link, err
 }

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"math/rand/v2"
 	"runtime"
 	"sync"
@@ -21,6 +22,9 @@ type scheduler interface {
 	// awaitEnds blocks a program until more than the given number have ended, and
 	// returns how many have.
 	awaitEnds(ended int) int
+	// await blocks a program until it can take a token from changed or ctx ends, and
+	// reports whether it has the token.
+	await(ctx context.Context, changed chan struct{}) bool
 	// sleep is for programs and the driver.
 	sleep(d time.Duration)
 	// preempt may let others run within a call on a link.
@@ -61,6 +65,15 @@ func (g *goroutines) awaitEnds(ended int) int {
 		g.ends.Wait()
 	}
 	return g.ended
+}
+
+func (*goroutines) await(ctx context.Context, changed chan struct{}) bool {
+	select {
+	case <-changed:
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }
 
 func (*goroutines) after(d time.Duration, f func()) { time.AfterFunc(d, f) }

@@ -10,10 +10,10 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/peer"
 	"github.com/gords/gords/internal/core/poll"
+	"github.com/gords/gords/internal/core/protocol/gords"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/mr"
 )
@@ -54,5 +54,5 @@ type Platform struct {
 
 // Native returns the platform of a real node.
 func Native() Platform {
-	return Platform{dialect.Offer, func(gated bool) (transport.Poller, error) { return poll.New(gated) }, rand.Uint64()}
+	return Platform{gords.Offer, func(gated bool) (transport.Poller, error) { return poll.New(gated) }, rand.Uint64()}
 }

@@ -48,6 +48,9 @@ func newScript(t *testing.T, config enginetest.Config) (*script, *socket) {
 // dial greets as a kernel does, with a bare map.
 func (k *script) dial() { k.dialWith(wire.Header{Flags: wire.FlagMap}) }
 
+// redial opens a new stream for the same path, without a word, and leaves the last one open.
+func (k *script) redial() { k.dialPath(k.conn.LocalAddr().(*net.TCPAddr).Port % wire.MaxPaths) }
+
 func (k *script) dialWith(greeting wire.Header) {
 	k.t.Helper()
 	k.conn = dialTCP(k.t, k.addr.Addr(), k.to.host.addr)
@@ -177,7 +180,7 @@ func TestAKernelsRepeatsAreFilteredAndItsRestartIsNot(t *testing.T) {
 	repeat := k.next()
 	must(t, k.write(repeat, nil))
 	s.expect(k.addr, nil)
-	k.dial()
+	k.redial()
 	repeat.Flags = wire.FlagRetransmitted
 	must(t, k.write(repeat, []byte("repeat")))
 	k.seq = 0
@@ -210,7 +213,7 @@ func TestAKernelThatIgnoresTheMapIsPausedAndResumed(t *testing.T) {
 			}
 			if how != "on one link" {
 				must(t, wait())
-				k.conn = dialTCP(t, k.addr.Addr(), s.host.addr)
+				k.redial()
 				must(t, k.write(k.next(), payload(count, size))) // ahead of its map, as a kernel may
 				count++
 			}

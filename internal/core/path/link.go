@@ -9,7 +9,6 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
@@ -63,7 +62,6 @@ type Greeting struct {
 	Frame    []byte // the header, and as much of the payload as a map has
 	Header   wire.Header
 	Protocol protocol.Protocol
-	Dialect  dialect.Dialect
 	// Transport is the place of the link's transport in the node's list.
 	Transport     int
 	TransportName string

@@ -22,7 +22,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/cong"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/presence"
@@ -74,11 +73,9 @@ type Path struct {
 
 // remote is the other end of the link, or of the last one.
 type remote struct {
-	protocol    protocol.Protocol // nil if none has been met
-	terms       protocol.Terms
-	dialect     dialect.Dialect
-	transport   int
-	incarnation uint64
+	protocol  protocol.Protocol // nil if none has been met
+	terms     protocol.Terms
+	transport int
 }
 
 // history is what the peer and operators are told of the past.
@@ -174,7 +171,7 @@ func (p *Path) meet(g *Greeting) {
 		p.history.Restarts++
 		p.restart()
 	}
-	p.remote = remote{g.Protocol, terms, g.Dialect, g.Transport, g.Header.Seq}
+	p.remote = remote{g.Protocol, terms, g.Transport}
 	p.waiting.absence = Absence{}
 	p.history.Meetings++
 	p.queue.Link(terms.Sending, p.env.Regions.Table.Domain())
@@ -185,7 +182,7 @@ func (p *Path) meet(g *Greeting) {
 // restart forgets what was shared with the peer's last process.
 func (p *Path) restart() {
 	p.rx = sequence.Receiver{}
-	p.remote = remote{transport: p.remote.transport, incarnation: p.remote.incarnation}
+	p.remote = remote{transport: p.remote.transport}
 	p.queue.Restart()
 	p.follow()
 }

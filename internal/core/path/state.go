@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/wire"
@@ -14,12 +13,10 @@ import (
 // Status is what a peer decides by.
 type Status struct {
 	State State
-	// Protocol, Transport and Incarnation are of the link, or of the last one. The first
+	// Protocol and Transport are of the link, or of the last one. The first
 	// is nil if no peer has been met.
-	Protocol    protocol.Protocol
-	Dialect     dialect.Dialect
-	Transport   int
-	Incarnation uint64
+	Protocol  protocol.Protocol
+	Transport int
 	// Wanted says that something waits for a link.
 	Wanted, InFlight, HasFlows bool
 	// Paused means that the link is not read, and Answered that the peer has
@@ -33,12 +30,20 @@ type Status struct {
 	Drops, Meetings, Restarts, Proofs uint32
 }
 
-// Status also has the next send that finds no link reported.
+// Rearm has the next send that finds no link reported to the peer, which calls it
+// before it acts on the status.
+func (p *Path) Rearm() {
+	p.lock()
+	defer p.mu.Unlock()
+	p.waiting.reported = false
+}
+
+// Status returns the present one.
 func (p *Path) Status() Status {
 	p.lock()
 	defer p.mu.Unlock()
 	s := Status{
-		Protocol: p.remote.protocol, Dialect: p.remote.dialect, Transport: p.remote.transport, Incarnation: p.remote.incarnation,
+		Protocol: p.remote.protocol, Transport: p.remote.transport,
 		Wanted:   p.queue.Busy() || p.waiting.stalls > 0 || p.env.Ticks.Load() < p.waiting.wantedUntil,
 		InFlight: p.queue.InFlight(), HasFlows: len(p.queue.Flows()) > 0, Useful: p.history.wasUseful, DropReason: p.history.dropReason,
 		Drops: p.history.drops, Meetings: p.history.Meetings, Restarts: p.history.Restarts, Proofs: p.history.Proofs,
@@ -46,7 +51,6 @@ func (p *Path) Status() Status {
 	if l := p.link; l != nil {
 		s.State, s.Paused, s.Answered = l.state, l.reader.paused, l.shared.Answered
 	}
-	p.waiting.reported = false
 	return s
 }
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -27,28 +28,30 @@ func (w *network) Admit(addr netip.Addr, tos uint8) error {
 	if err != nil {
 		return err
 	}
-	w.table.with(addr, func(p *Peer) {
-		var c *connection
-		if c, err = p.connect(path.Key{TOS: tos}); err != nil {
-			err = w.table.recordRefusal(addr, err)
-			return
-		}
-		d := &c.dialers[w.rank]
-		// An old dial of ours went out while the peer had no device, and is no rival.
-		if d.cancel != nil && p.isHigher() && p.env.Now()-d.began < w.HeadStart {
-			err = errDialRace
-			return
-		}
-		d.abort()
-		d.attemptAfter(acceptPause) // a kernel that gets our request now drops the link that we are accepting
-	})
+	w.table.with(addr, func(p *Peer) { err = p.yield(w, tos) })
 	return err
+}
+
+// yield gives way to a request of the peer's, unless ours wins the race.
+func (p *Peer) yield(w *network, tos uint8) error {
+	s, err := p.open(path.Key{TOS: tos})
+	if err != nil {
+		return p.table.recordRefusal(p.addr, err)
+	}
+	d := s.dialers[w.rank]
+	// An old dial of ours went out while the peer had no device, and is no rival.
+	if d.state == dialling && p.isHigher() && p.env.Now()-d.began < w.HeadStart {
+		return errDialRace
+	}
+	d.plan(acceptPause) // a request of ours might now end the link that we are accepting
+	return nil
 }
 
 // Accept implements [transport.Handler].
 func (w *network) Accept(link transport.Link) {
 	t, h := w.table, new(handshake)
-	if w.judge(link.Peer()) != nil {
+	err := w.judge(link.Peer())
+	if err != nil {
 		refuse(link, rejection(wire.RejectNotAllowed))
 		return
 	}
@@ -58,7 +61,8 @@ func (w *network) Accept(link transport.Link) {
 		t.handshakes[0].cancel(errDisplaced)
 		t.handshakes = slices.Delete(t.handshakes, 0, 1)
 	}
-	if h.cancel = w.spawn(func(ctx context.Context) { w.greet(ctx, h, link) }); h.cancel != nil {
+	h.cancel = w.spawn(func(ctx context.Context) { w.greet(ctx, h, link) })
+	if h.cancel != nil {
 		t.handshakes = append(t.handshakes, h)
 	}
 	t.mu.Unlock()
@@ -93,7 +97,8 @@ func (w *network) greet(ctx context.Context, h *handshake, link transport.Link) 
 		_ = link.Close()
 		return
 	}
-	if err := w.admit(ctx, &newcomer{Greeting: g, knock: knock}, nil); err != nil {
+	err = w.admit(ctx, &newcomer{Greeting: g, knock: knock})
+	if err != nil {
 		t.recordConnectError(addr, err)
 	}
 }
@@ -102,7 +107,8 @@ func (w *network) greet(ctx context.Context, h *handshake, link transport.Link) 
 // greeting. It returns the link that is to be used or closed.
 func (w *network) hear(ctx context.Context, link transport.Link) (transport.Link, *path.Greeting, error) {
 	pending, secure := link.(transport.Pending)
-	if w.isSilentKernelPath(ctx, link) {
+	vouched := w.awaitVoucher(ctx, link)
+	if vouched {
 		if secure {
 			link = pending.Plain()
 		}
@@ -120,4 +126,22 @@ func (w *network) hear(ctx context.Context, link transport.Link) (transport.Link
 		_, _ = link.Write([][]byte{rejection(wire.RejectHasNoTLS)})
 	}
 	return link, g, err
+}
+
+// awaitVoucher reports whether an accepted stream says nothing, and the protocol of a
+// known peer vouches for it.
+func (w *network) awaitVoucher(ctx context.Context, link transport.Link) (vouched bool) {
+	const rounds = 10
+	t, addr := w.table, link.Peer()
+	if !w.Streams || isBelow(t.env.Addr, addr) || t.config.demandsTLS(addr) {
+		return false
+	}
+	var challenge protocol.Challenge
+	for round := 0; round < rounds && !vouched && w.staysSilent(ctx, link); round++ {
+		t.ifKnown(addr, func(p *Peer) {
+			p.review()
+			vouched = p.peering.VouchesForSilence(view{p}, &challenge)
+		})
+	}
+	return vouched
 }

@@ -77,9 +77,9 @@ func (t *Table) recordRefusal(peer netip.Addr, err error) error {
 
 func (t *Table) recordConnectError(addr netip.Addr, err error) {
 	t.ifKnown(addr, func(p *Peer) {
-		for _, c := range p.connections {
-			if !c.linked() {
-				c.connectError = err
+		for _, s := range p.slots {
+			if !s.linked() {
+				s.connectError = err
 			}
 		}
 	})

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -19,8 +20,6 @@ import (
 
 const (
 	challengePeriod = 20 * time.Millisecond
-	// lastWordsTime is how long what a dead process wrote may still be arriving.
-	lastWordsTime = 50 * time.Millisecond
 	// knockPatience is how long we try to dial back a peer that knocks, before we
 	// take it to be behind a firewall and use its own link.
 	knockPatience = time.Second
@@ -36,45 +35,31 @@ var (
 // newcomer is a link that is not yet a path's.
 type newcomer struct {
 	*path.Greeting
-	key        path.Key
-	knock      bool
-	versionErr error
-	challenge  challenge
-	lastWords  []byte // for when it is refused
+	key       path.Key // if we dialled it
+	knock     bool
+	challenge protocol.Challenge
+	lastWords []byte // for when it is refused
 }
 
-// challenge finds out whether a link is alive.
-type challenge struct {
-	began  time.Duration
-	of     *member
-	proofs uint32
-}
-
-// alive asks m once more, and reports whether it has answered.
-func (ch *challenge) alive(m *member, now time.Duration) bool {
-	if ch.of != m {
-		ch.began, ch.of = now, m
-	}
-	if now-ch.began <= lastWordsTime {
-		ch.proofs = m.status.Proofs
-	}
-	m.Doubt()
-	return m.status.Proofs != ch.proofs
-}
-
-// admit gives a link to its path, or closes it. If we dialled it, that was for dialled.
-func (w *network) admit(ctx context.Context, n *newcomer, dialled *path.Key) (err error) {
-	if n.key, n.versionErr = w.negotiate(n.Greeting); dialled != nil {
-		n.key = *dialled
-	}
-	for again := true; again; again = errors.Is(err, errChallenged) && sleep(ctx, challengePeriod) {
+// admit gives a link to its path, or closes it.
+func (w *network) admit(ctx context.Context, n *newcomer) (err error) {
+	n.Transport, n.TransportName = w.rank, w.Name
+	for {
 		w.table.with(n.Link.Peer(), func(p *Peer) {
-			if err = ctx.Err(); err == nil {
+			err = context.Cause(ctx)
+			if err == nil {
 				p.observe()
 				err = p.admit(w, n)
 				p.review()
 			}
 		})
+		if !errors.Is(err, errChallenged) {
+			break
+		}
+		sleep(ctx, w.table.scheduler, challengePeriod)
+		if ctx.Err() != nil {
+			break
+		}
 	}
 	if err != nil {
 		refuse(n.Link, n.lastWords)
@@ -86,76 +71,110 @@ func (w *network) admit(ctx context.Context, n *newcomer, dialled *path.Key) (er
 }
 
 func (p *Peer) admit(w *network, n *newcomer) (err error) {
-	key := n.key
-	if n.Dialect.SharesTOS && n.versionErr == nil {
-		if key, err = p.placeKernelStream(n); err != nil {
+	chosen, key, versionErr := p.negotiate(n.Greeting)
+	n.Protocol = chosen
+	if n.Dialed {
+		key = n.key
+	}
+	if versionErr == nil {
+		key, err = p.place(n, key)
+		if err != nil {
 			return err
 		}
 	}
-	c, err := p.connect(key)
+	s, err := p.open(key)
 	switch {
 	case err != nil:
 		n.lastWords = rejection(wire.RejectTooManyPeers)
 		return p.table.recordRefusal(p.addr, err)
-	case n.knock && !p.isStranger(n) && !c.takesKnock(n):
-		c.answerKnock(w)
+	case n.knock && !p.isStranger(n) && !s.takesKnock(n):
+		s.answerKnock(w)
 		return errNotKept
-	case n.versionErr != nil:
+	case versionErr != nil:
 		if !n.Dialed {
-			n.lastWords, _ = c.members[0].Hello() // so that both can name both versions
+			n.lastWords, _ = s.members[0].Hello() // so that both can name both versions
 		}
-		return p.table.turnAway(stats.ConnDropVersion, p.addr, n.versionErr)
+		return p.table.turnAway(stats.ConnDropVersion, p.addr, versionErr)
 	}
-	m := c.memberFor(n.Greeting)
-	if err := p.checkIdentity(n); err != nil {
+	err = p.identify(n)
+	if err != nil {
 		return err
 	}
 	if n.knock {
 		p.undiallable = true
-		c.dialers[w.rank].abort()
+		s.dialers[w.rank].abort()
 	}
-	w.users.Add(1)
-	n.Closed = w.users.Done
+	w.users.add(1)
+	n.Closed = w.users.done
+	m := s.takeMember(n.Greeting)
 	p.discardSuccessor(m)
 	m.successor = n.Greeting
 	m.Replace()
 	return nil
 }
 
-// isStranger reports whether n has another address of its own than the peer had.
-func (p *Peer) isStranger(n *newcomer) bool {
-	return n.Dialect.Controls && p.hasOrigin && n.Origin() != p.origin
+// place has the link's protocol choose its key.
+func (p *Peer) place(n *newcomer, named path.Key) (path.Key, error) {
+	key, placement := n.Protocol.Place(view{p}, protocol.Arrival{
+		Key: protocol.Key(named), Dialed: n.Dialed, Knock: n.knock, RemotePort: n.Link.State().RemotePort,
+		Familiar: processOf(n.Protocol).stack == p.process.stack, Challenge: &n.challenge,
+	})
+	switch placement {
+	case protocol.Undecided:
+		return named, errChallenged
+	case protocol.Unwanted:
+		return named, errNotKept
+	default:
+		return path.Key(key), nil
+	}
 }
 
-func (p *Peer) checkIdentity(n *newcomer) error {
-	inUse := false
+// origin is a digest of the address that a peer believes it has. It comes with an incarnation.
+type origin struct {
+	known  bool
+	digest uint16
+}
+
+func (n *newcomer) origin() origin {
+	return origin{processOf(n.Protocol).incarnation != 0, n.Origin()}
+}
+
+// isStranger reports whether n has another address of its own than the peer had.
+func (p *Peer) isStranger(n *newcomer) bool {
+	return p.origin.known && n.origin().known && n.origin() != p.origin
+}
+
+// identify takes n for the peer from now on, unless another node has the address.
+func (p *Peer) identify(n *newcomer) error {
 	if p.isStranger(n) {
 		// Until then, the program may still be answering the last one.
-		if inUse = p.linked() || p.env.Ticks.Load()-p.linkedAt <= path.TicksPerTimeout; !inUse {
-			for m := range p.members() {
-				m.Restart(true)
-			}
-			p.tellRestart()
+		if p.linked() || p.env.Ticks.Load()-p.linkedAt <= path.TicksPerTimeout {
+			return p.refuseSecondNode(n)
 		}
+		for m := range p.members() {
+			m.Restart(true)
+		}
+		p.tellRestart()
 	} else if m := p.incumbent(n); m != nil {
-		if inUse = n.challenge.alive(m, p.env.Now()); !inUse {
+		alive := n.challenge.Ask(m.describe(), p.env.Now())
+		if !alive {
 			return errChallenged
 		}
+		return p.refuseSecondNode(n)
 	}
-	if inUse {
-		n.lastWords = rejection(wire.RejectAddressInUse)
-		return p.table.turnAway(stats.ConnDropSharedAddress, p.addr, errAddressInUse)
-	}
-	p.origin, p.hasOrigin = n.Origin(), n.Dialect.Controls
+	p.origin = n.origin()
 	return nil
 }
 
-// incumbent returns a path whose link is up to another process than that of n, or
-// nil.
+func (p *Peer) refuseSecondNode(n *newcomer) error {
+	n.lastWords = rejection(wire.RejectAddressInUse)
+	return p.table.turnAway(stats.ConnDropSharedAddress, p.addr, errAddressInUse)
+}
+
+// incumbent returns a path whose link is up to a named process other than that of n, or nil.
 func (p *Peer) incumbent(n *newcomer) *member {
 	for m := range p.members() {
-		s := &m.status
-		if !n.Dialed && s.State == path.Up && s.Dialect.Controls && (!n.Dialect.Controls || s.Incarnation != n.Header.Seq) {
+		if !n.Dialed && m.status.State == path.Up && m.process.incarnation != 0 && m.process != processOf(n.Protocol) {
 			return m
 		}
 	}
@@ -163,39 +182,37 @@ func (p *Peer) incumbent(n *newcomer) *member {
 }
 
 // takesKnock reports whether a knock is to be the link, since dialling back does not work.
-func (c *connection) takesKnock(n *newcomer) bool {
-	p := c.peer
-	return n.Dialect.Controls && !c.linked() && (p.undiallable || c.knockedAt != 0 && p.env.Now()-c.knockedAt > knockPatience)
+func (s *slot) takesKnock(n *newcomer) bool {
+	p := s.peer
+	return n.Protocol.KeepsKnocks() && !s.linked() && (p.undiallable || s.knockedAt != 0 && p.env.Now()-s.knockedAt > knockPatience)
 }
 
-func (c *connection) answerKnock(w *network) {
-	if !c.linked() && c.knockedAt == 0 {
-		c.knockedAt = c.peer.env.Now()
+func (s *slot) answerKnock(w *network) {
+	if !s.linked() && s.knockedAt == 0 {
+		s.knockedAt = s.peer.env.Now()
 	}
-	c.summoned = true
-	c.dialers[w.rank].stop()
-	for _, m := range c.members {
+	s.dialers[w.rank].summoned = true
+	s.dialers[w.rank].rest()
+	for _, m := range s.members {
 		m.Doubt()
 	}
 }
 
 // adopt gives a path that is down the link that has waited for that.
-func (c *connection) adopt(m *member) {
-	p, g := c.peer, m.successor
-	w := p.table.networks[g.Transport]
-	if g.Dialect.SharesTOS {
-		p.decideKernelPaths(0)
-	}
+func (s *slot) adopt(m *member) {
+	p, g := s.peer, m.successor
 	m.successor, p.greeted = nil, true
-	g.Protocol = p.choose(g)
 	m.Adopt(g)
-	c.spreads = g.Dialect.Controls && w.Streams
-	c.attempts, c.connectError, c.knockedAt, c.restoring = 0, nil, 0, false
-	c.summoned = c.summoned && !w.Streams
-	c.dialers[w.rank].err = nil
-	c.dialers[w.rank].stop()
-	for rank := w.rank + 1; rank < len(c.dialers) && g.Dialect.Controls; rank++ {
-		c.dialers[rank].abort() // it would replace the better link
+	s.attempts, s.connectError = 0, nil
+	s.knockedAt, s.restoring = 0, false
+	d := s.dialers[g.Transport]
+	s.onStream = d.network.Streams
+	d.summoned, d.err = false, nil
+	d.rest()
+	for _, lesser := range s.dialers[g.Transport+1:] {
+		if g.Protocol.SequenceSpace(lesser.network.rank) == g.Protocol.SequenceSpace(g.Transport) {
+			lesser.abort() // it would replace the better link
+		}
 	}
 	p.observe()
 	p.reroute()

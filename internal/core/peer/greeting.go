@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"io"
 	"syscall"
+	"time"
 
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/protocol/gords"
@@ -20,6 +20,9 @@ import (
 
 // The first frame of a link. Nothing in this file takes a lock.
 
+// silenceTime is how long we wait for a word on a stream that need not say one.
+const silenceTime = 200 * time.Millisecond
+
 var (
 	errNoGreeting = errors.New("the peer closed the link without a word")
 	errHasNoTLS   = errors.New("the peer began a TLS handshake, and this node has TLS off; set Config.TLS")
@@ -27,11 +30,13 @@ var (
 
 func readGreeting(ctx context.Context, link transport.Link) (*path.Greeting, error) {
 	g := &path.Greeting{Link: link, Frame: make([]byte, wire.HeaderLen)}
-	if n, err := readFull(ctx, link, g.Frame); n == 0 && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)) {
+	n, err := readFull(ctx, link, g.Frame)
+	switch {
+	case n == 0 && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)):
 		return nil, errNoGreeting
-	} else if errors.Is(err, transport.ErrRefused) {
+	case errors.Is(err, transport.ErrRefused):
 		return nil, err
-	} else if err != nil {
+	case err != nil:
 		return nil, fmt.Errorf("only %d bytes of a header came: %w", n, err)
 	}
 	g.Header.Parse(g.Frame)
@@ -59,37 +64,47 @@ func checkGreeting(g *path.Greeting) error {
 	const kernelFlags = wire.FlagAckRequired | wire.FlagRetransmitted | 0x20
 	plausible := h.Ack == 0 && string(g.Frame[25:32]) == "\x00\x00\x00\x00\x00\x00\x00" &&
 		(h.IsMap() && h.SrcPort < wire.MaxPaths && h.DstPort == 0 || h.Flags&^kernelFlags == 0 && h.Seq != 0)
-	if h.Len > dialect.MaxPayload || !verbs && !plausible {
+	if h.Len > linux.MaxPayload || !verbs && !plausible {
 		return fmt.Errorf("the other end does not speak RDS: it began with %q", g.Frame[:16])
 	}
 	return nil
 }
 
-// negotiate chooses the dialect of a link, and returns the path that its greeting names.
-func (w *network) negotiate(g *path.Greeting) (key path.Key, err error) {
+// protocolMemory is what the protocols keep of a peer from link to link.
+type protocolMemory struct{ multipath linux.Multipath }
+
+func (m *protocolMemory) init(t *Table) {
+	m.multipath.Single, m.multipath.Eager = t.env.Offer.Version == 0, t.config.Paths > 1
+}
+
+// negotiate returns the protocol of a link, and the key that its greeting names. It is
+// the one place that knows which protocols there are.
+func (p *Peer) negotiate(g *path.Greeting) (_ protocol.Protocol, key path.Key, err error) {
 	var agreed ext.Agreement
-	own := w.table.env.Offer
-	verbs, queuePair := g.Link.(transport.Verbs)
+	own := p.env.Offer
 	if offer, offered := ext.ParseOffer(&g.Header.Ext); offered && g.Header.IsMap() {
-		if key.Index = uint8(g.Header.SrcPort); own.Version != 0 {
+		key.Index = uint8(g.Header.SrcPort)
+		if own.Version != 0 {
 			key.TOS, own.TOS = offer.TOS, offer.TOS
 			agreed, err = ext.Negotiate(own, offer)
 		}
 	}
+	verbs, queuePair := g.Link.(transport.Verbs)
 	if queuePair {
 		key = path.Key{TOS: verbs.TOS()}
 	}
-	g.Dialect, g.Transport, g.TransportName = dialect.Choose(agreed, queuePair), w.rank, w.Name
-	return key, err
+	if agreed.Features&ext.FeatureReliable != 0 {
+		return gords.Protocol{Agreement: agreed, QueuePair: queuePair, Incarnation: g.Header.Seq}, key, err
+	}
+	return linux.Protocol{Agreement: agreed, QueuePair: queuePair, Multipath: &p.memory.multipath}, key, err
 }
 
-// choose returns the protocol of a link that has been negotiated.
-func (p *Peer) choose(g *path.Greeting) protocol.Protocol {
-	agreed, queuePair := g.Dialect.Agreement, g.Dialect.Device
-	if agreed.Features&ext.FeatureReliable != 0 {
-		return gords.Protocol{Agreement: agreed, QueuePair: queuePair, Incarnation: g.Header.Seq}
-	}
-	return linux.Protocol{Agreement: agreed, QueuePair: queuePair, Multipath: &p.multipath}
+// staysSilent reports whether a stream says nothing for silenceTime.
+func (w *network) staysSilent(ctx context.Context, link transport.Link) bool {
+	brief, cancel := w.table.scheduler.WithTimeout(ctx, silenceTime)
+	defer cancel()
+	err := link.Wait(brief, false)
+	return err != nil && brief.Err() != nil && ctx.Err() == nil
 }
 
 // rejection returns the frame that tells a peer why its link is not kept.
@@ -107,7 +122,8 @@ func readFull(ctx context.Context, link transport.Link, buf []byte) (int, error)
 	got := 0
 	for got < len(buf) {
 		n, err := link.Read([][]byte{buf[got:]})
-		if got += n; err == nil && n == 0 {
+		got += n
+		if err == nil && n == 0 {
 			err = link.Wait(ctx, false)
 		}
 		if err != nil {

@@ -19,15 +19,17 @@ type network struct {
 	transport.Kind
 	table *Table
 	rank  int
-	lost  chan error
 	// users counts handshakes and links, which end before the transport is closed.
-	users sync.WaitGroup
+	users group
 
 	mu        sync.Mutex          // a leaf
 	transport transport.Transport // nil while there is none
 	err       error               // why there is none
 	ctx       context.Context     // of the users
 	cancel    context.CancelFunc
+	// working ends, with the cause, when the transport is lost or the node closes.
+	working context.Context
+	lose    context.CancelCauseFunc
 }
 
 func (w *network) title() string { return strings.ToUpper(w.Name) }
@@ -54,6 +56,7 @@ func (w *network) start() error {
 	env := w.table.env
 	w.mu.Lock()
 	w.ctx, w.cancel = context.WithCancel(w.table.ctx)
+	w.working, w.lose = context.WithCancelCause(w.ctx)
 	w.mu.Unlock()
 	t, err := w.Open(w)
 	if err != nil {
@@ -71,8 +74,8 @@ func (w *network) start() error {
 	w.mu.Unlock()
 	env.Log.Info("listening", zap.String("transport", w.Name))
 	w.table.each(func(p *Peer) {
-		for _, c := range p.connections {
-			c.dialers[w.rank].hurry()
+		for _, s := range p.slots {
+			s.dialers[w.rank].hurry()
 		}
 		p.review()
 	})
@@ -80,10 +83,12 @@ func (w *network) start() error {
 }
 
 // take stops new uses of the transport, and returns it, or nil.
-func (w *network) take(cause error) (t transport.Transport) {
+func (w *network) take(cause error) transport.Transport {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if t, w.transport, w.err = w.transport, nil, cause; w.cancel != nil {
+	t := w.transport
+	w.transport, w.err = nil, cause
+	if w.cancel != nil {
 		w.cancel()
 	}
 	return t
@@ -91,7 +96,8 @@ func (w *network) take(cause error) (t transport.Transport) {
 
 // close waits for the users of a transport that was taken.
 func (w *network) close(t transport.Transport) {
-	if w.users.Wait(); t == nil {
+	w.users.wait(w.table.scheduler)
+	if t == nil {
 		return
 	}
 	if t.Registrar() != nil {
@@ -106,39 +112,31 @@ func (w *network) supervise() {
 	backoff := sequence.Backoff{Min: 500 * time.Millisecond, Max: 10 * time.Second}
 	random := rand.New(rand.NewPCG(uint64(w.rank), 0))
 	for {
-		pause := time.Duration(0)
 		if current, _ := w.state(); current == nil {
-			pause = max(backoff.Next(random), backoff.Min/2)
+			sleep(t.ctx, t.scheduler, max(backoff.Next(random), backoff.Min/2))
 		} else {
-			select {
-			case cause := <-w.lost:
-				t.env.Log.Info("transport lost", zap.String("transport", w.Name), zap.Error(cause))
-				current = w.take(cause)
-				t.each(func(p *Peer) { p.dropLinks(func(rank int) bool { return rank == w.rank }, cause) })
-				w.close(current)
-				backoff.Reset()
-			case <-t.ctx.Done():
-				return
-			}
+			w.awaitLoss()
+			backoff.Reset()
 		}
-		if !sleep(t.ctx, pause) {
+		if t.ctx.Err() != nil {
 			return
-		}
-		select {
-		case <-w.lost: // left over from the last one, and logged then
-		default:
 		}
 		_ = w.start() // it keeps the error
 	}
 }
 
-// sleep reports false if ctx ends first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
+// awaitLoss closes the transport when that is lost, or returns when the node closes.
+func (w *network) awaitLoss() {
+	t := w.table
+	t.scheduler.Await(w.working) // only start sets it
+	if t.ctx.Err() != nil {
+		return
 	}
-	return ctx.Err() == nil
+	cause := context.Cause(w.working)
+	t.env.Log.Info("transport lost", zap.String("transport", w.Name), zap.Error(cause))
+	lost := w.take(cause)
+	t.each(func(p *Peer) { p.dropLinks(func(rank int) bool { return rank == w.rank }, cause) })
+	w.close(lost)
 }
 
 // spawn runs f as a user of the transport, under a context that ends with that or
@@ -150,9 +148,9 @@ func (w *network) spawn(f func(context.Context)) context.CancelCauseFunc {
 		return nil
 	}
 	ctx, cancel := context.WithCancelCause(w.ctx)
-	w.users.Go(func() {
+	w.users.run(w.table.scheduler, func() {
 		defer cancel(nil)
-		ctx, stop := context.WithTimeout(ctx, w.table.env.PeerTimeout)
+		ctx, stop := w.table.scheduler.WithTimeout(ctx, w.table.env.PeerTimeout)
 		defer stop()
 		f(ctx)
 	})
@@ -167,10 +165,9 @@ func (w *network) Failed(peer netip.Addr, err error) {
 
 // Lost implements [transport.Handler].
 func (w *network) Lost(err error) {
-	select {
-	case w.lost <- err:
-	default:
-	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.lose(err)
 }
 
 // Count implements [transport.Handler].

@@ -8,15 +8,13 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/core/dialect"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/presence"
-	"github.com/gords/gords/internal/core/protocol/linux"
+	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
 )
@@ -31,31 +29,30 @@ const (
 
 // Peer is what a node knows of one address.
 type Peer struct {
-	table     *Table
-	env       *path.Env
-	addr      netip.Addr
-	presence  presence.Presence
-	multipath linux.Multipath
-	changed   atomic.Bool // a review is to come
+	table    *Table
+	env      *path.Env
+	addr     netip.Addr
+	position int // in the table's list, under its lock
+	presence presence.Presence
+	memory   protocolMemory
+	changed  func() // has a review made
 
-	// mu guards the fields below, and the connections. All unexported methods of
-	// both are called with it.
+	// mu guards the fields below, and the slots and their dialers. All unexported
+	// methods of those are called with it.
 	mu          sync.Mutex
 	forgotten   bool
 	random      *rand.Rand
 	incarnation uint64 // ours
-	connections []*connection
+	slots       []*slot
 	flows       int // counts those that were added, to spread them
 
-	// dialect and peerIncarnation are those of the latest link, and metAt when that came up.
-	dialect         dialect.Dialect
-	peerIncarnation uint64
-	metAt           time.Duration
-	greeted         bool // a link has come up, even if it proved nothing
-	// origin is a digest of the address that the peer believes it has.
-	origin    uint16
-	hasOrigin bool
-	restarts  uint32
+	// peering and process are those of the latest link, and metAt when that came up.
+	peering  protocol.Peering
+	process  process
+	metAt    time.Duration
+	greeted  bool // a link has come up, even if it proved nothing
+	origin   origin
+	restarts uint32
 	// undiallable means that only the peer's own links get through.
 	undiallable bool
 
@@ -66,10 +63,26 @@ type Peer struct {
 	linkedAt, contentAt uint32
 }
 
+// process names a peer's software and, if its protocol can, the process that runs it.
+// It is the zero value for a peer that has not been heard.
+type process struct {
+	stack       string
+	incarnation uint64
+}
+
+func processOf(chosen protocol.Protocol) process {
+	if chosen == nil {
+		return process{}
+	}
+	terms := chosen.Terms()
+	return process{terms.Stack, terms.Incarnation}
+}
+
 func newPeer(t *Table, addr netip.Addr, seed uint64) *Peer {
-	p := &Peer{table: t, env: t.env, addr: addr, random: rand.New(rand.NewPCG(seed, 0))}
-	p.presence.Addr, p.presence.Watched = addr, p.Changed
-	p.multipath.Single = t.env.Offer.Version == 0
+	p := &Peer{table: t, env: t.env, addr: addr, random: rand.New(rand.NewPCG(seed, 0)), peering: protocol.Basic{}}
+	p.changed = t.scheduler.NewJob(func() { p.locked((*Peer).review) })
+	p.presence.Addr, p.presence.Watched = addr, p.changed
+	p.memory.init(t)
 	p.incarnation = path.NewIncarnation(t.env.Addr, p.random)
 	p.linkedAt, p.contentAt = t.env.Ticks.Load(), t.env.Ticks.Load()
 	return p
@@ -79,14 +92,7 @@ func newPeer(t *Table, addr netip.Addr, seed uint64) *Peer {
 func (p *Peer) Presence() *presence.Presence { return &p.presence }
 
 // Changed implements [path.Peer].
-func (p *Peer) Changed() {
-	if !p.changed.Swap(true) {
-		p.env.Go(func() {
-			p.changed.Store(false)
-			p.locked((*Peer).review)
-		})
-	}
-}
+func (p *Peer) Changed() { p.changed() }
 
 // locked takes the lock and calls f, unless the peer is forgotten, and reports whether it did.
 func (p *Peer) locked(f func(*Peer)) bool {
@@ -104,14 +110,12 @@ func isBelow(a, b netip.Addr) bool { return a.WithZone("").Less(b.WithZone("")) 
 // isHigher reports whether the peer has the higher address, so that streams are ours to dial.
 func (p *Peer) isHigher() bool { return isBelow(p.env.Addr, p.addr) }
 
-func (p *Peer) isKernel() bool { return p.dialect.Known() && !p.dialect.Controls }
-
-func (p *Peer) linked() bool { return slices.ContainsFunc(p.connections, (*connection).linked) }
+func (p *Peer) linked() bool { return slices.ContainsFunc(p.slots, (*slot).linked) }
 
 func (p *Peer) members() iter.Seq[*member] {
 	return func(yield func(*member) bool) {
-		for _, c := range p.connections {
-			for _, m := range c.members {
+		for _, s := range p.slots {
+			for _, m := range s.members {
 				if !yield(m) {
 					return
 				}
@@ -125,57 +129,64 @@ func (p *Peer) review() {
 	if p.table.ctx.Err() != nil {
 		return
 	}
-	if p.observe() {
+	relinked := p.observe()
+	if relinked {
 		p.retireOutdated()
 		p.reroute()
 	}
-	for _, c := range p.connections {
-		for _, m := range c.members {
+	for _, s := range p.slots {
+		for _, m := range s.members {
 			if m.successor != nil && m.status.State == path.Down {
-				c.adopt(m)
+				s.adopt(m)
 				p.retireOutdated()
 			}
 		}
 	}
-	p.reviewKernelPaths()
+	p.peering.Review(view{p})
 	p.reviewPresence()
-	for _, c := range p.connections {
-		c.planDials()
+	for _, s := range p.slots {
+		s.planDials()
 	}
 }
 
 // observe reads the status of each path, and reports whether a link has come or gone.
-func (p *Peer) observe() (changed bool) {
-	for _, c := range p.connections {
-		for _, m := range c.members {
+func (p *Peer) observe() (relinked bool) {
+	for _, s := range p.slots {
+		for _, m := range s.members {
 			before := m.status
+			m.Rearm()
 			m.status = m.Status()
-			s := &m.status
-			if s.Drops != before.Drops {
-				changed, p.lossReason, p.linkedAt = true, s.DropReason, p.env.Ticks.Load()
-				c.linkEnded(m)
+			m.process = processOf(m.status.Protocol)
+			if m.status.Drops != before.Drops {
+				relinked = true
+				p.lossReason, p.linkedAt = m.status.DropReason, p.env.Ticks.Load()
+				s.linkEnded(m)
 			}
-			if restarted := s.Restarts != before.Restarts; restarted || s.Meetings != before.Meetings {
-				if restarted && m.restartsSeen == p.restarts || p.isSucceededBy(s) {
-					p.tellRestart()
-				}
-				changed, p.dialect, p.peerIncarnation, p.metAt, m.restartsSeen = true, s.Dialect, s.Incarnation, p.env.Now(), p.restarts
-				p.setAbsence(path.Absence{})
-				p.presence.Tell(endpoint.Up)
+			restarted := m.status.Restarts != before.Restarts
+			if (restarted || m.status.Meetings != before.Meetings) && m.status.Protocol != nil {
+				relinked = true
+				p.meet(m, restarted)
 			}
 		}
 	}
-	return changed
+	return relinked
 }
 
-// isSucceededBy reports whether a path has met another process than the latest link
-// did. A path that is new cannot know that by itself.
-func (p *Peer) isSucceededBy(s *path.Status) bool {
-	return p.peerIncarnation != 0 && (p.dialect.Controls != s.Dialect.Controls || s.Dialect.Controls && p.peerIncarnation != s.Incarnation)
+// meet takes the process that a path has met for the peer's. A path that is new cannot
+// know by itself that this is another one.
+func (p *Peer) meet(m *member, restarted bool) {
+	if restarted && m.restartsSeen == p.restarts || p.process.incarnation != 0 && p.process != m.process {
+		p.tellRestart()
+	}
+	p.peering, p.process = m.status.Protocol, m.process
+	p.metAt, m.restartsSeen = p.env.Now(), p.restarts
+	p.setAbsence(path.Absence{})
+	p.presence.Tell(endpoint.Up)
 }
 
 func (p *Peer) tellRestart() {
-	p.restarts, p.peerIncarnation = p.restarts+1, 0
+	p.restarts++
+	p.process.incarnation = 0
 	p.presence.Tell(endpoint.Restarted)
 }
 
@@ -183,11 +194,11 @@ func (p *Peer) tellRestart() {
 // longer runs. They might never get another, which would tell them.
 func (p *Peer) retireOutdated() {
 	for m := range p.members() {
-		switch d := &m.status.Dialect; {
-		case !d.Known() || d.Controls == p.dialect.Controls || m.status.State == path.Unproven:
+		switch {
+		case m.process.stack == "" || m.process.stack == p.process.stack || m.status.State == path.Unproven:
 		case m.status.State == path.Down:
 			m.Restart(false)
-			m.status.Dialect, m.status.InFlight = dialect.Dialect{}, false
+			m.process, m.status.InFlight = process{}, false
 		default:
 			m.Replace()
 		}
@@ -208,7 +219,7 @@ func (p *Peer) reviewPresence() {
 		p.setAbsence(path.Absence{Down: true, Gone: true})
 	case errors.Is(why, path.ErrSilent):
 		p.setAbsence(path.Absence{Down: true})
-	case !slices.ContainsFunc(p.connections, (*connection).wanted):
+	case !slices.ContainsFunc(p.slots, (*slot).wanted):
 		p.contentAt = now
 	case now-p.contentAt > path.TicksPerTimeout:
 		p.setAbsence(path.Absence{Down: true})
@@ -219,7 +230,8 @@ func (p *Peer) setAbsence(a path.Absence) {
 	if a == p.absence {
 		return
 	}
-	if p.absence = a; a.Down {
+	p.absence = a
+	if a.Down {
 		p.env.Counters.Inc(stats.PeerDown)
 		news := endpoint.Down
 		if a.Gone {
@@ -245,7 +257,7 @@ func (p *Peer) tick() bool {
 	p.reroute()
 
 	patience, used := uint32(forgetTicks), p.linked()
-	if !p.greeted { // the peer cannot know our incarnation
+	if !p.greeted && !p.presence.IsWatched() { // the peer cannot know our incarnation
 		patience = path.TicksPerTimeout
 	} else if p.table.crowded() {
 		patience = crowdedTicks
@@ -254,30 +266,29 @@ func (p *Peer) tick() bool {
 		used = used || m.status.HasFlows
 	}
 	if !used && p.env.Ticks.Load()-p.linkedAt > patience {
-		p.env.Counters.Add(stats.ConnForgotten, len(p.connections))
+		p.env.Counters.Add(stats.ConnForgotten, len(p.slots))
 		p.forget()
 	}
 	return !p.forgotten
 }
 
-// forget ends all connections together, since they share an incarnation.
+// forget ends all paths together, since they share an incarnation.
 func (p *Peer) forget() {
 	p.forgotten = true
-	for _, c := range p.connections {
-		if c.stopDials(); c.key.Index == 0 {
+	for _, s := range p.slots {
+		s.stopDials()
+		if s.key.Index == 0 {
 			p.table.connections.Add(-1)
 		}
 	}
 	p.presence.Forget()
-	p.table.mu.Lock()
-	defer p.table.mu.Unlock()
-	delete(p.table.peers, p.addr)
+	p.table.remove(p)
 }
 
 // stop has the links end in order.
 func (p *Peer) stop() {
-	for _, c := range p.connections {
-		c.stopDials()
+	for _, s := range p.slots {
+		s.stopDials()
 	}
 	for m := range p.members() {
 		p.discardSuccessor(m)

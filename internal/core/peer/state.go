@@ -5,19 +5,20 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/snapshot"
 )
 
-// States describes all paths, in order. The lister may be nil.
+// States describes all paths, in order, and changes nothing. The lister may be nil.
 func (t *Table) States(list snapshot.Lister) (states []snapshot.ConnectionState) {
 	t.each(func(p *Peer) {
-		p.review()
-		for _, c := range p.connections {
-			for _, m := range c.members {
+		for _, s := range p.slots {
+			for _, m := range s.members {
 				// Leave out a second stream that was tried in vain, and the like.
-				if s := &m.status; c.key.Index == 0 && m == c.members[0] || s.Dialect.Known() || s.HasFlows || m.linked() {
-					states = append(states, c.state(m, list))
+				status := m.Status()
+				if s.key.Index == 0 && m == s.members[0] || status.Protocol != nil || status.HasFlows || m.linked() {
+					states = append(states, s.state(m, &status, list))
 				}
 			}
 		}
@@ -55,46 +56,58 @@ func errorText(err error) string {
 	return err.Error()
 }
 
-func (c *connection) state(m *member, list snapshot.Lister) snapshot.ConnectionState {
-	p, status := c.peer, &m.status
-	s := m.Snapshot(list)
-	s.Attempts, s.AttemptedAt, s.ConnectError = c.attempts, c.attemptedAt, errorText(c.connectError)
-	s.DropReason, s.PeerStopped = errorText(status.DropReason), errors.Is(status.DropReason, path.ErrPeerStopped)
-	s.PeerDown = p.absence.Down
-	if base := p.find(c.baseKey()); c.awaitsBase && !c.linked() {
-		s.ConnectError = errorText(base.connectError)
+func (s *slot) state(m *member, status *path.Status, list snapshot.Lister) snapshot.ConnectionState {
+	p, c := s.peer, m.Snapshot(list)
+	c.Attempts, c.AttemptedAt, c.ConnectError = s.attempts, s.attemptedAt, errorText(s.connectError)
+	c.DropReason, c.PeerStopped = errorText(status.DropReason), errors.Is(status.DropReason, path.ErrPeerStopped)
+	c.PeerDown = p.absence.Down
+	if s.awaitsBase() && !s.linked() {
+		c.ConnectError = errorText(p.find(s.baseKey()).connectError)
 	}
-	d := &status.Dialect
-	if d.Known() {
-		s.Stack, s.Transport, s.TransportReason = d.Stack, p.table.networks[status.Transport].Name, c.transportReason(m, &s)
+	var agreed ext.Agreement
+	if status.Protocol != nil {
+		terms := status.Protocol.Terms()
+		c.Stack, agreed = terms.Stack, terms.Agreement
+		c.Transport, c.TransportReason = p.table.networks[status.Transport].Name, s.transportReason(status.Transport, c.TransportReason)
 	}
 	switch {
-	case s.State == "up":
-		s.Features, s.Revision = d.Features(), d.Agreement.Revision
-		if version := d.Agreement.Version; version != 0 {
-			s.Version = version.String()
+	case c.State == "up":
+		c.Features, c.Revision = featureNames(agreed), agreed.Revision
+		if agreed.Version != 0 {
+			c.Version = agreed.Version.String()
 		}
-	case status.State == path.Unproven || c.awaitsBase && c.wanted() || slices.ContainsFunc(c.dialers, func(d dialer) bool { return d.needed() }):
-		s.State = "connecting"
+	case status.State == path.Unproven || s.awaitsBase() && s.wanted() || slices.ContainsFunc(s.dialers, (*dialer).needed):
+		c.State = "connecting"
 	}
-	return s
+	return c
 }
 
-// transportReason says why the link is not on the best transport, or that it is.
-func (c *connection) transportReason(m *member, s *snapshot.ConnectionState) string {
-	t := c.peer.table
+func featureNames(agreed ext.Agreement) []string {
+	if agreed.Features&ext.FeatureReliable == 0 {
+		return nil
+	}
+	if agreed.Features&ext.FeatureRDMA == 0 {
+		return []string{"reliable"}
+	}
+	return []string{"reliable", "rdma"}
+}
+
+// transportReason says why the transport of that rank is not the best, or that it is.
+// The path may know a reason.
+func (s *slot) transportReason(rank int, ofPath string) string {
+	t := s.peer.table
 	best := t.networks[0]
 	switch _, local := best.state(); {
-	case m.status.Dialect.Device:
+	case !t.networks[rank].Streams:
 		return "both ends have an RDMA device"
-	case t.config.demandsTLS(c.peer.addr):
+	case t.config.demandsTLS(s.peer.addr):
 		return errOnlyTLS.Error()
-	case m.status.Transport == 0:
+	case rank == 0:
 		return errTurnedOff.Error()
 	case local != nil:
 		return local.Error()
-	case c.dialers[0].err != nil:
-		return best.title() + " to the peer failed: " + c.dialers[0].err.Error()
+	case s.dialers[0].err != nil:
+		return best.title() + " to the peer failed: " + s.dialers[0].err.Error()
 	}
-	return cmp.Or(s.TransportReason, best.title()+" has not come up yet")
+	return cmp.Or(ofPath, best.title()+" has not come up yet")
 }

@@ -1,6 +1,10 @@
 // Package peer knows who a node's peers are, which of them are up, and how to get
 // a link for each of their paths. It is not on a datagram's way.
 //
+// As in Linux, a connection is a peer and a type of service. It has a slot for each of
+// its paths' numbers, and a slot has a dialer for each transport. Whatever depends on
+// the peer's software is asked of its [protocol.Peering].
+//
 // A peer's lock comes before those of its paths. Paths only say that something has
 // changed; [Peer.review] then looks at them all, and does what their state calls for.
 package peer
@@ -8,7 +12,6 @@ package peer
 import (
 	"context"
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"net"
 	"net/netip"
@@ -39,26 +42,31 @@ type Config struct {
 	Plaintext []netip.Prefix
 
 	MaxPeers, MaxHandshakes, Paths int
+	// Scheduler is Go's if it is nil.
+	Scheduler Scheduler
 }
 
 // Table is a node's peers and transports. It is safe for concurrent use.
 type Table struct {
-	config   Config
-	env      *path.Env
-	networks []*network
+	config    Config
+	env       *path.Env
+	networks  []*network
+	scheduler Scheduler
 	// needTicks is called when there is a peer for Tick to look after.
 	needTicks func()
 	// ctx ends when the node starts to close.
 	ctx         context.Context
 	cancel      context.CancelFunc
-	supervisors sync.WaitGroup
+	supervisors group
 	// connections counts those that MaxPeers limits.
 	connections atomic.Int32
-	budget      dialBudget
+	// Peers that were up lately have a queue to themselves.
+	redialRecent, redialOthers *redialQueue
 
 	mu         sync.Mutex // a leaf
 	random     *rand.Rand
 	peers      map[netip.Addr]*Peer
+	list       []*Peer // the same, in an order that does not depend on chance
 	handshakes []*handshake
 	refusals   []snapshot.Refusal // oldest first
 }
@@ -68,9 +76,13 @@ func NewTable(config Config, env *path.Env, seed uint64, needTicks func()) *Tabl
 	t := &Table{config: config, env: env, needTicks: needTicks, random: rand.New(rand.NewPCG(seed, 0)), peers: map[netip.Addr]*Peer{}}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	for rank, kind := range config.Transports {
-		t.networks = append(t.networks, &network{Kind: kind, table: t, rank: rank, lost: make(chan error, 1)})
+		t.networks = append(t.networks, &network{Kind: kind, table: t, rank: rank})
 	}
-	t.budget.env = env
+	t.scheduler = config.Scheduler
+	if t.scheduler == nil {
+		t.scheduler = native{env.Go}
+	}
+	t.redialRecent, t.redialOthers = newRedialQueue(t.ctx, t.scheduler), newRedialQueue(t.ctx, t.scheduler)
 	return t
 }
 
@@ -81,13 +93,14 @@ func (t *Table) Start() error {
 			w.setError(errOnlyTLS)
 			continue
 		}
-		switch err := w.start(); {
+		err := w.start()
+		switch {
 		case err != nil && !w.Optional:
 			return err
 		case err != nil && len(t.networks) == 1:
 			return fmt.Errorf("%s was demanded: %w", w.title(), err)
 		}
-		t.supervisors.Go(w.supervise)
+		t.supervisors.run(t.scheduler, w.supervise)
 	}
 	return nil
 }
@@ -95,7 +108,17 @@ func (t *Table) Start() error {
 func (t *Table) all() []*Peer {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return slices.Collect(maps.Values(t.peers))
+	return slices.Clone(t.list)
+}
+
+func (t *Table) remove(p *Peer) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.peers, p.addr)
+	last := len(t.list) - 1
+	t.list[last].position = p.position
+	t.list[p.position] = t.list[last]
+	t.list = slices.Delete(t.list, last, last+1)
 }
 
 // each calls f for every peer, with its lock.
@@ -115,18 +138,20 @@ func (t *Table) ifKnown(addr netip.Addr, f func(*Peer)) {
 	}
 }
 
-// with creates the peer if need be. It is kept only if f gives it a connection.
+// with creates the peer if need be. It is kept only if f gives it a slot.
 func (t *Table) with(addr netip.Addr, f func(*Peer)) {
 	for called := false; !called; {
 		t.mu.Lock()
 		p := t.peers[addr]
 		if p == nil {
 			p = newPeer(t, addr, t.random.Uint64())
-			t.peers[addr] = p
+			t.peers[addr], p.position = p, len(t.list)
+			t.list = append(t.list, p)
 		}
 		t.mu.Unlock()
 		called = p.locked(func(p *Peer) {
-			if f(p); len(p.connections) == 0 {
+			f(p)
+			if len(p.slots) == 0 {
 				p.forget()
 			}
 		})
@@ -148,7 +173,11 @@ func (t *Table) Reset(addr netip.Addr, tos uint8) error {
 	err := endpoint.Errorf(syscall.ENOTCONN, "no link to %v with TOS %d is up; rds-info -n lists those that are", addr, tos)
 	t.ifKnown(addr, func(p *Peer) {
 		for m := range p.members() {
-			if m.TOS == tos && m.Drop(path.ErrReset) {
+			if m.TOS != tos {
+				continue
+			}
+			dropped := m.Drop(path.ErrReset)
+			if dropped {
 				err = nil
 			}
 		}
@@ -170,13 +199,12 @@ func (t *Table) crowded() bool {
 // Close sends the last acknowledgements, and returns when links and transports are gone.
 func (t *Table) Close() {
 	t.cancel()
-	t.budget.close()
-	t.supervisors.Wait()
+	t.supervisors.wait(t.scheduler)
 	t.each((*Peer).stop)
-	impatient := time.AfterFunc(farewell, func() {
+	stopTimer := t.scheduler.After(farewell, func() {
 		t.each(func(p *Peer) { p.dropLinks(func(int) bool { return true }, net.ErrClosed) })
 	})
-	defer impatient.Stop()
+	defer stopTimer()
 	for _, w := range t.networks {
 		w.close(w.take(net.ErrClosed))
 	}

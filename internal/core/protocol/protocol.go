@@ -21,6 +21,7 @@ const DoubtPatience = time.Second
 
 // Protocol is what the greetings of a link have settled. It does not change.
 type Protocol interface {
+	Peering
 	Terms() Terms
 	// Open starts the protocol on a link.
 	Open(*Link) Session

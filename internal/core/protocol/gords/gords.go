@@ -25,6 +25,7 @@ var Offer = ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliabl
 
 // Protocol implements [protocol.Protocol].
 type Protocol struct {
+	protocol.Basic
 	Agreement   ext.Agreement
 	QueuePair   bool
 	Incarnation uint64

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/inbox"
@@ -27,8 +28,11 @@ const maxFilteredPorts = 4096
 
 // Multipath is what the paths to one kernel share. Only a shard's lock comes after its own.
 type Multipath struct {
-	// Single keeps a probe from raising the count. It is set before the first use.
-	Single bool
+	// Single keeps the count at 1, and Eager makes it 8. They are set before the first use.
+	Single, Eager bool
+	// The peer's lock guards these two. A stream last waited for a path at contestedAt.
+	pairing     pairing
+	contestedAt time.Duration
 	// count is what we announce, or 0 until that is decided.
 	count      atomic.Uint32
 	byPort     atomic.Bool

@@ -29,6 +29,8 @@ func openStream(common session) *stream {
 	if s.Index == 0 {
 		s.mapVersion = s.multipath.setFirst(s.Task)
 		s.announce()
+	} else if s.multipath.ByPort() && !s.Dialed && s.IO.State().RemotePort%wire.MaxPaths == 0 {
+		s.announce() // this is the kernel's first path, and after its restart the only one
 	}
 	// The answer to a ping shows that the kernel has taken the stream for a path.
 	s.Acks.Wanted = s.multipath.Count() != 1 && s.Dialed
