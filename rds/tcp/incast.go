@@ -56,7 +56,8 @@ func (c *incast) report(now time.Time, busy, lossy bool, rtt uint32) (sharing ce
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if late := now.Sub(c.periodEnd); late >= 0 {
-		if c.previous = c.current; late > 4*incastPeriod {
+		c.previous = c.current
+		if late > 4*incastPeriod {
 			c.previous = census{}
 		}
 		c.current, c.periodEnd = census{}, now.Add(incastPeriod)
@@ -65,7 +66,8 @@ func (c *incast) report(now time.Time, busy, lossy bool, rtt uint32) (sharing ce
 		c.current = c.current.with(1, rtt)
 	}
 	links := max(c.current.links, c.previous.links)
-	if c.active = links >= incastLinks && (c.active || lossy); c.active {
+	c.active = links >= incastLinks && (c.active || lossy)
+	if c.active {
 		sharing = census{links, c.current.with(c.previous.links, c.previous.pathRTT).pathRTT}
 	}
 	return sharing, c.periodEnd
@@ -84,7 +86,8 @@ type receiveWindow struct {
 // received is called for each read.
 func (w *receiveWindow) received(l *link, bytes int) {
 	before := w.unreported
-	if w.unreported += bytes; w.unreported/busyBytes == before/busyBytes {
+	w.unreported += bytes
+	if w.unreported/busyBytes == before/busyBytes {
 		return
 	}
 	now := time.Now()
@@ -97,7 +100,8 @@ func (w *receiveWindow) received(l *link, bytes int) {
 	}
 	// A bound is set anew in each period, because Linux's own tuning may have raised it.
 	wasBounded, size := w.bound != 0, unboundedWindow
-	if w.update(&l.owner.incast, now, info); w.bound != 0 {
+	w.update(&l.owner.incast, now, info)
+	if w.bound != 0 {
 		size = w.bound
 		l.owner.handler.Count("tcp_window_bounded", 1)
 	}

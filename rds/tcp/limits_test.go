@@ -2,6 +2,7 @@ package tcp_test
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"os"
 	"slices"
@@ -54,7 +55,7 @@ func connectSecurely(t *testing.T) (ctx context.Context, near, far transport.Lin
 	config := testcert.New(t).Config(addrs...)
 	var dialer transport.Transport
 	for _, addr := range slices.Backward(addrs) {
-		listener, err := tcp.Listen(tcp.Config{Addr: addr, TLS: config}, accepted)
+		listener, err := tcp.Listen(tcp.Config{Addr: addr, CurrentTLS: func() *tls.Config { return config }}, accepted)
 		must(t, err)
 		t.Cleanup(func() { must(t, listener.Close()) })
 		dialer = listener

@@ -29,12 +29,10 @@ type Config struct {
 	Addr netip.Addr
 	// Port is that of this node and of its peers. Zero means 16385.
 	Port uint16
-	// TLS, if set, is demanded of all peers outside Plaintext. Package rds
-	// documents and checks both.
-	TLS       *tls.Config
-	Plaintext []netip.Prefix
-	// CurrentTLS takes the place of TLS, and is asked anew for each link.
+	// CurrentTLS, if set, is asked anew for each link. TLS is then demanded of all
+	// peers outside Plaintext. Package rds documents and checks both.
 	CurrentTLS func() *tls.Config
+	Plaintext  []netip.Prefix
 }
 
 // The keepalive of Linux's RDS. It is all that finds a dead, idle kernel peer.
@@ -55,9 +53,6 @@ type listener struct {
 func Listen(config Config, handler transport.Handler) (transport.Transport, error) {
 	if config.Port == 0 {
 		config.Port = defaultPort
-	}
-	if fixed := config.TLS; fixed != nil && config.CurrentTLS == nil {
-		config.CurrentTLS = func() *tls.Config { return fixed }
 	}
 	socket, bound, err := openSocket(netip.AddrPortFrom(config.Addr, config.Port))
 	if err != nil {

@@ -2,6 +2,7 @@ package ibtest
 
 import (
 	"bytes"
+	"crypto/tls"
 	"net/netip"
 	"strings"
 	"testing"
@@ -19,7 +20,8 @@ func only(n *node) []netip.Prefix { return []netip.Prefix{netip.PrefixFrom(n.con
 func (n *node) turnOnTLS(ca *testcert.Authority, plaintext []netip.Prefix) {
 	n.config.TLS, n.config.Plaintext = true, plaintext
 	n.config.TCP = func(h transport.Handler) (transport.Transport, error) {
-		return tcp.Listen(tcp.Config{Addr: n.config.Addr, TLS: ca.Config(n.config.Addr), Plaintext: plaintext}, h)
+		secure := ca.Config(n.config.Addr)
+		return tcp.Listen(tcp.Config{Addr: n.config.Addr, CurrentTLS: func() *tls.Config { return secure }, Plaintext: plaintext}, h)
 	}
 }
 

@@ -53,7 +53,7 @@ func heapInUse() int64 {
 }
 
 // It runs alone, since it measures the heap.
-func TestAbsentPeersAreSmallAndShareOneBudgetOfDials(t *testing.T) {
+func TestAbsentPeersAreSmallAndShareOneRateOfDials(t *testing.T) {
 	const peers, free, perSecond, burst = 2000, 3, 40, 20
 	var dials atomic.Int64
 	addrs := testnet.Addrs(t, 3)
@@ -63,7 +63,7 @@ func TestAbsentPeersAreSmallAndShareOneBudgetOfDials(t *testing.T) {
 		s.send(absentPeer(i), nil)
 	}
 	s.send(returning, nil)
-	testnet.WaitFor(t, "the budget to be in use", func() bool {
+	testnet.WaitFor(t, "the rate limit to be in use", func() bool {
 		return dials.Load() > peers*free+burst && s.host.connection(returning.Addr()).Attempts >= free
 	})
 	if each := (heapInUse() - before) / peers; each > 8<<10 {

@@ -292,8 +292,13 @@ func (d *dialer) fail(err error) {
 		p.env.Counters.Inc(stats.ConnRefusedByPeer)
 	}
 	lesser := s.dialers[w.rank+1:]
+	fields := []zap.Field{zap.String("transport", w.Name), zap.Error(err), zap.Stringer("peer", p.addr), zap.Uint8("tos", s.key.TOS)}
+	if needsOperator(err) && !needsOperator(d.err) {
+		p.env.Log.Warn("dial failed", fields...)
+	} else if d.err == nil {
+		p.env.Log.Info("dial failed", fields...)
+	}
 	if d.err == nil {
-		p.env.Log.Info("dial failed", zap.String("transport", w.Name), zap.Error(err), zap.Stringer("peer", p.addr), zap.Uint8("tos", s.key.TOS))
 		for _, other := range lesser {
 			other.unplan() // the head start is over
 		}
@@ -303,4 +308,9 @@ func (d *dialer) fail(err error) {
 	if !s.linked() && !slices.ContainsFunc(lesser, func(other *dialer) bool { return !other.network.Optional }) {
 		s.connectError, p.lossReason = err, err
 	}
+}
+
+// needsOperator reports whether a dial will fail until somebody changes a setting.
+func needsOperator(err error) bool {
+	return errors.Is(err, transport.ErrRefused) || errors.Is(err, transport.ErrUntrusted)
 }

@@ -133,7 +133,7 @@ func (w *network) awaitLoss() {
 		return
 	}
 	cause := context.Cause(w.working)
-	t.env.Log.Info("transport lost", zap.String("transport", w.Name), zap.Error(cause))
+	t.env.Log.Warn("transport lost", zap.String("transport", w.Name), zap.Error(cause))
 	lost := w.take(cause)
 	t.each(func(p *Peer) { p.dropLinks(func(rank int) bool { return rank == w.rank }, cause) })
 	w.close(lost)
