@@ -78,7 +78,7 @@ func (n *Node) prepareSharing(c *Config, groups []int) {
 	n.attached = attach.NewServer(n.engine, c.MaxAttached, n.logger)
 	n.service = control.Service[StateQuery, NodeState]{
 		Addr: c.nodeAddr(n.ip), Daemon: c.Shared, Groups: groups, Dir: c.SharedDir, Settings: c.settings("Logger"),
-		State: n.State, Attach: n.attached.Attach,
+		State: n.State, Attach: n.attached.Attach, Owners: n.attached.Owners,
 		Reset: func(peer netip.Addr, tos uint8) error { return n.engine.Reset(peer.Unmap(), tos) },
 	}
 }

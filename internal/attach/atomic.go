@@ -25,9 +25,11 @@ func (p *Port) Atomic(ctx context.Context, operation endpoint.Atomic) (uint64, e
 	}
 	id, result, w := p.ledger.lastID.Add(1), new(outcome), p.writing(ctx)
 	r := request{
-		call:      call{op: opSend, traits: extended | atomicOp, value: id, to: to, remote: operation.Cookie, offset: operation.Offset},
-		extension: extension{operand: operation.Operand, compare: operation.Compare},
-		id:        id, send: send{to: to, weight: operationWeight, outcome: result},
+		call: call{
+			op: opSend, traits: atomicOp, value: id, to: to, remote: operation.Cookie, offset: operation.Offset,
+			operand: operation.Operand, compare: operation.Compare,
+		},
+		id: id, send: send{to: to, weight: operationWeight, outcome: result},
 	}
 	if operation.Swap {
 		r.traits |= swaps
@@ -75,8 +77,7 @@ func (a *attachment) awaitOutcome(w patience, result *outcome) (err error) {
 
 // withdraw takes back an operation that nobody waits for, if the node answers soon.
 func (a *attachment) withdraw(id uint64) {
-	w, cancel := briefly(0) // each call still has its grace
-	defer cancel()
+	w := briefly(0) // each call still has its grace
 	if a.overdue.Load() == 0 && a.call(w, &request{call: call{op: opCancel, traits: atomicOp, value: id}}) == nil {
 		_ = a.collectAll(w) // or Close would count it as a failure
 	}

@@ -263,7 +263,7 @@ func FuzzSession(f *testing.F) {
 		c := call{op: o, to: local, value: 64, places: 1, access: mr.RemoteRead, option: endpoint.ReadBuffer, traits: hasTransfer}
 		f.Add(uint32(kindCall), slices.Concat(bytesOf(&c), bytesOf(&here), []byte("data")), uint64(0), uint64(0))
 	}
-	for _, traits := range []uint8{extended, extended | atomicOp, atomicOp | swaps} {
+	for _, traits := range []uint8{0, atomicOp, atomicOp | swaps} {
 		c := call{op: opSend, to: local, traits: traits}
 		f.Add(uint32(kindCall), slices.Concat(bytesOf(&c), bytesOf(&here)), uint64(0), uint64(0))
 	}

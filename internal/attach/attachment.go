@@ -1,7 +1,6 @@
 package attach
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -95,7 +94,7 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 		port: p, addr: netip.AddrPortFrom(p.options.Node.Addr(), number), node: node, conn: conn, bell: newBell(conn),
 		hungUp: make(chan struct{}), calling: newTurn(), arenas: map[*arena.Arena]bool{}, process: -1,
 	}
-	a.incoming.retired = a.reportReading
+	a.incoming.retired, a.incoming.rung = a.reportReading, func() { p.wake(awaitDatagram) }
 	a.routes = routes{each: map[address]*route{}, unconfirmed: make(chan struct{}, 1)}
 	if err := a.share(); err != nil {
 		conn.Close()
@@ -105,14 +104,10 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 	go a.listen()
 
 	// A first call proves that the node has taken the memory.
-	ctx, cancel := context.WithTimeout(context.Background(), dialPatience)
-	defer cancel()
-	r := request{call: call{op: opFlush}}
-	if err := a.call(until(ctx), &r); err != nil {
+	w := untilClose().until(time.Now().Add(dialPatience), a.frozen())
+	if err := a.call(w, &request{call: call{op: opFlush}}); err != nil {
 		if errors.Is(err, errDown) {
 			err = a.reason()
-		} else if ctx.Err() != nil {
-			err = a.frozen()
 		}
 		a.discard()
 		return nil, err
@@ -138,8 +133,8 @@ func (a *attachment) share() error {
 		return errors.Join(err, unix.Munmap(memory))
 	}
 	a.memory, a.shared = memory, s
-	a.out.cursor = cursor{data: s.sendRing[:], own: &s.sendHead, peer: &s.sendTail}
-	a.in.cursor = cursor{data: s.recvRing[:], own: &s.recvTail, peer: &s.recvHead}
+	a.out = newProducer(s.sendRing[:], &s.sendHead, &s.sendTail)
+	a.in = newConsumer(s.recvRing[:], &s.recvHead, &s.recvTail)
 	return nil
 }
 
@@ -191,15 +186,20 @@ func (a *attachment) enter() bool {
 }
 
 func (a *attachment) leave() {
-	if a.users.Add(-1) == 0 {
-		a.releaseDirect()
-		_ = unix.Munmap(a.memory) // it is a whole mapping
+	users := a.users.Add(-1)
+	if users > 0 {
+		return
 	}
+	for _, r := range a.routes.each {
+		r.setDirect(nil)
+	}
+	a.incoming.keepOnly(address{})
+	_ = unix.Munmap(a.memory) // it is a whole mapping
 }
 
 // rouse has the node look at the shared memory.
 func (a *attachment) rouse() {
-	if a.shared.asleep.Load() != 0 && a.shared.asleep.Swap(0) != 0 {
+	if claimWakeUp(&a.shared.asleep) {
 		a.bell.ring()
 	}
 }
@@ -210,7 +210,7 @@ func (a *attachment) watchProcess() {
 	if a.process >= 0 {
 		return
 	}
-	_ = a.bell.conn.Control(func(conn uintptr) {
+	a.bell.control(func(conn uintptr) {
 		fd, err := unix.GetsockoptInt(int(conn), unix.SOL_SOCKET, unix.SO_PEERPIDFD)
 		if err != nil { // before Linux 6.5
 			fd, err = unix.PidfdOpen(a.node.PID, 0)

@@ -1,10 +1,12 @@
 package attach
 
 import (
+	"errors"
 	"io"
 	"math"
 	"net"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -25,7 +27,13 @@ var oneStroke = []byte{0}
 // stroke fails only if the other end has unread strokes, or is gone.
 func stroke(fd int) { _ = unix.Sendto(fd, oneStroke, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil) }
 
-func (b bell) ring() { _ = b.conn.Control(func(fd uintptr) { stroke(int(fd)) }) }
+func (b bell) ring() { b.control(func(fd uintptr) { stroke(int(fd)) }) }
+
+// control calls f with the connection's descriptor, unless that is closed.
+func (b bell) control(f func(fd uintptr)) { _ = b.conn.Control(f) }
+
+// claimWakeUp reports whether the other end has said that it sleeps, and the caller is the one to ring.
+func claimWakeUp(asleep *atomic.Uint32) bool { return asleep.Load() != 0 && asleep.Swap(0) != 0 }
 
 // send reports whether the connection took a message, which is small enough to go whole or not at all.
 func (b bell) send(mark byte, body []byte, fds ...int) (sent bool) {
@@ -33,7 +41,7 @@ func (b bell) send(mark byte, body []byte, fds ...int) (sent bool) {
 	if len(fds) > 0 {
 		rights = unix.UnixRights(fds...)
 	}
-	_ = b.conn.Control(func(fd uintptr) {
+	b.control(func(fd uintptr) {
 		sent = unix.Sendmsg(int(fd), append([]byte{mark}, body...), rights, nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) == nil
 	})
 	return sent
@@ -51,7 +59,7 @@ func (b bell) sendFile(mark byte, data []byte) error {
 		return err
 	}
 	if !b.send(mark, nil, fd) {
-		return errClientGone
+		return errors.New("its connection is closed or full")
 	}
 	return nil
 }
@@ -65,9 +73,6 @@ func readFile(fds []int) []byte {
 	data, _ := io.ReadAll(io.NewSectionReader(file, 0, math.MaxInt64))
 	return data
 }
-
-// sayFarewell sends the last bytes of a session.
-func (b bell) sayFarewell(r *reply) { b.send(farewellMark, bytesOf(r)) }
 
 func (b bell) notify(n directNotice, fds ...int) bool { return b.send(directMark, bytesOf(&n), fds...) }
 

@@ -15,7 +15,6 @@ const grace = 250 * time.Millisecond
 // request is a call with what follows it in its record, and what became of it.
 type request struct {
 	call
-	extension
 	memory  []arena.Place
 	payload endpoint.Payload
 
@@ -41,23 +40,26 @@ func (a *attachment) call(w patience, r *request) error {
 	if err := a.calling.take(a, w); err != nil {
 		return err
 	}
-	if a.down.Load() {
-		a.calling.give()
-		return errDown
+	abandoned, err := a.prepare(w, r)
+	if err == nil {
+		err = a.complete(w, r)
 	}
-	for _, place := range r.memory {
-		if abandoned, err := a.shareArena(w, place.Arena); abandoned {
-			return err
-		} else if err != nil {
-			a.calling.give()
-			return err
-		}
-	}
-	err := a.complete(w, r)
-	if !r.abandoned {
+	if !abandoned && !r.abandoned {
 		a.calling.give()
 	}
 	return err
+}
+
+// prepare has the node map the memory of r. It is called with calling, and reports
+// whether a call that it abandoned has taken that over.
+func (a *attachment) prepare(w patience, r *request) (abandoned bool, err error) {
+	if a.down.Load() {
+		return false, errDown
+	}
+	for i := 0; i < len(r.memory) && err == nil; i++ {
+		abandoned, err = a.shareArena(w, r.memory[i].Arena)
+	}
+	return abandoned, err
 }
 
 // insist repeats a call for as long as the node says that it would have to wait.
@@ -129,17 +131,25 @@ func (a *attachment) complete(w patience, r *request) error {
 		return a.apply(r, &a.shared.reply)
 	case !word.CompareAndSwap(stages|posted, 0):
 		r.abandoned = true
-		a.users.Add(1)
-		a.overdue.Add(1)
-		go a.finishAbandoned(&request{call: r.call, id: r.id, send: r.send, abandoned: true})
+		left := &request{call: r.call, id: r.id, send: r.send, abandoned: true}
+		a.later(func() { a.finishAbandoned(left) })
 	}
 	return err
 }
 
+// later leaves a call to a goroutine, since the node does not answer. It is called by a user of a.
+func (a *attachment) later(call func()) {
+	a.users.Add(1)
+	a.overdue.Add(1)
+	go func() {
+		defer a.leave()
+		defer a.overdue.Add(-1)
+		call()
+	}()
+}
+
 func (a *attachment) finishAbandoned(r *request) {
-	defer a.leave()
 	defer a.calling.give()
-	defer a.overdue.Add(-1)
 	done := func() bool { return a.shared.call.Load() == r.number<<stageBits|answered }
 	if a.await(untilClose().pastClose(), awaitReply, done) == nil {
 		_ = a.apply(r, &a.shared.reply) // nobody is left to hear it
@@ -157,7 +167,7 @@ func (a *attachment) apply(r *request, answer *reply) error {
 	}
 	switch r.op {
 	case opAdmit:
-		return a.useAdmission(r, answer.permit(), err)
+		return a.useAdmission(r, answer.permit, err)
 	case opSend:
 		a.recordSend(r, err)
 	case opNotification:
@@ -194,9 +204,7 @@ func (a *attachment) apply(r *request, answer *reply) error {
 }
 
 func (a *attachment) awaitBriefly(what topic, ready func() bool) bool {
-	w, cancel := briefly(grace)
-	defer cancel()
-	return a.await(w.pastClose(), what, ready) == nil
+	return a.await(briefly(grace).pastClose(), what, ready) == nil
 }
 
 func (a *attachment) awaitRoom(w patience, body int) error {
@@ -212,11 +220,7 @@ func (r *request) size() int {
 	if r.op == opAdmit {
 		return callSize
 	}
-	size := callSize + len(r.memory)*placeSize + r.payload.Len()
-	if r.traits&extended != 0 {
-		size += extensionSize
-	}
-	return size
+	return callSize + len(r.memory)*placeSize + r.payload.Len()
 }
 
 // post writes r to the ring, and reports whether there was room.
@@ -233,12 +237,10 @@ func (a *attachment) post(r *request) bool {
 		r.offset = uint64(a.epoch)
 	}
 	*overlay[call](body), body = r.call, body[callSize:]
-	if r.traits&extended != 0 {
-		*overlay[extension](body), body = r.extension, body[extensionSize:]
+	for i, lent := range r.memory {
+		view[place](body)[i] = placeOf(lent)
 	}
-	for _, lent := range r.memory {
-		*overlay[place](body), body = placeOf(lent), body[placeSize:]
-	}
+	body = body[len(r.memory)*placeSize:]
 	switch r.op {
 	case opAdmit, opSet: // nothing may pass between the node's reckoning and ours
 		a.routes.allowance = 0

@@ -7,25 +7,6 @@ import (
 	"github.com/gords/gords/internal/core/wire"
 )
 
-// Direct rings.
-//
-// A direct ring carries plain datagrams from one attached socket to another of the
-// same node. What is in it has reached the receiver's queue. The node makes it when
-// a sender keeps asking for an allowance, and then only watches:
-//
-//	offered to the receiver ──▶ accepted ──▶ offered to the sender ──▶ ended ──▶ retired
-//
-// The sender may use it from a permit, which comes with an allowance, until that allowance
-// is revoked or it sends the same socket something through the node. Two rules keep
-// the order across both ways:
-//
-//   - A permit is given only when all that the sender sent through the node is in
-//     the receiver's own ring, and each direct record says how far that ring then went.
-//   - Before a datagram from the node, the receiver takes what its sender has written directly.
-//
-// Either end may write anything to the ring. So who sends, whether it still may,
-// and whether the receiver has finished, is never read from there.
-
 const (
 	// maxSocketRings is how many a socket may have in each direction.
 	maxSocketRings   = 16
@@ -91,15 +72,4 @@ type permit struct {
 	// largest is the size of the largest datagram.
 	largest uint32
 	after   uint64
-}
-
-func (r *reply) setPermit(p permit) {
-	r.entries[0].value, r.entries[1].value, r.listed = uint64(p.id)<<32|uint64(p.largest), p.after, 2
-}
-
-func (r *reply) permit() permit {
-	if r.listed == 0 {
-		return permit{}
-	}
-	return permit{uint32(r.entries[0].value >> 32), uint32(r.entries[0].value), r.entries[1].value}
 }

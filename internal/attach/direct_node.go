@@ -2,7 +2,6 @@ package attach
 
 import (
 	"math/bits"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,13 +26,19 @@ type directTable struct {
 	limit int
 	idle  time.Duration
 
-	// mu guards the rest, and all rings and parties. It is taken last.
+	// mu guards the rest, and all rings and parties. It comes after an inbox's lock,
+	// and is held during system calls, none of which blocks.
 	mu      sync.Mutex
 	parties map[uint16]*party
 	rings   map[*directRing]struct{}
 	timer   *time.Timer // runs while there are rings
 
 	opened, sent, read, dropped uint64
+}
+
+// newDirectTable returns one with no rings.
+func newDirectTable() *directTable {
+	return &directTable{limit: maxNodeRings, idle: directIdle, parties: map[uint16]*party{}, rings: map[*directRing]struct{}{}}
 }
 
 // party is a session as the direct rings see it.
@@ -51,13 +56,11 @@ type party struct {
 }
 
 type directRing struct {
-	id   uint32
+	mapping
 	from uint16
 	slot uint8
 	// sender is nil once the ring has ended.
 	sender, receiver *party
-	memory           []byte
-	shared           *directShared
 	// forSender holds the sender's descriptors until the receiver has accepted.
 	forSender []int
 	// These are the ring's words as they were last seen.
@@ -100,9 +103,13 @@ func (p *party) eachIncoming(f func(*directRing)) {
 	}
 }
 
+// endIncoming ends the rings to the party, whose terms have changed.
+func (p *party) endIncoming() { p.eachIncoming((*directRing).end) }
+
 // revokePermits sends the party's senders through the node, where they meet its congestion.
 func (p *party) revokePermits() {
-	if p.permitted.Load() && p.permitted.Swap(false) {
+	if p.permitted.Load() {
+		p.permitted.Store(false)
 		p.eachIncoming((*directRing).revoke)
 	}
 }
@@ -119,7 +126,7 @@ func (r *directRing) answer() uint32 { return r.receiver.shared.slots[r.slot].Lo
 func (r *directRing) retired() bool { return r.answer() == slotRetired(r.id) }
 
 func (r *directRing) notice(port uint16, event directEvent) directNotice {
-	return directNotice{r.id, port, event, r.slot}
+	return directNotice{id: r.id, port: port, event: event, slot: r.slot}
 }
 
 func (r *directRing) unread() int {
@@ -157,7 +164,7 @@ func (t *directTable) free(r *directRing) {
 	delete(t.rings, r)
 	delete(r.receiver.in, r.from)
 	r.receiver.receives.Store(len(r.receiver.in) > 0)
-	_ = unix.Munmap(r.memory) // it is a whole mapping
+	r.unmap()
 	if len(t.rings) == 0 {
 		t.timer.Stop()
 	}
@@ -166,7 +173,9 @@ func (t *directTable) free(r *directRing) {
 func (t *directTable) count(r *directRing) {
 	read := max(atomic.LoadUint64(&r.shared.read), r.read)
 	sent := max(atomic.LoadUint64(&r.shared.sent), r.sent)
-	t.sent, t.read, r.sent, r.read = t.sent+sent-r.sent, t.read+read-r.read, sent, read
+	t.sent += sent - r.sent
+	t.read += read - r.read
+	r.sent, r.read = sent, read
 }
 
 func (t *directTable) addCounters(counters map[string]uint64) {
@@ -182,13 +191,14 @@ func (t *directTable) addCounters(counters map[string]uint64) {
 	counters["recv_drop_unread"] += t.dropped
 }
 
-// expire ends the rings that are idle, and frees those that are retired.
-func (t *directTable) expire() {
+// expire ends the rings that are idle, and frees those that are retired. It returns how many are left.
+func (t *directTable) expire() int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for r := range t.rings {
 		last := r.head
-		if r.head = r.shared.head.Load(); r.head == last {
+		r.head = r.shared.head.Load()
+		if r.head == last {
 			r.end()
 		}
 		if r.retired() {
@@ -198,32 +208,30 @@ func (t *directTable) expire() {
 	if len(t.rings) > 0 {
 		t.timer.Reset(t.idle)
 	}
+	return len(t.rings)
 }
 
-// offerDirect follows the admission of a datagram. It takes one step towards a
-// permit, and returns the allowance cut down to when the sender should ask again.
-func (s *session) offerDirect(to netip.AddrPort, size, allowance int, answer *reply) int {
-	p := s.party
-	if size > maxDirectPayload || to.Addr() != s.proxy.Port.Addr().Addr() || to.Port() == p.port {
-		return allowance
+// offer follows the admission of a datagram for a port of the same node. It takes one
+// step towards a permit, and returns the allowance cut down to when the sender should ask
+// again. bypass gives the receiver's read buffer, and whether it may be bypassed now.
+func (p *party) offer(port uint16, size, allowance int, bypass func() (readBuffer int, now bool)) (int, permit) {
+	if size > maxDirectPayload || port == p.port {
+		return allowance, permit{}
 	}
-	receiver := p.table.find(to.Port())
+	receiver := p.table.find(port)
 	if receiver == nil {
-		return allowance
+		return allowance, permit{}
 	}
 	// From here on, congestion revokes what this grants.
 	receiver.permitted.Store(true)
-	readBuffer, now := s.proxy.Bypass(to)
+	readBuffer, now := bypass()
 	// Rings hold less than half of a read buffer, so they alone keep no port congested.
 	granted, hopeful := p.approach(receiver, min((readBuffer-1)/2/directSize, maxSocketRings))
 	if !now || !hopeful {
-		return min(allowance, askLater*cost(size))
+		return min(allowance, askLater*cost(size)), permit{}
 	}
-	if granted.id != 0 {
-		granted.largest = uint32(min(allowance-cost(0), maxDirectPayload))
-		answer.setPermit(granted)
-	}
-	return min(allowance, askSoon*cost(size))
+	granted.largest = uint32(min(allowance-cost(0), maxDirectPayload))
+	return min(allowance, askSoon*cost(size)), granted
 }
 
 func (t *directTable) find(port uint16) *party {
@@ -261,9 +269,12 @@ func (p *party) approach(receiver *party, allowed int) (_ permit, hopeful bool) 
 	case r.sender != p: // the receiver has yet to finish with the last ring from this port
 	case r.forSender == nil:
 		return permit{id: r.id, after: receiver.shared.recvHead.Load()}, true
-	case r.answer() == slotAccepted(r.id) && p.bell.notify(r.notice(receiver.port, offerToSender), r.forSender...):
-		closeAll(r.forSender)
-		r.forSender = nil
+	case r.answer() == slotAccepted(r.id):
+		sent := p.bell.notify(r.notice(receiver.port, offerToSender), r.forSender...)
+		if sent {
+			closeAll(r.forSender)
+			r.forSender = nil
+		}
 	}
 	return permit{}, true
 }
@@ -282,15 +293,17 @@ func (t *directTable) open(sender, receiver *party) (opened bool) {
 	}
 	t.opened++
 	r := &directRing{
-		id: uint32(t.opened%(1<<31-1)) + 1, from: sender.port, slot: receiver.freeSlot(), sender: sender, receiver: receiver,
-		memory: memory, shared: overlay[directShared](memory), forSender: []int{fd, bells[1]}, head: 1<<64 - 1,
+		mapping: mapping{uint32(t.opened%(1<<31-1)) + 1, memory, overlay[directShared](memory)},
+		from:    sender.port, slot: receiver.freeSlot(), sender: sender, receiver: receiver,
+		forSender: []int{fd, bells[1]}, head: 1<<64 - 1,
 	}
 	if len(t.rings) == 0 {
-		t.timer = time.AfterFunc(t.idle, t.expire)
+		t.timer = time.AfterFunc(t.idle, func() { t.expire() })
 	}
 	t.rings[r], sender.out[receiver.port], receiver.in[sender.port] = struct{}{}, r, r
 	receiver.receives.Store(true)
-	if opened = receiver.bell.notify(r.notice(sender.port, offerToReceiver), fd, bells[0]); !opened {
+	opened = receiver.bell.notify(r.notice(sender.port, offerToReceiver), fd, bells[0])
+	if !opened {
 		t.free(r)
 	}
 	return opened

@@ -6,29 +6,28 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 )
 
-// directOut is the sender's end of a direct ring. It is guarded by the port's sendMu.
+// directOut is the sender's end of a direct ring. Its user serialises the calls.
 type directOut struct {
-	id     uint32
-	memory []byte
-	shared *directShared
-	bell   int
-	out    producer
-	sent   uint64
+	mapping
+	bell int
+	out  producer
+	sent uint64
 	// closed means that a write has found the head final.
 	closed bool
 	permit permit
 }
 
-// newDirectOut takes over the memory and the bell.
-func newDirectOut(id uint32, memory []byte, bell int) *directOut {
-	s := overlay[directShared](memory)
-	r := &directOut{id: id, memory: memory, shared: s, bell: bell}
-	r.out.cursor = cursor{data: s.ring[:], own: &s.head, peer: &s.tail}
-	return r
+// newDirectOut takes over the descriptors of an offer, and returns nil if they are of no use.
+func newDirectOut(id uint32, fds []int) *directOut {
+	m, ok := mapOffer(id, fds)
+	if !ok {
+		return nil
+	}
+	return &directOut{mapping: m, bell: fds[1], out: newProducer(m.shared.ring[:], &m.shared.head, &m.shared.tail)}
 }
 
 func (r *directOut) close() {
-	_ = unix.Munmap(r.memory) // it is a whole mapping
+	r.unmap()
 	_ = unix.Close(r.bell)
 }
 
@@ -58,12 +57,13 @@ func (r *directOut) add(payload *endpoint.Payload, size int) bool {
 
 // commit hands over the last count records, unless the ring has been closed.
 func (r *directOut) commit(count int) bool {
-	if r.closed = !r.shared.head.CompareAndSwap(r.out.published, r.out.position); r.closed {
+	r.closed = !r.out.commit()
+	if r.closed {
 		return false
 	}
-	r.out.published, r.sent = r.out.position, r.sent+uint64(count)
+	r.sent += uint64(count)
 	r.shared.sent = r.sent
-	if r.shared.asleep.Load() != 0 && r.shared.asleep.Swap(0) != 0 {
+	if claimWakeUp(&r.shared.asleep) {
 		stroke(r.bell)
 	}
 	return true

@@ -22,12 +22,6 @@ func (h *host) counter(name string) uint64 {
 	return counters[name]
 }
 
-func (h *host) directRings() int {
-	h.server.direct.mu.Lock()
-	defer h.server.direct.mu.Unlock()
-	return len(h.server.direct.rings)
-}
-
 func (h *host) unread(p *Port) int {
 	for _, s := range h.node.State(false).Sockets {
 		if s.Port == p.Addr().Port() {
@@ -365,7 +359,7 @@ func TestDirectRingsAreBoundedAndEndWhenIdle(t *testing.T) {
 		t.Errorf("%d rings were opened", h.counter("attach_direct_opened"))
 	}
 	mustSend(t, senders[0], small, "kept")
-	testnet.WaitFor(t, "the empty rings to go", func() bool { h.server.direct.expire(); return h.directRings() == 1 })
+	testnet.WaitFor(t, "the empty rings to go", func() bool { return h.server.direct.expire() == 1 })
 	mustReceive(t, senders[0], small, "kept")
 	testnet.WaitFor(t, "mappings and descriptors to be freed", func() bool { h.server.direct.expire(); return within(before) })
 	goDirect(t, senders[2], large)

@@ -16,8 +16,10 @@ import (
 // none of them getting through, unless its linger time is longer.
 const orphanPatience = time.Minute
 
-// beginClose frees the port's direct rings and regions, and tells the client. It may be repeated.
+// beginClose comes after the last datagram from the ring. It frees the port's direct
+// rings and regions, and tells the client. It may be repeated.
 func (s *session) beginClose() {
+	s.drained()
 	s.party.leave()
 	s.spent.unwatch()
 	s.proxy.EndRegions()
@@ -33,28 +35,28 @@ func (s *session) close(linger time.Duration, answer *reply) error {
 		return errClientGone
 	}
 	answer.addFailures(0, allFailures(s.proxy.Release()))
-	s.tenant.vacate()
+	s.server.vacate(s, nil)
 	return nil
 }
 
 // stop ends the session of a node that stops. The client gets every datagram that
 // the node has acknowledged, and the fate of every one that it has sent.
 func (s *session) stop(farewell *reply) []endpoint.Failure {
+	s.server.draining.Wait() // for what other programs have sent to this one
 	s.proxy.Evacuate(s.server.stopped, s.overflow)
-	s.drain()
 	linger := s.proxy.Shut()
 	if s.overflowing {
-		s.handOver(backlogMark, s.out.data[:s.out.position])
+		s.handOver(backlogMark, s.out.written())
 	}
 	s.bell.send(stoppingMark, nil)
 
 	s.proxy.Linger(s.server.stopped, linger)
 	unread, failures := s.proxy.Release()
-	var entries []entry
+	var entries []byte
 	for _, n := range unread {
-		entries = appendNotification(entries, n)
+		entries = append(entries, bytesOf(new(entryOf(n)))...)
 	}
-	s.handOver(noticesMark, entryBytes(entries))
+	s.handOver(noticesMark, entries)
 	farewell.addFailures(0, failures)
 	return allFailures(unread, failures)
 }
@@ -64,19 +66,18 @@ func (s *session) handOver(mark byte, data []byte) {
 		return
 	}
 	if err := s.bell.sendFile(mark, data); err != nil {
-		s.tenant.log.Warn("cannot hand a program what waits for it", zap.Int("bytes", len(data)), zap.Error(err))
+		s.log.Warn("cannot hand a program what waits for it", zap.Int("bytes", len(data)), zap.Error(err))
 	}
 }
 
 // outlive delivers what a program sent before it went, for as long as that makes
 // progress. Its port is free for another meanwhile.
 func (s *session) outlive() {
-	s.drain()
 	linger := s.proxy.Shut()
 	s.proxy.Disown()
 	ctx, giveUp := context.WithCancel(s.server.stopped)
 	defer giveUp()
-	defer s.server.adopt(s.tenant, giveUp)()
+	s.server.vacate(s, giveUp)
 	defer context.AfterFunc(s.server.stopping, func() { time.AfterFunc(min(linger, maxDrain), giveUp) })()
 
 	for left := s.proxy.Linger(ctx, 0); left > 0 && linger > 0 && ctx.Err() == nil; {
@@ -88,7 +89,7 @@ func (s *session) outlive() {
 	}
 	for _, f := range allFailures(s.proxy.Release()) {
 		if f.Status == endpoint.Undelivered {
-			s.tenant.log.Warn("datagrams of a program that has gone were not delivered", zap.Stringer("to", f.To), zap.Int("count", f.Count))
+			s.log.Warn("datagrams of a program that has gone were not delivered", zap.Stringer("to", f.To), zap.Int("count", f.Count))
 		}
 	}
 }
@@ -106,7 +107,7 @@ func (s *session) drain() {
 
 func (s *session) endedWithoutClose(counter *atomic.Uint64, why error) {
 	counter.Add(1)
-	s.tenant.log.Info("attached socket ended without Close", zap.Error(why))
+	s.log.Info("attached socket ended without Close", zap.Error(why))
 }
 
 // allFailures adds those in notifications to a report.

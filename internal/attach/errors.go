@@ -9,10 +9,6 @@ import (
 	"github.com/gords/gords/mr"
 )
 
-// ErrRestarted tells a port that outlives its node of what was lost with it.
-var ErrRestarted error = &endpoint.Error{Errno: syscall.ENETRESET,
-	Text: "rdsd has restarted, and the datagrams and keys that it held may be lost; repeat what does no harm twice"}
-
 // sentinels keep their identity across processes. A reply names one by its index
 // plus one, so the order is part of the layout.
 var sentinels = [...]error{
@@ -79,3 +75,17 @@ func (r *reply) addFailures(epoch uint32, failures []endpoint.Failure) bool {
 }
 
 func (r *reply) list() []entry { return r.entries[:min(int(r.listed), len(r.entries))] }
+
+func entryOf(n endpoint.Notification) entry {
+	e := entry{token: n.Token, value: n.Value, to: packAddress(n.Peer), status: n.Status, news: n.News}
+	if n.Uncongested {
+		e.uncongested = 1
+	}
+	return e
+}
+
+func (e *entry) notification(zone string) endpoint.Notification {
+	return endpoint.Notification{
+		Peer: e.to.unpack(zone), Token: e.token, Value: e.value, Status: e.status, News: e.news, Uncongested: e.uncongested != 0,
+	}
+}

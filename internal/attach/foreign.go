@@ -3,7 +3,6 @@ package attach
 import (
 	"context"
 
-	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
 )
@@ -74,22 +73,4 @@ func (o *remoteOwner) await(interrupt <-chan struct{}) bool {
 		}
 	}
 	return true
-}
-
-// serveOperation carries out the node's operation, if there is one.
-func (a *attachment) serveOperation() {
-	slot := &a.shared.operation
-	if stage := slot.stage.Load(); stage != posted && stage != withdrawn {
-		return
-	}
-	op := lease.Operation{
-		Kind: slot.kind, Cookie: slot.cookie, Offset: slot.offset, Data: a.shared.operationData[:min(slot.size, wire.MaxPayload)],
-		Operand: slot.operand, Compare: slot.compare, Swap: slot.swap != 0,
-	}
-	if slot.stage.CompareAndSwap(posted, accepted) {
-		slot.outcome = uint8(a.port.lender.Execute(&op))
-		slot.old = op.Old
-	}
-	slot.stage.Store(answered)
-	a.bell.ring()
 }

@@ -2,6 +2,7 @@ package attach
 
 import (
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -10,7 +11,7 @@ import (
 	"github.com/gords/gords/mr"
 )
 
-// layoutVersion names all that this file, ring.go and direct.go define. A node
+// layoutVersion names all that this package defines. A node
 // refuses a client of any other.
 const layoutVersion = 2
 
@@ -85,7 +86,7 @@ type shared struct {
 	operationData      [wire.MaxPayload]byte
 }
 
-// operation is a peer's on a foreign region (foreign.go). The client fills in outcome and old.
+// operation is a peer's on a foreign region. The client fills in outcome and old.
 type operation struct {
 	stage                         atomic.Uint32
 	size                          uint32
@@ -123,6 +124,15 @@ const (
 	markSet     = 1 << 32
 	markReached = 2 << 32
 )
+
+// setFlag stores 1 or 0.
+func setFlag(word *atomic.Uint32, on bool) {
+	var value uint32
+	if on {
+		value = 1
+	}
+	word.Store(value)
+}
 
 // passed reports whether a tally has come to a mark that is set.
 func passed(mark, tally uint64) bool { return mark&markSet != 0 && int32(tally-mark) >= 0 }
@@ -167,8 +177,7 @@ const (
 	opClose
 )
 
-// call starts a record of kindCall. Its extension follows if it has one, then its
-// places, and then the payload.
+// call starts a record of kindCall. Its places follow, and then the payload.
 type call struct {
 	number uint64
 	// value is a size, a flush's epoch, an option's value, an arena, a token or a linger time.
@@ -176,13 +185,16 @@ type call struct {
 	cookie, remote mr.Cookie
 	// offset is one in a region, or the present epoch.
 	offset uint64
-	to     address
-	places uint16
-	op     op
-	flags  endpoint.Flags
-	option endpoint.Option
-	access mr.Access
-	traits uint8
+	// expiry is in Unix nanoseconds, or 0. The two ends may not share a monotonic clock.
+	expiry           int64
+	operand, compare uint64
+	to               address
+	places           uint16
+	op               op
+	flags            endpoint.Flags
+	option           endpoint.Option
+	access           mr.Access
+	traits           uint8
 }
 
 // The traits of a call.
@@ -191,17 +203,16 @@ const (
 	hasTransfer
 	noFence
 	silent
-	extended
 	// atomicOp makes an opSend add to a word or, with swaps, compare and swap it. It
 	// makes an opCancel withdraw only the one whose token is the value.
 	atomicOp
 	swaps
 )
 
-type extension struct {
-	// expiry is in Unix nanoseconds, or 0. The two ends may not share a monotonic clock.
-	expiry           int64
-	operand, compare uint64
+// plain reports whether nothing but its destination and size could make the node refuse
+// m, which may then go in a record of kindDatagram.
+func plain(m *endpoint.Outgoing) bool {
+	return m.Flags&^endpoint.DontWait == 0 && m.Cookie == 0 && m.Transfer == nil && m.Expiry.IsZero()
 }
 
 // place is a buffer in one of the client's arenas.
@@ -217,19 +228,34 @@ type (
 	}
 )
 
+// splitArrival takes a record of the receive ring apart. The header is nil if it is no datagram.
+func splitArrival(k kind, record []byte) (spent []spending, header *arrival, data []byte) {
+	if k == kindSpending {
+		spent = view[spending](record)
+		end := slices.IndexFunc(spent, func(s spending) bool { return s.cookie == 0 })
+		if end < 0 {
+			return nil, nil, nil
+		}
+		k, spent, record = kindDatagram, spent[:end], record[(end+1)*spendingSize:]
+	}
+	if k != kindDatagram || len(record) < arrivalSize {
+		return nil, nil, nil
+	}
+	return spent, overlay[arrival](record), record[arrivalSize:]
+}
+
 const (
 	callSize      = int(unsafe.Sizeof(call{}))
-	extensionSize = int(unsafe.Sizeof(extension{}))
 	placeSize     = int(unsafe.Sizeof(place{}))
 	departureSize = int(unsafe.Sizeof(departure{}))
 	arrivalSize   = int(unsafe.Sizeof(arrival{}))
-	entrySize     = int(unsafe.Sizeof(entry{}))
 	spendingSize  = int(unsafe.Sizeof(spending{}))
 )
 
 type reply struct {
 	// value is an allowance or a cookie.
-	value uint64
+	value  uint64
+	permit permit
 
 	// A call that would have to wait may be repeated when the count of events on topic is no longer this one.
 	events uint32
@@ -244,27 +270,19 @@ type reply struct {
 	entries  [128]entry
 }
 
-// entry is a count of failures, or a notification and its token.
+// entry is a notification, or a count of failures.
 type entry struct {
+	token uint64
+	// value is the count, or what an atomic operation found.
 	value uint64
 	// epoch is that of the datagrams that failed.
 	epoch  uint32
 	to     address
 	status endpoint.Status
-	kind   notice
+	news   endpoint.News
+	// uncongested is 1 or 0.
+	uncongested uint8
 }
-
-// notice is the kind of a notification.
-type notice uint8
-
-const (
-	noticeCompleted notice = iota
-	noticeUncongested
-	// noticeValue comes before the completion of an atomic operation, unless that found 0.
-	noticeValue
-	// noticeNews has the news as its value.
-	noticeNews
-)
 
 // address is an IP address, with IPv4 mapped and no zone, and a port.
 type address struct {
@@ -294,15 +312,16 @@ func (a address) unpack(zone string) netip.AddrPort {
 
 // overlay views the start of aligned memory as a T, which must hold no pointer
 // and be valid with any bits.
-func overlay[T shared | call | extension | place | spending | departure | arrival | directShared | directHeader](memory []byte) *T {
+func overlay[T shared | call | departure | arrival | directShared | directHeader](memory []byte) *T {
 	_ = memory[unsafe.Sizeof(*new(T))-1]
 	return (*T)(unsafe.Pointer(unsafe.SliceData(memory)))
 }
 
-func bytesOf[T call | place | address | reply | directNotice](value *T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
+// view is overlay for as many as the memory holds.
+func view[T place | spending | entry](memory []byte) []T {
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(memory))), len(memory)/int(unsafe.Sizeof(*new(T))))
 }
 
-func entryBytes(entries []entry) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(entries))), len(entries)*entrySize)
+func bytesOf[T call | place | address | reply | entry | directNotice](value *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
 }

@@ -74,7 +74,8 @@ func (l *ledger) room(to address) (room, collect bool) {
 func (l *ledger) addSend(id uint64, s send) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.sends[id] = s; s.notify {
+	l.sends[id] = s
+	if s.notify {
 		l.reports.Promise()
 	} else {
 		l.uncollected += s.weight
@@ -91,11 +92,12 @@ func (l *ledger) awaitsOperations() bool {
 	return len(l.weights) > 0
 }
 
-// record takes a notification of the node, and reports whether a call may be waiting for it.
-func (l *ledger) record(n endpoint.Notification) bool {
+// record takes a notification of the node.
+func (l *ledger) record(n endpoint.Notification) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch l.uncollected = 0; {
+	l.uncollected = 0
+	switch {
 	case n.News == endpoint.Down && n.Status == endpoint.Refused:
 		l.reports.Tell(n.Peer.Addr(), endpoint.Gone)
 	case n.News != 0:
@@ -104,19 +106,19 @@ func (l *ledger) record(n endpoint.Notification) bool {
 		l.reports.NotifyCleared(n.Peer)
 	default:
 		l.lender.End(n.Token, n.Status == endpoint.RemoteError)
-		return l.complete(n.Token, n.Status, n.Value)
+		l.complete(n.Token, n.Status, n.Value)
 	}
-	return true
 }
 
 // complete is called with mu, when the send's loan is over.
-func (l *ledger) complete(id uint64, status endpoint.Status, value uint64) (awaited bool) {
+func (l *ledger) complete(id uint64, status endpoint.Status, value uint64) {
 	s, ok := l.sends[id]
 	if !ok {
-		return false
+		return
 	}
 	delete(l.sends, id)
-	if l.weights[s.to] -= s.weight; l.weights[s.to] == 0 {
+	l.weights[s.to] -= s.weight
+	if l.weights[s.to] == 0 {
 		delete(l.weights, s.to)
 	}
 	switch to := s.to.unpack(l.zone); {
@@ -128,7 +130,6 @@ func (l *ledger) complete(id uint64, status endpoint.Status, value uint64) (awai
 	case status != endpoint.Delivered:
 		l.reports.FailSent(s.epoch, to, status, 1)
 	}
-	return s.notify || s.outcome != nil
 }
 
 // fail records failures that every flush in progress hears of.
@@ -143,20 +144,13 @@ func (l *ledger) loseRegion(cookie mr.Cookie, status endpoint.Status) {
 	l.reports.Notify(endpoint.Notification{Token: uint64(cookie), Status: status, RegionLost: true})
 }
 
-// ending is what is known of the end of a node.
-type ending struct {
-	// released means that it has let go of all memory.
-	released bool
-	// report means that the port goes on, and tells the program what it has lost.
-	report bool
-}
-
-// settle ends all loans, and all sends that the node has not completed.
-func (l *ledger) settle(e ending) {
+// settle ends all loans, and all sends that the node has not completed. With released,
+// the node has let go of all memory. With report, the program is told what it has lost.
+func (l *ledger) settle(released, report bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	lost := l.lender.Settle(e.released)
-	if e.report {
+	lost := l.lender.Settle(released)
+	if report {
 		for _, id := range slices.Sorted(maps.Keys(l.sends)) {
 			l.complete(id, endpoint.NodeRestarted, 0)
 		}

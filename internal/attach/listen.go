@@ -4,9 +4,8 @@ import (
 	"math/bits"
 	"net/netip"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/gords/gords/internal/memory/arena"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/lease"
 )
 
 // listen reads the connection until it ends or the node says farewell.
@@ -22,7 +21,8 @@ func (a *attachment) listen() {
 			return
 		}
 		a.serveOperation()
-		if heard.bytes = append(heard.bytes, data...); fds != nil {
+		heard.bytes = append(heard.bytes, data...)
+		if fds != nil {
 			heard.descriptors = append(heard.descriptors, fds)
 		}
 		a.interpret(&heard)
@@ -61,22 +61,18 @@ func (a *attachment) interpret(in *inbound) {
 	for ; len(rest) > 0; rest = rest[1:] {
 		switch rest[0] {
 		case farewellMark:
-			if r := new(reply); copy(bytesOf(r), rest[1:]) == len(bytesOf(r)) {
+			if r := new(reply); len(rest) > len(bytesOf(r)) {
+				copy(bytesOf(r), rest[1:])
 				a.farewell.Store(r)
 			}
 			return
 		case directMark:
 			var n directNotice
-			if copy(bytesOf(&n), rest[1:]) < len(bytesOf(&n)) {
+			if len(rest) <= len(bytesOf(&n)) {
 				return
 			}
-			rest = rest[len(bytesOf(&n)):]
-			if other := netip.AddrPortFrom(a.addr.Addr(), n.port); n.event == directEnded {
-				a.endDirect(n.id, other)
-			} else {
-				a.acceptDirect(n, other, in.next())
-			}
-			a.port.wake(awaitDatagram)
+			rest = rest[copy(bytesOf(&n), rest[1:]):]
+			a.hearDirect(n, in)
 		case closingMark:
 			a.regionsEnded.Store(true)
 			a.port.wake(awaitPort)
@@ -90,48 +86,41 @@ func (a *attachment) interpret(in *inbound) {
 	}
 }
 
-// acceptDirect takes over the descriptors. A ring that it cannot use is never written to.
-func (a *attachment) acceptDirect(n directNotice, other netip.AddrPort, fds []int) {
-	slot := &a.shared.slots[n.slot%maxSocketRings]
-	var memory []byte
-	if len(fds) == 2 && fds[1] >= 0 {
-		memory, _ = arena.Map(fds[0])
-	}
-	if len(memory) < directSharedSize {
-		if closeAll(fds); n.event == offerToReceiver {
-			slot.Store(slotRetired(n.id))
-		}
-		return
-	}
-	_ = unix.Close(fds[0])
-	p := a.port
-	if n.event == offerToSender {
-		p.sendMu.Lock()
-		defer p.sendMu.Unlock()
-		a.routes.to(new(packAddress(other))).setDirect(newDirectOut(n.id, memory, fds[1]))
-		return
-	}
-	p.recvMu.Lock()
-	defer p.recvMu.Unlock()
-	a.incoming.add(other, n.id, slot, memory, fds[1], func() { p.wake(awaitDatagram) })
-}
-
-func (a *attachment) endDirect(id uint32, other netip.AddrPort) {
-	p := a.port
+// hearDirect acts on a notice of a direct ring. One that it cannot use is never written to.
+func (a *attachment) hearDirect(n directNotice, in *inbound) {
+	p, other := a.port, netip.AddrPortFrom(a.addr.Addr(), n.port)
+	defer p.wake(awaitDatagram) // a receiver that sleeps has to ask a new ring for strokes
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
-	if r := a.routes.each[packAddress(other)]; r != nil && r.direct != nil && r.direct.id == id {
-		r.setDirect(nil)
-	}
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
-	a.incoming.seal(id)
+	switch n.event {
+	case offerToReceiver:
+		a.incoming.accept(n.id, other, &a.shared.slots[n.slot%maxSocketRings], in.next())
+	case offerToSender:
+		a.routes.to(new(packAddress(other))).setDirect(newDirectOut(n.id, in.next()))
+	case directEnded:
+		if r := a.routes.each[packAddress(other)]; r != nil && r.direct != nil && r.direct.id == n.id {
+			r.setDirect(nil)
+		}
+		a.incoming.seal(n.id)
+	}
 }
 
-// releaseDirect is for the attachment's last user.
-func (a *attachment) releaseDirect() {
-	for _, r := range a.routes.each {
-		r.setDirect(nil)
+// serveOperation carries out the node's operation, if there is one.
+func (a *attachment) serveOperation() {
+	slot := &a.shared.operation
+	if stage := slot.stage.Load(); stage != posted && stage != withdrawn {
+		return
 	}
-	a.incoming.keepOnly(address{})
+	op := lease.Operation{
+		Kind: slot.kind, Cookie: slot.cookie, Offset: slot.offset, Data: a.shared.operationData[:min(slot.size, wire.MaxPayload)],
+		Operand: slot.operand, Compare: slot.compare, Swap: slot.swap != 0,
+	}
+	if slot.stage.CompareAndSwap(posted, accepted) {
+		slot.outcome = uint8(a.port.lender.Execute(&op))
+		slot.old = op.Old
+	}
+	slot.stage.Store(answered)
+	a.bell.ring()
 }

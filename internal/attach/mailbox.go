@@ -56,7 +56,7 @@ func (m *mailbox) Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data
 	if body == nil {
 		return false
 	}
-	*overlay[arrival](body) = arrival{cookie, arrived, packAddress(from)}
+	*overlay[arrival](body) = arrival{cookie: cookie, arrived: arrived, from: packAddress(from)}
 	copy(body[arrivalSize:], data)
 	m.put += tally(len(data))
 	return true
@@ -67,7 +67,7 @@ func (m *mailbox) overflow(bytes int) {
 	if !m.overflowing {
 		m.overflowing = true
 		room := make([]byte, 2*bytes+(maxSpent+1)*spendingSize)
-		m.out = producer{cursor: cursor{data: room, own: new(atomic.Uint64), peer: new(atomic.Uint64)}}
+		m.out = newProducer(room, new(atomic.Uint64), new(atomic.Uint64))
 	}
 }
 
@@ -82,16 +82,13 @@ func (m *mailbox) Collect() (datagrams, bytes int) {
 }
 
 func (m *mailbox) Deliver(bytes int, backlog bool) {
-	if m.out.position != m.out.published {
-		m.out.publish()
+	fresh := m.out.publishAny()
+	if fresh {
 		m.announce(awaitDatagram)
 	}
 	if backlog != m.backlog {
-		if m.backlog = backlog; backlog {
-			m.shared.backlog.Store(1)
-		} else {
-			m.shared.backlog.Store(0)
-		}
+		m.backlog = backlog
+		setFlag(&m.shared.backlog, backlog)
 	}
 	if bytes > 0 {
 		m.party.revokePermits()

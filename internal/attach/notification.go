@@ -15,11 +15,13 @@ func (p *Port) RecvNotification(ctx context.Context, flags endpoint.Flags) (n en
 	w, wait := p.reading(ctx), flags&endpoint.DontWait == 0
 	for found, hasTurn := false, false; !found && err == nil; {
 		var a *attachment
-		if a, err = p.enter(); err != nil {
+		a, err = p.enter()
+		if err != nil {
 			break
 		}
 		if wait && !hasTurn {
-			if err = p.notified.take(a, w.pastDown()); err == nil {
+			err = p.notified.take(a, w.pastDown())
+			if err == nil {
 				hasTurn = true
 				defer p.notified.give()
 			}
@@ -37,7 +39,8 @@ func (p *Port) seekNotification(a *attachment, w patience, wait bool) (n endpoin
 	if err := p.interrupted(w); err != nil {
 		return n, false, err
 	}
-	if n, err = p.ledger.reports.NextNotification(); err == nil {
+	n, err = p.ledger.reports.NextNotification()
+	if err == nil {
 		return n, true, nil
 	}
 	switch down := a.down.Load(); {
@@ -65,64 +68,35 @@ func (a *attachment) hasNews() bool {
 
 // collect moves some of the node's notifications to the ledger.
 func (a *attachment) collect(w patience) error {
-	_, err := a.collectSome(w)
-	return err
-}
-
-func (a *attachment) collectSome(w patience) (more bool, err error) {
-	r := request{call: call{op: opNotification}}
-	if err = a.call(w, &r); wouldWait(err) {
-		return false, nil
+	err := a.call(w, &request{call: call{op: opNotification}})
+	if wouldWait(err) {
+		return nil
 	}
-	return err == nil, err
+	return err
 }
 
 // collectAll ends the loans of all operations that have completed.
 func (a *attachment) collectAll(w patience) (err error) {
 	// The node holds no more than this, and others may keep adding to it.
-	for left, more := maxNotifications, true; more && left > 0 && a.port.ledger.awaitsOperations(); left -= len(a.shared.reply.entries) / 2 {
-		more, err = a.collectSome(w)
+	for left := maxNotifications; err == nil && left > 0 && a.port.ledger.awaitsOperations(); left -= len(a.shared.reply.entries) {
+		err = a.call(w, &request{call: call{op: opNotification}})
+	}
+	if wouldWait(err) {
+		return nil
 	}
 	return err
 }
 
 // recordNotifications is called with calling, or when the last call has ended.
 func (p *Port) recordNotifications(entries []entry) {
-	var notified bool
-	var value uint64
 	for _, e := range entries {
-		if e.kind == noticeValue {
-			value = e.value
-			continue
-		}
 		n := e.notification(p.zone())
-		n.Value, value = value, 0
 		if p.options.Reattach && !p.expected.hear(n) {
 			continue
 		}
-		notified = p.ledger.record(n) || notified
+		p.ledger.record(n)
 	}
-	if notified {
+	if len(entries) > 0 {
 		p.wake(awaitEvent)
 	}
-}
-
-func (e *entry) notification(zone string) endpoint.Notification {
-	if e.kind == noticeNews {
-		return endpoint.Notification{Peer: e.to.unpack(zone), Status: e.status, News: endpoint.News(e.value)}
-	}
-	return endpoint.Notification{Peer: e.to.unpack(zone), Token: e.value, Status: e.status, Uncongested: e.kind == noticeUncongested}
-}
-
-func appendNotification(entries []entry, n endpoint.Notification) []entry {
-	if n.Value != 0 {
-		entries = append(entries, entry{value: n.Value, kind: noticeValue})
-	}
-	e := entry{value: n.Token, to: packAddress(n.Peer), status: n.Status}
-	if n.Uncongested {
-		e.kind = noticeUncongested
-	} else if n.News != 0 {
-		e.kind, e.value = noticeNews, uint64(n.News)
-	}
-	return append(entries, e)
 }

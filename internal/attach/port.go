@@ -42,8 +42,9 @@ type Options struct {
 
 // Port is a port of a node in another process.
 //
-// Locks are taken in this order: a turn, sendMu, recvMu, the ledger's, the lender's. No mutex is
-// held while waiting for the node.
+// Locks are taken in this order: the turn of a route or of those who receive, the
+// calling turn, sendMu, recvMu, the ledger's, the lender's. Only turns are held while
+// waiting for the node. Ringing a bell, which never blocks, is done under any of them.
 type Port struct {
 	options Options
 	addr    netip.AddrPort
@@ -140,20 +141,23 @@ func (p *Port) attached(w patience, pending func() (endpoint.Flags, time.Time), 
 		if err != nil {
 			return err
 		}
-		if err = do(a); !errors.Is(err, errDown) {
+		err = do(a)
+		if !errors.Is(err, errDown) {
 			a.leave()
 			return err
 		}
 		var flags endpoint.Flags
 		if pending != nil {
-			flags, w.expiry = pending()
+			flags, w.end = pending()
+			w.late = endpoint.ErrExpired
 		}
 		if flags&endpoint.DontWait != 0 && p.failure(a) == nil && p.current.Load() == a {
 			err = endpoint.ErrFull
 		} else if err = a.await(w.pastDown(), awaitPort, func() bool { return p.superseded(a) }); err == nil {
 			err = p.failure(a)
 		}
-		if a.leave(); err != nil {
+		a.leave()
+		if err != nil {
 			return err
 		}
 	}
@@ -219,9 +223,7 @@ func (p *Port) Set(option endpoint.Option, value int64) error {
 	// This is how a program hastens Close, so it must not wait for a node that is
 	// stopped or away. Close tells the node again.
 	p.linger.Store(value)
-	w, cancel := briefly(p.revokeAfter)
-	defer cancel()
-	if err := p.callUnlessDown(w, c); !errors.Is(err, context.DeadlineExceeded) {
+	if err := p.callUnlessDown(briefly(p.revokeAfter), c); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
 	return nil
@@ -254,7 +256,8 @@ func (p *Port) setDeadline(d *limit, t time.Time) error {
 
 // Close implements [endpoint.Port].
 func (p *Port) Close() ([]endpoint.Failure, error) {
-	if p.closed.Swap(true) {
+	wasClosed := p.closed.Swap(true)
+	if wasClosed {
 		return nil, net.ErrClosed
 	}
 	p.ledger.reports.Closed.Store(true)
@@ -282,9 +285,7 @@ func (p *Port) Close() ([]endpoint.Failure, error) {
 // closeAttachment returns when the node can touch no lent memory any more.
 func (p *Port) closeAttachment(a *attachment) error {
 	linger := time.Duration(p.linger.Load())
-	w, cancel := briefly(max(linger, linger+p.closeMargin))
-	defer cancel()
-	w = w.pastClose()
+	w := briefly(max(linger, linger+p.closeMargin)).pastClose()
 	settle := func(w patience) bool { return a.await(w.pastDown(), awaitPort, a.settled.Load) == nil }
 
 	r := request{call: call{op: opClose, value: uint64(linger)}}
@@ -302,7 +303,8 @@ func (p *Port) closeAttachment(a *attachment) error {
 		}
 		err = a.frozen()
 	default:
-		if err = a.reason(); a.regionsEnded.Load() {
+		err = a.reason()
+		if a.regionsEnded.Load() {
 			p.lender.EndRegions()
 		}
 		if p.lender.Lending() && settle(w) {

@@ -14,6 +14,10 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 )
 
+// ErrRestarted tells a port that outlives its node of what was lost with it.
+var ErrRestarted error = &endpoint.Error{Errno: syscall.ENETRESET,
+	Text: "rdsd has restarted, and the datagrams and keys that it held may be lost; repeat what does no harm twice"}
+
 // The pause between attempts to find the next node grows from the first of these to the second.
 const minRedial, maxRedial = 2 * time.Millisecond, 100 * time.Millisecond
 
@@ -34,7 +38,8 @@ func (p *Port) install(a *attachment) bool {
 	}
 	a.users.Add(2)
 	p.unread = append(p.unread, a)
-	if old := p.current.Swap(a); old != nil {
+	old := p.current.Swap(a)
+	if old != nil {
 		old.leave()
 	}
 	p.wake(awaitPort)
@@ -68,33 +73,30 @@ func (p *Port) settle(a *attachment) {
 	a.calling.give()
 
 	farewell := a.farewell.Load()
-	ending := ending{released: a.closed || farewell != nil || !p.lender.Lending() || a.awaitExit()}
+	released := a.closed || farewell != nil || !p.lender.Lending() || a.awaitExit()
 	if a.process >= 0 {
 		_ = unix.Close(a.process)
 	}
-	if ending.report = !a.closed && p.failure(a) == nil; ending.report {
+	report := !a.closed && p.failure(a) == nil
+	if report {
 		p.endSpent(a)
 		if farewell != nil {
-			p.recordFarewell(farewell, a.lastNotices)
+			p.recordNotifications(blameRestart(view[entry](a.lastNotices)))
+			p.ledger.fail(blameRestart(farewell.list())...)
 		}
 		p.ledger.fail(a.lost(farewell != nil)...)
 	}
-	p.ledger.settle(ending)
+	p.ledger.settle(released, report)
 }
 
-// recordFarewell takes a node's last report. What the node gave up went down with it.
-func (p *Port) recordFarewell(farewell *reply, notices []byte) {
-	entries := make([]entry, len(notices)/entrySize)
-	copy(entryBytes(entries), notices)
-	for _, list := range [][]entry{entries, farewell.list()} {
-		for i := range list {
-			if list[i].status == endpoint.Undelivered {
-				list[i].status = endpoint.NodeRestarted
-			}
+// blameRestart changes a node's last report: what it gave up went down with it.
+func blameRestart(entries []entry) []entry {
+	for i := range entries {
+		if entries[i].status == endpoint.Undelivered {
+			entries[i].status = endpoint.NodeRestarted
 		}
 	}
-	p.recordNotifications(entries)
-	p.ledger.fail(farewell.list()...)
+	return entries
 }
 
 // lost returns the plain datagrams whose fate the node has not told: those that it has
@@ -110,8 +112,7 @@ func (a *attachment) lost(farewell bool) (failures []entry) {
 		}
 		return failures
 	}
-	tail := a.shared.sendTail.Load()
-	left := consumer{cursor{data: a.out.data, peer: &a.shared.sendHead, position: tail, seen: tail, offset: int(tail % ringSize &^ 7)}}
+	left := a.out.unconsumed()
 	for k, body := range left.records() {
 		if k == kindDatagram && len(body) >= departureSize {
 			failures = append(failures, entry{value: 1, to: overlay[departure](body).to, status: endpoint.NodeRestarted})
@@ -138,9 +139,7 @@ func (p *Port) reattach(old *attachment) *attachment {
 			p.wake(awaitPort)
 			return nil
 		}
-		w, cancel := briefly(pause)
-		_ = old.await(w.pastDown(), awaitPort, func() bool { return false })
-		cancel()
+		_ = old.await(briefly(pause).pastDown(), awaitPort, never)
 	}
 	return nil
 }

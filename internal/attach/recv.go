@@ -4,7 +4,6 @@ import (
 	"context"
 	"net/netip"
 	"slices"
-	"sync/atomic"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/endpoint"
@@ -33,7 +32,8 @@ func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags e
 	w, hasTurn := p.reading(ctx).pastDown(), false
 	for again := true; again; again = n == 0 && err == nil && len(batch) > 0 {
 		var a *attachment
-		if a, err = p.enter(); err != nil {
+		a, err = p.enter()
+		if err != nil {
 			break
 		}
 		// The node lowers this after it has filled the ring, so it is read before.
@@ -66,12 +66,20 @@ func (a *attachment) hasOwnArrival() bool {
 }
 
 func (a *attachment) hasArrival() bool {
-	if own := a.hasOwnArrival(); own || !a.incoming.some.Load() {
-		return own
+	found := a.hasOwnArrival()
+	if !found {
+		a.withDirectRings(func(c *incoming) { found = c.hasArrival() })
 	}
-	a.port.recvMu.Lock()
-	defer a.port.recvMu.Unlock()
-	return a.incoming.hasArrival()
+	return found
+}
+
+// withDirectRings calls f with recvMu, if there are any.
+func (a *attachment) withDirectRings(f func(*incoming)) {
+	if a.incoming.some.Load() {
+		a.port.recvMu.Lock()
+		defer a.port.recvMu.Unlock()
+		f(&a.incoming)
+	}
 }
 
 // hasEnding reports whether a receive need wait on a, which is down, no longer.
@@ -95,8 +103,8 @@ func (p *Port) take(batch []endpoint.Incoming, flags endpoint.Flags) (n int, err
 	down, settled, backlog := a.down.Load(), a.settled.Load(), a.backlog.Load()
 	n, err = a.take(batch, flags&endpoint.Peek != 0)
 	if n == 0 && err == nil && backlog != nil && len(batch) > 0 {
-		a.in = a.after(*backlog)
-		a.shared.recvHead.Store(a.in.seen) // the node has finished with it
+		a.in.goOnWith(*backlog)
+		a.shared.recvHead.Store(a.in.look()) // the node has finished with it
 		a.backlog.Store(nil)
 		n, err = a.take(batch, flags&endpoint.Peek != 0)
 	}
@@ -119,31 +127,32 @@ func (a *attachment) take(batch []endpoint.Incoming, peek bool) (n int, err erro
 	before := a.in.position
 	for n < len(batch) {
 		m := &batch[n]
-		if r, record, own := a.chooseRing(); r != nil {
-			data := record[directHeaderSize:]
-			m.Receipt = endpoint.Receipt{From: r.from.addr, N: m.Scatter(data), Size: len(data)}
-			if n++; peek {
+		if r, data, own := a.incoming.choose(&a.in); r != nil {
+			m.Receipt = endpoint.Receipt{From: r.from, N: m.Scatter(data), Size: len(data)}
+			n++
+			if peek {
 				break
 			}
-			a.incoming.skip(r, record)
+			a.incoming.skip(r, len(data))
 			continue
 		} else if !own {
 			break
 		}
 		k, record, ringErr := a.in.peek()
-		body := a.port.spend(k, record)
-		if len(body) < arrivalSize {
+		spent, header, data := splitArrival(k, record)
+		if header == nil {
 			if n == 0 && (k != 0 || ringErr != nil) {
 				err = a.corrupt()
 			}
 			break
 		}
-		header, data := overlay[arrival](body), body[arrivalSize:]
+		a.port.spend(spent)
 		if a.in.position >= a.vetUntil || header.from == a.vetted {
 			m.Receipt = endpoint.Receipt{
 				From: header.from.unpack(a.port.zone()), N: m.Scatter(data), Size: len(data), Cookie: header.cookie, Arrived: header.arrived,
 			}
-			if n++; peek {
+			n++
+			if peek {
 				break
 			}
 		}
@@ -155,14 +164,6 @@ func (a *attachment) take(batch []endpoint.Incoming, peek bool) (n int, err erro
 	return n, err
 }
 
-// after returns a consumer of records that go on from the end of the ring.
-func (a *attachment) after(records []byte) consumer {
-	start := a.shared.recvHead.Load()
-	end := new(atomic.Uint64)
-	end.Store(start + uint64(len(records)))
-	return consumer{cursor{data: records, own: &a.shared.recvTail, peer: end, position: start, seen: end.Load()}}
-}
-
 // skip passes a record of the socket's own ring, with a datagram of that size.
 func (a *attachment) skip(record []byte, size int) {
 	a.in.skip(record)
@@ -170,34 +171,25 @@ func (a *attachment) skip(record []byte, size int) {
 	a.incoming.pass()
 }
 
-// spend ends the regions that a record says are spent, and returns its datagram,
-// or nil if it has none.
-func (p *Port) spend(k kind, record []byte) []byte {
-	if k == kindDatagram {
-		return record
+func (p *Port) spend(spent []spending) {
+	for _, s := range spent {
+		p.lender.EndSpent(s.cookie, s.call)
 	}
-	for k == kindSpending && len(record) >= spendingSize {
-		spent := *overlay[spending](record)
-		record = record[spendingSize:]
-		if spent.cookie == 0 {
-			return record
-		}
-		p.lender.EndSpent(spent.cookie, spent.call)
-	}
-	return nil
 }
 
 // endSpent ends the regions that unread datagrams have spent.
 func (p *Port) endSpent(a *attachment) {
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
-	for k, record := range a.in.records() {
-		p.spend(k, record)
-	}
+	rest := a.in
+	rest.goOnWith(nil)
 	if backlog := a.backlog.Load(); backlog != nil {
-		rest := a.after(*backlog)
-		for k, record := range rest.records() {
-			p.spend(k, record)
+		rest.goOnWith(*backlog)
+	}
+	for _, unread := range []*consumer{&a.in, &rest} {
+		for k, record := range unread.records() {
+			spent, _, _ := splitArrival(k, record)
+			p.spend(spent)
 		}
 	}
 }
@@ -208,10 +200,14 @@ func (a *attachment) account() {
 	a.shared.taken.Store(a.taken)
 	mark := a.shared.mark.Load()
 	due := passed(mark, a.taken)
-	if due || a.in.position == a.in.seen || a.in.position-a.in.published >= returnBytes {
+	if due || a.in.caughtUp() || a.in.position-a.in.published >= returnBytes {
 		a.in.publish()
 	}
-	if due && a.shared.mark.CompareAndSwap(mark, markReached) {
+	if !due {
+		return
+	}
+	reached := a.shared.mark.CompareAndSwap(mark, markReached)
+	if reached {
 		a.rouse()
 	}
 }
@@ -233,10 +229,10 @@ func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
 	}
 	a := p.unread[0]
 	a.incoming.keepDistance()
-	if r, record, own := a.chooseRing(); r != nil {
-		copy(buf, record[directHeaderSize:])
-		a.incoming.skip(r, record)
-		return r.from.addr, len(record) - directHeaderSize
+	if r, data, own := a.incoming.choose(&a.in); r != nil {
+		copy(buf, data)
+		a.incoming.skip(r, len(data))
+		return r.from, len(data)
 	} else if !own {
 		return from, -1
 	}

@@ -92,10 +92,9 @@ func (p *Port) Unmap(cookie mr.Cookie) {
 	defer p.lender.EndRegion(cookie)
 	if a, err := p.enter(); err == nil {
 		defer a.leave()
-		w, cancel := briefly(0)
-		defer cancel()
 		r := request{call: call{op: opUnregister, cookie: cookie}}
-		if _ = a.call(w, &r); !r.answered && !r.abandoned {
+		_ = a.call(briefly(0), &r)
+		if !r.answered && !r.abandoned {
 			a.unregisterLater(cookie)
 		}
 	}
@@ -114,11 +113,11 @@ func (p *Port) Unregister(cookie mr.Cookie) error {
 	defer a.leave()
 
 	r := request{call: call{op: opUnregister, cookie: cookie}}
-	w, cancel := briefly(p.unregisterPatience(a))
-	defer cancel()
+	w := briefly(p.unregisterPatience(a))
 	err := net.ErrClosed
 	if !p.closed.Load() {
-		if err = a.call(w, &r); r.answered {
+		err = a.call(w, &r)
+		if r.answered {
 			return err
 		}
 	}
@@ -157,13 +156,9 @@ func (p *Port) unregisterPatience(a *attachment) time.Duration {
 
 // unregisterLater frees a key whenever the node answers again. It is called by a user of a.
 func (a *attachment) unregisterLater(cookie mr.Cookie) {
-	a.users.Add(1)
-	a.overdue.Add(1)
-	go func() {
-		defer a.leave()
-		defer a.overdue.Add(-1)
+	a.later(func() {
 		_ = a.call(untilClose(), &request{call: call{op: opUnregister, cookie: cookie}}) // or it ends with the port
-	}()
+	})
 }
 
 func (p *Port) recallRegion(cookie mr.Cookie) {
@@ -187,21 +182,15 @@ func (p *Port) tellMoved(some bool) {
 		return
 	}
 	defer a.leave()
-	if some {
-		a.shared.moved.Store(1)
-	} else {
-		a.shared.moved.Store(0)
-	}
+	setFlag(&a.shared.moved, some)
 }
 
 // recallOperation ends those that have completed, since the program frees the memory of one.
 func (p *Port) recallOperation(uint64) {
 	if a, err := p.enter(); err == nil {
 		defer a.leave()
-		w, cancel := briefly(grace)
-		defer cancel()
 		if a.hasNews() {
-			_ = a.collectAll(w) // Free finds out
+			_ = a.collectAll(briefly(grace)) // Free finds out
 		}
 	}
 }
@@ -214,7 +203,7 @@ func placeOf(lent arena.Place) place {
 	if lent.Arena == nil {
 		return place{}
 	}
-	return place{uint64(lent.Arena.ID), uint64(lent.Offset), uint64(lent.Size)}
+	return place{arena: uint64(lent.Arena.ID), offset: uint64(lent.Offset), size: uint64(lent.Size)}
 }
 
 // shareArena has the node map an arena, which may be nil. It is called with
@@ -233,7 +222,8 @@ func (a *attachment) shareArena(w patience, wanted *arena.Arena) (abandoned bool
 			a.passed = wanted
 		}
 		r := request{call: call{op: opShareArena, value: uint64(a.passed.ID)}}
-		if err = a.complete(w, &r); r.abandoned {
+		err = a.complete(w, &r)
+		if r.abandoned {
 			return true, err
 		}
 	}

@@ -22,6 +22,7 @@ const (
 	ringSize = 2<<20 + 128<<10
 )
 
+// kind says what the body of a record is.
 type kind uint32
 
 const (
@@ -32,8 +33,10 @@ const (
 	kindSpending
 )
 
+// errCorrupt means that the other end has broken the layout.
 var errCorrupt = errors.New("the shared memory is corrupt")
 
+// recordSize returns what a body of that size takes of a ring.
 func recordSize(body int) int { return (frameSize + body + 7) &^ 7 }
 
 // cursor is one end's place in a ring.
@@ -49,7 +52,8 @@ type cursor struct {
 
 func (c *cursor) advance(size int) {
 	c.position += uint64(size)
-	if c.offset += size; c.offset == len(c.data) {
+	c.offset += size
+	if c.offset == len(c.data) {
 		c.offset = 0
 	}
 }
@@ -60,9 +64,42 @@ func (c *cursor) publish() {
 	c.own.Store(c.position)
 }
 
+// newProducer returns the writing end of an empty ring.
+func newProducer(data []byte, head, tail *atomic.Uint64) producer {
+	return producer{cursor: cursor{data: data, own: head, peer: tail}}
+}
+
+// producer is the end that writes records.
 type producer struct {
 	cursor
 	claimed uint64 // the position up to which claimAhead has been
+}
+
+// publishAny publishes if there is something new, and reports whether there was.
+func (p *producer) publishAny() bool {
+	fresh := p.position != p.published
+	if fresh {
+		p.publish()
+	}
+	return fresh
+}
+
+// commit is publish for a direct ring. It fails once the head has been made final.
+func (p *producer) commit() bool {
+	open := p.own.CompareAndSwap(p.published, p.position)
+	if open {
+		p.published = p.position
+	}
+	return open
+}
+
+// written returns all records of a ring that has never wrapped.
+func (p *producer) written() []byte { return p.data[:p.position] }
+
+// unconsumed returns a consumer of what the other end, which has finished, left in the ring.
+func (p *producer) unconsumed() consumer {
+	tail := p.peer.Load()
+	return consumer{cursor{data: p.data, peer: p.own, position: tail, seen: tail, offset: int(tail % uint64(len(p.data)) &^ 7)}}
 }
 
 // fits reports whether there is room for a record with a body of that size.
@@ -93,7 +130,8 @@ func (p *producer) add(k kind, body int) []byte {
 	}
 	record := p.data[p.offset:][:frameSize+body]
 	binary.NativeEndian.PutUint64(record, uint64(k)<<32|uint64(body))
-	if p.advance(size); size < claimSize/4 && p.position+claimSize/4 > p.claimed {
+	p.advance(size)
+	if size < claimSize/4 && p.position+claimSize/4 > p.claimed {
 		p.claimAhead()
 	}
 	return record[frameSize:]
@@ -108,7 +146,28 @@ func (p *producer) claimAhead() {
 	}
 }
 
+// consumer is the end that reads them.
 type consumer struct{ cursor }
+
+// newConsumer returns the reading end of a ring that has not been read yet.
+func newConsumer(data []byte, head, tail *atomic.Uint64) consumer {
+	return consumer{cursor{data: data, own: tail, peer: head}}
+}
+
+// endAt has the consumer stop at a position, whatever the producer does.
+func (c *consumer) endAt(position uint64) {
+	c.peer = new(atomic.Uint64)
+	c.peer.Store(position)
+}
+
+// goOnWith makes records the sequel of a ring that has been read to its end.
+func (c *consumer) goOnWith(records []byte) {
+	c.data, c.offset, c.seen = records, 0, c.position
+	c.endAt(c.position + uint64(len(records)))
+}
+
+// caughtUp reports whether all has been read that was there at the last look.
+func (c *consumer) caughtUp() bool { return c.position == c.seen }
 
 // look returns how far the producer has come.
 func (c *consumer) look() uint64 {
@@ -116,7 +175,7 @@ func (c *consumer) look() uint64 {
 	return c.seen
 }
 
-func (c *consumer) empty() bool { return c.seen == c.position && c.look() == c.position }
+func (c *consumer) empty() bool { return c.caughtUp() && c.look() == c.position }
 
 // peek returns the next record, or kind 0 if there is none. The body stays the
 // consumer's until it is skipped and that is published.
@@ -132,7 +191,8 @@ func (c *consumer) peek() (kind, []byte, error) {
 		if k != kindWrap {
 			return k, c.data[c.offset+frameSize:][:body:body], nil
 		}
-		if c.advance(size); c.offset != 0 {
+		c.advance(size)
+		if c.offset != 0 {
 			return 0, nil, errCorrupt
 		}
 	}

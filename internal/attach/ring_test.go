@@ -13,7 +13,7 @@ import (
 
 func newRing(size int) (*producer, *consumer) {
 	data, head, tail := make([]byte, size), new(atomic.Uint64), new(atomic.Uint64)
-	return &producer{cursor: cursor{data: data, own: head, peer: tail}}, &consumer{cursor{data: data, own: tail, peer: head}}
+	return new(newProducer(data, head, tail)), new(newConsumer(data, head, tail))
 }
 
 func TestRingAgreesWithQueue(t *testing.T) {

@@ -12,11 +12,6 @@ import (
 	"github.com/gords/gords/mr"
 )
 
-// plain reports whether nothing but its destination and size could make the node refuse m.
-func plain(m *endpoint.Outgoing) bool {
-	return m.Flags&^endpoint.DontWait == 0 && m.Cookie == 0 && m.Transfer == nil && m.Expiry.IsZero()
-}
-
 // SendPlain queues a datagram for the same destination as the last one, if there
 // is an allowance and room, and reports whether it did. If not, Send does, or says why not.
 func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
@@ -81,7 +76,8 @@ func (a *attachment) send(w patience, batch []endpoint.Outgoing, next int) (_ in
 	for next < len(batch) && err == nil {
 		var lack shortage
 		a.port.sendMu.Lock()
-		if err = a.stopped(w); err == nil { // under the lock, so that nothing follows Close's call
+		err = a.stopped(w) // under the lock, so that nothing follows Close's call
+		if err == nil {
 			next, lack = a.sendOnAllowance(batch, next)
 		}
 		a.port.sendMu.Unlock()
@@ -93,7 +89,8 @@ func (a *attachment) send(w patience, batch []endpoint.Outgoing, next int) (_ in
 		case lack == noRoom:
 			err = a.awaitRing(w, &batch[next])
 		default:
-			if err = a.sendByCall(w, &batch[next]); err == nil {
+			err = a.sendByCall(w, &batch[next])
+			if err == nil {
 				next++
 			}
 		}
@@ -113,11 +110,7 @@ const (
 // sendOnAllowance writes the messages from next on to the rings, and returns the first
 // that it could not. It is called with sendMu.
 func (a *attachment) sendOnAllowance(batch []endpoint.Outgoing, next int) (int, shortage) {
-	defer func() {
-		if a.out.position != a.out.published {
-			a.out.publish()
-		}
-	}()
+	defer a.out.publishAny()
 	for next < len(batch) && plain(&batch[next]) {
 		m := &batch[next]
 		to, err := a.port.destination(m)
@@ -194,12 +187,7 @@ func (a *attachment) awaitRing(w patience, m *endpoint.Outgoing) error {
 	if m.Flags&endpoint.DontWait == 0 {
 		return a.awaitRoom(w, departureSize+m.Len())
 	}
-	ctx, cancel := context.WithTimeout(w.ctx, grace)
-	defer cancel()
-	if a.awaitRoom(patience{ctx: ctx, deadline: w.deadline}, departureSize+m.Len()) != nil && a.stopped(w) == nil {
-		return endpoint.ErrFull
-	}
-	return nil
+	return a.awaitRoom(w.until(time.Now().Add(grace), endpoint.ErrFull), departureSize+m.Len())
 }
 
 // sendByCall asks the node. A plain datagram only asks for an allowance, and then uses it.
@@ -218,8 +206,9 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 	}
 
 	r.op, r.flags, r.value, r.cookie = opSend, m.Flags, 0, m.Cookie
-	if w.expiry = m.Expiry; !m.Expiry.IsZero() {
-		r.traits, r.expiry = extended, max(time.Now().UnixNano()+int64(min(time.Until(m.Expiry), 1<<62)), 1)
+	if !m.Expiry.IsZero() {
+		w = w.until(m.Expiry, endpoint.ErrExpired)
+		r.expiry = max(time.Now().UnixNano()+int64(min(time.Until(m.Expiry), 1<<62)), 1)
 	}
 	r.send = send{to: to, token: m.Token, notify: m.Flags&endpoint.Notify != 0}
 	if r.send.notify {
@@ -247,7 +236,7 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
 }
 
 // useAdmission sends the datagram that asked for an allowance. It is called with calling.
-func (a *attachment) useAdmission(r *request, direct permit, err error) error {
+func (a *attachment) useAdmission(r *request, granted permit, err error) error {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
 	route, size := a.routes.to(&r.to), int(r.value)
@@ -257,7 +246,7 @@ func (a *attachment) useAdmission(r *request, direct permit, err error) error {
 	}
 	route.allowance, route.revocations = int(uint32(r.result)), uint32(r.result>>32)
 	a.routes.allowance = route.allowance
-	route.direct.allow(direct)
+	route.direct.allow(granted)
 	if a.goesDirect(route, size) && route.direct.write(&r.payload, size) {
 		return nil
 	}
@@ -335,7 +324,8 @@ func (a *attachment) lend(w patience, r *request, t *endpoint.Transfer, places [
 		if err != nil {
 			return err
 		}
-		if places = append(places, place); place.Copied {
+		places = append(places, place)
+		if place.Copied {
 			r.send.weight += place.Size
 		}
 	}

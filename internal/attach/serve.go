@@ -18,12 +18,6 @@ func (s *session) serveCall(body []byte) error {
 		return errCorrupt
 	}
 	c, rest := *overlay[call](body), body[callSize:]
-	if s.extension = (extension{}); c.traits&extended != 0 {
-		if len(rest) < extensionSize {
-			return errCorrupt
-		}
-		s.extension, rest = *overlay[extension](rest), rest[extensionSize:]
-	}
 	if c.places > endpoint.MaxSegments || len(rest) < int(c.places)*placeSize || c.op == 0 || c.op > opClose {
 		return errCorrupt
 	}
@@ -32,7 +26,7 @@ func (s *session) serveCall(body []byte) error {
 	var err error
 	if wanted {
 		answer := &s.shared.reply
-		answer.value, answer.listed = 0, 0
+		answer.value, answer.listed, answer.permit = 0, 0, permit{}
 		err = s.carryOut(&c, rest, answer)
 		answer.setError(err)
 		answer.topic, answer.events = s.deferredOn, s.deferredAt
@@ -55,14 +49,14 @@ func (s *session) serveCall(body []byte) error {
 
 func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	s.buffers = s.buffers[:0]
-	for range c.places {
-		buf, err := s.arenas.resolve(*overlay[place](rest))
+	for _, p := range view[place](rest)[:c.places] {
+		buf, err := s.arenas.resolve(p)
 		if err != nil {
 			return err
 		}
-		s.buffers, rest = append(s.buffers, buf), rest[placeSize:]
+		s.buffers = append(s.buffers, buf)
 	}
-	port, to := s.proxy.Port, c.to.unpack(s.zone)
+	port, to := s.port, c.to.unpack(s.zone)
 
 	switch c.op {
 	case opAdmit:
@@ -70,13 +64,13 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 		revocations := s.shared.revocations.Load()
 		size := int(min(c.value, math.MaxInt64))
 		allowance, err := s.proxy.Admit(to, size, c.flags&endpoint.DontWait)
-		if err == nil {
-			allowance = s.offerDirect(to, size, allowance, answer)
+		if err == nil && to.Addr() == port.Addr().Addr() {
+			allowance, answer.permit = s.party.offer(to.Port(), size, allowance, func() (int, bool) { return s.proxy.Bypass(to) })
 		}
 		answer.value = uint64(revocations)<<32 | uint64(allowance)
 		return err
 	case opSend, opCheckSend:
-		return s.send(c, to, rest)
+		return s.send(c, to, rest[len(s.buffers)*placeSize:])
 	case opNotification:
 		return s.listNotifications(answer)
 	case opFlush:
@@ -84,7 +78,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 	case opCancel:
 		return s.cancel(c, to)
 	case opConnect:
-		defer s.party.eachIncoming((*directRing).end)
+		defer s.party.endIncoming()
 		return port.Connect(to)
 	case opSet:
 		return s.set(c.option, int64(c.value))
@@ -117,7 +111,7 @@ func (s *session) carryOut(c *call, rest []byte, answer *reply) (err error) {
 func (s *session) send(c *call, to netip.AddrPort, payload []byte) error {
 	if c.traits&atomicOp != 0 && c.op == opSend {
 		withdraw, err := s.proxy.StartAtomic(endpoint.Atomic{
-			To: to, Cookie: c.remote, Offset: c.offset, Operand: s.extension.operand, Compare: s.extension.compare, Swap: c.traits&swaps != 0,
+			To: to, Cookie: c.remote, Offset: c.offset, Operand: c.operand, Compare: c.compare, Swap: c.traits&swaps != 0,
 		}, c.value)
 		if err == nil {
 			s.atomics[c.value] = withdraw
@@ -127,12 +121,12 @@ func (s *session) send(c *call, to netip.AddrPort, payload []byte) error {
 	m := endpoint.Outgoing{
 		Payload: endpoint.Payload{Data: payload}, To: to, Flags: c.flags, Token: c.value, Cookie: c.cookie, Transfer: s.transferOf(c),
 	}
-	if s.extension.expiry != 0 {
-		m.Expiry = time.Unix(0, s.extension.expiry)
+	if c.expiry != 0 {
+		m.Expiry = time.Unix(0, c.expiry)
 	}
 	switch {
 	case c.op == opSend:
-		return s.proxy.Port.Send(context.Background(), m)
+		return s.port.Send(context.Background(), m)
 	case m.Transfer == nil:
 		return errCorrupt
 	}
@@ -140,7 +134,7 @@ func (s *session) send(c *call, to netip.AddrPort, payload []byte) error {
 }
 
 func (s *session) register(c *call, to netip.AddrPort) (cookie mr.Cookie, err error) {
-	port, once := s.proxy.Port, c.traits&useOnce != 0
+	port, once := s.port, c.traits&useOnce != 0
 	port.SetKeeper(s.keeper)
 	switch {
 	case c.op == opRegister && len(s.buffers) != 1:
@@ -158,7 +152,7 @@ func (s *session) register(c *call, to netip.AddrPort) (cookie mr.Cookie, err er
 
 func (s *session) cancel(c *call, to netip.AddrPort) error {
 	if c.traits&atomicOp == 0 {
-		return s.proxy.Port.Cancel(to)
+		return s.port.Cancel(to)
 	}
 	if withdraw := s.atomics[c.value]; withdraw != nil {
 		withdraw()
@@ -167,7 +161,7 @@ func (s *session) cancel(c *call, to netip.AddrPort) error {
 }
 
 func (s *session) set(option endpoint.Option, value int64) error {
-	switch port := s.proxy.Port; option {
+	switch port := s.port; option {
 	case endpoint.Owner:
 		port.SetPID(int(value))
 	case endpoint.CheckRegion:
@@ -175,7 +169,7 @@ func (s *session) set(option endpoint.Option, value int64) error {
 			return mr.ErrUnknownKey
 		}
 	case endpoint.ReadBuffer, endpoint.Timestamps:
-		defer s.party.eachIncoming((*directRing).end)
+		defer s.party.endIncoming()
 		fallthrough
 	default:
 		return s.proxy.Set(option, value)
@@ -196,13 +190,13 @@ func (s *session) transferOf(c *call) *endpoint.Transfer {
 
 // listNotifications fails with ErrEmpty once it has listed the last.
 func (s *session) listNotifications(answer *reply) error {
-	for entries := answer.entries[:0]; len(entries)+2 <= cap(entries); answer.listed = uint16(len(entries)) {
+	for i := range answer.entries {
 		n, err := s.proxy.NextNotification()
 		if err != nil {
 			return err
 		}
 		delete(s.atomics, n.Token)
-		entries = appendNotification(entries, n)
+		answer.entries[i], answer.listed = entryOf(n), uint16(i+1)
 	}
 	return nil
 }

@@ -1,9 +1,9 @@
 package attach
 
 import (
-	"container/list"
 	"context"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -11,6 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 )
@@ -25,38 +26,33 @@ type Server struct {
 	node   *engine.Node
 	limit  int
 	log    *zap.Logger
-	direct directTable
+	direct *directTable
 	// stopping ends when sessions are to wind up, and stopped when they may
 	// linger no more.
 	stopping, stopped context.Context
 	stop, abort       context.CancelFunc
-	running           sync.WaitGroup
+	// draining counts the sessions that may still take datagrams from their rings.
+	running, draining sync.WaitGroup
 
-	mu       sync.Mutex
+	mu       sync.Mutex // comes before the node's
 	attached int
-	tenants  map[uint16]*tenant // by port
-	// orphans has a function that gives up each session that outlives its process,
-	// the oldest first. They keep their places under the limit until those are needed.
-	orphans  list.List
+	sessions map[uint16]*session // by port
+	// orphans are the sessions that outlive their processes, the oldest first.
+	// They keep their places under the limit until those are needed.
+	orphans  []orphan
 	failures []endpoint.Failure // of the sockets that Close closed
 
 	opened, refused, died, corrupt atomic.Uint64
 }
 
-// tenant is the process that has a port.
-type tenant struct {
-	bell bell
-	log  *zap.Logger
-	// vacate gives up the port's place, and closes gone. It comes before the client
-	// hears that its socket is closed, so that it can open the next at once.
-	vacate func()
-	gone   chan struct{}
+type orphan struct {
+	session *session
+	giveUp  context.CancelFunc
 }
 
 // NewServer returns a server for at most limit sockets at a time.
 func NewServer(node *engine.Node, limit int, log *zap.Logger) *Server {
-	s := &Server{node: node, limit: limit, log: log, tenants: map[uint16]*tenant{}}
-	s.direct = directTable{limit: maxNodeRings, idle: directIdle, parties: map[uint16]*party{}, rings: map[*directRing]struct{}{}}
+	s := &Server{node: node, limit: limit, log: log, sessions: map[uint16]*session{}, direct: newDirectTable()}
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.stopped, s.abort = context.WithCancel(context.Background())
 	return s
@@ -72,7 +68,7 @@ func (s *Server) AddCounters(counters map[string]uint64) {
 }
 
 // Attach binds a port for a process, as the control socket's service asks.
-func (s *Server) Attach(number uint16, layout, pid int) (uint16, func(*net.UnixConn), error) {
+func (s *Server) Attach(number uint16, layout, pid int, owner control.Process) (uint16, func(*net.UnixConn), error) {
 	s.awaitVacancy(number)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -92,14 +88,15 @@ func (s *Server) Attach(number uint16, layout, pid int) (uint16, func(*net.UnixC
 		return 0, nil, err
 	}
 	port.SetPID(pid)
-	if s.attached+s.orphans.Len() >= s.limit {
-		giveUp, _ := s.orphans.Remove(s.orphans.Front()).(context.CancelFunc)
-		giveUp()
+	if s.attached+len(s.orphans) >= s.limit {
+		s.orphans[0].giveUp()
+		s.orphans = slices.Delete(s.orphans, 0, 1)
 	}
 	s.attached++
 	s.opened.Add(1)
 	s.running.Add(1)
-	return port.Addr().Port(), func(conn *net.UnixConn) { go s.serve(conn, port, pid) }, nil
+	s.draining.Add(1)
+	return port.Addr().Port(), func(conn *net.UnixConn) { go s.serve(newSession(s, conn, port, pid, owner)) }, nil
 }
 
 func layoutError(layout int) error {
@@ -115,52 +112,59 @@ func layoutError(layout int) error {
 // A program that is started again at once can be faster than the news of that.
 func (s *Server) awaitVacancy(number uint16) {
 	s.mu.Lock()
-	t := s.tenants[number]
+	last := s.sessions[number]
 	s.mu.Unlock()
-	if t != nil && t.bell.hungUp() {
+	if last != nil && last.bell.hungUp() {
 		select {
-		case <-t.gone:
+		case <-last.vacated:
 		case <-s.stopping.Done():
 		}
 	}
 }
 
-func (s *Server) serve(conn *net.UnixConn, port *engine.Port, pid int) {
+func (s *Server) serve(session *session) {
 	defer s.running.Done()
-	number := port.Addr().Port()
-	t := &tenant{bell: newBell(conn), log: s.log.WithLazy(zap.Stringer("socket", port.Addr()), zap.Int("pid", pid)), gone: make(chan struct{})}
-	t.vacate = sync.OnceFunc(func() { s.vacate(number, t) })
 	s.mu.Lock()
-	s.tenants[number] = t
+	s.sessions[session.port.Addr().Port()] = session
 	s.mu.Unlock()
-
-	failures := runSession(s, conn, t, port)
+	failures := session.run()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.failures = append(s.failures, failures...)
+	s.orphans = slices.DeleteFunc(s.orphans, func(o orphan) bool { return o.session == session })
 }
 
-func (s *Server) vacate(number uint16, t *tenant) {
+// vacate gives up a session's place, or with giveUp turns it into that of an orphan. It
+// comes before the client hears that its socket is closed, so that it can open the next at once.
+func (s *Server) vacate(session *session, giveUp context.CancelFunc) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.attached--
-	if s.tenants[number] == t {
-		delete(s.tenants, number)
+	select {
+	case <-session.vacated:
+		return
+	default:
 	}
-	close(t.gone)
+	close(session.vacated)
+	s.attached--
+	if number := session.port.Addr().Port(); s.sessions[number] == session {
+		delete(s.sessions, number)
+	}
+	if giveUp != nil {
+		s.orphans = append(s.orphans, orphan{session, giveUp})
+	}
 }
 
-// adopt turns a tenant into an orphan, until end is called.
-func (s *Server) adopt(t *tenant, giveUp context.CancelFunc) (end func()) {
+// Owners returns the processes of the attached ports, as far as they have described themselves.
+func (s *Server) Owners() control.Owners {
 	s.mu.Lock()
-	orphan := s.orphans.PushBack(giveUp)
-	s.mu.Unlock()
-	t.vacate()
-	return func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.orphans.Remove(orphan)
+	defer s.mu.Unlock()
+	owners := control.Owners{}
+	for number, session := range s.sessions {
+		if session.owner != (control.Process{}) {
+			owners[number] = session.owner
+		}
 	}
+	return owners
 }
 
 // Close ends the attached sockets, which linger together, and returns the

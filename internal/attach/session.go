@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync"
 	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/wait"
@@ -37,7 +40,13 @@ type session struct {
 	conn   *net.UnixConn
 	zone   string
 	proxy  *engine.Proxy
-	tenant *tenant
+	port   *engine.Port
+	owner  control.Process
+	log    *zap.Logger
+	// vacated is closed when the port's place is free, and drained is called when no
+	// more datagrams will be taken from the ring.
+	vacated chan struct{}
+	drained func()
 	// alive ends with the client, and when the node allows no more lingering.
 	alive context.Context
 	// descriptors holds what the client has sent and no call has claimed yet, or
@@ -54,20 +63,26 @@ type session struct {
 	// atomics withdraws, by token, those whose end the client has not fetched.
 	atomics map[uint64]func()
 	// These are reused from call to call.
-	extension extension
-	transfer  endpoint.Transfer
-	buffers   [][]byte
+	transfer endpoint.Transfer
+	buffers  [][]byte
 }
 
-// runSession serves a port until it is closed. It returns the failures of a socket
-// that the node's stopping closed.
-func runSession(server *Server, conn *net.UnixConn, t *tenant, port *engine.Port) []endpoint.Failure {
-	alive, hangUp := context.WithCancel(server.stopped)
-	s := &session{
-		server: server, conn: conn, zone: port.Addr().Addr().Zone(), alive: alive, tenant: t,
-		descriptors: make(chan int, 1), atomics: map[uint64]func(){},
+func newSession(server *Server, conn *net.UnixConn, port *engine.Port, pid int, owner control.Process) *session {
+	return &session{
+		server: server, conn: conn, port: port, zone: port.Addr().Addr().Zone(), owner: owner,
+		log:     server.log.WithLazy(zap.Stringer("socket", port.Addr()), zap.Int("pid", pid)),
+		mailbox: mailbox{bell: newBell(conn), rung: make(chan struct{}, 1)},
+		vacated: make(chan struct{}), drained: sync.OnceFunc(server.draining.Done),
+		descriptors: make(chan int, 1), answered: make(chan struct{}, 1), atomics: map[uint64]func(){},
 	}
-	s.bell, s.rung, s.answered = t.bell, make(chan struct{}, 1), make(chan struct{}, 1)
+}
+
+// run serves the port until it is closed. It returns the failures of a socket that
+// the node's stopping closed.
+func (s *session) run() []endpoint.Failure {
+	server, port := s.server, s.port
+	alive, hangUp := context.WithCancel(server.stopped)
+	s.alive = alive
 	go func() { defer close(s.descriptors); defer hangUp(); s.listen() }()
 	var farewell reply
 	defer s.cleanUp(&farewell)
@@ -90,6 +105,9 @@ func runSession(server *Server, conn *net.UnixConn, t *tenant, port *engine.Port
 	defer hangUp()
 	defer s.proxy.Release()
 	err = s.pump()
+	if errors.Is(err, errNodeStopping) || errors.Is(err, errClientGone) {
+		s.drain()
+	}
 	s.beginClose()
 
 	switch {
@@ -108,8 +126,9 @@ func runSession(server *Server, conn *net.UnixConn, t *tenant, port *engine.Port
 
 // cleanUp comes after the port has closed, when nothing uses the client's memory.
 func (s *session) cleanUp(farewell *reply) {
-	s.tenant.vacate()
-	s.bell.sayFarewell(farewell)
+	s.drained()
+	s.server.vacate(s, nil)
+	s.bell.send(farewellMark, bytesOf(farewell))
 	s.conn.Close()
 	for fd := range s.descriptors {
 		_ = unix.Close(fd)
@@ -119,17 +138,19 @@ func (s *session) cleanUp(farewell *reply) {
 
 // listen returns when the client hangs up, or sends descriptors that nobody asked for.
 func (s *session) listen() {
-	for expected, reader := true, s.bell.reader(); expected; wait.Kick(s.rung) {
+	for expected, reader := true, s.bell.reader(); expected; {
 		data, fds := reader.read()
 		if len(data) == 0 {
 			return
 		}
 		wait.Kick(s.answered)
+		wait.Kick(s.rung)
 		for _, fd := range fds {
 			select {
 			case s.descriptors <- fd:
 			default:
-				_, expected = unix.Close(fd), false
+				_ = unix.Close(fd)
+				expected = false
 			}
 		}
 	}
@@ -159,16 +180,16 @@ func (s *session) mapMemory() (memory []byte, err error) {
 		return nil, err
 	}
 	defer unix.Close(fd)
-	if memory, err = arena.Map(fd); err != nil {
+	memory, err = arena.Map(fd)
+	if err != nil {
 		return nil, err
 	}
 	if len(memory) != sharedSize {
 		return nil, errors.Join(errCorrupt, unix.Munmap(memory))
 	}
-	shared := overlay[shared](memory)
-	s.shared = shared
-	s.in.cursor = cursor{data: shared.sendRing[:], own: &shared.sendTail, peer: &shared.sendHead}
-	s.out.cursor = cursor{data: shared.recvRing[:], own: &shared.recvHead, peer: &shared.recvTail}
+	s.shared = overlay[shared](memory)
+	s.in = newConsumer(s.shared.sendRing[:], &s.shared.sendHead, &s.shared.sendTail)
+	s.out = newProducer(s.shared.recvRing[:], &s.shared.recvHead, &s.shared.recvTail)
 	return memory, nil
 }
 
@@ -179,7 +200,8 @@ func (s *session) pump() error {
 		if err := s.ending(); err != nil {
 			return err
 		}
-		if s.shared.mark.Load() == markReached && s.shared.mark.Swap(0) == markReached {
+		if s.shared.mark.Load() == markReached {
+			s.shared.mark.Store(0)
 			s.proxy.Refill()
 		}
 		k, body, err := s.in.peek()

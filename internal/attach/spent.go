@@ -19,7 +19,7 @@ type spentRegions struct {
 	// registered is the number of the last call that made a region.
 	registered atomic.Uint64
 
-	mu   sync.Mutex // taken last
+	mu   sync.Mutex // a leaf
 	list []spending
 }
 
@@ -32,7 +32,7 @@ func (r *spentRegions) watch(table *mr.Table, port uint16) {
 func (r *spentRegions) add(cookie mr.Cookie) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.list = append(r.list, spending{cookie, r.registered.Load()})
+	r.list = append(r.list, spending{cookie: cookie, call: r.registered.Load()})
 }
 
 // announce adds the record of a datagram to the ring, with the regions that have
@@ -48,9 +48,8 @@ func (r *spentRegions) announce(ring *producer, size int) []byte {
 	if body == nil {
 		return nil
 	}
-	for _, s := range some {
-		*overlay[spending](body), body = s, body[spendingSize:]
-	}
+	copy(view[spending](body), some)
+	body = body[len(some)*spendingSize:]
 	r.list = slices.Delete(r.list, 0, len(some))
 	clear(body[:spendingSize])
 	return body[spendingSize:]

@@ -126,3 +126,22 @@ func TestOnlyOneOfManyReceiversListensToTheBell(t *testing.T) {
 		}
 	}
 }
+
+func TestStopDeliversWhatWasStillInANeighboursRing(t *testing.T) {
+	h := newHost(t)
+	sender, receiver := h.dial(t), h.dial(t)
+	mustSend(t, sender, receiver, "first")
+	a := sender.current.Load()
+	testnet.WaitFor(t, "the session to sleep", func() bool { return a.shared.asleep.Load() != 0 && a.shared.sendTail.Load() == a.out.position })
+	sender.sendMu.Lock()
+	for range askSoon - 1 { // without ringing
+		a.write(a.routes.to(new(packAddress(receiver.Addr()))), &endpoint.Payload{}, 0)
+	}
+	a.out.publish()
+	sender.sendMu.Unlock()
+	h.server.Close()
+	mustReceive(t, sender, receiver, "first")
+	for range askSoon - 1 {
+		mustReceive(t, sender, receiver, "")
+	}
+}

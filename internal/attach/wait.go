@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/deadline"
-	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/wait"
 )
@@ -34,7 +33,7 @@ func (t turn) take(a *attachment, w patience) error {
 	case t <- struct{}{}:
 		return nil
 	default:
-		return a.sleep(w, awaitPort, t, func() bool { return false })
+		return a.sleep(w, awaitPort, t, never)
 	}
 }
 
@@ -44,7 +43,9 @@ func (t turn) give() { <-t }
 type patience struct {
 	ctx      context.Context
 	deadline *limit
-	expiry   time.Time // of the datagram that waits, if it has one
+	// At end, unless that is zero, the wait fails with late.
+	end  time.Time
+	late error
 	// These go on waiting when the port is closed, and when the attachment is down.
 	ignoresClose, ignoresDown bool
 }
@@ -52,11 +53,16 @@ type patience struct {
 func (w patience) pastClose() patience { w.ignoresClose = true; return w }
 func (w patience) pastDown() patience  { w.ignoresDown = true; return w }
 
-func (w patience) expired() <-chan time.Time {
-	if w.expiry.IsZero() {
+func (w patience) until(end time.Time, late error) patience {
+	w.end, w.late = end, late
+	return w
+}
+
+func (w patience) ended() <-chan time.Time {
+	if w.end.IsZero() {
 		return nil
 	}
-	return time.After(time.Until(w.expiry))
+	return time.After(time.Until(w.end))
 }
 
 func (p *Port) reading(ctx context.Context) patience {
@@ -69,22 +75,21 @@ func (p *Port) writing(ctx context.Context) patience {
 
 var noDeadline limit
 
-func until(ctx context.Context) patience { return patience{ctx: ctx, deadline: &noDeadline} }
-
-func untilClose() patience { return until(context.Background()) }
+func untilClose() patience { return patience{ctx: context.Background(), deadline: &noDeadline} }
 
 func forever() patience { return untilClose().pastClose().pastDown() }
 
-func briefly(d time.Duration) (patience, context.CancelFunc) {
-	ctx, cancel := context.WithTimeout(context.Background(), d)
-	return until(ctx), cancel
+func briefly(d time.Duration) patience {
+	return untilClose().until(time.Now().Add(d), context.DeadlineExceeded)
 }
+
+func never() bool { return false }
 
 // interrupted returns why the caller cannot go on, if it cannot.
 func (p *Port) interrupted(w patience) error {
 	err := w.deadline.Err(w.ctx, !w.ignoresClose && p.closed.Load())
-	if err == nil && !w.expiry.IsZero() && time.Until(w.expiry) <= 0 {
-		return endpoint.ErrExpired
+	if err == nil && !w.end.IsZero() && time.Until(w.end) <= 0 {
+		return w.late
 	}
 	return err
 }
@@ -115,7 +120,7 @@ func (a *attachment) sleep(w patience, what topic, t turn, ready func() bool) er
 		event, change, passing := a.port.waiters[what].Ticket(), a.port.waiters[awaitPort].Ticket(), w.deadline.passed.Ticket()
 		a.shared.awaited.Or(1 << what)
 		if what == awaitDatagram {
-			a.requestStrokes()
+			a.withDirectRings((*incoming).requestStrokes)
 		}
 		// In this order, whatever the node did before it hung up is seen.
 		err := a.stopped(w)
@@ -131,7 +136,7 @@ func (a *attachment) sleep(w patience, what topic, t turn, ready func() bool) er
 			taken = true
 		case <-s.C:
 		case <-w.ctx.Done():
-		case <-w.expired():
+		case <-w.ended():
 		}
 		s.Leave()
 	}

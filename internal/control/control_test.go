@@ -29,15 +29,16 @@ type query struct{ Repeat int }
 
 func testService(tb testing.TB) Service[query, string] {
 	return Service[query, string]{
-		Addr:  netip.AddrPortFrom(testnet.Addr(tb), 16385),
-		State: func(q query) string { return strings.Repeat("x", min(max(q.Repeat, 0), 1<<20)) },
+		Addr:   netip.AddrPortFrom(testnet.Addr(tb), 16385),
+		State:  func(q query) string { return strings.Repeat("x", min(max(q.Repeat, 0), 1<<20)) },
+		Owners: func() Owners { return nil },
 		Reset: func(peer netip.Addr, tos uint8) error {
 			if tos == 0 {
 				return nil
 			}
 			return syserr.Errorf(syscall.ENOTCONN, "no link to %v", peer)
 		},
-		Attach: func(port uint16, _, pid int) (uint16, func(*net.UnixConn), error) {
+		Attach: func(port uint16, _, pid int, _ Process) (uint16, func(*net.UnixConn), error) {
 			if port == 1 || pid != os.Getpid() {
 				return 0, nil, syscall.EADDRINUSE
 			}
@@ -242,7 +243,7 @@ func TestSilentCallersAreBoundedAndDoNotDelayClose(t *testing.T) {
 
 func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
 	service, release := testService(t), make(chan struct{})
-	service.Attach = func(uint16, int, int) (uint16, func(*net.UnixConn), error) {
+	service.Attach = func(uint16, int, int, Process) (uint16, func(*net.UnixConn), error) {
 		<-release
 		return 7, func(conn *net.UnixConn) { conn.Close() }, nil
 	}
@@ -265,7 +266,7 @@ func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
 
 func TestSilentCallerTimesOutButAttachedOneDoesNot(t *testing.T) {
 	service, served := testService(t), make(chan *net.UnixConn, 1)
-	service.Attach = func(uint16, int, int) (uint16, func(*net.UnixConn), error) {
+	service.Attach = func(uint16, int, int, Process) (uint16, func(*net.UnixConn), error) {
 		return 7, func(conn *net.UnixConn) { served <- conn }, nil
 	}
 	server, err := listen(service, time.Second, func(credentials) bool { return true })

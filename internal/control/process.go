@@ -1,8 +1,6 @@
 package control
 
 import (
-	"maps"
-	"net"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -84,52 +82,4 @@ func (t *PIDs) find(p Process) int {
 		}
 	}
 	return t.visible[p]
-}
-
-// attachments is a server's record of who attached which port.
-type attachments struct {
-	mu    sync.Mutex
-	ports map[uint16]attachment
-	// sweepAt is the size at which the closed ones are next removed.
-	sweepAt int
-}
-
-type attachment struct {
-	Process
-	conn *net.UnixConn
-}
-
-func (a *attachments) add(port uint16, p Process, conn *net.UnixConn) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if p == (Process{}) { // a program without /proc
-		delete(a.ports, port)
-		return
-	}
-	if a.ports == nil {
-		a.ports = map[uint16]attachment{}
-	}
-	if len(a.ports) >= a.sweepAt {
-		a.sweep()
-	}
-	a.ports[port] = attachment{p, conn}
-}
-
-func (a *attachments) sweep() {
-	maps.DeleteFunc(a.ports, func(_ uint16, at attachment) bool {
-		raw, err := at.conn.SyscallConn()
-		return err != nil || raw.Control(func(uintptr) {}) != nil
-	})
-	a.sweepAt = 2*len(a.ports) + 16
-}
-
-func (a *attachments) owners() Owners {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.sweep()
-	owners := make(Owners, len(a.ports))
-	for port, at := range a.ports {
-		owners[port] = at.Process
-	}
-	return owners
 }

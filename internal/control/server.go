@@ -42,7 +42,8 @@ type Service[Q, S any] struct {
 	Reset func(peer netip.Addr, tos uint8) error
 	// Attach binds a port for a process. If it succeeds, serve is called once,
 	// with a connection that it must close, and must not block.
-	Attach func(port uint16, layout, pid int) (bound uint16, serve func(*net.UnixConn), err error)
+	Attach func(port uint16, layout, pid int, owner Process) (bound uint16, serve func(*net.UnixConn), err error)
+	Owners func() Owners
 }
 
 // Server is the control socket of one node.
@@ -60,8 +61,7 @@ type Server struct {
 
 	conversations, snapshots chan struct{}
 	// jammed means that a caller has waited in vain for a conversation to end.
-	jammed   atomic.Bool
-	attached attachments
+	jammed atomic.Bool
 
 	denied, malformed, busy, exhausted atomic.Uint64
 }
@@ -217,16 +217,13 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, c
 		}
 		s.snapshots <- struct{}{}
 		defer func() { <-s.snapshots }()
-		send(conn, reply[S]{Result: service.State(query), Owners: s.attached.owners()})
+		send(conn, reply[S]{Result: service.State(query), Owners: service.Owners()})
 	case opReset:
 		send(conn, reply[nothing]{Error: asError(service.Reset(r.Peer, r.TOS))})
 	case opReload:
 		send(conn, reply[nothing]{Error: asError(reloadFor(caller))})
 	case opAttach:
-		port, serve, err := service.Attach(r.Port, r.Layout, caller.pid)
-		if err == nil {
-			s.attached.add(port, r.Process, conn)
-		}
+		port, serve, err := service.Attach(r.Port, r.Layout, caller.pid, r.Process)
 		send(conn, reply[attached]{Result: attached{port}, Error: asError(err)})
 		if err == nil {
 			_ = conn.SetDeadline(time.Time{}) // if it is closed, serve finds out
