@@ -11,7 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/gords/gords/internal/attach"
+	"github.com/gords/gords/internal/attach/client"
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/internal/syserr"
@@ -137,7 +137,7 @@ func (c *Config) attach(addr Addr) (*Socket, error) {
 		}
 		return err
 	}
-	port, err := attach.Dial(attach.Options{
+	port, err := client.Dial(client.Options{
 		Node: name, Port: addr.Port, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
 		Spin: c.Spin, BusyPoll: c.BusyPoll, Accept: accept,
 	})

@@ -11,7 +11,8 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/gords/gords/internal/attach"
+	"github.com/gords/gords/internal/attach/client"
+	"github.com/gords/gords/internal/attach/server"
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/core/endpoint"
 )
@@ -21,7 +22,7 @@ type sharing struct {
 	service control.Service[StateQuery, NodeState]
 	logger  *zap.Logger
 	// attached serves their sockets, and control is nil if its name was taken.
-	attached *attach.Server
+	attached *server.Server
 	control  atomic.Pointer[control.Server]
 }
 
@@ -35,7 +36,7 @@ func (c *Config) nodeAddr(ip netip.Addr) netip.AddrPort {
 //   - in a [DeliveryError] or a [Notification], for datagrams that may or may not have arrived;
 //   - in a [RegionLost] notification for each region;
 //   - from one receive, at the place where datagrams may be missing. The next one works again.
-var ErrNodeRestarted = attach.ErrRestarted
+var ErrNodeRestarted = client.ErrRestarted
 
 // RegionLost says that a region has ended with rdsd, and that its memory is free.
 // [Notification.Token] is its cookie. Only a socket with [Config.Reattach] gets it.
@@ -75,7 +76,7 @@ func (c *Config) sharedGroups() ([]int, error) {
 
 func (n *Node) prepareSharing(c *Config, groups []int) {
 	n.logger = c.Logger
-	n.attached = attach.NewServer(n.engine, c.MaxAttached, n.logger)
+	n.attached = server.New(n.engine, c.MaxAttached, n.logger)
 	n.service = control.Service[StateQuery, NodeState]{
 		Addr: c.nodeAddr(n.ip), Daemon: c.Shared, Groups: groups, Dir: c.SharedDir, Settings: c.settings("Logger"),
 		State: n.State, Attach: n.attached.Attach, Owners: n.attached.Owners,

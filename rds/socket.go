@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gords/gords/internal/attach"
+	"github.com/gords/gords/internal/attach/client"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/memory/lending"
@@ -23,7 +23,7 @@ type Socket struct {
 	// regions is the table of that node.
 	regions *mr.Table
 	// attached is port, if its node is in another.
-	attached *attach.Port
+	attached *client.Port
 	local    Addr
 	// remote is nil unless the socket is connected.
 	remote atomic.Pointer[Addr]
@@ -47,7 +47,7 @@ func newSocket(port endpoint.Port, release func()) *Socket {
 	switch port := port.(type) {
 	case *lending.Port:
 		s.embedded = port.Port
-	case *attach.Port:
+	case *client.Port:
 		s.attached = port
 	}
 	s.errEmpty = opError("read", s.local, Addr{}, endpoint.ErrEmpty)
@@ -64,7 +64,7 @@ func (s *Socket) fail(op string, remote Addr, err error) error {
 // followingFlags are those of a receive that adds to a batch.
 func (s *Socket) followingFlags() Flags {
 	if s.attached != nil {
-		return DontWait | Flags(attach.Following)
+		return DontWait | Flags(client.Following)
 	}
 	return DontWait
 }

@@ -1,0 +1,100 @@
+package client
+
+import (
+	"errors"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/endpoint"
+)
+
+const (
+	// maxWatched bounds the peers that a port asks the next node to watch.
+	maxWatched = 1 << 15
+	// watchDownFor is about how long a node watches a peer that is down.
+	watchDownFor = 10 * time.Minute
+)
+
+// expectations are the news of congestion and of peers that a node owes a port
+// which outlives it. They are guarded by the calling turn of the latest attachment.
+type expectations struct {
+	congestionMonitor bool
+	congested         map[shm.Address]struct{}
+	// peers is nil while the peer monitor is off.
+	peers map[netip.Addr]watched
+}
+
+type watched struct {
+	last endpoint.Notification
+	at   time.Time
+	// inherited means that the present node does not know what the program was told.
+	inherited bool
+}
+
+// note takes a call that the node has answered with err.
+func (x *expectations) note(c *shm.Call, err error) {
+	switch {
+	case c.Op == shm.OpSet && c.Option == endpoint.CongestionMonitor:
+		x.congestionMonitor = c.Value != 0
+	case c.Op == shm.OpSet && c.Option == endpoint.PeerMonitor && c.Value == 0:
+		x.peers = nil
+	case c.Op == shm.OpSet && c.Option == endpoint.PeerMonitor && x.peers == nil:
+		x.peers = map[netip.Addr]watched{}
+	case c.Op == shm.OpAdmit || c.Op == shm.OpSend:
+		if x.congestionMonitor && c.Flags&endpoint.DontWait != 0 && errors.Is(err, endpoint.ErrCongested) {
+			if x.congested == nil {
+				x.congested = map[shm.Address]struct{}{}
+			}
+			x.congested[c.To] = struct{}{}
+		}
+		peer := c.To.Unpack("").Addr()
+		x.watch(peer, x.peers[peer])
+	}
+}
+
+func (x *expectations) watch(peer netip.Addr, w watched) {
+	if x.peers == nil || !peer.IsValid() {
+		return
+	}
+	if _, known := x.peers[peer]; !known && len(x.peers) >= maxWatched {
+		x.forgetSome()
+	}
+	x.peers[peer] = w
+}
+
+// forgetSome makes room for many more peers, at the cost of those that are down first.
+func (x *expectations) forgetSome() {
+	x.forgetDown(0)
+	maps.DeleteFunc(x.peers, func(netip.Addr, watched) bool { return len(x.peers) > maxWatched*3/4 })
+}
+
+func (x *expectations) forgetDown(since time.Duration) {
+	maps.DeleteFunc(x.peers, func(_ netip.Addr, w watched) bool { return w.last.News == endpoint.Down && time.Since(w.at) >= since })
+}
+
+// hear takes a notification, and reports whether it is news to the program.
+func (x *expectations) hear(n endpoint.Notification) bool {
+	if n.Uncongested {
+		delete(x.congested, shm.Pack(n.Peer))
+	}
+	if n.News != endpoint.Up && n.News != endpoint.Down {
+		return true
+	}
+	peer := n.Peer.Addr().WithZone("")
+	before := x.peers[peer]
+	x.watch(peer, watched{last: n, at: time.Now()})
+	return !before.inherited || before.last.News != n.News
+}
+
+// inherit returns the peers for the next node to watch.
+func (x *expectations) inherit() []netip.Addr {
+	x.forgetDown(watchDownFor)
+	for peer, w := range x.peers {
+		w.inherited = true
+		x.peers[peer] = w
+	}
+	return slices.Collect(maps.Keys(x.peers))
+}

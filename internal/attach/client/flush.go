@@ -1,0 +1,105 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"net"
+	"time"
+
+	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wait"
+)
+
+// confirmEvery is how often a port that outlives its node flushes by itself while
+// it sends. What it has sent since then counts as lost if the node is killed.
+const confirmEvery = 50 * time.Millisecond
+
+// Flush implements [endpoint.Port].
+func (p *Port) Flush(ctx context.Context) ([]endpoint.Failure, error) {
+	a, err := p.enter()
+	if err != nil {
+		return nil, err
+	}
+	defer a.leave()
+	w, sent := p.forWrites(ctx), a.unconfirmed()
+	flush := p.ledger.reports.BeginFlush()
+	err = a.flush(w, flush.Epoch, sent)
+	if errors.Is(err, errDown) {
+		err = p.failure(a)
+		if err == nil {
+			err = a.await(w.pastDown(), shm.TopicPort, a.settled.Load)
+		}
+	}
+	failures, open := p.ledger.reports.EndFlush(flush)
+	if !open { // the failures are Close's to report
+		return nil, net.ErrClosed
+	}
+	return failures, err
+}
+
+// flush waits until all that was sent before an epoch has its fate, and brings the
+// ledger up to date even if the wait is cut short. It confirms sent, which was taken
+// before the epoch began.
+func (a *attachment) flush(w patience, epoch uint32, sent map[*route]int) error {
+	r := request{Call: shm.Call{Op: shm.OpFlush, Value: uint64(epoch)}}
+	err := a.insist(w, 0, &r)
+	if err == nil {
+		a.confirm(sent)
+		return a.collectAll(w)
+	}
+	if r.answered {
+		// The next flush gets what these miss.
+		_ = a.call(w, &r)
+		_ = a.collectAll(w)
+	}
+	return err
+}
+
+// keepConfirming flushes while there is something unconfirmed, until the attachment is down.
+func (a *attachment) keepConfirming() {
+	for {
+		select {
+		case <-a.routes.unconfirmed:
+		case <-a.hungUp:
+			return
+		}
+		select {
+		case <-time.After(confirmEvery):
+		case <-a.hungUp:
+			return
+		}
+		sent := a.unconfirmed()
+		epoch := a.port.ledger.reports.Epoch.Add(1)
+		if a.flush(untilClose(), epoch, sent) != nil {
+			return
+		}
+	}
+}
+
+// unconfirmed returns the routes with datagrams that no flush has covered, and how many each has sent.
+func (a *attachment) unconfirmed() map[*route]int {
+	if !a.port.options.Reattach {
+		return nil
+	}
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	sent := map[*route]int{}
+	for _, r := range a.routes.each {
+		if r.sent > r.confirmed {
+			sent[r] = r.sent
+		}
+	}
+	return sent
+}
+
+func (a *attachment) confirm(sent map[*route]int) {
+	a.port.sendMu.Lock()
+	defer a.port.sendMu.Unlock()
+	for r, count := range sent {
+		r.confirmed = max(r.confirmed, count)
+		if r.sent > r.confirmed {
+			wait.Kick(a.routes.unconfirmed)
+		}
+	}
+}
