@@ -55,16 +55,18 @@ func (p *pipe) Read(bufs [][]byte) (got int, err error) {
 	return got, nil
 }
 
-func (p *pipe) Write(bufs [][]byte) (int, error) {
+func (p *pipe) Write(bufs [][]byte) (written int, err error) {
 	if p.far.ended {
 		return 0, io.ErrClosedPipe
 	}
-	data := slices.Concat(bufs...)
-	n, _ := p.far.unread.Write(data[:min(len(data), p.far.capacity-p.far.unread.Len())])
-	if n < len(data) {
-		return n, transport.ErrFull
+	for _, buf := range bufs {
+		n, _ := p.far.unread.Write(buf[:min(len(buf), p.far.capacity-p.far.unread.Len())])
+		written += n
+		if n < len(buf) {
+			return written, transport.ErrFull
+		}
 	}
-	return n, nil
+	return written, nil
 }
 
 func (p *pipe) Shutdown() { p.far.ended = true }
