@@ -235,10 +235,5 @@ func (p *Path) retire(f *Flow) {
 		p.queue.Remove(&f.queue)
 		f.queue.Shrink()
 		p.publish()
-		// The timer may be for a distant expiry, and would keep the node's memory until
-		// then. Write sets it again if it is still needed.
-		if now := p.env.Now(); p.timerAt > now {
-			p.scheduleAt(now, now)
-		}
 	}
 }

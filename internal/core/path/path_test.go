@@ -234,7 +234,7 @@ func TestViolationsEndTheLink(t *testing.T) {
 	}
 }
 
-func TestOnlyWhatWaitsExpiresAndAnEndedFlowLeavesNoTimer(t *testing.T) {
+func TestOnlyWhatWaitsExpires(t *testing.T) {
 	w := newPair(t)
 	for _, wait := range []time.Duration{10 * time.Millisecond, time.Hour} {
 		w.must(w.a.flow.Send(new(endpoint.Outgoing), sendq.Ticket{Expiry: w.now + wait}, Mode{}))
@@ -242,11 +242,6 @@ func TestOnlyWhatWaitsExpiresAndAnEndedFlowLeavesNoTimer(t *testing.T) {
 	w.settle()
 	w.connect(asGords).expect(w.b, nil)
 	w.expectEnd(w.b, endpoint.Expired)
-	w.a.flow.Retire()
-	w.settle()
-	if at := w.tasks[0].timerAt; at != 0 {
-		t.Errorf("the timer is set for %v", at)
-	}
 }
 
 func TestAnIdleFlowRetiresAndABusyOneIsWithdrawn(t *testing.T) {
