@@ -80,7 +80,8 @@ func (p *Path) passThrough(f *Flow, payload []byte) bool {
 	p.admitted.frames++
 	p.admitted.payload += len(payload)
 	h, d := wire.Header{SrcPort: f.queue.From, DstPort: f.queue.To}, inbox.Datagram{Data: payload, Size: len(payload), Force: true}
-	if p.deliver(&h, &d, nil) != inbox.Queued {
+	outcome := p.deliver(&h, &d, nil)
+	if outcome != inbox.Queued {
 		f.share.Account.FailSent(f.share.Account.Epoch.Load(), f.To, endpoint.Refused, 1)
 	}
 	return true
@@ -208,19 +209,19 @@ func (p *Path) deliverLocally(it *sendq.Item) {
 	for frames := it.Frames.Bytes(); len(frames) > 0; {
 		h.Parse(frames)
 		d, v := inbox.Datagram{Data: frames[overhead:], Size: int(h.Len), Force: true}, sequence.Verdict{First: h.Seq, Last: h.Seq}
-		switch {
-		case h.DstPort == wire.PingPort:
+		if h.DstPort == wire.PingPort {
 			p.count(stats.RecvPing)
 			p.count(stats.SendPong)
 			if !p.env.Inboxes.At(h.SrcPort).Congested() {
 				p.deliver(&wire.Header{DstPort: h.SrcPort}, &inbox.Datagram{}, nil)
 			}
-		default:
+		} else {
 			if it.LastLen == it.Frames.Len() {
 				d.Span = it.Frames
 				d.Span.Start += overhead
 			}
-			if p.deliver(&h, &d, nil) != inbox.Queued {
+			outcome := p.deliver(&h, &d, nil)
+			if outcome != inbox.Queued {
 				v.Reason = sequence.Refused
 			}
 		}

@@ -252,9 +252,10 @@ func (p *Path) applyAtomic(c *wire.Control, o wire.Operands) (lease.Operation, *
 }
 
 func (p *Path) countAtomic(outcome lease.Outcome) {
-	if outcome == lease.Done {
+	switch outcome {
+	case lease.Done:
 		p.count(stats.RecvAtomic)
-	} else if outcome == lease.Refused {
+	case lease.Refused:
 		p.count(stats.RecvRDMARefused)
 	}
 }

@@ -20,15 +20,20 @@ func (l *link) receive(h *wire.Header, d *inbox.Datagram) {
 		p.count(stats.RecvAckRequired)
 		l.shared.Acks.Due = true
 	}
+	accepted := l.session.Accept(h)
 	switch {
-	case !l.session.Accept(h):
+	case !accepted:
 		return
 	case h.DstPort == wire.PingPort:
 		l.answerPing(h)
 		return
-	case h.SrcPort == wire.PingPort && l.session.Pong(h):
-		return
-	case l.shared.FailedOp > h.Seq:
+	case h.SrcPort == wire.PingPort:
+		taken := l.session.Pong(h)
+		if taken {
+			return
+		}
+	}
+	if l.shared.FailedOp > h.Seq {
 		d.Data = d.Data[:d.Size] // no run
 	}
 	d.Force = l.reader.kind == protocol.Forced

@@ -48,11 +48,11 @@ func (f *Flow) SendPlain(payload []byte) bool {
 		p.mu.Unlock()
 		p = f.lock()
 	}
-	sent, due := true, writeLater
+	delivered := p.loop != nil && p.passThrough(f, payload)
+	queued := !delivered && p.openRun(f, len(payload), Mode{}) && p.burst.run.Add(payload)
+	due := writeLater
 	switch {
-	case p.loop != nil && p.passThrough(f, payload):
-	case !p.openRun(f, len(payload), Mode{}) || !p.burst.run.Add(payload):
-		sent = false
+	case !queued:
 	case p.burst.scheduled && p.link != nil && p.burst.piled < shard.BurstBytes:
 		p.burst.open = f
 	default:
@@ -61,7 +61,7 @@ func (f *Flow) SendPlain(payload []byte) bool {
 	}
 	p.mu.Unlock()
 	p.carryOut(due)
-	return sent
+	return delivered || queued
 }
 
 // SendRun is SendPlain for as many datagrams as fill can add, of which the first

@@ -98,9 +98,10 @@ func (s *session) Accept(h *wire.Header) bool {
 }
 
 func (s *session) Delivered(h *wire.Header, _ uint64, outcome inbox.Outcome) {
-	if outcome == inbox.Full {
+	switch outcome {
+	case inbox.Full:
 		s.deferPort(h.DstPort)
-	} else if outcome == inbox.Refused {
+	case inbox.Refused:
 		s.Reject(h.DstPort, sequence.Refused)
 	}
 }
