@@ -5,22 +5,22 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/syserr"
 )
 
 func (c *Config) validateAccess(ip netip.Addr) error {
 	for _, prefix := range slices.Concat(c.Allow, c.Plaintext) {
 		if !prefix.IsValid() || prefix.Addr().Is4In6() {
-			return endpoint.Errorf(syscall.EINVAL, "Config.Allow or Config.Plaintext holds the prefix %q; write it like 10.0.0.0/8", prefix)
+			return syserr.Errorf(syscall.EINVAL, "Config.Allow or Config.Plaintext holds the prefix %q; write it like 10.0.0.0/8", prefix)
 		}
 	}
 	switch {
 	case c.TLS == nil && len(c.Plaintext) > 0:
-		return endpoint.Errorf(syscall.EINVAL, "Config.Plaintext lists exceptions to TLS, which is off; set Config.TLS, or leave the list empty")
+		return syserr.Errorf(syscall.EINVAL, "Config.Plaintext lists exceptions to TLS, which is off; set Config.TLS, or leave the list empty")
 	case c.TLS == nil:
 		return nil
 	case c.Transport == TransportRDMA:
-		return endpoint.Errorf(syscall.EINVAL,
+		return syserr.Errorf(syscall.EINVAL,
 			"TLS runs only over TCP, and RDMA is demanded; choose the transport auto, and list RDMA peers in Config.Plaintext")
 	}
 	return checkTLS(c.TLS, ip)

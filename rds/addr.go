@@ -7,8 +7,8 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/hostaddr"
+	"github.com/gords/gords/internal/syserr"
 )
 
 const network = "rds"
@@ -45,11 +45,11 @@ func ResolveAddr(address string) (Addr, error) {
 func resolveAddr(address string) (Addr, error) {
 	host, portText, err := net.SplitHostPort(strings.TrimSpace(address))
 	if err != nil {
-		return Addr{}, endpoint.Errorf(syscall.EINVAL, "%v; write it like 10.0.0.1:4000 or [::1]:4000", err)
+		return Addr{}, syserr.Errorf(syscall.EINVAL, "%v; write it like 10.0.0.1:4000 or [::1]:4000", err)
 	}
 	port, err := strconv.ParseUint(portText, 10, 16)
 	if err != nil {
-		return Addr{}, endpoint.Errorf(syscall.EINVAL, "port %q is not a number from 0 to 65535", portText)
+		return Addr{}, syserr.Errorf(syscall.EINVAL, "port %q is not a number from 0 to 65535", portText)
 	}
 	ip, err := resolveHost(host)
 	return Addr{ip, uint16(port)}, err
@@ -71,6 +71,6 @@ func toAddr(addr net.Addr) (Addr, error) {
 			return addrFrom(addr.AddrPort()), nil
 		}
 	}
-	return Addr{}, endpoint.Errorf(syscall.EINVAL,
+	return Addr{}, syserr.Errorf(syscall.EINVAL,
 		"destination %v (%[1]T) is not usable; pass an rds.Addr or a *net.UDPAddr with an IP address and a port", addr)
 }

@@ -10,11 +10,11 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/peer"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/ib"
 	"github.com/gords/gords/rds/tcp"
@@ -137,24 +137,24 @@ func (c *Config) validate(ip netip.Addr) error {
 	switch c.Transport {
 	case "", TransportAuto, TransportTCP, TransportRDMA:
 	default:
-		return endpoint.Errorf(syscall.EINVAL, "transport %q is unknown; choose auto, tcp or rdma", c.Transport)
+		return syserr.Errorf(syscall.EINVAL, "transport %q is unknown; choose auto, tcp or rdma", c.Transport)
 	}
 	if c.PeerTimeout < 0 || c.BurstGap < 0 || c.MaxPeers < 0 || c.MaxHandshakes < 0 || c.MaxRegions < 0 || c.MaxPinnedBytes < 0 || c.MaxAttached < 0 {
-		return endpoint.Errorf(syscall.EINVAL, "a limit or timeout in Config is negative; leave it 0 for the default")
+		return syserr.Errorf(syscall.EINVAL, "a limit or timeout in Config is negative; leave it 0 for the default")
 	}
 	if c.Paths < 0 || c.Paths > wire.MaxPaths {
-		return endpoint.Errorf(syscall.EINVAL, "Config.Paths is %d; choose from 1 to %d", c.Paths, wire.MaxPaths)
+		return syserr.Errorf(syscall.EINVAL, "Config.Paths is %d; choose from 1 to %d", c.Paths, wire.MaxPaths)
 	}
 	if c.PeerTimeout != 0 && c.PeerTimeout < minPeerTimeout {
-		return endpoint.Errorf(syscall.EINVAL, "Config.PeerTimeout is %v, in which no peer can answer; give at least %v, such as 10s",
+		return syserr.Errorf(syscall.EINVAL, "Config.PeerTimeout is %v, in which no peer can answer; give at least %v, such as 10s",
 			c.PeerTimeout, minPeerTimeout)
 	}
 	if c.SharedDir != "" && !c.Shared {
-		return endpoint.Errorf(syscall.EINVAL, "Config.SharedDir serves only a node that is shared; set Config.Shared")
+		return syserr.Errorf(syscall.EINVAL, "Config.SharedDir serves only a node that is shared; set Config.Shared")
 	}
 	for _, slots := range []int{c.RDMASendSlots, c.RDMARecvSlots} {
 		if slots != 0 && (slots < 4 || slots > 4096) {
-			return endpoint.Errorf(syscall.EINVAL, "Config.RDMASendSlots or Config.RDMARecvSlots is %d; give 4 to 4096, or 0 for the default", slots)
+			return syserr.Errorf(syscall.EINVAL, "Config.RDMASendSlots or Config.RDMARecvSlots is %d; give 4 to 4096, or 0 for the default", slots)
 		}
 	}
 	return c.validateAccess(ip)

@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // ReadFrom takes the next datagram and returns its source, an [Addr]. If p is
@@ -34,7 +35,7 @@ func (s *Socket) read(p []byte) (int, Addr, error) {
 		source, size = r.From, r.Size
 	}
 	if size > len(p) {
-		return len(p), addrFrom(source), s.fail("read", addrFrom(source), endpoint.Errorf(syscall.EMSGSIZE,
+		return len(p), addrFrom(source), s.fail("read", addrFrom(source), syserr.Errorf(syscall.EMSGSIZE,
 			"a datagram of %d bytes was cut to %d; read into a larger buffer, or measure first with Peek", size, len(p)))
 	}
 	return size, addrFrom(source), nil

@@ -14,7 +14,7 @@ import (
 	"github.com/gords/gords/internal/attach/client"
 	"github.com/gords/gords/internal/attach/server"
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // sharing is what a node offers to other processes.
@@ -52,10 +52,10 @@ func nameOwner(addr netip.AddrPort, err error) error {
 	case findErr != nil:
 		return err
 	case owner.Daemon:
-		return endpoint.Errorf(syscall.EADDRINUSE, "%v belongs to %v, which runs as %s; stop it, or share it through Listen (%v)",
+		return syserr.Errorf(syscall.EADDRINUSE, "%v belongs to %v, which runs as %s; stop it, or share it through Listen (%v)",
 			addr.Addr(), owner, owner.User(), control.ErrUntrusted)
 	}
-	return endpoint.Errorf(syscall.EADDRINUSE,
+	return syserr.Errorf(syscall.EADDRINUSE,
 		"%v belongs to %v; use another address, or run rdsd on this one so that programs can share it", addr.Addr(), owner)
 }
 
@@ -69,7 +69,7 @@ func (c *Config) sharedGroups() ([]int, error) {
 	}
 	id, err := strconv.ParseUint(number, 10, 32)
 	if err != nil {
-		return nil, endpoint.Errorf(syscall.EINVAL, "group %q is unknown; create it, or give its number", c.SharedGroup)
+		return nil, syserr.Errorf(syscall.EINVAL, "group %q is unknown; create it, or give its number", c.SharedGroup)
 	}
 	return []int{int(id)}, nil
 }

@@ -40,8 +40,9 @@ type line struct {
 }
 
 // Wrap returns a logger whose calls never wait for the given one. Nil stands for
-// one like [Default]. Fields are encoded later, so what they point to must not
-// change. A logger that Wrap made is returned as it is, with its queue.
+// one that passes warnings and errors to package log. Fields are encoded later, so
+// what they point to must not change. A logger that Wrap made is returned as it
+// is, with its queue.
 func Wrap(logger *zap.Logger) (*zap.Logger, *Queue) {
 	if logger == nil {
 		logger = standard
@@ -61,12 +62,6 @@ var standard = zap.New(zapcore.NewCore(
 type logWriter struct{}
 
 func (logWriter) Write(line []byte) (int, error) { return len(line), log.Output(0, string(line)) }
-
-var defaultLogger, _ = Wrap(nil)
-
-// Default returns the logger of a program that has set none. It passes warnings and
-// errors to the standard library's package log.
-func Default() *zap.Logger { return defaultLogger }
 
 // Dropped returns the number of lines that were lost.
 func (q *Queue) Dropped() uint64 { return q.dropped.Load() }

@@ -12,6 +12,7 @@ import (
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/wait"
+	"github.com/gords/gords/internal/syserr"
 )
 
 const maxNotifications = 1 << 16
@@ -58,7 +59,7 @@ func (a *Account) CheckPromise() error {
 	if a.promised+a.notifications.Len() < maxNotifications {
 		return nil
 	}
-	return endpoint.Errorf(syscall.ENOSPC,
+	return syserr.Errorf(syscall.ENOSPC,
 		"%d notifications are unread or still to come; read them with RecvNotification", maxNotifications)
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/wait"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // Atomic implements [endpoint.Port].
@@ -42,7 +43,7 @@ func (p *Port) Atomic(ctx context.Context, a endpoint.Atomic) (old uint64, statu
 
 func (p *Port) startAtomic(ctx context.Context, m *endpoint.Outgoing, a endpoint.Atomic, result *sendq.Result) (*path.Flow, error) {
 	if a.Offset%8 != 0 {
-		return nil, endpoint.Errorf(syscall.EINVAL, "an atomic operation at offset %d is misaligned; give a multiple of 8", a.Offset)
+		return nil, syserr.Errorf(syscall.EINVAL, "an atomic operation at offset %d is misaligned; give a multiple of 8", a.Offset)
 	}
 	result.Atomic = a
 	return p.send(ctx, m, result, nil)

@@ -5,23 +5,23 @@ import (
 	"net/netip"
 	"syscall"
 
-	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // checkAddr returns an error unless ip can be that of a node.
 func checkAddr(ip netip.Addr) error {
 	switch {
 	case !ip.IsValid():
-		return endpoint.Errorf(syscall.EINVAL, "no IP address given")
+		return syserr.Errorf(syscall.EINVAL, "no IP address given")
 	case ip.IsUnspecified():
-		return endpoint.Errorf(syscall.EINVAL,
+		return syserr.Errorf(syscall.EINVAL,
 			"%v is a wildcard, and RDS knows a node by one address; name it, such as 127.0.0.1", ip)
 	case ip.IsMulticast() || ip == netip.AddrFrom4([4]byte{255, 255, 255, 255}):
-		return endpoint.Errorf(syscall.EINVAL, "%v is not one host, and RDS has no multicast; name a unicast address", ip)
+		return syserr.Errorf(syscall.EINVAL, "%v is not one host, and RDS has no multicast; name a unicast address", ip)
 	case ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "":
-		return endpoint.Errorf(syscall.EINVAL, "%v is link-local and needs its interface; write it like %[1]v%%eth0", ip)
+		return syserr.Errorf(syscall.EINVAL, "%v is link-local and needs its interface; write it like %[1]v%%eth0", ip)
 	}
 	return nil
 }
@@ -33,7 +33,7 @@ func (n *Node) destination(to netip.AddrPort) (netip.AddrPort, error) {
 	if ip.IsLinkLocalUnicast() {
 		zone = local.Zone()
 		if ip.Zone() != "" && ip.Zone() != zone {
-			return to, endpoint.Errorf(syscall.EINVAL,
+			return to, syserr.Errorf(syscall.EINVAL,
 				"%v is not on the link of %v; listen on a link-local address with the same zone", ip, local)
 		}
 	}
@@ -42,11 +42,11 @@ func (n *Node) destination(to netip.AddrPort) (netip.AddrPort, error) {
 		return to, err
 	}
 	if ip.Is4() != local.Is4() {
-		return to, endpoint.Errorf(syscall.EOPNOTSUPP,
+		return to, syserr.Errorf(syscall.EOPNOTSUPP,
 			"one of %v and %v is IPv4 and the other IPv6; listen on an address of the peer's family", local, ip)
 	}
 	if ip != local && !n.config.Peers.Allows(ip) {
-		return to, endpoint.Errorf(syscall.EACCES, "%v is not in the node's allow-list; add it to Config.Allow", ip)
+		return to, syserr.Errorf(syscall.EACCES, "%v is not in the node's allow-list; add it to Config.Allow", ip)
 	}
 	return netip.AddrPortFrom(ip, to.Port()), nil
 }
@@ -56,7 +56,7 @@ func (p *Port) flowTo(to netip.AddrPort) (*path.Flow, error) {
 	if to == (netip.AddrPort{}) {
 		to = *p.remote.Load()
 		if !to.IsValid() {
-			return nil, endpoint.Errorf(syscall.ENOTCONN, "no destination; set Message.Addr, or Connect the socket")
+			return nil, syserr.Errorf(syscall.ENOTCONN, "no destination; set Message.Addr, or Connect the socket")
 		}
 	}
 	if f := p.latest.Load(); f != nil && f.To == to {

@@ -24,6 +24,7 @@ import (
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/lease"
+	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/mr"
 )
 
@@ -94,14 +95,14 @@ func (n *Node) Bind(number uint16) (*Port, error) {
 	case n.closing:
 		return nil, net.ErrClosed
 	case number == wire.ProbePort:
-		return nil, endpoint.Errorf(syscall.EINVAL, "port 1 belongs to the protocol; choose one from 2 up, or 0 for a free one")
+		return nil, syserr.Errorf(syscall.EINVAL, "port 1 belongs to the protocol; choose one from 2 up, or 0 for a free one")
 	case number == 0:
 		number = n.freePort()
 		if number == 0 {
-			return nil, endpoint.Errorf(syscall.EADDRINUSE, "all ports are bound; close some sockets")
+			return nil, syserr.Errorf(syscall.EADDRINUSE, "all ports are bound; close some sockets")
 		}
 	case n.ports[number] != nil:
-		return nil, endpoint.Errorf(syscall.EADDRINUSE,
+		return nil, syserr.Errorf(syscall.EADDRINUSE,
 			"port %d is bound by a socket of process %d; choose another, or 0 for a free one", number, n.ports[number].pid.Load())
 	}
 	p := newPort(n, number)

@@ -14,6 +14,7 @@ import (
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/wait"
+	"github.com/gords/gords/internal/syserr"
 )
 
 const (
@@ -112,7 +113,7 @@ func (p *Port) Set(option endpoint.Option, value int64) error {
 
 func (p *Port) set(option endpoint.Option, value int64) error {
 	if (option == endpoint.ReadBuffer || option == endpoint.WriteBuffer) && (value < 1 || value > maxBuffer) {
-		return endpoint.Errorf(syscall.EINVAL, "a buffer of %d bytes is out of range; choose from 1 byte to 1 GiB", value)
+		return syserr.Errorf(syscall.EINVAL, "a buffer of %d bytes is out of range; choose from 1 byte to 1 GiB", value)
 	}
 	switch option {
 	case endpoint.ReadBuffer:
@@ -121,12 +122,12 @@ func (p *Port) set(option endpoint.Option, value int64) error {
 		p.account.SetLimit(value)
 	case endpoint.Linger:
 		if value < 0 {
-			return endpoint.Errorf(syscall.EINVAL, "linger time is negative; give 0 not to linger")
+			return syserr.Errorf(syscall.EINVAL, "linger time is negative; give 0 not to linger")
 		}
 		p.linger = time.Duration(value)
 	case endpoint.TOS:
 		if p.flows != nil && uint8(value) != p.tos {
-			return endpoint.Errorf(syscall.EINVAL, "the socket has sent with TOS %d; set it before the first send", p.tos)
+			return syserr.Errorf(syscall.EINVAL, "the socket has sent with TOS %d; set it before the first send", p.tos)
 		}
 		p.tos = uint8(value)
 	case endpoint.Timestamps:
@@ -136,7 +137,7 @@ func (p *Port) set(option endpoint.Option, value int64) error {
 	case endpoint.PeerMonitor:
 		p.inbox.Monitor.Set(value != 0)
 	default:
-		return endpoint.Errorf(syscall.ENOPROTOOPT, "option %d is unknown; the node may be of an older release", option)
+		return syserr.Errorf(syscall.ENOPROTOOPT, "option %d is unknown; the node may be of an older release", option)
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/wait"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // Arrived is the plain datagrams from one source at the front of a port's queue.
@@ -28,7 +29,7 @@ func (p *Port) RecvRuns(take func(*Arrived)) bool { return p.inbox.TakeRuns(take
 // Recv implements [endpoint.Port].
 func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (r endpoint.Receipt, err error) {
 	if flags&^(endpoint.DontWait|endpoint.Peek) != 0 {
-		return r, endpoint.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait and Peek")
+		return r, syserr.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait and Peek")
 	}
 	p.node.shards.Receiving()
 	in, taken, posted := p.inbox, false, false

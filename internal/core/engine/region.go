@@ -10,6 +10,7 @@ import (
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/memory/lease"
+	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/mr"
 )
 
@@ -100,7 +101,7 @@ func (p *Port) endRegions() {
 
 func (p *Port) checkRDMA(m *endpoint.Outgoing, payload int) error {
 	if m.Cookie != 0 && !p.node.Regions().Owns(p.number, m.Cookie) {
-		return endpoint.Errorf(syscall.EINVAL,
+		return syserr.Errorf(syscall.EINVAL,
 			"cookie %#x is not a live one of this socket; clear Message.Cookie, or pass another's in the payload", uint64(m.Cookie))
 	}
 	t := m.Transfer
@@ -109,11 +110,11 @@ func (p *Port) checkRDMA(m *endpoint.Outgoing, payload int) error {
 	}
 	switch {
 	case t.Op != mr.RemoteRead && t.Op != mr.RemoteWrite:
-		return endpoint.Errorf(syscall.EINVAL, "the RDMA operation is of no kind; set Op to RemoteRead or RemoteWrite")
+		return syserr.Errorf(syscall.EINVAL, "the RDMA operation is of no kind; set Op to RemoteRead or RemoteWrite")
 	case m.Cookie != 0:
-		return endpoint.Errorf(syscall.EINVAL, "a message has both a cookie and an RDMA operation; send them in two")
+		return syserr.Errorf(syscall.EINVAL, "a message has both a cookie and an RDMA operation; send them in two")
 	case t.Silent && payload > 0:
-		return endpoint.Errorf(syscall.EINVAL, "a silent RDMA operation sends no datagram; leave out the payload, or Silent")
+		return syserr.Errorf(syscall.EINVAL, "a silent RDMA operation sends no datagram; leave out the payload, or Silent")
 	}
 	return t.CheckSize()
 }

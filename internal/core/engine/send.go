@@ -16,6 +16,7 @@ import (
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // Run lays small datagrams into a flow's queue.
@@ -145,12 +146,12 @@ func waitCounter(err error, blocks bool) stats.Counter {
 func (p *Port) check(m *endpoint.Outgoing, size int) error {
 	switch buffer := p.account.Limit.Load(); {
 	case size > wire.MaxPayload:
-		return endpoint.Errorf(syscall.EMSGSIZE, "a datagram of %d bytes is over the limit of %d; split it", size, wire.MaxPayload)
+		return syserr.Errorf(syscall.EMSGSIZE, "a datagram of %d bytes is over the limit of %d; split it", size, wire.MaxPayload)
 	case int64(size) > buffer:
-		return endpoint.Errorf(syscall.EMSGSIZE,
+		return syserr.Errorf(syscall.EMSGSIZE,
 			"a datagram of %d bytes is larger than the send buffer of %d; raise that with SetWriteBuffer", size, buffer)
 	case m.Flags&^(endpoint.DontWait|endpoint.Notify|endpoint.Borrow) != 0:
-		return endpoint.Errorf(syscall.EOPNOTSUPP, "a send takes no flags but DontWait, Notify and Borrow")
+		return syserr.Errorf(syscall.EOPNOTSUPP, "a send takes no flags but DontWait, Notify and Borrow")
 	case m.Flags&endpoint.Notify != 0:
 		if err := p.account.CheckPromise(); err != nil {
 			return err

@@ -10,10 +10,10 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // maxRefusals is how many refused peers a node remembers.
@@ -22,8 +22,8 @@ const maxRefusals = 32
 var (
 	errOnlyTLS = errors.New("TLS is on, and RDMA is used only with peers in Config.Plaintext")
 	// The peer gets this text, in the few bytes that a refusal on RDMA has.
-	errUnprotected = endpoint.Errorf(syscall.EACCES, "TLS is on, and the dialling node is not in Config.Plaintext")
-	errNotAllowed  = endpoint.Errorf(syscall.EACCES, "the dialling node is not in the allow-list; add it to Config.Allow")
+	errUnprotected = syserr.Errorf(syscall.EACCES, "TLS is on, and the dialling node is not in Config.Plaintext")
+	errNotAllowed  = syserr.Errorf(syscall.EACCES, "the dialling node is not in the allow-list; add it to Config.Allow")
 )
 
 // Allows reports whether an address may be a peer.

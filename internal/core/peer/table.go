@@ -21,11 +21,11 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/presence"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // farewell bounds the wait for peers to take our last acknowledgements.
@@ -170,7 +170,7 @@ func (t *Table) Reset(addr netip.Addr, tos uint8) error {
 	if t.ctx.Err() != nil {
 		return net.ErrClosed
 	}
-	err := endpoint.Errorf(syscall.ENOTCONN, "no link to %v with TOS %d is up; rds-info -n lists those that are", addr, tos)
+	err := syserr.Errorf(syscall.ENOTCONN, "no link to %v with TOS %d is up; rds-info -n lists those that are", addr, tos)
 	t.ifKnown(addr, func(p *Peer) {
 		for m := range p.members() {
 			if m.TOS != tos {
