@@ -90,9 +90,12 @@ func TestAtomicsOnMemoryThatIsReachedByCalls(t *testing.T) {
 	})
 }
 
-func TestCompletedWriteIsInAHeapRegionAtOnce(t *testing.T) {
+func TestCompletedWriteIsInItsRegionAtOnce(t *testing.T) {
 	rdmaSuite(t, func(t *testing.T, _ *host, owner, initiator *rds.Socket) {
-		m := make([]byte, 6)
+		// This is not from Alloc, nor watched by the race detector, which cannot see an acknowledgement.
+		m, err := unix.Mmap(-1, 0, 6, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+		must(t, err)
+		defer func() { must(t, errors.Join(owner.Close(), unix.Munmap(m))) }()
 		op := rds.RDMA{Op: rds.RemoteWrite, Offset: 1, Local: [][]byte{[]byte("same")}, Silent: true}
 		op.Cookie = register(t, owner, rds.Region{Data: m, Access: readWrite})
 		for range 3 {
