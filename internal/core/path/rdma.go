@@ -257,5 +257,6 @@ func (p *Path) countAtomic(outcome lease.Outcome) {
 		p.count(stats.RecvAtomic)
 	case lease.Refused:
 		p.count(stats.RecvRDMARefused)
+	case lease.Postponed: // it comes again
 	}
 }

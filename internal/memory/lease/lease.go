@@ -1,6 +1,8 @@
 // Package lease lets links use a program's memory, and the program take it back
 // at any moment without waiting on a peer. Regions, the local buffers of RDMA
 // operations and the buffer of a blocked receiver are all lent this way.
+// Memory that the node cannot touch has no lease there: a [Keeper] passes
+// operations on it to its owner.
 package lease
 
 import (
