@@ -39,7 +39,8 @@ func (c *Config) nodeAddr(ip netip.Addr) netip.AddrPort {
 var ErrNodeRestarted = client.ErrRestarted
 
 // RegionLost says that a region has ended with rdsd, and that its memory is free.
-// [Notification.Token] is its cookie. Only a socket with [Config.Reattach] gets it.
+// [Notification.Token] is its cookie. A socket with [Config.Reattach] gets it for a restart,
+// and any attached one if an RDMA device has lost its pages: see docs/memory-regions.md.
 const RegionLost NotificationKind = 32
 
 // nameOwner improves the error of a node that found its address in use.
