@@ -148,11 +148,12 @@ func TestRefusalsFloodNeitherLogNorState(t *testing.T) {
 			t.Fatalf("%v was let in", ip)
 		}
 	}
+	logged := func() int { return log.FilterFieldKey("peer").Len() }
 	testnet.WaitFor(t, "each refusal to be logged or counted", func() bool {
-		return log.Len()+int(n.state().Counters["log_suppressed"]) >= strangers
+		return logged()+int(n.state().Counters["log_suppressed"]) >= strangers
 	})
 	state, most := n.state(), 20*(1+int(time.Since(start).Seconds()))
-	if lines := log.Len(); lines > most || lines+int(state.Counters["log_suppressed"]) < strangers {
+	if lines := logged(); lines > most || lines+int(state.Counters["log_suppressed"]) < strangers {
 		t.Errorf("%d lines, of at most %d, and %d suppressed", lines, most, state.Counters["log_suppressed"])
 	}
 	if len(state.Refusals) != 32 || state.Refusals[31].Peer != ips[strangers] || len(state.Connections) != 0 {
