@@ -308,6 +308,13 @@ func TestLackOfADeviceIsSaidOnce(t *testing.T) {
 	}
 }
 
+func TestQueueThatIsCutShortSaysSo(t *testing.T) {
+	state := sampleState()
+	state.Datagrams = slices.Repeat([]rds.DatagramState{{Queue: sendQueue, Remote: netip.AddrPortFrom(peer, 1)}}, maxListed)
+	_, warnings := tables(t, reportOf(state, Process{}), Options{Flags: []string{"send-queue"}})
+	wantAll(t, strings.Join(warnings, "\n"), "only the first 10000 datagrams of its send queue")
+}
+
 func TestHealthKeepsOnlyWhatLasts(t *testing.T) {
 	for name, c := range map[string]struct {
 		change func(state *rds.NodeState, look int)

@@ -2,6 +2,7 @@ package info
 
 import (
 	"bufio"
+	"fmt"
 	"io"
 	"net/netip"
 	"slices"
@@ -20,6 +21,9 @@ type Section struct {
 
 // The queues of [rds.DatagramState].
 const receiveQueue, sendQueue, retransmitQueue = "receive", "send", "retransmit"
+
+// maxListed is the most datagrams that a node lists for each of them.
+const maxListed = 10000
 
 // Sections lists the sections in the order of output. Those of the C tool come
 // first, and the findings last, where they stay on the screen. A flag may
@@ -146,6 +150,14 @@ func (r *Report) WriteTables(w io.Writer, o Options) (warnings []string, err err
 	}
 	if v.hidden > 0 {
 		warnings = append(warnings, count(v.hidden, "row")+" with IPv6 addresses left out; -a shows them")
+	}
+	listed := map[[2]string]int{}
+	for _, d := range r.Datagrams {
+		queue := [2]string{d.Node, d.Queue}
+		listed[queue]++
+		if listed[queue] == maxListed && d.Node != Kernel && o.shows(queueFlags[d.Queue]) {
+			warnings = append(warnings, fmt.Sprintf("node %s lists only the first %d datagrams of its %s queue", d.Node, maxListed, control.Printable(d.Queue)))
+		}
 	}
 	for _, n := range r.Nodes {
 		if _, text := n.diagnose(); text != "" && !o.shows("why") {

@@ -146,22 +146,22 @@ func (p *prober) receive(ctx context.Context, replies chan<- reply) {
 // probe returns how many probes were answered.
 func (c *Config) probe(ctx context.Context, probers []prober, replies <-chan reply) (answered uint64, err error) {
 	var sent uint64
-	// due is set while a probe waits for its socket's last one to be answered.
-	due := true
+	// due is set while a probe waits for a socket whose last one has been answered.
+	due, latest := true, &probers[0]
 	timer := time.NewTimer(c.patience(false))
 	defer timer.Stop()
 	for c.Count == 0 || answered < c.Count {
-		if p := &probers[sent%uint64(len(probers))]; due && !p.waiting {
+		if p := nextFree(probers); due && p != nil {
 			sent++
 			c.send(ctx, p, sent)
-			due = false
+			due, latest = false, p
 			timer.Reset(c.patience(sent == c.Count))
 		}
 		select {
 		case <-ctx.Done():
 			return answered, nil
 		case <-timer.C:
-			left := c.overdue() - time.Since(probers[(sent-1)%uint64(len(probers))].sentAt)
+			left := c.overdue() - time.Since(latest.sentAt)
 			switch {
 			case sent == c.Count && answered > 0 && left > 0: // a short interval does not make a reply late
 				timer.Reset(left)
@@ -185,6 +185,17 @@ func (c *Config) probe(ctx context.Context, probers []prober, replies <-chan rep
 		}
 	}
 	return answered, nil
+}
+
+// nextFree returns the prober whose turn it is, or nil if all wait for replies. One whose
+// probe was lost, as in a restart of the peer, must not hold up the others.
+func nextFree(probers []prober) (next *prober) {
+	for i := range probers {
+		if p := &probers[i]; !p.waiting && (next == nil || p.number < next.number) {
+			next = p
+		}
+	}
+	return next
 }
 
 // patience returns how long to wait after a probe. An interval of zero is no

@@ -17,3 +17,10 @@ func TestRepeatedAndForeignRepliesAreMarked(t *testing.T) {
 		t.Errorf("printed %q, want %q; counted %v and %v", &out, want, first, second)
 	}
 }
+
+func TestLostProbeHoldsUpOnlyItsSocket(t *testing.T) {
+	probers := []prober{{number: 1, waiting: true}, {number: 5}, {number: 3}}
+	if next := nextFree(probers); next != &probers[2] || nextFree(probers[:1]) != nil {
+		t.Errorf("the next is %+v", next)
+	}
+}
