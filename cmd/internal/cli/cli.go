@@ -111,7 +111,7 @@ func (c *Command) Parse(args []string) (status int, ok bool) {
 	case err != nil:
 		c.Fail(fmt.Errorf("%w; %s -h lists the flags", err, c.Name()))
 		return c.UnknownFlagStatus, false
-	case c.help && slices.ContainsFunc(args, func(arg string) bool { return len(arg) > 2 && strings.HasPrefix("--help", arg) }):
+	case c.help && slices.ContainsFunc(args, isLongHelp):
 		c.printUsage(c.Stdout)
 		return 0, false
 	case c.help: // scripts read the version of a C tool from its -h
@@ -127,6 +127,10 @@ func (c *Command) Parse(args []string) (status int, ok bool) {
 		}
 	}
 	return 0, true
+}
+
+func isLongHelp(arg string) bool {
+	return slices.Contains([]string{"--h", "--he", "--hel", "--help"}, arg)
 }
 
 // completions returns the names that prefix may stand for.
