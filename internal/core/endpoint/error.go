@@ -6,14 +6,6 @@ import (
 	"github.com/gords/gords/internal/syserr"
 )
 
-// Error is [syserr.Error].
-type Error = syserr.Error
-
-// Errorf is [syserr.Errorf].
-func Errorf(errno syscall.Errno, format string, args ...any) error {
-	return syserr.Errorf(errno, format, args...)
-}
-
 // The errors of calls that must not wait. They are fixed values because
 // programs meet them in their steady state.
 var (

@@ -4,6 +4,7 @@ import (
 	"syscall"
 
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/syserr"
 )
 
 // MaxSegments is how many an operation's local memory may have.
@@ -16,9 +17,9 @@ func (t *Transfer) Size() int { return (&Payload{More: t.Local}).Len() }
 func (t *Transfer) CheckSize() error {
 	switch size := t.Size(); {
 	case size == 0:
-		return Errorf(syscall.EINVAL, "the RDMA operation has no local memory; fill in Local")
+		return syserr.Errorf(syscall.EINVAL, "the RDMA operation has no local memory; fill in Local")
 	case size > wire.MaxTransfer || len(t.Local) > MaxSegments:
-		return Errorf(syscall.EMSGSIZE, "an RDMA operation of %d bytes in %d segments is over the limit of %d in %d; split it",
+		return syserr.Errorf(syscall.EMSGSIZE, "an RDMA operation of %d bytes in %d segments is over the limit of %d in %d; split it",
 			size, len(t.Local), wire.MaxTransfer, MaxSegments)
 	}
 	return nil
