@@ -49,7 +49,7 @@ func parseFlags() (options, error) {
 	var o options
 	flags := pflag.NewFlagSet("kernel", pflag.ExitOnError)
 	flags.SortFlags = false
-	flags.StringSliceVarP(&o.series, "kernel", "k", nil, "kernel `series`: 6.1, 6.12 or both (default both; 6.12 with --exec)")
+	flags.StringSliceVarP(&o.series, "kernel", "k", nil, "kernel `series`: 6.1, 6.12, newest (default newest,6.12; all with --full; 6.12 with --exec)")
 	flags.StringVar(&o.run, "run", "", "run only the tests that match this `regexp`, as go test does")
 	flags.BoolVar(&o.full, "full", false, "run every test in every layout on every kernel")
 	flags.IntVar(&o.count, "count", 1, "run each test this many times")
@@ -71,8 +71,10 @@ func parseFlags() (options, error) {
 		return o, errors.New("--exec takes one kernel series and no steps; put its script in quotes")
 	case len(o.series) == 0 && o.exec != "":
 		o.series = []string{"6.12"}
+	case len(o.series) == 0 && o.full:
+		o.series = []string{"6.1", vm.Newest, "6.12"}
 	case len(o.series) == 0:
-		o.series = []string{"6.1", "6.12"}
+		o.series = []string{vm.Newest, "6.12"}
 	}
 	for i, folder := range o.folders {
 		var err error

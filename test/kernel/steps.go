@@ -19,6 +19,12 @@ type step struct {
 	// extra matches tests that repeat others in another layout, or whose kind the
 	// host runs too. Only --full and --run run them, which keeps the suite short.
 	extra string
+	// newest matches tests of what only the newest kernel does, and elsewhere those
+	// that another step runs.
+	newest, elsewhere string
+	// loadsRDMA says that the step loads rds_rdma. Unloading that can lock Linux 7 up,
+	// so only other such steps can use its guests afterwards.
+	loadsRDMA bool
 }
 
 const (
@@ -26,6 +32,8 @@ const (
 	wholeStep = "."
 	// inProcessDevice matches the subtests that need no guest.
 	inProcessDevice = "./^soft"
+	// kernelOnRoCE matches the scenarios that load rds_rdma.
+	kernelOnRoCE = "^TestKernel.*RoCE"
 )
 
 // steps is the suite. Steps share their guests, and each starts after [reset].
@@ -41,21 +49,35 @@ var steps = []step{
 	{name: "stream", pkg: "./stream", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "call", pkg: "./call", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
-	{name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress},
-	{name: "run-rdma", pkg: "./cmd/rds-run", run: "KernelPeerOverRDMA", setup: "soft-roce; modprobe rds", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress, once: wholeStep},
 	{name: "tools-faults", pkg: "./cmd/rds-stress", run: "OutliveResets", setup: "soft-roce", peer: "soft-roce\nrds-stress -z &", once: wholeStep},
 	{name: "netem", pkg: "./test/soak", run: "DamagedNetwork", setup: damageLoopback, extra: wholeStep},
 	{
-		name: "scenario", pkg: "./test/kernel/scenario", setup: "scenario.test -role machine &", peer: "scenario.test -role machine &",
-		once:  "KernelOverTCP/IPv6|KernelOverTCP/./higher/(Cong|.*Restart)|OverRoCE/IPv6|GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
-		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|KernelOverRoCE/IPv6/./(Peer|Congestion)|GordsOverRoCE/IPv6|NoPings/./higher|WithDevice.*/./higher|RestartEnds/./higher",
+		name: "scenario", pkg: "./test/kernel/scenario", setup: serveScenarios, peer: serveScenarios,
+		newest: "RestartsBesideEightPaths", elsewhere: kernelOnRoCE,
+		once:  "KernelOverTCP/(IPv6|LinkLocal)|KernelOverTCP/./higher/(Cong|.*Restart)|GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
+		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|GordsOverRoCE/IPv6|NoPings/./higher|WithDevice.*/./higher|RestartEnds/./higher",
+	},
+	{
+		name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", loadsRDMA: true, once: wholeStep,
+		setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress,
+	},
+	{
+		name: "run-rdma", pkg: "./cmd/rds-run", run: "KernelPeerOverRDMA", loadsRDMA: true, once: wholeStep,
+		setup: "soft-roce; modprobe rds", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress,
+	},
+	{
+		name: "scenario-rdma", pkg: "./test/kernel/scenario", run: kernelOnRoCE, loadsRDMA: true, setup: serveScenarios, peer: serveScenarios,
+		once: "OverRoCE/IPv6|Chooses", extra: "OverRoCE/IPv6/./(Peer|Congestion)",
 	},
 	// Last, because RDS cannot be unloaded after it, and new guests take time.
 	{
-		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep, extra: "UnderSignals",
+		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep, extra: "UnderSignals", loadsRDMA: true,
 		setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24") + "\nmodprobe -a rds_tcp rds_rdma",
 	},
 }
+
+// serveScenarios has a guest take the orders of the scenarios.
+const serveScenarios = "scenario.test -role machine &"
 
 // kernelStress serves one run of rds-stress on the kernel's RDS.
 const kernelStress = "rds-stress --transport kernel &"
@@ -82,10 +104,11 @@ if [ -d ` + stepGroup + ` ]; then
 	echo 1 >` + stepGroup + `/cgroup.kill
 	until rmdir ` + stepGroup + ` 2>/dev/null; do sleep 0.1; done
 fi
-for module in rds_rdma rds_tcp rds; do
-	[ ! -d /sys/module/$module ] || rmmod $module
-done
-[ ! -d /sys/class/infiniband/rxe0 ] || rdma link delete rxe0
+[ ! -d /sys/module/rds_tcp ] || rmmod rds_tcp
+if [ ! -d /sys/module/rds_rdma ]; then
+	[ ! -d /sys/module/rds ] || rmmod rds
+	[ ! -d /sys/class/infiniband/rxe0 ] || rdma link delete rxe0
+fi
 tc qdisc delete dev eth0 root 2>/dev/null || true
 `
 

@@ -90,6 +90,7 @@ type runner struct {
 	results   *tally
 	last      bool // of the kernels
 	cluster   *vm.Cluster
+	hasRDMA   bool // the last step has left rds_rdma loaded
 }
 
 func (r *runner) runSteps(ctx context.Context, chosen []step) {
@@ -101,6 +102,10 @@ func (r *runner) runSteps(ctx context.Context, chosen []step) {
 		if !r.runs(s) {
 			continue
 		}
+		if r.hasRDMA && !s.loadsRDMA {
+			r.shutDown()
+		}
+		r.hasRDMA = s.loadsRDMA
 		report := r.results.begin(r.kernel.Series + " " + s.name)
 		err := r.prepare(ctx, slices.ContainsFunc(chosen, func(s step) bool { return s.peer != "" }))
 		if err != nil {
@@ -180,8 +185,14 @@ func (r *runner) runs(s step) bool { return !slices.Contains(r.leftOut(s), whole
 
 // leftOut returns the patterns of the step's tests that this runner does not run.
 func (r *runner) leftOut(s step) (patterns []string) {
+	if s.newest != "" && r.kernel.Series != vm.Newest {
+		patterns = append(patterns, s.newest)
+	}
+	if s.elsewhere != "" && r.options.run == "" {
+		patterns = append(patterns, s.elsewhere)
+	}
 	if r.options.full || r.options.run != "" {
-		return nil
+		return patterns
 	}
 	if s.extra != "" {
 		patterns = append(patterns, s.extra)

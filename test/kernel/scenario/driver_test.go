@@ -83,18 +83,24 @@ func (g guest) shell(t *testing.T, script string) (output string) {
 	return output
 }
 
-// load gives the guest a transport of the kernel's RDS until the test ends.
+// load gives the guest a transport of the kernel's RDS until the test ends. But
+// rds_rdma stays, since unloading it can lock Linux 7 up: name a test that loads it
+// TestKernel...RoCE, and the suite runs it after those that it would disturb.
 func (g guest) load(t *testing.T, module string) {
 	t.Helper()
 	g.shell(t, "modprobe "+module)
-	t.Cleanup(func() { g.shell(t, "rmmod "+module+" rds") })
+	if module != "rds_rdma" {
+		t.Cleanup(func() { g.shell(t, "rmmod "+module+"; "+unlessRDMAIsLoaded+"rmmod rds") })
+	}
 }
 
-// plugIn gives the guest an RDMA device until the test ends.
+const unlessRDMAIsLoaded = "[ -d /sys/module/rds_rdma ] || "
+
+// plugIn gives the guest an RDMA device until the test ends, or for as long as it has rds_rdma.
 func (g guest) plugIn(t *testing.T) {
 	t.Helper()
 	g.shell(t, "soft-roce")
-	t.Cleanup(func() { g.shell(t, "[ ! -d /sys/class/infiniband/rxe0 ] || rdma link delete rxe0") })
+	t.Cleanup(func() { g.shell(t, unlessRDMAIsLoaded+"[ ! -d /sys/class/infiniband/rxe0 ] || rdma link delete rxe0") })
 }
 
 // layout is how two addresses relate.

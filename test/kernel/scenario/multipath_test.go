@@ -185,3 +185,40 @@ func hostMovesToGords(t *testing.T, p pairing) {
 	theirs.each(t, func(arrived []int) { theirs.requireExact(t, arrived, min(arrived[0], turn), theirs.next) })
 	ours.finishExact(t)
 }
+
+// A kernel that names its paths by source port remembers eight, and dials each again
+// after a random pause. So an idle node that restarts meets them in any order, and
+// hears what kind of kernel it is only when the first path comes.
+func TestRestartsBesideEightPaths(t *testing.T) {
+	const restarts = 8
+	p := kernelOverTCP(t)
+	p.layout, p.farStack.Crowd = ipv4Higher, true
+	us, kernel := p.start(t)
+	theirs, ours := newCrowd(t, kernel, us), newFlow(us, kernel, mainPort, Small)
+	ours.collect(t)
+	us.awaitPaths(t)
+	for life := range restarts {
+		us.kill(t)
+		// The kernel must not find the node before that has bound its ports.
+		kernel.guest.shell(t, "ip route add unreachable "+us.addr.String())
+		us = us.start(t, us.stack)
+		theirs.to, ours.from = us, us
+		theirs.collect(t)
+		first := theirs.next
+		theirs.sendTurn(t)
+		ours.send(t, first, 3*turn)
+		kernel.guest.shell(t, "ip route delete unreachable "+us.addr.String())
+
+		theirs.sendTurn(t)
+		us.awaitPaths(t)
+		theirs.sendTurn(t)
+		// The kernel may repeat the end of what the last life had received.
+		theirs.each(t, func(arrived []int) { theirs.requireExact(t, arrived, min(arrived[0], first), theirs.next) })
+		ours.await(t, theirs.next-1)
+		order(t, us, "Flush", None{})
+		ours.requireCount(t, theirs.next)
+		if resets := us.state(t).Counters["conn_reset"]; resets != 0 {
+			t.Errorf("life %d dropped %d links", life, resets)
+		}
+	}
+}

@@ -61,16 +61,24 @@ func TestKernelOverRoCE(t *testing.T) {
 	runOnRoCE(t, p)
 }
 
-// A kernel sends on the transport that its socket was bound to, whichever we
-// choose, and keeps a connection for each.
-func TestKernelChoosesItsTransport(t *testing.T) {
+// kernelOnTCPBesideDevices pairs a node with a kernel's sockets on TCP. Both hosts have a device.
+func kernelOnTCPBesideDevices(t *testing.T) pairing {
+	t.Helper()
 	p := onRoCE(t, rds.TransportAuto)
 	p.far.load(t, "rds_tcp")
 	p.farStack = Stack{Kernel: true, Transport: rds.TransportTCP}
-	p.run(t, "OnlyTCP", datagramsBothWays)
+	return p
+}
 
-	p.far.shell(t, "modprobe rds_rdma")
-	t.Cleanup(func() { p.far.shell(t, "rmmod rds_rdma") })
+func TestKernelWithADeviceAndOnlyTCP(t *testing.T) {
+	kernelOnTCPBesideDevices(t).run(t, "Datagrams", datagramsBothWays)
+}
+
+// A kernel sends on the transport that its socket was bound to, whichever we
+// choose, and keeps a connection for each.
+func TestKernelChoosesTCPOrRoCE(t *testing.T) {
+	p := kernelOnTCPBesideDevices(t)
+	p.far.load(t, "rds_rdma")
 	for _, p.layout = range []layout{ipv4Lower, ipv4Higher} {
 		p.run(t, "SocketOnTCP", func(t *testing.T, us, kernel *party) {
 			bothWays(ping)(t, kernel, us)

@@ -16,18 +16,13 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
-	"regexp"
 	"runtime"
 	"strings"
 )
 
-// metaPackages maps a kernel series to the Debian 12 package that depends on
-// its latest build.
-var metaPackages = map[string]string{"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
-
 // Kernel is an unpacked kernel package.
 type Kernel struct {
-	Series  string // "6.12"
+	Series  string // "6.12", or Newest
 	Release string // what uname -r prints
 	dir     string
 }
@@ -63,54 +58,53 @@ func CheckHost() error {
 	return nil
 }
 
-// Fetch returns the latest kernel of a series that apt knows, and downloads it
-// into the user's cache if it is not there yet. It installs nothing.
+// Fetch returns the latest kernel of a series, and downloads it into the user's
+// cache if it is not there yet. It installs nothing.
 func Fetch(ctx context.Context, series string, progress io.Writer) (Kernel, error) {
-	meta, ok := metaPackages[series]
-	if !ok {
-		return Kernel{}, fmt.Errorf("no kernel series %q; choose 6.1 or 6.12", series)
-	}
-	depends, _ := output(ctx, "", "apt-cache", "depends", meta)
-	match := regexp.MustCompile(`: linux-image-(` + regexp.QuoteMeta(series) + `\.\S+)`).FindStringSubmatch(depends)
-	if match == nil {
-		return Kernel{}, fmt.Errorf("apt knows no %s of series %s; on Debian 12, run apt-get update", meta, series)
-	}
 	cache, err := os.UserCacheDir()
 	if err != nil {
 		return Kernel{}, err
 	}
-	k := Kernel{series, match[1], filepath.Join(cache, "gords", "linux-"+match[1]+"-"+selection)}
+	cache = filepath.Join(cache, "gords")
+	if err := os.MkdirAll(cache, 0o755); err != nil {
+		return Kernel{}, err
+	}
+	// Filling a scratch folder and renaming it keeps an interrupted or a simultaneous
+	// run from seeing half a kernel.
+	scratch, err := os.MkdirTemp(cache, "partial-")
+	if err != nil {
+		return Kernel{}, err
+	}
+	defer func() { _ = os.RemoveAll(scratch) }()
+	from, err := findSource(ctx, series, scratch)
+	if err != nil {
+		return Kernel{}, err
+	}
+	release, err := from.latest(ctx)
+	if err != nil {
+		return Kernel{}, err
+	}
+	k := Kernel{series, release, filepath.Join(cache, "linux-"+release+"-"+selection)}
 	if _, err := os.Stat(k.image()); err == nil {
 		return k, nil
 	}
 	fmt.Fprintf(progress, "fetching Linux %s into %s\n", k.Release, k.dir)
-	if err := k.download(ctx); err != nil {
+	if err := k.download(ctx, from, scratch); err != nil {
 		return Kernel{}, fmt.Errorf("fetch Linux %s: %w", k.Release, err)
 	}
 	return k, nil
 }
 
-// download fills a scratch folder and renames it, so that an interrupted or a
-// simultaneous run never sees half a kernel.
-func (k Kernel) download(ctx context.Context) error {
-	if err := os.MkdirAll(filepath.Dir(k.dir), 0o755); err != nil {
-		return err
-	}
-	scratch, err := os.MkdirTemp(filepath.Dir(k.dir), "partial-")
+func (k Kernel) download(ctx context.Context, from source, scratch string) error {
+	archives, err := from.download(ctx, k.Release, scratch)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = os.RemoveAll(scratch) }()
-	if _, err := output(ctx, scratch, "apt-get", "download", "linux-image-"+k.Release); err != nil {
-		return fmt.Errorf("%w\nif the package lists are old, run apt-get update", err)
-	}
-	archives, _ := filepath.Glob(filepath.Join(scratch, "*.deb"))
-	if len(archives) != 1 {
-		return fmt.Errorf("apt-get download left %d packages, want 1", len(archives))
-	}
 	tree := filepath.Join(scratch, "tree")
-	if err := unpack(ctx, archives[0], tree); err != nil {
-		return err
+	for _, archive := range archives {
+		if err := unpack(ctx, archive, tree); err != nil {
+			return err
+		}
 	}
 	if _, err := output(ctx, "", "/usr/sbin/depmod", "--basedir", tree, k.Release); err != nil {
 		return err
@@ -155,11 +149,19 @@ func extract(files *tar.Reader, tree string) error {
 			continue
 		}
 		content, err := io.ReadAll(files)
-		target := filepath.Join(tree, name)
+		target := filepath.Join(tree, classicName(name))
 		if err := errors.Join(err, os.MkdirAll(filepath.Dir(target), 0o755), os.WriteFile(target, content, 0o644)); err != nil {
 			return err
 		}
 	}
+}
+
+// classicName returns where Debian 12 has a file of a newer kernel package.
+func classicName(name string) string {
+	if folder, file := path.Split(name); file == "vmlinuz" {
+		return "boot/vmlinuz-" + path.Base(folder)
+	}
+	return strings.TrimPrefix(name, "usr/")
 }
 
 // selection names what wanted takes. Change both, or cached kernels would lack the new.

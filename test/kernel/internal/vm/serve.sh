@@ -23,7 +23,10 @@ EOF
 # soft-roce puts the RDMA device rxe0 on eth0, unless it is there.
 cat >/usr/local/bin/soft-roce <<'EOF'
 #!/bin/sh -e
-[ -d /sys/module/rdma_ucm ] || modprobe -a crc32_generic rdma_rxe rdma_ucm
+if [ ! -d /sys/module/rdma_ucm ]; then
+	modprobe -q crc32_generic || true # only older kernels have and need it
+	modprobe -a rdma_rxe rdma_ucm
+fi
 [ -d /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0
 # There is no udev to let ordinary users in.
 chmod 666 /dev/infiniband/*
