@@ -18,12 +18,7 @@ type outcome struct {
 
 // Atomic implements [endpoint.Port].
 func (p *Port) Atomic(ctx context.Context, operation endpoint.Atomic) (uint64, endpoint.Status, error) {
-	p.sendMu.Lock()
-	to, err := p.destination(&endpoint.Outgoing{To: operation.To})
-	p.sendMu.Unlock()
-	if err != nil {
-		return 0, 0, err
-	}
+	to := p.destination(operation.To)
 	id, result, w := p.ledger.lastID.Add(1), new(outcome), p.forWrites(ctx)
 	r := request{
 		Call: shm.Call{
@@ -35,7 +30,7 @@ func (p *Port) Atomic(ctx context.Context, operation endpoint.Atomic) (uint64, e
 	if operation.Swap {
 		r.Traits |= shm.Swaps
 	}
-	err = p.attached(w, nil, func(a *attachment) error {
+	err := p.attached(w, nil, func(a *attachment) error {
 		if err := a.stopped(w); err != nil {
 			return err
 		}
@@ -68,10 +63,7 @@ func (a *attachment) awaitOutcome(w patience, result *outcome) (err error) {
 	if !errors.Is(err, errDown) {
 		return err
 	}
-	if err = a.port.failure(a); err != nil {
-		return err
-	}
-	err = a.await(w.pastDown(), shm.TopicPort, a.settled.Load)
+	err = a.awaitReport(w)
 	if err != nil || result.known.Load() {
 		return err
 	}
@@ -81,7 +73,10 @@ func (a *attachment) awaitOutcome(w patience, result *outcome) (err error) {
 // withdraw takes back an operation that nobody waits for, if the node answers soon.
 func (a *attachment) withdraw(id uint64) {
 	w := briefly(0) // each call still has its grace
-	if a.overdue.Load() == 0 && a.call(w, &request{Call: shm.Call{Op: shm.OpCancel, Traits: shm.AtomicOp, Value: id}}) == nil {
+	if a.overdue.Load() > 0 {
+		return
+	}
+	if err := a.call(w, &request{Call: shm.Call{Op: shm.OpCancel, Traits: shm.AtomicOp, Value: id}}); err == nil {
 		_ = a.collectAll(w) // or Close would count it as a failure
 	}
 }

@@ -301,3 +301,12 @@ func FuzzSession(f *testing.F) {
 		}
 	})
 }
+
+func TestTheNodeRefusesAnAddressOnAnotherLink(t *testing.T) {
+	p, to := newHost(t).dial(t), netip.MustParseAddrPort("[fe80::1%other]:4000")
+	for _, err := range []error{p.Connect(to), p.Cancel(to), p.Send(patient(t), endpoint.Outgoing{To: to})} {
+		if !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), "is not on the link of") {
+			t.Errorf("got %v", err)
+		}
+	}
+}

@@ -127,7 +127,9 @@ func TestBlockedSendersCostOtherTrafficNothing(t *testing.T) {
 		t.Errorf("%d senders asked %d times; woken: %v", senders, asked, undisturbed.Stale())
 	}
 
+	check(t, a.calling.take(a, untilClose()))
 	before := a.calls
+	a.calling.give()
 	for range senders + 1 {
 		_, err := deaf.Recv(ctx, endpoint.Payload{}, 0)
 		check(t, err)

@@ -26,10 +26,7 @@ func (p *Port) Flush(ctx context.Context) ([]endpoint.Failure, error) {
 	flush := p.ledger.reports.BeginFlush()
 	err = a.flush(w, flush.Epoch, sent)
 	if errors.Is(err, errDown) {
-		err = p.failure(a)
-		if err == nil {
-			err = a.await(w.pastDown(), shm.TopicPort, a.settled.Load)
-		}
+		err = a.awaitReport(w)
 	}
 	failures, open := p.ledger.reports.EndFlush(flush)
 	if !open { // the failures are Close's to report

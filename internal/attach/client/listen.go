@@ -1,6 +1,8 @@
 package client
 
 import (
+	"bufio"
+	"io"
 	"math/bits"
 	"net/netip"
 
@@ -15,81 +17,50 @@ func (a *attachment) listen() {
 	defer close(a.hungUp)
 	defer a.leave()
 	defer a.setDown()
-	var heard inbound
-	defer heard.close()
-	for reader := a.bell.NewReader(); a.farewell.Load() == nil; {
-		data, fds := reader.Read()
-		if len(data) == 0 {
+	conn := a.bell.NewReader()
+	defer conn.Close()
+	for messages := bufio.NewReaderSize(conn, 256); a.farewell.Load() == nil; {
+		if a.hear(messages, conn) != nil {
 			return
 		}
 		a.serveOperation()
-		heard.bytes = append(heard.bytes, data...)
-		if fds != nil {
-			heard.descriptors = append(heard.descriptors, fds)
-		}
-		a.interpret(&heard)
 		for announced := a.shared.Announced.Swap(0); announced != 0; announced &= announced - 1 {
 			a.port.wake(shm.Topic(bits.TrailingZeros64(announced)))
 		}
 	}
 }
 
-// inbound is what has come from the node and is not a whole message yet.
-type inbound struct {
-	bytes []byte
-	// descriptors has those of each message that came with any.
-	descriptors [][]int
-}
-
-func (in *inbound) close() {
-	for _, fds := range in.descriptors {
-		shm.CloseAll(fds)
-	}
-}
-
-// next returns the descriptors of the message at hand. It is -1 if they were lost.
-func (in *inbound) next() []int {
-	if len(in.descriptors) == 0 {
-		return []int{-1}
-	}
-	fds := in.descriptors[0]
-	in.descriptors = in.descriptors[1:]
-	return fds
-}
-
-func (a *attachment) interpret(in *inbound) {
-	rest := in.bytes
-	defer func() { in.bytes = append(in.bytes[:0], rest...) }()
-	for ; len(rest) > 0; rest = rest[1:] {
-		switch rest[0] {
-		case shm.FarewellMark:
-			if r := new(shm.Reply); len(rest) > len(shm.BytesOf(r)) {
-				copy(shm.BytesOf(r), rest[1:])
-				a.farewell.Store(r)
-			}
-			return
-		case shm.DirectMark:
-			var n shm.DirectNotice
-			if len(rest) <= len(shm.BytesOf(&n)) {
-				return
-			}
-			rest = rest[copy(shm.BytesOf(&n), rest[1:]):]
-			a.hearDirect(n, in)
-		case shm.ClosingMark:
-			a.regionsEnded.Store(true)
-			a.port.wake(shm.TopicPort)
-		case shm.StoppingMark:
-			a.setDown()
-		case shm.BacklogMark:
-			a.backlog.Store(new(shm.ReadFile(in.next())))
-		case shm.NoticesMark:
-			a.lastNotices = shm.ReadFile(in.next())
+// hear reads one message and acts on it. The node writes each in one piece.
+func (a *attachment) hear(messages *bufio.Reader, conn *shm.Reader) error {
+	mark, err := messages.ReadByte()
+	switch mark {
+	case shm.FarewellMark:
+		farewell := new(shm.Reply)
+		_, err = io.ReadFull(messages, shm.BytesOf(farewell))
+		if err == nil {
+			a.farewell.Store(farewell)
 		}
+	case shm.DirectMark:
+		var n shm.DirectNotice
+		_, err = io.ReadFull(messages, shm.BytesOf(&n))
+		if err == nil {
+			a.hearDirect(n, conn)
+		}
+	case shm.ClosingMark:
+		a.regionsEnded.Store(true)
+		a.port.wake(shm.TopicPort)
+	case shm.StoppingMark:
+		a.setDown()
+	case shm.BacklogMark:
+		a.backlog.Store(new(conn.File()))
+	case shm.NoticesMark:
+		a.lastNotices = conn.File()
 	}
+	return err
 }
 
 // hearDirect acts on a notice of a direct ring. One that it cannot use is never written to.
-func (a *attachment) hearDirect(n shm.DirectNotice, in *inbound) {
+func (a *attachment) hearDirect(n shm.DirectNotice, conn *shm.Reader) {
 	p, other := a.port, netip.AddrPortFrom(a.addr.Addr(), n.Port)
 	defer p.wake(shm.TopicDatagram) // a receiver that sleeps has to ask a new ring for strokes
 	p.sendMu.Lock()
@@ -98,9 +69,9 @@ func (a *attachment) hearDirect(n shm.DirectNotice, in *inbound) {
 	defer p.recvMu.Unlock()
 	switch n.Event {
 	case shm.OfferToReceiver:
-		a.incoming.Accept(n.ID, other, &a.shared.Slots[n.Slot%shm.MaxSocketRings], in.next())
+		a.incoming.Accept(n.ID, other, &a.shared.Slots[n.Slot%shm.MaxSocketRings], conn.Descriptors())
 	case shm.OfferToSender:
-		a.routes.to(new(shm.Pack(other))).setDirect(direct.NewSender(n.ID, in.next()))
+		a.routes.to(new(shm.Pack(other))).setDirect(direct.NewSender(n.ID, conn.Descriptors()))
 	case shm.DirectEnded:
 		if r := a.routes.each[shm.Pack(other)]; r != nil && r.direct != nil && r.direct.ID == n.ID {
 			r.setDirect(nil)
@@ -119,7 +90,8 @@ func (a *attachment) serveOperation() {
 		Kind: slot.Kind, Cookie: slot.Cookie, Offset: slot.Offset, Data: a.shared.OperationData[:min(slot.Size, wire.MaxPayload)],
 		Operand: slot.Operand, Compare: slot.Compare, Swap: slot.Swap != 0,
 	}
-	if slot.Stage.CompareAndSwap(shm.Posted, shm.Accepted) {
+	accepted := slot.Stage.CompareAndSwap(shm.Posted, shm.Accepted)
+	if accepted {
 		slot.Outcome = uint8(a.port.lender.Execute(&op))
 		slot.Old = op.Old
 	}

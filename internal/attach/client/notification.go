@@ -52,7 +52,7 @@ func (p *Port) seekNotification(a *attachment, w patience, wait bool) (n endpoin
 	case !wait:
 		err = endpoint.ErrEmpty
 	case down:
-		err = a.await(w.pastDown(), shm.TopicPort, func() bool { return p.ledger.reports.HasNotification() || p.superseded(a) })
+		err = a.awaitPort(w, func() bool { return p.ledger.reports.HasNotification() || p.superseded(a) })
 	default:
 		err = a.await(w, shm.TopicNotification, func() bool { return a.hasNews() || p.ledger.reports.HasNotification() })
 	}

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/gords/gords/internal/attach/shm"
@@ -16,7 +15,6 @@ import (
 	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/memory/arena"
-	"github.com/gords/gords/internal/syserr"
 )
 
 const (
@@ -157,7 +155,10 @@ func (p *Port) attached(w patience, pending func() (endpoint.Flags, time.Time), 
 		}
 		if flags&endpoint.DontWait != 0 && p.failure(a) == nil && p.current.Load() == a {
 			err = endpoint.ErrFull
-		} else if err = a.await(w.pastDown(), shm.TopicPort, func() bool { return p.superseded(a) }); err == nil {
+		} else {
+			err = a.awaitPort(w, func() bool { return p.superseded(a) })
+		}
+		if err == nil {
 			err = p.failure(a)
 		}
 		a.leave()
@@ -170,9 +171,9 @@ func (p *Port) attached(w patience, pending func() (endpoint.Flags, time.Time), 
 // superseded reports whether there is no point in waiting for a's successor any longer.
 func (p *Port) superseded(a *attachment) bool { return p.current.Load() != a || p.failure(a) != nil }
 
-// call has the node carry out c, however long that takes.
-func (p *Port) call(c shm.Call) error {
-	return p.attached(untilClose(), nil, func(a *attachment) error { return a.call(untilClose(), &request{Call: c}) })
+// call has the node carry out r, however long that takes.
+func (p *Port) call(r *request) error {
+	return p.attached(untilClose(), nil, func(a *attachment) error { return a.call(untilClose(), r) })
 }
 
 // callUnlessDown is call for what the end of a node has done anyway.
@@ -191,38 +192,29 @@ func (p *Port) Addr() netip.AddrPort { return p.addr }
 
 func (p *Port) zone() string { return p.options.Node.Addr().Zone() }
 
-// pack checks the one thing about an address that the node cannot see.
-func (p *Port) pack(to netip.AddrPort) (shm.Address, error) {
-	if ip := to.Addr(); ip.Zone() != "" && ip.Zone() != p.zone() && ip.IsLinkLocalUnicast() {
-		return shm.Address{}, syserr.Errorf(syscall.EINVAL,
-			"%v is not on the link of %v; listen on a link-local address with the same zone", ip, p.addr.Addr())
+func (p *Port) pack(to netip.AddrPort) shm.Address {
+	packed := shm.Pack(to)
+	if zone := to.Addr().Zone(); zone != "" && zone != p.zone() && to.Addr().IsLinkLocalUnicast() {
+		packed.Valid = shm.OtherLink
 	}
-	return shm.Pack(to), nil
+	return packed
 }
 
 // Connect implements [endpoint.Port].
 func (p *Port) Connect(peer netip.AddrPort) error {
-	to, err := p.pack(peer)
-	if err != nil {
-		return err
-	}
-	return p.call(shm.Call{Op: shm.OpConnect, To: to})
+	return p.call(&request{Call: shm.Call{Op: shm.OpConnect, To: p.pack(peer)}})
 }
 
 // Cancel implements [endpoint.Port].
 func (p *Port) Cancel(to netip.AddrPort) error {
-	packed, err := p.pack(to)
-	if err != nil {
-		return err
-	}
-	return p.callUnlessDown(untilClose(), shm.Call{Op: shm.OpCancel, To: packed})
+	return p.callUnlessDown(untilClose(), shm.Call{Op: shm.OpCancel, To: p.pack(to)})
 }
 
 // Set implements [endpoint.Port].
 func (p *Port) Set(option endpoint.Option, value int64) error {
 	c := shm.Call{Op: shm.OpSet, Option: option, Value: uint64(value)}
 	if option != endpoint.Linger || value < 0 {
-		return p.call(c)
+		return p.call(&request{Call: c})
 	}
 	// This is how a program hastens Close, so it must not wait for a node that is
 	// stopped or away. Close tells the node again.
@@ -290,7 +282,7 @@ func (p *Port) Close() ([]endpoint.Failure, error) {
 func (p *Port) closeAttachment(a *attachment) error {
 	linger := time.Duration(p.linger.Load())
 	w := briefly(max(linger, linger+p.closeMargin)).pastClose()
-	settle := func(w patience) bool { return a.await(w.pastDown(), shm.TopicPort, a.settled.Load) == nil }
+	settle := func(w patience) bool { return a.awaitPort(w, a.settled.Load) == nil }
 
 	r := request{Call: shm.Call{Op: shm.OpClose, Value: uint64(linger)}}
 	err := a.call(w, &r)

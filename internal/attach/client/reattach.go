@@ -116,8 +116,8 @@ func (a *attachment) lost(farewell bool) (failures []shm.Entry) {
 	}
 	left := a.out.Unconsumed()
 	for k, body := range left.Records() {
-		if k == shm.KindDatagram && len(body) >= shm.DepartureSize {
-			failures = append(failures, shm.Entry{Value: 1, To: shm.Overlay[shm.Departure](body).To, Status: endpoint.NodeRestarted})
+		if k == shm.KindDatagram && len(body) >= shm.AddressSize {
+			failures = append(failures, shm.Entry{Value: 1, To: *shm.Overlay[shm.Address](body), Status: endpoint.NodeRestarted})
 		}
 	}
 	return failures
@@ -141,7 +141,7 @@ func (p *Port) reattach(old *attachment) *attachment {
 			p.wake(shm.TopicPort)
 			return nil
 		}
-		_ = old.await(briefly(pause).pastDown(), shm.TopicPort, never)
+		_ = old.awaitPort(briefly(pause), never)
 	}
 	return nil
 }

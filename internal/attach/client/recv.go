@@ -41,7 +41,8 @@ func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags e
 		}
 		// The node lowers this after it has filled the ring, so it is read before.
 		backlog := a.shared.Backlog.Load() != 0
-		if err = p.interrupted(w); err == nil {
+		err = p.interrupted(w)
+		if err == nil {
 			n, err = p.take(batch, flags)
 		}
 		switch {

@@ -38,9 +38,7 @@ func (p *Port) Map(ctx context.Context, flags endpoint.Flags, to netip.AddrPort,
 	// a copy serves where the node needs the memory for its device.
 	var packed shm.Address
 	if region.UseOnce && region.Access&mr.RemoteAtomic == 0 && region.Size <= wire.MaxPayload {
-		p.sendMu.Lock()
-		packed, _ = p.destination(&endpoint.Outgoing{To: to}) // the send says what is wrong with it
-		p.sendMu.Unlock()
+		packed = p.destination(to)
 	}
 	return p.register(p.forWrites(ctx), flags, region, packed)
 }
@@ -84,7 +82,7 @@ func (a *attachment) register(w patience, region arena.Region, to shm.Address, a
 // NeedsDeviceKey is that of the node's port.
 func (p *Port) NeedsDeviceKey(to netip.AddrPort) bool {
 	r := request{Call: shm.Call{Op: shm.OpNeedsDeviceKey, To: shm.Pack(to)}}
-	err := p.attached(untilClose(), nil, func(a *attachment) error { return a.call(untilClose(), &r) })
+	err := p.call(&r)
 	return err == nil && r.result != 0
 }
 
@@ -136,7 +134,7 @@ func (p *Port) Unregister(cookie mr.Cookie) error {
 	if !known {
 		return err
 	}
-	if a.await(w.pastClose().pastDown(), shm.TopicPort, released) == nil {
+	if a.awaitPort(w.pastClose(), released) == nil {
 		p.lender.EndRegion(cookie)
 		return err
 	}

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"time"
@@ -114,10 +115,7 @@ func (a *attachment) sendOnAllowance(batch []endpoint.Outgoing, next int) (int, 
 	defer a.out.PublishAny()
 	for next < len(batch) && shm.Plain(&batch[next]) {
 		m := &batch[next]
-		to, err := a.port.destination(m)
-		switch r, size := a.routes.to(&to), m.Len(); {
-		case err != nil:
-			return next, noAllowance
+		switch r, size := a.routes.to(a.port.aim(m.To)), m.Len(); {
 		case a.goesDirect(r, size):
 			n := r.direct.WriteRun(batch[next:])
 			if n == 0 {
@@ -135,26 +133,27 @@ func (a *attachment) sendOnAllowance(batch []endpoint.Outgoing, next int) (int, 
 	return next, noAllowance
 }
 
-// destination is called with sendMu.
-func (p *Port) destination(m *endpoint.Outgoing) (shm.Address, error) {
-	to, err := p.pack(m.To)
-	if to == (shm.Address{}) {
-		to = p.peer
-	}
-	if err == nil {
-		p.target = bothForms{m.To, to}
-	}
-	return to, err
+// destination returns where a datagram for to goes.
+func (p *Port) destination(to netip.AddrPort) shm.Address {
+	p.sendMu.Lock()
+	defer p.sendMu.Unlock()
+	return *p.aim(to)
+}
+
+// aim is destination for a caller that has sendMu.
+func (p *Port) aim(to netip.AddrPort) *shm.Address {
+	p.target = bothForms{to, cmp.Or(p.pack(to), p.peer)}
+	return &p.target.packed
 }
 
 // write is called with sendMu and with an allowance for r.
 func (a *attachment) write(r *route, payload *endpoint.Payload, size int) bool {
-	body := a.out.Add(shm.KindDatagram, shm.DepartureSize+size)
+	body := a.out.Add(shm.KindDatagram, shm.AddressSize+size)
 	if body == nil {
 		return false
 	}
-	shm.Overlay[shm.Departure](body).To = r.to
-	payload.Gather(body[shm.DepartureSize:])
+	*shm.Overlay[shm.Address](body) = r.to
+	payload.Gather(body[shm.AddressSize:])
 	r.allowance -= shm.Cost(size)
 	a.routes.allowance -= shm.Cost(size)
 	a.count(r)
@@ -167,8 +166,7 @@ func (a *attachment) write(r *route, payload *endpoint.Payload, size int) bool {
 func (a *attachment) awaitDirect(w patience, m *endpoint.Outgoing) {
 	p := a.port
 	p.sendMu.Lock()
-	to, _ := p.destination(m) // it has just been checked
-	r := a.routes.to(&to)
+	r := a.routes.to(p.aim(m.To))
 	p.sendMu.Unlock()
 	ready := func() bool {
 		p.sendMu.Lock()
@@ -186,21 +184,15 @@ func (a *attachment) awaitDirect(w patience, m *endpoint.Outgoing) {
 // call that must not wait gives it a moment.
 func (a *attachment) awaitRing(w patience, m *endpoint.Outgoing) error {
 	if m.Flags&endpoint.DontWait == 0 {
-		return a.awaitRoom(w, shm.DepartureSize+m.Len())
+		return a.awaitRoom(w, shm.AddressSize+m.Len())
 	}
-	return a.awaitRoom(w.until(time.Now().Add(grace), endpoint.ErrFull), shm.DepartureSize+m.Len())
+	return a.awaitRoom(w.until(time.Now().Add(grace), endpoint.ErrFull), shm.AddressSize+m.Len())
 }
 
 // sendByCall asks the node. A plain datagram only asks for an allowance, and then uses it.
-func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) error {
+func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) (err error) {
 	p := a.port
-	p.sendMu.Lock()
-	to, err := p.destination(m)
-	p.sendMu.Unlock()
-	if err != nil {
-		return err
-	}
-	size := m.Len()
+	to, size := p.destination(m.To), m.Len()
 	r := request{Call: shm.Call{Op: shm.OpAdmit, To: to, Flags: m.Flags & endpoint.DontWait, Value: uint64(size)}, payload: m.Payload}
 	if shm.Plain(m) || size > wire.MaxPayload {
 		return a.insist(w, m.Flags, &r)

@@ -110,10 +110,24 @@ func (a *attachment) stopped(w patience) error {
 
 // await returns nil when ready reports true, which is announced as what.
 func (a *attachment) await(w patience, what shm.Topic, ready func() bool) error {
-	if what != shm.TopicPort && a.spin(w, ready) {
+	if a.spin(w, ready) {
 		return nil
 	}
 	return a.sleep(w, what, nil, ready)
+}
+
+// awaitPort waits for a change in the port, even when a is down.
+func (a *attachment) awaitPort(w patience, ready func() bool) error {
+	return a.sleep(w.pastDown(), shm.TopicPort, nil, ready)
+}
+
+// awaitReport waits until the ledger has what was lost with a, which is down. It fails
+// at once for a port that does not go on.
+func (a *attachment) awaitReport(w patience) error {
+	if err := a.port.failure(a); err != nil {
+		return err
+	}
+	return a.awaitPort(w, a.settled.Load)
 }
 
 // sleep is await without polling. It also returns nil when it has taken t, unless that is nil.

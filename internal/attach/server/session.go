@@ -140,14 +140,14 @@ func (s *session) cleanUp(farewell *shm.Reply) {
 
 // listen returns when the client hangs up, or sends descriptors that nobody asked for.
 func (s *session) listen() {
-	for expected, reader := true, s.bell.NewReader(); expected; {
-		data, fds := reader.Read()
-		if len(data) == 0 {
+	conn, strokes := s.bell.NewReader(), make([]byte, 256)
+	for expected := true; expected; {
+		if _, err := conn.Read(strokes); err != nil {
 			return
 		}
 		wait.Kick(s.answered)
 		wait.Kick(s.rung)
-		for _, fd := range fds {
+		for _, fd := range conn.Descriptors() {
 			select {
 			case s.descriptors <- fd:
 			default:
@@ -252,15 +252,15 @@ func (s *session) forward() (err error) {
 	s.batch = s.batch[:0]
 	for bytes := 0; len(s.batch) < batchDatagrams && bytes < batchBytes; {
 		k, body, ringErr := s.in.Peek()
-		if k != shm.KindDatagram || len(body) < shm.DepartureSize || len(body) > shm.DepartureSize+wire.MaxPayload {
+		if k != shm.KindDatagram || len(body) < shm.AddressSize || len(body) > shm.AddressSize+wire.MaxPayload {
 			if len(s.batch) == 0 {
 				err = errors.Join(shm.ErrCorrupt, ringErr)
 			}
 			break
 		}
-		d := *shm.Overlay[shm.Departure](body)
+		to := *shm.Overlay[shm.Address](body)
 		s.batch = append(s.batch, endpoint.Outgoing{
-			Payload: endpoint.Payload{Data: body[shm.DepartureSize:]}, To: d.To.Unpack(s.zone),
+			Payload: endpoint.Payload{Data: body[shm.AddressSize:]}, To: to.Unpack(s.zone),
 		})
 		bytes += len(body)
 		s.in.Skip(body)

@@ -6,6 +6,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -66,33 +67,23 @@ func (b Bell) SendFile(mark byte, data []byte) error {
 	return nil
 }
 
-// ReadFile returns what SendFile sent, and closes the descriptors.
-func ReadFile(fds []int) []byte {
-	defer CloseAll(fds[1:])
-	file := os.NewFile(uintptr(fds[0]), "memory file")
-	defer file.Close()
-	// An error ends the data early, and the node's end is reported as a loss anyway.
-	data, _ := io.ReadAll(io.NewSectionReader(file, 0, math.MaxInt64))
-	return data
-}
-
 func (b Bell) Notify(n DirectNotice, fds ...int) bool { return b.Send(DirectMark, BytesOf(&n), fds...) }
 
-// Reader reads the connection with its descriptors. Unlike ReadMsgUnix, it does not
-// allocate the sender's address for each stroke.
+// Reader reads the connection, and keeps the descriptors that come with it. Unlike
+// ReadMsgUnix, it does not allocate the sender's address for each stroke.
 type Reader struct {
 	conn    syscall.RawConn
 	receive func(fd uintptr) bool
 	header  unix.Msghdr
-	data    [256]byte
 	rights  []byte
 	n       int
+	// descriptors has those of each message that came with any.
+	descriptors [][]int
 }
 
 func (b Bell) NewReader() *Reader {
 	r := &Reader{conn: b.conn, rights: make([]byte, unix.CmsgSpace(8))}
-	r.header = unix.Msghdr{Iov: &unix.Iovec{Base: &r.data[0]}, Iovlen: 1, Control: &r.rights[0]}
-	r.header.Iov.SetLen(len(r.data))
+	r.header = unix.Msghdr{Iov: new(unix.Iovec), Iovlen: 1, Control: &r.rights[0]}
 	r.receive = func(fd uintptr) bool {
 		r.header.SetControllen(len(r.rights))
 		n, _, errno := unix.Syscall(unix.SYS_RECVMSG, fd, uintptr(unsafe.Pointer(&r.header)), unix.MSG_CMSG_CLOEXEC)
@@ -102,11 +93,14 @@ func (b Bell) NewReader() *Reader {
 	return r
 }
 
-// Read returns no data at the end. A last descriptor of -1 stands for those that there was no room for.
-func (r *Reader) Read() (data []byte, fds []int) {
+// Read fails only with io.EOF.
+func (r *Reader) Read(data []byte) (int, error) {
+	r.header.Iov.Base = &data[0]
+	r.header.Iov.SetLen(len(data))
 	if r.conn.Read(r.receive) != nil || r.n <= 0 {
-		return nil, nil
+		return 0, io.EOF
 	}
+	var fds []int
 	messages, _ := unix.ParseSocketControlMessage(r.rights[:r.header.Controllen]) // the kernel wrote them
 	for i := range messages {
 		some, _ := unix.ParseUnixRights(&messages[i])
@@ -115,8 +109,34 @@ func (r *Reader) Read() (data []byte, fds []int) {
 	if r.header.Flags&unix.MSG_CTRUNC != 0 {
 		fds = append(fds, -1)
 	}
-	return r.data[:r.n], fds
+	if fds != nil {
+		r.descriptors = append(r.descriptors, fds)
+	}
+	return r.n, nil
 }
+
+// Descriptors hands over those of the oldest message that had any, or nil. A last one
+// of -1 stands for those that there was no room for.
+func (r *Reader) Descriptors() (fds []int) {
+	if len(r.descriptors) > 0 {
+		fds, r.descriptors = r.descriptors[0], r.descriptors[1:]
+	}
+	return fds
+}
+
+// File returns what SendFile sent. An error ends it early, which is safe because the
+// node's end is reported as a loss anyway.
+func (r *Reader) File() (data []byte) {
+	for _, fd := range r.Descriptors() {
+		file := os.NewFile(uintptr(fd), "memory file")
+		data, _ = io.ReadAll(io.NewSectionReader(file, 0, math.MaxInt64))
+		file.Close()
+	}
+	return data
+}
+
+// Close closes the descriptors that nobody has taken.
+func (r *Reader) Close() { CloseAll(slices.Concat(r.descriptors...)) }
 
 // CloseAll closes descriptors.
 func CloseAll(fds []int) {

@@ -218,10 +218,7 @@ func Plain(m *endpoint.Outgoing) bool {
 // Place is a buffer in one of the client's arenas.
 type Place struct{ Arena, Offset, Size uint64 }
 
-// Departure starts a datagram from the client.
-type Departure struct{ To Address }
-
-// Arrival starts one to it.
+// Arrival starts a datagram to the client. One from it starts with its destination.
 type Arrival struct {
 	Cookie  mr.Cookie
 	Arrived int64
@@ -245,12 +242,12 @@ func SplitArrival(k Kind, record []byte) (spent []Spending, header *Arrival, dat
 }
 
 const (
-	SocketSize    = int(unsafe.Sizeof(Socket{}))
-	CallSize      = int(unsafe.Sizeof(Call{}))
-	PlaceSize     = int(unsafe.Sizeof(Place{}))
-	DepartureSize = int(unsafe.Sizeof(Departure{}))
-	ArrivalSize   = int(unsafe.Sizeof(Arrival{}))
-	SpendingSize  = int(unsafe.Sizeof(Spending{}))
+	SocketSize   = int(unsafe.Sizeof(Socket{}))
+	CallSize     = int(unsafe.Sizeof(Call{}))
+	PlaceSize    = int(unsafe.Sizeof(Place{}))
+	AddressSize  = int(unsafe.Sizeof(Address{}))
+	ArrivalSize  = int(unsafe.Sizeof(Arrival{}))
+	SpendingSize = int(unsafe.Sizeof(Spending{}))
 )
 
 // Reply is the answer to a call.
@@ -293,6 +290,9 @@ type Address struct {
 	Valid uint16
 }
 
+// OtherLink, as Address.Valid, stands for a zone that is not the node's. The node refuses that.
+const OtherLink = 2
+
 // Pack leaves out the zone.
 func Pack(a netip.AddrPort) Address {
 	if !a.IsValid() {
@@ -307,6 +307,9 @@ func (a Address) Unpack(zone string) netip.AddrPort {
 		return netip.AddrPortFrom(netip.Addr{}, a.Port)
 	}
 	ip := netip.AddrFrom16(a.IP).Unmap()
+	if a.Valid == OtherLink {
+		zone = "another link"
+	}
 	if zone != "" && ip.IsLinkLocalUnicast() {
 		ip = ip.WithZone(zone)
 	}
@@ -315,7 +318,7 @@ func (a Address) Unpack(zone string) netip.AddrPort {
 
 // Overlay views the start of aligned memory as a T, which must hold no pointer
 // and be valid with any bits.
-func Overlay[T Socket | Call | Departure | Arrival | Direct | DirectHeader](memory []byte) *T {
+func Overlay[T Socket | Call | Address | Arrival | Direct | DirectHeader](memory []byte) *T {
 	_ = memory[unsafe.Sizeof(*new(T))-1]
 	return (*T)(unsafe.Pointer(unsafe.SliceData(memory)))
 }
