@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/internal/syserr"
 )
@@ -18,20 +19,33 @@ const network = "rds"
 type Addr struct {
 	IP   netip.Addr
 	Port uint16
+	// Node says which node is meant, where IP does not. It is usually zero.
+	Node NodeID
 }
+
+// NodeID tells apart the nodes at one IP address, and is written after an @.
+//
+// Zero is the node whose links are on [Config.Port]. A number up to 65535 is another
+// link port, as in "10.0.0.1:4000@20001". Any other value comes from a receive. It
+// names one connection, such as a client's, and means nothing to other nodes, or to
+// this one after a restart.
+type NodeID = address.ID
 
 // Network returns "rds".
 func (Addr) Network() string { return network }
 
 // String returns the form that [ResolveAddr] takes.
-func (a Addr) String() string { return a.AddrPort().String() }
+func (a Addr) String() string { return a.socket().String() }
 
-// AddrPort returns a as a [netip.AddrPort].
+// AddrPort returns a as a [netip.AddrPort], which has no room for a.Node.
 func (a Addr) AddrPort() netip.AddrPort { return netip.AddrPortFrom(a.IP, a.Port) }
 
-func addrFrom(a netip.AddrPort) Addr { return Addr{a.Addr(), a.Port()} }
+func (a Addr) socket() address.Socket { return address.Socket{IP: a.IP, Port: a.Port, ID: a.Node} }
 
-// ResolveAddr parses "10.0.0.1:4000", "[::1]:4000" or "host:4000". Of a name's
+func addrFrom(a address.Socket) Addr { return Addr{a.IP, a.Port, a.ID} }
+
+// ResolveAddr parses "10.0.0.1:4000", "[::1]:4000", "host:4000" or "10.0.0.1:4000@20001".
+// Of a name's
 // addresses it takes the first IPv4 one, if there is any. A link-local
 // address's zone, as in "[fe80::1%2]:4000", becomes its interface's name.
 func ResolveAddr(address string) (Addr, error) {
@@ -42,17 +56,25 @@ func ResolveAddr(address string) (Addr, error) {
 	return addr, nil
 }
 
-func resolveAddr(address string) (Addr, error) {
-	host, portText, err := net.SplitHostPort(strings.TrimSpace(address))
+func resolveAddr(text string) (Addr, error) {
+	host, portText, err := net.SplitHostPort(strings.TrimSpace(text))
 	if err != nil {
 		return Addr{}, syserr.Errorf(syscall.EINVAL, "%v; write it like 10.0.0.1:4000 or [::1]:4000", err)
+	}
+	portText, nodeText, hasNode := strings.Cut(portText, "@")
+	var node NodeID
+	if hasNode {
+		node, err = address.ParseID(nodeText)
+		if err != nil {
+			return Addr{}, syserr.New(syscall.EINVAL, err.Error())
+		}
 	}
 	port, err := strconv.ParseUint(portText, 10, 16)
 	if err != nil {
 		return Addr{}, syserr.Errorf(syscall.EINVAL, "port %q is not a number from 0 to 65535", portText)
 	}
 	ip, err := resolveHost(host)
-	return Addr{ip, uint16(port)}, err
+	return Addr{ip, uint16(port), node}, err
 }
 
 func resolveHost(host string) (netip.Addr, error) { return hostaddr.Resolve(host, netip.Addr{}) }
@@ -68,7 +90,7 @@ func toAddr(addr net.Addr) (Addr, error) {
 		}
 	case *net.UDPAddr:
 		if addr != nil && addr.Port == int(uint16(addr.Port)) && addr.IP != nil {
-			return addrFrom(addr.AddrPort()), nil
+			return addrFrom(address.SocketFrom(addr.AddrPort())), nil
 		}
 	}
 	return Addr{}, syserr.Errorf(syscall.EINVAL,

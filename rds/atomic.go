@@ -19,13 +19,13 @@ import (
 // matches [ErrPeerRestarted], the operation may or may not have been applied.
 // With a kernel, the error matches EOPNOTSUPP.
 func (s *Socket) FetchAdd(ctx context.Context, to Addr, c Cookie, offset, delta uint64) (old uint64, err error) {
-	return s.atomic(ctx, endpoint.Atomic{To: to.AddrPort(), Cookie: c, Offset: offset, Operand: delta})
+	return s.atomic(ctx, endpoint.Atomic{To: to.socket(), Cookie: c, Offset: offset, Operand: delta})
 }
 
 // CompareSwap is like [Socket.FetchAdd], but stores swap if the word holds compare.
 // It has done so if old equals compare.
 func (s *Socket) CompareSwap(ctx context.Context, to Addr, c Cookie, offset, compare, swap uint64) (old uint64, err error) {
-	return s.atomic(ctx, endpoint.Atomic{To: to.AddrPort(), Cookie: c, Offset: offset, Operand: swap, Compare: compare, Swap: true})
+	return s.atomic(ctx, endpoint.Atomic{To: to.socket(), Cookie: c, Offset: offset, Operand: swap, Compare: compare, Swap: true})
 }
 
 func (s *Socket) atomic(ctx context.Context, a endpoint.Atomic) (uint64, error) {

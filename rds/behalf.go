@@ -4,9 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/netip"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/mr"
@@ -62,11 +62,11 @@ func (s *Socket) RegisterMemory(m Memory, size int, access Access, useOnce bool)
 // anyMemory is what both kinds of port have beyond [endpoint.Port].
 type anyMemory interface {
 	RegisterRegion(arena.Region) (Cookie, error)
-	NeedsDeviceKey(to netip.AddrPort) bool
+	NeedsDeviceKey(to address.Socket) bool
 }
 
 // NeedsDeviceKey reports whether a region for the peer at to should be from [Alloc] and not
 // a [Memory]: the node has an RDMA device, and that peer is a kernel or has not been heard yet.
 func (s *Socket) NeedsDeviceKey(to Addr) bool {
-	return s.port.(anyMemory).NeedsDeviceKey(to.AddrPort())
+	return s.port.(anyMemory).NeedsDeviceKey(to.socket())
 }

@@ -22,7 +22,7 @@ func (s *Socket) sendPlain(ctx context.Context, batch []Message) (sent int) {
 		return 0
 	}
 	to := batch[0].Addr
-	s.embedded.SendRun(to.AddrPort(), len(batch[0].Data), func(run *engine.Run) {
+	s.embedded.SendRun(to.socket(), len(batch[0].Data), func(run *engine.Run) {
 		i := 0
 		for i < len(batch) && batch[i].Addr == to && batch[i].sendsPlain() && run.Add(batch[i].Data) {
 			i++

@@ -73,7 +73,7 @@ func (m *Message) payload() endpoint.Payload { return endpoint.Payload{Data: m.D
 
 func (s *Socket) outgoing(m *Message, out *endpoint.Outgoing) {
 	out.Data, out.More = m.Data, m.More
-	out.To = m.Addr.AddrPort()
+	out.To = m.Addr.socket()
 	out.Flags = endpoint.Flags(m.Flags)
 	if m.Flags&Borrow != 0 && (s.embedded == nil || arena.Holds(m.Data)) { // Free would not wait for it
 		out.Flags &^= endpoint.Borrow
@@ -100,7 +100,7 @@ func (m *Message) receivedPlain(from Addr, n, size int) {
 // nothing was queued. A datagram to port 0 is a ping: the peer's node answers it with an
 // empty datagram from port 0.
 func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
-	if m.sendsPlain() && ctx.Err() == nil && s.port.SendPlain(m.Addr.AddrPort(), m.Data) {
+	if m.sendsPlain() && ctx.Err() == nil && s.port.SendPlain(m.Addr.socket(), m.Data) {
 		return nil
 	}
 	if m.Map != nil {

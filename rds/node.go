@@ -144,7 +144,7 @@ func (n *Node) Listen(port uint16) (*Socket, error) {
 	running.mu.Lock()
 	defer running.mu.Unlock()
 	s, err := n.bind(port)
-	return s, opError("listen", Addr{n.ip, port}, Addr{}, err)
+	return s, opError("listen", Addr{IP: n.ip, Port: port}, Addr{}, err)
 }
 
 // bind is called with running.mu.

@@ -55,10 +55,10 @@ func (s *Socket) WriteTo(p []byte, addr net.Addr) (int, error) {
 func (s *Socket) Write(p []byte) (int, error) { return s.write(p, Addr{}) }
 
 func (s *Socket) write(p []byte, to Addr) (int, error) {
-	if s.port.SendPlain(to.AddrPort(), p) {
+	if s.port.SendPlain(to.socket(), p) {
 		return len(p), nil
 	}
-	out := endpoint.Outgoing{Payload: endpoint.Payload{Data: p}, To: to.AddrPort()}
+	out := endpoint.Outgoing{Payload: endpoint.Payload{Data: p}, To: to.socket()}
 	if err := s.port.Send(context.Background(), out); err != nil {
 		return 0, s.fail("write", to, err)
 	}

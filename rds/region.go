@@ -101,7 +101,7 @@ func (s *Socket) sendMapped(ctx context.Context, m *Message) error {
 	var cookie Cookie
 	var err error
 	if r := m.Map; s.attached != nil {
-		cookie, err = s.attached.Map(ctx, endpoint.Flags(m.Flags), m.Addr.AddrPort(),
+		cookie, err = s.attached.Map(ctx, endpoint.Flags(m.Flags), m.Addr.socket(),
 			arena.Region{Data: r.Data, Size: len(r.Data), Access: r.Access, UseOnce: r.UseOnce})
 	} else {
 		cookie, err = s.port.Register(r.Data, r.Access, r.UseOnce)

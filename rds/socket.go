@@ -87,7 +87,7 @@ func (s *Socket) RemoteAddr() net.Addr {
 // other sources from now on. It sends nothing. The zero Addr undoes it.
 func (s *Socket) Connect(peer Addr) error {
 	peer.IP = peer.IP.Unmap()
-	if err := s.port.Connect(peer.AddrPort()); err != nil {
+	if err := s.port.Connect(peer.socket()); err != nil {
 		return s.fail("connect", peer, err)
 	}
 	if peer.IP.IsValid() {
@@ -113,7 +113,7 @@ func (s *Socket) Flush(ctx context.Context) error {
 // destination, which frees their share of the send buffer. They fail with
 // [ErrCanceled]; those that had left may still arrive.
 func (s *Socket) CancelSentTo(to Addr) error {
-	return s.fail("cancel", to, s.port.Cancel(to.AddrPort()))
+	return s.fail("cancel", to, s.port.Cancel(to.socket()))
 }
 
 // Close ends blocked calls, discards unread datagrams and waits, for the time

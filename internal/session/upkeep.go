@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"net/netip"
 	"syscall"
 	"time"
 
@@ -46,8 +45,10 @@ type upkeep struct {
 	expected  map[uint64]expectation // by token
 	lastToken uint64
 	// gone has the addresses at which, by the latest news, no node runs.
-	gone map[netip.Addr]bool
+	gone map[rds.Addr]bool
 }
+
+func nodeOf(socket rds.Addr) rds.Addr { return rds.Addr{IP: socket.IP, Node: socket.Node} }
 
 type expectation struct {
 	peer *peer
@@ -58,7 +59,7 @@ func newUpkeep(timeout time.Duration) upkeep {
 	tick := max(min(maxTick, timeout/(3*heartbeatTicks)), time.Millisecond)
 	return upkeep{
 		tick: tick, timeoutTicks: max(int(timeout/tick), 3*heartbeatTicks),
-		kick: make(chan struct{}, 1), upkeepDone: make(chan struct{}), expected: map[uint64]expectation{}, gone: map[netip.Addr]bool{},
+		kick: make(chan struct{}, 1), upkeepDone: make(chan struct{}), expected: map[uint64]expectation{}, gone: map[rds.Addr]bool{},
 	}
 }
 
@@ -154,9 +155,9 @@ func (m *Mux) takeNotification(ctx context.Context, flags rds.Flags) bool {
 		if len(m.gone) == maxPeers {
 			clear(m.gone) // which leaves them to the timeout
 		}
-		m.gone[n.Addr.IP] = true
+		m.gone[nodeOf(n.Addr)] = true
 	case n.Kind == rds.PeerUp: // a node that is merely silent may yet come back
-		delete(m.gone, n.Addr.IP)
+		delete(m.gone, nodeOf(n.Addr))
 	}
 	m.mu.Unlock()
 	ended.report()
@@ -209,7 +210,7 @@ func (m *Mux) checkPeers() {
 		p.orphaned++
 		switch {
 		case p.orphaned <= graceTicks:
-		case p.owed > 0 && !m.gone[p.addr.IP] && awaited < maxAwaited:
+		case p.owed > 0 && !m.gone[nodeOf(p.addr)] && awaited < maxAwaited:
 			awaited++
 		case p.owed > 0 || p.orphaned > m.timeoutTicks || p.unsettled == 0 && !p.backlogged.Load():
 			p.drop(errSilent, &ended)
@@ -236,7 +237,7 @@ func (s *Session) check(ended *endings) (post func()) {
 	if len(s.exchanges) > 0 {
 		s.idle = 0
 	}
-	if p.mux.gone[p.addr.IP] {
+	if p.mux.gone[nodeOf(p.addr)] {
 		s.nodeless++
 	} else if s.nodeless > 0 {
 		s.nodeless = 0

@@ -15,6 +15,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/snapshot"
@@ -231,7 +232,7 @@ func advance(flows ...*flow) {
 
 // ping waits for the answer of the peer's node.
 func ping(ctx context.Context, from *engine.Port, to *node) error {
-	if err := from.Send(ctx, endpoint.Outgoing{To: netip.AddrPortFrom(to.config.Addr, 0)}); err != nil {
+	if err := from.Send(ctx, endpoint.Outgoing{To: address.Socket{IP: to.config.Addr, Port: 0}}); err != nil {
 		return err
 	}
 	_, err := from.Recv(ctx, endpoint.Payload{}, 0)

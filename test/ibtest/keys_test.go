@@ -150,7 +150,7 @@ func (c churn) run(t *testing.T, owner, peer *node) {
 		if random.IntN(c.unspent) == 0 {
 			must(t, port.Unregister(cookie))
 			unspent[cookie.Key()] = true
-		} else if spent, invalidate := table.Retire(port.Addr().Port(), cookie.Key()); spent {
+		} else if spent, invalidate := table.Retire(port.Addr().Port, cookie.Key()); spent {
 			invalidate()
 		}
 		if previous = cookie; cookie.Domain() != 0 {
@@ -183,7 +183,7 @@ func TestLateDatagramSpendsNoLaterRegion(t *testing.T) {
 	// Another peer's datagram spends the key, and the device comes round to it.
 	later := first
 	for later == first || later.Key() != first.Key() {
-		_, invalidate := owner.Regions().Retire(b.owner.Addr().Port(), later.Key())
+		_, invalidate := owner.Regions().Retire(b.owner.Addr().Port, later.Key())
 		invalidate()
 		_, later = b.expose(3)
 	}

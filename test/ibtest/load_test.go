@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/test/softdev"
@@ -130,7 +131,7 @@ func TestManySendersSlowDownAndNobodyIsDisconnected(t *testing.T) {
 			}
 		})
 	}
-	next := map[netip.AddrPort]int{}
+	next := map[address.Socket]int{}
 	for range senders * each {
 		r, err := sink.Recv(server.ctx, endpoint.Payload{}, 0)
 		if must(t, err); r.Size != next[r.From]*100 {

@@ -3,11 +3,11 @@ package sim
 import (
 	"math/rand/v2"
 	"net"
-	"net/netip"
 	"slices"
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -127,7 +127,7 @@ func flood(w *world, r *rand.Rand, s *socket) {
 	if stalled {
 		w.sendSome(r, s, 1, 0, func() *message { return w.newMessage(r, s, target.addr, 0, nil) })
 		w.pass(10 * time.Millisecond)
-		w.network.stallAll(target.addr.Addr(), s.addr.Addr(), 200*time.Millisecond)
+		w.network.stallAll(target.addr.IP, s.addr.IP, 200*time.Millisecond)
 	}
 	w.sendSome(r, s, 64, 0, func() *message {
 		if operates && total > 2*wire.MaxPayload && g.used < len(g.buf) && r.IntN(4) == 0 {
@@ -190,7 +190,7 @@ func useMemory(w *world, r *rand.Rand, s *socket) {
 // operation is likely to be moving.
 func (w *world) interrupt(r *rand.Rand, s *socket, g *region) {
 	if r.IntN(4) == 0 { // the operation goes through, and no word of it comes back
-		w.network.cutAll(g.owner.addr.Addr(), s.addr.Addr())
+		w.network.cutAll(g.owner.addr.IP, s.addr.IP)
 		return
 	}
 	for range r.IntN(12) {
@@ -224,7 +224,7 @@ func useWord(w *world, r *rand.Rand, s *socket) {
 // which those and RDMA operations are cut into pieces.
 func sendBesideBulk(w *world, r *rand.Rand, s *socket) {
 	to := w.someDestination(r, s)
-	beside := netip.AddrPortFrom(to.Addr(), firstPort+(to.Port()-firstPort+1)%portCount)
+	beside := address.Socket{IP: to.IP, Port: firstPort + (to.Port-firstPort+1)%portCount}
 	if s.writeBuffer < 8<<20 || w.bulk == 0 {
 		return
 	}
@@ -242,7 +242,7 @@ func fillSendBuffer(w *world, r *rand.Rand, s *socket) {
 	h := oneOf(r, w.hosts...)
 	for port := uint16(firstPort); port <= firstPort+portCount && s.writeBuffer <= 2<<10; port++ {
 		w.sendSome(r, s, 2, -1, func() *message {
-			return w.newMessage(r, s, netip.AddrPortFrom(h.addr, port), s.writeBuffer-r.IntN(256), nil)
+			return w.newMessage(r, s, address.Socket{IP: h.addr, Port: port}, s.writeBuffer-r.IntN(256), nil)
 		})
 	}
 }
@@ -276,7 +276,7 @@ func connect(w *world, r *rand.Rand, s *socket) {
 
 func (w *world) disconnect(s *socket) {
 	w.logf("%v disconnects", s.addr)
-	w.expect(s.port.Connect(netip.AddrPort{}))
+	w.expect(s.port.Connect(address.Socket{}))
 	s.connected, *s.unboundUntil() = false, w.now()
 }
 
@@ -319,7 +319,7 @@ func isolate(w *world, r *rand.Rand) {
 }
 
 func reset(w *world, r *rand.Rand, h *host) {
-	peer, tos := oneOf(r, h.destinations...).Addr(), oneOf(r, w.services...)
+	peer, tos := oneOf(r, h.destinations...).IP, oneOf(r, w.services...)
 	w.logf("%v resets its link to %v with TOS %d", h.addr, peer, tos)
 	w.expect(h.process.node.Reset(peer, tos), syscall.ENOTCONN, net.ErrClosed)
 }

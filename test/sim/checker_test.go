@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/wire"
@@ -32,14 +32,14 @@ func someNoise(r *rand.Rand, size int) []byte { return noise[r.IntN(len(noise)-s
 // addresses have the same size. So even those that a closing socket discards,
 // and empty ones, are known one by one.
 type label struct {
-	from, to netip.AddrPort
+	from, to address.Socket
 	size     int
 }
 
 // flow is what one socket sent to one destination.
 type flow struct {
 	from     *socket
-	to       netip.AddrPort
+	to       address.Socket
 	peer     *host
 	messages []*message
 	// failures counts those that Flush and Close reported, which name no datagram.
@@ -121,10 +121,10 @@ func (m *message) outgoing(flags endpoint.Flags) endpoint.Outgoing {
 
 // queues reports whether m is meant for a socket's queue.
 func (m *message) queues() bool {
-	return m.flow.to.Port() != wire.PingPort && (m.op == nil || !m.op.Silent)
+	return m.flow.to.Port != wire.PingPort && (m.op == nil || !m.op.Silent)
 }
 
-func (s *socket) findFlow(to netip.AddrPort) *flow {
+func (s *socket) findFlow(to address.Socket) *flow {
 	for _, f := range s.flows {
 		if f.to == to {
 			return f
@@ -133,17 +133,17 @@ func (s *socket) findFlow(to netip.AddrPort) *flow {
 	return nil
 }
 
-func (w *world) flowTo(s *socket, to netip.AddrPort) *flow {
+func (w *world) flowTo(s *socket, to address.Socket) *flow {
 	f := s.findFlow(to)
 	if f == nil {
-		f = &flow{from: s, to: to, peer: w.hostAt(to.Addr())}
+		f = &flow{from: s, to: to, peer: w.hostAt(to.IP)}
 		s.flows, w.flows = append(s.flows, f), append(w.flows, f)
 	}
 	return f
 }
 
 // newMessage returns one of about the given size, or nil if the socket could not send it.
-func (w *world) newMessage(r *rand.Rand, s *socket, to netip.AddrPort, size int, op *operation) *message {
+func (w *world) newMessage(r *rand.Rand, s *socket, to address.Socket, size int, op *operation) *message {
 	f := w.flowTo(s, to)
 	m := &message{id: len(w.messages), flow: f, notify: r.IntN(4) > 0, gathered: r.IntN(4) == 0, op: op}
 	if m.queues() {
@@ -163,11 +163,11 @@ func (w *world) newMessage(r *rand.Rand, s *socket, to netip.AddrPort, size int,
 }
 
 // identify returns the message that s got, or nil for a pong and for what a rogue sent.
-func (w *world) identify(s *socket, from netip.AddrPort, size int) *message {
+func (w *world) identify(s *socket, from address.Socket, size int) *message {
 	m := w.labels[label{from, s.addr, size}]
-	if from.Port() == wire.PingPort && size == 0 {
+	if from.Port == wire.PingPort && size == 0 {
 		s.pongs++
-	} else if m == nil && from.Addr() != w.rogue {
+	} else if m == nil && from.IP != w.rogue {
 		w.failf("whole: %v got %d bytes that %v never sent", s.addr, size, from)
 	}
 	return m
@@ -206,7 +206,7 @@ func (m *message) mayFail(status endpoint.Status) bool {
 	s, peer := f.from, f.peer
 	switch status {
 	case endpoint.Refused:
-		slot := int(f.to.Port()) - firstPort
+		slot := int(f.to.Port) - firstPort
 		return slot >= portCount || slot >= 0 && peer.unboundUntil[slot] > m.begun
 	case endpoint.PeerRestarted:
 		met := s.process.met[connection{peer.process, s.tos}]
@@ -263,7 +263,7 @@ func isFinal(status endpoint.Status) bool {
 
 func (w *world) notified(s *socket, n endpoint.Notification) {
 	if n.News != 0 {
-		w.told(s, w.hostAt(n.Peer.Addr()), n.News)
+		w.told(s, w.hostAt(n.Peer.IP), n.News)
 		return
 	}
 	f := s.findFlow(n.Peer)

@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -18,7 +19,7 @@ func (m *message) expired() bool { return m.lifetime != 0 && !time.Now().Before(
 
 // checkInTime is for a datagram that has arrived. It must have had a way out before it expired.
 func (w *world) checkInTime(m *message) {
-	from, to := m.flow.from.addr.Addr(), m.flow.to.Addr()
+	from, to := m.flow.from.addr.IP, m.flow.to.IP
 	if m.lifetime < 0 || m.lifetime > 0 && from != to && !w.network.hadLink(from, to, period{m.begunAt, m.expiry()}) {
 		w.failf("expiry: %v arrived, though it cannot have left in time", m)
 	}
@@ -34,10 +35,10 @@ func (w *world) checkNoneOverdue(s *socket) {
 	w.settle()
 	for _, d := range s.process.node.State(true).Datagrams {
 		unlabelled := d.Size == 0 || d.Size == wire.OperandsLen // it may be a silent or an atomic operation
-		if d.Queue != "send" || d.Port != s.addr.Port() || d.Seq != 0 || unlabelled || d.Size >= sendq.Piece/2 {
+		if d.Queue != "send" || d.Port != s.addr.Port || d.Seq != 0 || unlabelled || d.Size >= sendq.Piece/2 {
 			continue
 		}
-		m := w.labels[label{s.addr, d.Remote, d.Size}]
+		m := w.labels[label{s.addr, address.Socket{IP: d.Remote.Addr(), Port: d.Remote.Port(), ID: d.PeerID}, d.Size}]
 		if m != nil && m.op == nil && m.lifetime != 0 && time.Since(m.expiry()) > slack {
 			w.failf("expiry: %v still waits to leave", m)
 		}

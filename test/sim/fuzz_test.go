@@ -6,13 +6,13 @@ import (
 	"encoding/binary"
 	"errors"
 	"math"
-	"net/netip"
 	"runtime"
 	"testing"
 	"time"
 
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/protocol/gords"
 	"github.com/gords/gords/internal/core/transport"
@@ -178,7 +178,7 @@ func (w *world) besiege(mode uint8, b bounds, input []byte) {
 	r := w.generator(0)
 	w.network, w.services = newNetwork(w.history, w.scheduler, w.seed, []int{256 << 10}), []uint8{0}
 	for i := range 2 {
-		w.addHost().destinations = []netip.AddrPort{netip.AddrPortFrom(hostAddr(1-i), firstPort)}
+		w.addHost().destinations = []address.Socket{address.Socket{IP: hostAddr(1 - i), Port: firstPort}}
 	}
 	for _, h := range w.hosts {
 		w.launch(r, h, nil)
@@ -227,7 +227,7 @@ func (w *world) newRogue(mode uint8, b bounds) *rogue {
 	g.cookie, err = g.port.Register(g.memory[guardSize:][:regionSize], mr.RemoteRead|mr.RemoteWrite|mr.RemoteAtomic, true)
 	w.expect(err)
 	for _, op := range []mr.Access{0, 0, mr.RemoteWrite, mr.RemoteRead, 0} {
-		m := endpoint.Outgoing{Payload: endpoint.Payload{Data: noise[:100]}, To: netip.AddrPortFrom(w.rogue, 7)}
+		m := endpoint.Outgoing{Payload: endpoint.Payload{Data: noise[:100]}, To: address.Socket{IP: w.rogue, Port: 7}}
 		if op != 0 {
 			m.Transfer = &endpoint.Transfer{Op: op, Cookie: 1, Local: [][]byte{make([]byte, 100)}, NoFence: true}
 		}
@@ -310,7 +310,7 @@ func (g *rogue) play(raw []byte) {
 	case freeRegion:
 		_ = g.port.Unregister(g.cookie)
 	case cancelSends:
-		_ = g.port.Cancel(netip.AddrPortFrom(g.w.rogue, 7))
+		_ = g.port.Cancel(address.Socket{IP: g.w.rogue, Port: 7})
 	case closePort:
 		_, _ = g.port.Close()
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
@@ -39,7 +40,7 @@ type host struct {
 	hasDevice    bool
 	paths        int // of its next process
 	deviceGone   atomic.Bool
-	destinations []netip.AddrPort
+	destinations []address.Socket
 
 	process  *process // nil while none runs
 	stopping bool
@@ -190,7 +191,7 @@ func (w *world) open(p *process, slot int, tos uint8) *socket {
 		panic(err)
 	}
 	w.expect(port.Set(endpoint.TOS, int64(tos)))
-	s := &socket{process: p, port: port, addr: netip.AddrPortFrom(p.host.addr, uint16(firstPort+slot)), tos: tos, writeBuffer: 8 << 20}
+	s := &socket{process: p, port: port, addr: address.Socket{IP: p.host.addr, Port: uint16(firstPort + slot)}, tos: tos, writeBuffer: 8 << 20}
 	p.sockets[slot], p.host.unboundUntil[slot] = s, w.now()
 	return s
 }
@@ -224,14 +225,14 @@ func (w *world) abandon(s *socket) {
 	s.closing, *s.unboundUntil() = true, forever
 	call := w.now()
 	for _, d := range s.process.node.State(true).Datagrams {
-		if d.Queue != "receive" || d.Port != s.addr.Port() {
+		if d.Queue != "receive" || d.Port != s.addr.Port {
 			continue
 		}
 		if s.receivers > 0 && !w.network.slowDevices { // which keep a datagram from being read
 			w.failf("drain: a receiver sleeps on %v, which holds a datagram", s.addr)
 		}
 		s.process.tally.discarded++
-		if m := w.identify(s, d.Remote, d.Size); m != nil {
+		if m := w.identify(s, address.Socket{IP: d.Remote.Addr(), Port: d.Remote.Port(), ID: d.PeerID}, d.Size); m != nil {
 			w.logf("%v discards %v", s.addr, m)
 			w.arrived(m, s, call)
 		}

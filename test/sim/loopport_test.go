@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"net"
-	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/inbox"
@@ -63,7 +63,7 @@ func (p *loopPort) Set(option endpoint.Option, value int64) error {
 	return nil
 }
 
-func (p *loopPort) Connect(peer netip.AddrPort) error {
+func (p *loopPort) Connect(peer address.Socket) error {
 	p.inbox.Connect(peer)
 	return nil
 }
@@ -127,22 +127,22 @@ func (p *loopPort) await(ctx context.Context, flags endpoint.Flags, try func(ala
 	return err
 }
 
-func (p *loopPort) knownFlow(to netip.AddrPort) *path.Flow {
+func (p *loopPort) knownFlow(to address.Socket) *path.Flow {
 	if i := slices.IndexFunc(p.flows, func(f *path.Flow) bool { return f.To == to }); i >= 0 {
 		return p.flows[i]
 	}
 	return nil
 }
 
-func (p *loopPort) flowTo(to netip.AddrPort) *path.Flow {
+func (p *loopPort) flowTo(to address.Socket) *path.Flow {
 	if f := p.knownFlow(to); f != nil {
 		return f
 	}
 	f := path.NewFlow(&p.account, p.number, to, 0)
-	if p.flows = append(p.flows, f); to.Port() == wire.PingPort {
+	if p.flows = append(p.flows, f); to.Port == wire.PingPort {
 		p.inbox.ExpectPongs()
 	}
-	if to.Addr() == p.node.env.Addr {
+	if to.IP == p.node.env.Addr {
 		p.loopback.Add(f)
 	} else {
 		presence, err := p.node.peers.AddFlow(f)
@@ -160,12 +160,12 @@ func (p *loopPort) tick() {
 	p.loopback.Tick()
 }
 
-func (p *loopPort) SendPlain(to netip.AddrPort, payload []byte) bool {
+func (p *loopPort) SendPlain(to address.Socket, payload []byte) bool {
 	f := p.knownFlow(to)
 	return f != nil && f.SendPlain(payload)
 }
 
-func (p *loopPort) SendRun(to netip.AddrPort, size int, fill func(*engine.Run)) {
+func (p *loopPort) SendRun(to address.Socket, size int, fill func(*engine.Run)) {
 	if f := p.knownFlow(to); f != nil {
 		f.SendRun(size, path.Mode{}, fill)
 	}
@@ -256,7 +256,7 @@ func (p *loopPort) Flush(ctx context.Context) ([]endpoint.Failure, error) {
 	return failures, err
 }
 
-func (p *loopPort) Cancel(to netip.AddrPort) error {
+func (p *loopPort) Cancel(to address.Socket) error {
 	if p.account.Closed.Load() {
 		return net.ErrClosed
 	}
@@ -277,7 +277,7 @@ func (p *loopPort) RecvNotification(ctx context.Context, flags endpoint.Flags) (
 	return n, err
 }
 
-func (p *loopPort) RecvPlain(buf []byte) (netip.AddrPort, int) { return p.inbox.TakePlain(buf) }
+func (p *loopPort) RecvPlain(buf []byte) (address.Socket, int) { return p.inbox.TakePlain(buf) }
 
 func (p *loopPort) RecvRuns(take func(*engine.Arrived)) bool { return p.inbox.TakeRuns(take) }
 

@@ -1,9 +1,9 @@
 package sim
 
 import (
-	"net/netip"
 	"slices"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -56,7 +56,7 @@ func (w *world) dealsWith(s *socket, peer *host) bool {
 // wasPinged reports whether a host may send an answer to the address of s.
 func (w *world) wasPinged(s *socket, peer *host) bool {
 	return slices.ContainsFunc(w.flows, func(f *flow) bool {
-		return f.from.addr == s.addr && f.to == netip.AddrPortFrom(peer.addr, wire.PingPort)
+		return f.from.addr == s.addr && f.to == address.Socket{IP: peer.addr, Port: wire.PingPort}
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/mr"
@@ -22,20 +23,20 @@ type node interface {
 // port is what they use of an [engine.Port].
 type port interface {
 	Set(endpoint.Option, int64) error
-	Connect(netip.AddrPort) error
+	Connect(address.Socket) error
 	Close() ([]endpoint.Failure, error)
 
 	Send(context.Context, endpoint.Outgoing) error
 	SendBatch(context.Context, []endpoint.Outgoing) (int, error)
-	SendPlain(netip.AddrPort, []byte) bool
-	SendRun(netip.AddrPort, int, func(*engine.Run))
+	SendPlain(address.Socket, []byte) bool
+	SendRun(address.Socket, int, func(*engine.Run))
 	Atomic(context.Context, endpoint.Atomic) (uint64, endpoint.Status, error)
 	Flush(context.Context) ([]endpoint.Failure, error)
-	Cancel(netip.AddrPort) error
+	Cancel(address.Socket) error
 
 	Recv(context.Context, endpoint.Payload, endpoint.Flags) (endpoint.Receipt, error)
 	RecvBatch(context.Context, []endpoint.Incoming, endpoint.Flags) (int, error)
-	RecvPlain([]byte) (netip.AddrPort, int)
+	RecvPlain([]byte) (address.Socket, int)
 	RecvRuns(func(*engine.Arrived)) bool
 	RecvNotification(context.Context, endpoint.Flags) (endpoint.Notification, error)
 

@@ -2,12 +2,12 @@ package sim
 
 import (
 	"math/rand/v2"
-	"net/netip"
 	"testing"
 	"time"
 
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -61,7 +61,7 @@ func TestLinkLostRightAfterGreetingIsNoRestart(t *testing.T) {
 			w.settle()
 			w.network.pump(nil)
 		}
-		w.network.isolate(b.addr.Addr(), 2*peerTimeout)
+		w.network.isolate(b.addr.IP, 2*peerTimeout)
 		w.pass(2 * peerTimeout)
 	})
 }
@@ -81,7 +81,7 @@ func TestRunDoesNotSpanTheNumberOfACanceledDatagram(t *testing.T) {
 	play(t, []*ext.Offer{nil, nil}, func(w *world, r *rand.Rand) {
 		s := w.plainSocket(0, 0)
 		send := func(port uint16) *flow {
-			m := w.newMessage(r, s, netip.AddrPortFrom(hostAddr(1), port), 1, nil)
+			m := w.newMessage(r, s, address.Socket{IP: hostAddr(1), Port: port}, 1, nil)
 			m.notify, m.gathered = false, false
 			w.send(s, []*message{m}, 0, sendPlain)
 			w.settle()
@@ -116,7 +116,7 @@ func TestPeerThatIsBackIsDialledThoughThereIsNoRoom(t *testing.T) {
 		w.pass(time.Second)
 		w.cancel(s.findFlow(back.addr))
 		for port := range uint16(3) {
-			m := w.newMessage(r, s, netip.AddrPortFrom(hostAddr(2), firstPort+port), 1000, nil)
+			m := w.newMessage(r, s, address.Socket{IP: hostAddr(2), Port: firstPort + port}, 1000, nil)
 			w.send(s, []*message{m}, 0, sendSingly)
 		}
 		w.pass(2 * peerTimeout)

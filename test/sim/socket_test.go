@@ -5,10 +5,10 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net"
-	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -17,7 +17,7 @@ import (
 type socket struct {
 	process             *process
 	port                port
-	addr                netip.AddrPort
+	addr                address.Socket
 	tos                 uint8
 	writeBuffer         int
 	monitors, connected bool
@@ -32,11 +32,11 @@ type socket struct {
 	calls, flushes       int // in progress
 }
 
-func (s *socket) unboundUntil() *stamp { return &s.process.host.unboundUntil[s.addr.Port()-firstPort] }
+func (s *socket) unboundUntil() *stamp { return &s.process.host.unboundUntil[s.addr.Port-firstPort] }
 
 func (s *socket) unread() int {
 	for _, state := range s.process.node.State(false).Sockets {
-		if state.Port == s.addr.Port() {
+		if state.Port == s.addr.Port {
 			return state.Unread
 		}
 	}

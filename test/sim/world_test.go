@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -125,7 +126,7 @@ func (w *world) populate(r *rand.Rand) (steps int) {
 	}
 	for _, h := range w.hosts {
 		for range 3 {
-			h.destinations = append(h.destinations, netip.AddrPortFrom(oneOf(r, w.hosts...).addr, uint16(firstPort+r.IntN(portCount))))
+			h.destinations = append(h.destinations, address.Socket{IP: oneOf(r, w.hosts...).addr, Port: uint16(firstPort + r.IntN(portCount))})
 		}
 		w.boot(r, h)
 	}
@@ -268,7 +269,7 @@ func (w *world) pingBack(r *rand.Rand, limit time.Duration) bool {
 		w.expect(s.port.Set(endpoint.ReadBuffer, 4<<20)) // or one answer would hold back the next
 		for _, h := range w.hosts {
 			if slices.ContainsFunc(w.flows, func(f *flow) bool { return f.to == s.addr && f.from.process.host == h }) {
-				m := w.newMessage(r, s, netip.AddrPortFrom(h.addr, wire.PingPort), 0, nil)
+				m := w.newMessage(r, s, address.Socket{IP: h.addr, Port: wire.PingPort}, 0, nil)
 				m.notify = true
 				w.send(s, []*message{m}, 0, sendSingly)
 				pings[s] = append(pings[s], m)
@@ -303,11 +304,11 @@ func (w *world) shutDown() {
 	}
 }
 
-func (w *world) someDestination(r *rand.Rand, s *socket) netip.AddrPort {
+func (w *world) someDestination(r *rand.Rand, s *socket) address.Socket {
 	if r.IntN(10) > 0 {
 		return oneOf(r, s.process.host.destinations...)
 	}
-	return netip.AddrPortFrom(oneOf(r, w.hosts...).addr, oneOf[uint16](r, wire.PingPort, firstPort, firstPort+portCount))
+	return address.Socket{IP: oneOf(r, w.hosts...).addr, Port: oneOf[uint16](r, wire.PingPort, firstPort, firstPort+portCount)}
 }
 
 // sendSome sends count datagrams.

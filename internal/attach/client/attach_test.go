@@ -19,6 +19,7 @@ import (
 	"github.com/gords/gords/internal/attach/server"
 	"github.com/gords/gords/internal/attach/shm"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/memory/arena"
@@ -44,18 +45,18 @@ func patient(tb testing.TB) context.Context {
 
 // host is a node with no transport, so whatever address a test makes up, nothing leaves it.
 type host struct {
-	addr   netip.AddrPort
+	addr   address.Socket
 	node   *engine.Node
 	server *server.Server
 }
 
 func newHost(tb testing.TB) *host {
-	h := &host{addr: netip.AddrPortFrom(testnet.Addr(tb), 16385)}
+	h := &host{addr: address.Socket{IP: testnet.Addr(tb), Port: 16385}}
 	var err error
-	h.node, err = enginetest.New(enginetest.Config{Addr: h.addr.Addr(), Allow: []netip.Prefix{netip.PrefixFrom(h.addr.Addr(), 32)}})
+	h.node, err = enginetest.New(enginetest.Config{Addr: h.addr.IP, Allow: []netip.Prefix{netip.PrefixFrom(h.addr.IP, 32)}})
 	check(tb, err)
 	h.server = server.New(h.node, 1024, zap.NewNop())
-	socket, err := control.Listen(control.Service[int, int]{Addr: h.addr, Daemon: true, Attach: h.server.Attach})
+	socket, err := control.Listen(control.Service[int, int]{Addr: h.addr.AddrPort(), Daemon: true, Attach: h.server.Attach})
 	check(tb, err)
 	tb.Cleanup(func() { h.server.Close(); socket.Close(); h.node.Close() })
 	return h
@@ -63,7 +64,7 @@ func newHost(tb testing.TB) *host {
 
 func (h *host) dial(tb testing.TB) *Port {
 	tb.Helper()
-	p, err := Dial(Options{Node: h.addr})
+	p, err := Dial(Options{Node: h.addr.AddrPort()})
 	check(tb, err)
 	tb.Cleanup(func() { _, _ = p.Close() })
 	return p
@@ -190,7 +191,7 @@ func TestCloseLeavesNoMappingOrDescriptor(t *testing.T) {
 func TestBadHandshakesReleaseThePort(t *testing.T) {
 	h := newHost(t)
 	for layout, remedy := range map[int]string{shm.Version - 1: "upgrade the program", shm.Version + 1: "upgrade rdsd"} {
-		_, _, _, err := control.Attach(h.addr, 0, layout, false, nil)
+		_, _, _, err := control.Attach(h.addr.AddrPort(), 0, layout, false, nil)
 		if !errors.Is(err, syscall.EPROTONOSUPPORT) || !strings.Contains(err.Error(), remedy) {
 			t.Errorf("Attach with layout %d = %v", layout, err)
 		}
@@ -204,7 +205,7 @@ func TestBadHandshakesReleaseThePort(t *testing.T) {
 	defer func() { check(t, errors.Join(unix.Munmap(memory), unix.Close(small))) }()
 
 	for _, fds := range [][]int{{unsealed}, {small}, {small, small, small}} {
-		conn, _, _, err := control.Attach(h.addr, 4000, shm.Version, false, nil)
+		conn, _, _, err := control.Attach(h.addr.AddrPort(), 4000, shm.Version, false, nil)
 		check(t, err)
 		_, _, err = conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fds...), nil)
 		check(t, err)
@@ -260,7 +261,7 @@ func FuzzSession(f *testing.F) {
 	check(f, err)
 	f.Cleanup(func() { check(f, arena.Free(buf)) })
 	a, offset, _ := arena.Find(buf)
-	here, local := shm.Place{Arena: uint64(a.ID), Offset: uint64(offset), Size: uint64(len(buf))}, shm.Pack(netip.AddrPortFrom(h.addr.Addr(), 0))
+	here, local := shm.Place{Arena: uint64(a.ID), Offset: uint64(offset), Size: uint64(len(buf))}, shm.Pack(address.Socket{IP: h.addr.IP, Port: 0})
 	for o := range shm.OpClose + 2 {
 		c := shm.Call{Op: o, To: local, Value: 64, Places: 1, Access: mr.RemoteRead, Option: endpoint.ReadBuffer, Traits: shm.HasTransfer}
 		f.Add(uint32(shm.KindCall), slices.Concat(shm.BytesOf(&c), shm.BytesOf(&here), []byte("data")), uint64(0), uint64(0))
@@ -303,7 +304,7 @@ func FuzzSession(f *testing.F) {
 }
 
 func TestTheNodeRefusesAnAddressOnAnotherLink(t *testing.T) {
-	p, to := newHost(t).dial(t), netip.MustParseAddrPort("[fe80::1%other]:4000")
+	p, to := newHost(t).dial(t), address.SocketFrom(netip.MustParseAddrPort("[fe80::1%other]:4000"))
 	for _, err := range []error{p.Connect(to), p.Cancel(to), p.Send(patient(t), endpoint.Outgoing{To: to})} {
 		if !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), "is not on the link of") {
 			t.Errorf("got %v", err)

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -14,6 +13,7 @@ import (
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/internal/syserr"
 )
@@ -31,7 +31,7 @@ var errDown = errors.New("the attachment is down")
 // connection, and settled when its loans have ended and its losses are on record.
 type attachment struct {
 	port *Port
-	addr netip.AddrPort
+	addr address.Socket
 	node control.Node
 	conn *net.UnixConn
 	bell shm.Bell
@@ -93,7 +93,7 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 		return nil, err
 	}
 	a := &attachment{
-		port: p, addr: netip.AddrPortFrom(p.options.Node.Addr(), number), node: node, conn: conn, bell: shm.NewBell(conn),
+		port: p, addr: address.Socket{IP: p.options.Node.Addr(), Port: number}, node: node, conn: conn, bell: shm.NewBell(conn),
 		hungUp: make(chan struct{}), calling: newTurn(), arenas: map[*arena.Arena]bool{}, process: -1,
 	}
 	a.incoming.Retired, a.incoming.Rung = a.reportReading, func() { p.wake(shm.TopicDatagram) }

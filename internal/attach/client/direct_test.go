@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
-	"net/netip"
 	"slices"
 	"sync"
 	"syscall"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/test/testnet"
 )
@@ -26,7 +26,7 @@ func (h *host) counter(name string) uint64 {
 
 func (h *host) unread(p *Port) int {
 	for _, s := range h.node.State(false).Sockets {
-		if s.Port == p.Addr().Port() {
+		if s.Port == p.Addr().Port {
 			return s.Unread
 		}
 	}
@@ -146,7 +146,7 @@ func TestOrderHoldsAcrossBothRoutes(t *testing.T) {
 	const senders, count = 3, 10_000
 	h, random, ctx := newHost(t), testnet.Rand(t), patient(t)
 	h.server.Direct.Idle = 20 * time.Millisecond
-	receiver, next := h.dial(t), map[netip.AddrPort]uint32{}
+	receiver, next := h.dial(t), map[address.Socket]uint32{}
 	var sending sync.WaitGroup
 	defer sending.Wait()
 	for range senders {
@@ -278,7 +278,7 @@ func TestDirectDatagramsOutliveTheirSenderAndTheNode(t *testing.T) {
 	mustSend(t, dying, receiver, "last")
 	check(t, dying.current.Load().conn.CloseWrite()) // as in a crash
 	h.awaitSockets(t, 2)
-	successor, err := Dial(Options{Node: h.addr, Port: dying.Addr().Port()})
+	successor, err := Dial(Options{Node: h.addr.AddrPort(), Port: dying.Addr().Port})
 	check(t, err)
 	defer successor.Close()
 	for range 8 * direct.AskSoon {

@@ -3,11 +3,11 @@ package client
 import (
 	"errors"
 	"maps"
-	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 )
 
@@ -24,7 +24,7 @@ type expectations struct {
 	congestionMonitor bool
 	congested         map[shm.Address]struct{}
 	// peers is nil while the peer monitor is off.
-	peers map[netip.Addr]watched
+	peers map[address.Node]watched
 }
 
 type watched struct {
@@ -42,7 +42,7 @@ func (x *expectations) note(c *shm.Call, err error) {
 	case c.Op == shm.OpSet && c.Option == endpoint.PeerMonitor && c.Value == 0:
 		x.peers = nil
 	case c.Op == shm.OpSet && c.Option == endpoint.PeerMonitor && x.peers == nil:
-		x.peers = map[netip.Addr]watched{}
+		x.peers = map[address.Node]watched{}
 	case c.Op == shm.OpAdmit || c.Op == shm.OpSend:
 		if x.congestionMonitor && c.Flags&endpoint.DontWait != 0 && errors.Is(err, endpoint.ErrCongested) {
 			if x.congested == nil {
@@ -50,13 +50,13 @@ func (x *expectations) note(c *shm.Call, err error) {
 			}
 			x.congested[c.To] = struct{}{}
 		}
-		peer := c.To.Unpack("").Addr()
+		peer := c.To.Unpack("").Node()
 		x.watch(peer, x.peers[peer])
 	}
 }
 
-func (x *expectations) watch(peer netip.Addr, w watched) {
-	if x.peers == nil || !peer.IsValid() {
+func (x *expectations) watch(peer address.Node, w watched) {
+	if x.peers == nil || !peer.IP.IsValid() {
 		return
 	}
 	if _, known := x.peers[peer]; !known && len(x.peers) >= maxWatched {
@@ -68,11 +68,11 @@ func (x *expectations) watch(peer netip.Addr, w watched) {
 // forgetSome makes room for many more peers, at the cost of those that are down first.
 func (x *expectations) forgetSome() {
 	x.forgetDown(0)
-	maps.DeleteFunc(x.peers, func(netip.Addr, watched) bool { return len(x.peers) > maxWatched*3/4 })
+	maps.DeleteFunc(x.peers, func(address.Node, watched) bool { return len(x.peers) > maxWatched*3/4 })
 }
 
 func (x *expectations) forgetDown(since time.Duration) {
-	maps.DeleteFunc(x.peers, func(_ netip.Addr, w watched) bool { return w.last.News == endpoint.Down && time.Since(w.at) >= since })
+	maps.DeleteFunc(x.peers, func(_ address.Node, w watched) bool { return w.last.News == endpoint.Down && time.Since(w.at) >= since })
 }
 
 // hear takes a notification, and reports whether it is news to the program.
@@ -83,14 +83,14 @@ func (x *expectations) hear(n endpoint.Notification) bool {
 	if n.News != endpoint.Up && n.News != endpoint.Down {
 		return true
 	}
-	peer := n.Peer.Addr().WithZone("")
+	peer := shm.Pack(n.Peer).Unpack("").Node()
 	before := x.peers[peer]
 	x.watch(peer, watched{last: n, at: time.Now()})
 	return !before.inherited || before.last.News != n.News
 }
 
 // inherit returns the peers for the next node to watch.
-func (x *expectations) inherit() []netip.Addr {
+func (x *expectations) inherit() []address.Node {
 	x.forgetDown(watchDownFor)
 	for peer, w := range x.peers {
 		w.inherited = true

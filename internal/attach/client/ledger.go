@@ -100,9 +100,9 @@ func (l *ledger) record(n endpoint.Notification) {
 	l.uncollected = 0
 	switch {
 	case n.News == endpoint.Down && n.Status == endpoint.Refused:
-		l.reports.Tell(n.Peer.Addr(), endpoint.Gone)
+		l.reports.Tell(n.Peer.Node(), endpoint.Gone)
 	case n.News != 0:
-		l.reports.Tell(n.Peer.Addr(), n.News)
+		l.reports.Tell(n.Peer.Node(), n.News)
 	case n.Uncongested:
 		l.reports.NotifyCleared(n.Peer)
 	default:

@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"io"
 	"math/bits"
-	"net/netip"
 
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
@@ -61,7 +60,7 @@ func (a *attachment) hear(messages *bufio.Reader, conn *shm.Reader) error {
 
 // hearDirect acts on a notice of a direct ring. One that it cannot use is never written to.
 func (a *attachment) hearDirect(n shm.DirectNotice, conn *shm.Reader) {
-	p, other := a.port, netip.AddrPortFrom(a.addr.Addr(), n.Port)
+	p, other := a.port, a.addr.Node().Socket(n.Port)
 	defer p.wake(shm.TopicDatagram) // a receiver that sleeps has to ask a new ring for strokes
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gords/gords/internal/attach/shm"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/wait"
@@ -47,7 +48,7 @@ type Options struct {
 // waiting for the node. Ringing a bell, which never blocks, is done under any of them.
 type Port struct {
 	options Options
-	addr    netip.AddrPort
+	addr    address.Socket
 	// closeMargin is how long past its linger time Close waits for the node, and
 	// revokeAfter how long Unregister does.
 	closeMargin, revokeAfter time.Duration
@@ -83,7 +84,7 @@ type Port struct {
 
 // bothForms spares a run of datagrams the conversion of their address.
 type bothForms struct {
-	addr   netip.AddrPort
+	addr   address.Socket
 	packed shm.Address
 }
 
@@ -188,25 +189,25 @@ func (p *Port) callUnlessDown(w patience, c shm.Call) error {
 }
 
 // Addr implements [endpoint.Port].
-func (p *Port) Addr() netip.AddrPort { return p.addr }
+func (p *Port) Addr() address.Socket { return p.addr }
 
 func (p *Port) zone() string { return p.options.Node.Addr().Zone() }
 
-func (p *Port) pack(to netip.AddrPort) shm.Address {
+func (p *Port) pack(to address.Socket) shm.Address {
 	packed := shm.Pack(to)
-	if zone := to.Addr().Zone(); zone != "" && zone != p.zone() && to.Addr().IsLinkLocalUnicast() {
+	if zone := to.IP.Zone(); zone != "" && zone != p.zone() && to.IP.IsLinkLocalUnicast() {
 		packed.Valid = shm.OtherLink
 	}
 	return packed
 }
 
 // Connect implements [endpoint.Port].
-func (p *Port) Connect(peer netip.AddrPort) error {
+func (p *Port) Connect(peer address.Socket) error {
 	return p.call(&request{Call: shm.Call{Op: shm.OpConnect, To: p.pack(peer)}})
 }
 
 // Cancel implements [endpoint.Port].
-func (p *Port) Cancel(to netip.AddrPort) error {
+func (p *Port) Cancel(to address.Socket) error {
 	return p.callUnlessDown(untilClose(), shm.Call{Op: shm.OpCancel, To: p.pack(to)})
 }
 

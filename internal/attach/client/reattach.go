@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"syscall"
 	"time"
@@ -127,7 +126,7 @@ func (a *attachment) lost(farewell bool) (failures []shm.Entry) {
 // first or that node will not have it.
 func (p *Port) reattach(old *attachment) *attachment {
 	for pause := minRedial; !p.closed.Load(); pause = min(2*pause, maxRedial) {
-		a, err := p.dial(p.addr.Port())
+		a, err := p.dial(p.addr.Port)
 		if err == nil {
 			err = p.restore(a)
 			if err == nil && p.resume(a) {
@@ -183,7 +182,7 @@ func (p *Port) restore(a *attachment) error {
 	}
 	for _, peer := range p.expected.inherit() {
 		// One that this node does not allow, or has no room for, stays unwatched.
-		r := request{Call: shm.Call{Op: shm.OpWatch, To: shm.Pack(netip.AddrPortFrom(peer, 0))}}
+		r := request{Call: shm.Call{Op: shm.OpWatch, To: shm.Pack(peer.Socket(0))}}
 		if err := a.call(untilClose(), &r); !r.answered {
 			return err
 		}

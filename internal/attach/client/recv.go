@@ -2,12 +2,12 @@ package client
 
 import (
 	"context"
-	"net/netip"
 	"slices"
 	"syscall"
 
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/syserr"
 )
@@ -225,7 +225,7 @@ func (a *attachment) reportReading() {
 
 // RecvPlain takes a datagram that is waiting and has no cookie or timestamp. If
 // there is none, the size is negative, and Recv knows what to do.
-func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
+func (p *Port) RecvPlain(buf []byte) (from address.Socket, size int) {
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
 	if len(p.unread) == 0 || p.readDeadline.Passed() {

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"time"
 
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/arena"
@@ -33,7 +33,7 @@ func (p *Port) RegisterRegion(region arena.Region) (mr.Cookie, error) {
 }
 
 // Map is Register as part of a send, whose context, deadline and flags it heeds.
-func (p *Port) Map(ctx context.Context, flags endpoint.Flags, to netip.AddrPort, region arena.Region) (mr.Cookie, error) {
+func (p *Port) Map(ctx context.Context, flags endpoint.Flags, to address.Socket, region arena.Region) (mr.Cookie, error) {
 	// One request's buffer is ready when it is sent, and is looked at when it is spent. So
 	// a copy serves where the node needs the memory for its device.
 	var packed shm.Address
@@ -80,7 +80,7 @@ func (a *attachment) register(w patience, region arena.Region, to shm.Address, a
 }
 
 // NeedsDeviceKey is that of the node's port.
-func (p *Port) NeedsDeviceKey(to netip.AddrPort) bool {
+func (p *Port) NeedsDeviceKey(to address.Socket) bool {
 	r := request{Call: shm.Call{Op: shm.OpNeedsDeviceKey, To: shm.Pack(to)}}
 	err := p.call(&r)
 	return err == nil && r.result != 0

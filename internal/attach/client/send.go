@@ -3,10 +3,10 @@ package client
 import (
 	"cmp"
 	"context"
-	"net/netip"
 	"time"
 
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
@@ -16,7 +16,7 @@ import (
 
 // SendPlain queues a datagram for the same destination as the last one, if there
 // is an allowance and room, and reports whether it did. If not, Send does, or says why not.
-func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
+func (p *Port) SendPlain(to address.Socket, payload []byte) bool {
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
 	a, size := p.current.Load(), len(payload)
@@ -134,14 +134,14 @@ func (a *attachment) sendOnAllowance(batch []endpoint.Outgoing, next int) (int, 
 }
 
 // destination returns where a datagram for to goes.
-func (p *Port) destination(to netip.AddrPort) shm.Address {
+func (p *Port) destination(to address.Socket) shm.Address {
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
 	return *p.aim(to)
 }
 
 // aim is destination for a caller that has sendMu.
-func (p *Port) aim(to netip.AddrPort) *shm.Address {
+func (p *Port) aim(to address.Socket) *shm.Address {
 	p.target = bothForms{to, cmp.Or(p.pack(to), p.peer)}
 	return &p.target.packed
 }

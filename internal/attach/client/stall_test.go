@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"net/netip"
 	"sync"
 	"testing"
 	"time"
@@ -12,6 +11,7 @@ import (
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/mr"
@@ -85,7 +85,7 @@ func TestMemoryIsTakenFromANodeThatDoesNotAnswer(t *testing.T) {
 		check(t, err)
 		cookies[i], err = p.Register(bufs[i], mr.RemoteWrite, false)
 		check(t, err)
-		views[i], err = h.node.Regions().Resolve(p.Addr().Port(), cookies[i], 0, len(bufs[i]), mr.RemoteWrite)
+		views[i], err = h.node.Regions().Resolve(p.Addr().Port, cookies[i], 0, len(bufs[i]), mr.RemoteWrite)
 		check(t, err)
 	}
 	resume := h.stall(t)
@@ -111,7 +111,7 @@ func TestMemoryIsTakenFromANodeThatDoesNotAnswer(t *testing.T) {
 func TestOnlyOneOfManyReceiversListensToTheBell(t *testing.T) {
 	const receivers = 100
 	p, ctx := newHost(t).dial(t), patient(t)
-	sources := make(chan netip.AddrPort)
+	sources := make(chan address.Socket)
 	for range receivers {
 		go func() {
 			r, _ := p.Recv(ctx, endpoint.Payload{}, 0)

@@ -1,19 +1,19 @@
 package direct
 
 import (
-	"net/netip"
 	"os"
 	"slices"
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/pace"
 )
 
 // Receiver is the receiver's end of a direct ring.
 type Receiver struct {
 	mapping
-	From   netip.AddrPort
+	From   address.Socket
 	packed shm.Address
 	bell   *os.File
 	slot   *atomic.Uint32
@@ -38,7 +38,7 @@ type Receivers struct {
 }
 
 // Accept takes over the descriptors of an offer, and answers it in slot.
-func (c *Receivers) Accept(id uint32, from netip.AddrPort, slot *atomic.Uint32, fds []int) {
+func (c *Receivers) Accept(id uint32, from address.Socket, slot *atomic.Uint32, fds []int) {
 	m, ok := mapOffer(id, fds)
 	if !ok {
 		slot.Store(shm.SlotRetired(id))

@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"math"
-	"net/netip"
 	"time"
 
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/mr"
 )
@@ -65,8 +65,8 @@ func (s *session) carryOut(c *shm.Call, rest []byte, answer *shm.Reply) (err err
 		revocations := s.shared.Revocations.Load()
 		size := int(min(c.Value, math.MaxInt64))
 		allowance, err := s.proxy.Admit(to, size, c.Flags&endpoint.DontWait)
-		if err == nil && to.Addr() == port.Addr().Addr() {
-			allowance, answer.Permit = s.party.Offer(to.Port(), size, allowance, func() (int, bool) { return s.proxy.Bypass(to) })
+		if err == nil && to.Node() == port.Addr().Node() {
+			allowance, answer.Permit = s.party.Offer(to.Port, size, allowance, func() (int, bool) { return s.proxy.Bypass(to) })
 		}
 		answer.Value = uint64(revocations)<<32 | uint64(allowance)
 		return err
@@ -103,13 +103,13 @@ func (s *session) carryOut(c *shm.Call, rest []byte, answer *shm.Reply) (err err
 	case shm.OpFlushRegions:
 		return port.FlushRegions()
 	case shm.OpWatch:
-		return s.proxy.Watch(to.Addr())
+		return s.proxy.Watch(to.Node())
 	default:
 		return s.close(time.Duration(c.Value), answer)
 	}
 }
 
-func (s *session) send(c *shm.Call, to netip.AddrPort, payload []byte) error {
+func (s *session) send(c *shm.Call, to address.Socket, payload []byte) error {
 	if c.Traits&shm.AtomicOp != 0 && c.Op == shm.OpSend {
 		withdraw, err := s.proxy.StartAtomic(endpoint.Atomic{
 			To: to, Cookie: c.Remote, Offset: c.Offset, Operand: c.Operand, Compare: c.Compare, Swap: c.Traits&shm.Swaps != 0,
@@ -134,7 +134,7 @@ func (s *session) send(c *shm.Call, to netip.AddrPort, payload []byte) error {
 	return s.proxy.CheckSend(&m)
 }
 
-func (s *session) register(c *shm.Call, to netip.AddrPort) (cookie mr.Cookie, err error) {
+func (s *session) register(c *shm.Call, to address.Socket) (cookie mr.Cookie, err error) {
 	port, once := s.port, c.Traits&shm.UseOnce != 0
 	port.SetKeeper(s.keeper)
 	switch {
@@ -151,7 +151,7 @@ func (s *session) register(c *shm.Call, to netip.AddrPort) (cookie mr.Cookie, er
 	return cookie, err
 }
 
-func (s *session) cancel(c *shm.Call, to netip.AddrPort) error {
+func (s *session) cancel(c *shm.Call, to address.Socket) error {
 	if c.Traits&shm.AtomicOp == 0 {
 		return s.port.Cancel(to)
 	}
@@ -166,7 +166,7 @@ func (s *session) set(option endpoint.Option, value int64) error {
 	case endpoint.Owner:
 		port.SetPID(int(value))
 	case endpoint.CheckRegion:
-		if !s.server.node.Regions().Owns(port.Addr().Port(), mr.Cookie(value)) {
+		if !s.server.node.Regions().Owns(port.Addr().Port, mr.Cookie(value)) {
 			return mr.ErrUnknownKey
 		}
 	case endpoint.ReadBuffer, endpoint.Timestamps:

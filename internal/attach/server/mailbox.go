@@ -2,11 +2,11 @@ package server
 
 import (
 	"hash/maphash"
-	"net/netip"
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/mr"
@@ -53,7 +53,7 @@ func (m *mailbox) announce(what shm.Topic) {
 	}
 }
 
-func (m *mailbox) Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data []byte) bool {
+func (m *mailbox) Put(from address.Socket, cookie mr.Cookie, arrived int64, data []byte) bool {
 	body := m.spent.announce(&m.out, shm.ArrivalSize+len(data))
 	if body == nil {
 		return false

@@ -108,7 +108,7 @@ func (s *Server) Attach(number uint16, layout, pid int, owner control.Process) (
 	s.opened.Add(1)
 	s.running.Add(1)
 	s.draining.Add(1)
-	return port.Addr().Port(), func(conn *net.UnixConn) { go s.serve(newSession(s, conn, port, pid, owner)) }, nil
+	return port.Addr().Port, func(conn *net.UnixConn) { go s.serve(newSession(s, conn, port, pid, owner)) }, nil
 }
 
 func layoutError(layout int) error {
@@ -137,7 +137,7 @@ func (s *Server) awaitVacancy(number uint16) {
 func (s *Server) serve(session *session) {
 	defer s.running.Done()
 	s.mu.Lock()
-	s.sessions[session.port.Addr().Port()] = session
+	s.sessions[session.port.Addr().Port] = session
 	s.mu.Unlock()
 	failures := session.run()
 	s.mu.Lock()
@@ -158,7 +158,7 @@ func (s *Server) vacate(session *session, giveUp context.CancelFunc) {
 	}
 	close(session.vacated)
 	s.attached--
-	if number := session.port.Addr().Port(); s.sessions[number] == session {
+	if number := session.port.Addr().Port; s.sessions[number] == session {
 		delete(s.sessions, number)
 	}
 	if giveUp != nil {

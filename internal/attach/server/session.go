@@ -71,7 +71,7 @@ type session struct {
 
 func newSession(server *Server, conn *net.UnixConn, port *engine.Port, pid int, owner control.Process) *session {
 	return &session{
-		server: server, conn: conn, port: port, zone: port.Addr().Addr().Zone(), owner: owner,
+		server: server, conn: conn, port: port, zone: port.Addr().IP.Zone(), owner: owner,
 		log:     server.log.WithLazy(zap.Stringer("socket", port.Addr()), zap.Int("pid", pid)),
 		mailbox: mailbox{bell: shm.NewBell(conn), rung: make(chan struct{}, 1)},
 		vacated: make(chan struct{}), drained: sync.OnceFunc(server.draining.Done),
@@ -98,8 +98,8 @@ func (s *session) run() []endpoint.Failure {
 		return nil
 	}
 	defer func() { _ = unix.Munmap(memory) }() // it is a whole mapping
-	s.spent.watch(server.node.Regions(), port.Addr().Port())
-	s.party = server.Direct.Join(port.Addr().Port(), s.shared, s.bell)
+	s.spent.watch(server.node.Regions(), port.Addr().Port)
+	s.party = server.Direct.Join(port.Addr().Port, s.shared, s.bell)
 	s.keeper = lease.NewKeeper(&remoteOwner{shared: s.shared, bell: s.bell, rung: s.answered, gone: alive.Done()})
 	s.proxy = port.Proxy(&s.mailbox)
 	// However the session ends, the engine lets go of the memory before it is unmapped.

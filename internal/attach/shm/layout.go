@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
@@ -288,23 +289,24 @@ type Address struct {
 	IP    [16]byte
 	Port  uint16
 	Valid uint16
+	ID    address.ID
 }
 
 // OtherLink, as Address.Valid, stands for a zone that is not the node's. The node refuses that.
 const OtherLink = 2
 
 // Pack leaves out the zone.
-func Pack(a netip.AddrPort) Address {
+func Pack(a address.Socket) Address {
 	if !a.IsValid() {
-		return Address{Port: a.Port()}
+		return Address{Port: a.Port}
 	}
-	return Address{a.Addr().As16(), a.Port(), 1}
+	return Address{a.IP.As16(), a.Port, 1, a.ID}
 }
 
 // Unpack gives a link-local address the zone of the node's own.
-func (a Address) Unpack(zone string) netip.AddrPort {
+func (a Address) Unpack(zone string) address.Socket {
 	if a.Valid == 0 {
-		return netip.AddrPortFrom(netip.Addr{}, a.Port)
+		return address.Socket{Port: a.Port}
 	}
 	ip := netip.AddrFrom16(a.IP).Unmap()
 	if a.Valid == OtherLink {
@@ -313,7 +315,7 @@ func (a Address) Unpack(zone string) netip.AddrPort {
 	if zone != "" && ip.IsLinkLocalUnicast() {
 		ip = ip.WithZone(zone)
 	}
-	return netip.AddrPortFrom(ip, a.Port)
+	return address.Socket{IP: ip, Port: a.Port, ID: a.ID}
 }
 
 // Overlay views the start of aligned memory as a T, which must hold no pointer

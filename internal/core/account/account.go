@@ -3,11 +3,11 @@
 package account
 
 import (
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
@@ -45,8 +45,8 @@ type Account struct {
 	failures      []endpoint.Failure // unreported, and of none of those
 	notifications sequence.Ring[endpoint.Notification]
 	promised      int                     // notifications still to come
-	cleared       map[netip.AddrPort]bool // those with an unread notification
-	news          map[netip.Addr][]endpoint.News
+	cleared       map[address.Socket]bool // those with an unread notification
+	news          map[address.Node][]endpoint.News
 }
 
 // Unacknowledged returns the bytes that await their fate.
@@ -80,11 +80,11 @@ func (a *Account) Notify(n endpoint.Notification) {
 }
 
 // NotifyCleared says that a destination takes datagrams again, unless that is still unread.
-func (a *Account) NotifyCleared(to netip.AddrPort) {
+func (a *Account) NotifyCleared(to address.Socket) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.cleared == nil {
-		a.cleared = map[netip.AddrPort]bool{}
+		a.cleared = map[address.Socket]bool{}
 	}
 	if !a.cleared[to] {
 		a.cleared[to] = true
@@ -116,7 +116,7 @@ func (a *Account) NextNotification() (endpoint.Notification, error) {
 	if n.Uncongested {
 		delete(a.cleared, n.Peer)
 	} else if n.News != 0 {
-		n.News = a.nextNews(n.Peer.Addr())
+		n.News = a.nextNews(n.Peer.Node())
 		if n.News == endpoint.Gone {
 			n.News, n.Status = endpoint.Down, endpoint.Refused
 		}

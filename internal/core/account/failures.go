@@ -1,9 +1,9 @@
 package account
 
 import (
-	"net/netip"
 	"slices"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/stats"
 )
@@ -37,12 +37,12 @@ type Flush struct {
 }
 
 // Fail keeps failures for the flushes in progress, or else for the next.
-func (a *Account) Fail(to netip.AddrPort, status endpoint.Status, count int) {
+func (a *Account) Fail(to address.Socket, status endpoint.Status, count int) {
 	a.fail(func(*Flush) bool { return true }, endpoint.Failure{To: to, Status: status, Count: count})
 }
 
 // FailSent is Fail for datagrams of a known epoch, which only later flushes hear of.
-func (a *Account) FailSent(epoch uint32, to netip.AddrPort, status endpoint.Status, count int) {
+func (a *Account) FailSent(epoch uint32, to address.Socket, status endpoint.Status, count int) {
 	failure := endpoint.Failure{To: to, Status: status, Count: count}
 	if a.Divert != nil {
 		a.CountFailures(status, count)

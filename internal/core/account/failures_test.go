@@ -7,6 +7,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/stats"
 )
@@ -29,7 +30,7 @@ func TestAFlushHearsOfAllThatItWaitedForAndOfNothingLater(t *testing.T) {
 		check := func(got []endpoint.Failure, owed []int) {
 			counts := map[int]int{}
 			for _, f := range got {
-				counts[int(f.To.Port())] += f.Count
+				counts[int(f.To.Port)] += f.Count
 			}
 			for _, i := range owed {
 				if sent[i].failed {
@@ -58,7 +59,7 @@ func TestAFlushHearsOfAllThatItWaitedForAndOfNothingLater(t *testing.T) {
 			case step == 1 && len(sent) > 0 && !sent[pick%len(sent)].failed:
 				i := pick % len(sent)
 				sent[i].failed = true
-				a.FailSent(sent[i].epoch, netip.AddrPortFrom(netip.IPv6Loopback(), uint16(i)), endpoint.Refused, 1)
+				a.FailSent(sent[i].epoch, address.Socket{IP: netip.IPv6Loopback(), Port: uint16(i)}, endpoint.Refused, 1)
 			case step == 2:
 				flushes = append(flushes, flush{a.BeginFlush(), unreturned()})
 			case step == 3 && len(flushes) > 0:

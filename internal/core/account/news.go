@@ -1,9 +1,9 @@
 package account
 
 import (
-	"net/netip"
 	"slices"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/stats"
 )
@@ -17,7 +17,7 @@ const (
 )
 
 // Tell notifies the owner of what has become of a peer.
-func (a *Account) Tell(peer netip.Addr, news endpoint.News) {
+func (a *Account) Tell(peer address.Node, news endpoint.News) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	unread := a.news[peer]
@@ -27,19 +27,19 @@ func (a *Account) Tell(peer netip.Addr, news endpoint.News) {
 		return
 	case len(unread) < maxNews:
 		// This only holds its place in the queue.
-		a.push(endpoint.Notification{Peer: netip.AddrPortFrom(peer, 0), News: news})
+		a.push(endpoint.Notification{Peer: peer.Socket(0), News: news})
 	case unread[0] == endpoint.Restarted && !slices.Contains(unread[1:], endpoint.Restarted):
 		unread = slices.Delete(unread, 1, 2)
 	default:
 		unread = slices.Delete(unread, 0, 1)
 	}
 	if a.news == nil {
-		a.news = map[netip.Addr][]endpoint.News{}
+		a.news = map[address.Node][]endpoint.News{}
 	}
 	a.news[peer] = append(unread, news)
 }
 
-func (a *Account) nextNews(peer netip.Addr) endpoint.News {
+func (a *Account) nextNews(peer address.Node) endpoint.News {
 	unread := a.news[peer]
 	a.news[peer] = unread[1:]
 	if len(unread) == 1 {

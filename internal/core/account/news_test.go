@@ -5,16 +5,17 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 )
 
 func TestALateReaderLearnsTheLastStateAndOfARestart(t *testing.T) {
 	var a Account
 	peer := netip.MustParseAddr("192.0.2.1")
-	a.Tell(peer, endpoint.Restarted)
+	a.Tell(address.Node{IP: peer}, endpoint.Restarted)
 	for range 1000 {
-		a.Tell(peer, endpoint.Up)
-		a.Tell(peer, endpoint.Down)
+		a.Tell(address.Node{IP: peer}, endpoint.Up)
+		a.Tell(address.Node{IP: peer}, endpoint.Down)
 	}
 	var got []endpoint.News
 	for n, err := a.NextNotification(); err == nil; n, err = a.NextNotification() {

@@ -5,9 +5,9 @@ package endpoint
 
 import (
 	"context"
-	"net/netip"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/mr"
 )
 
@@ -17,15 +17,15 @@ import (
 // The single forms of send and receive pass values, so that nothing of the
 // caller's but its buffers has to live on the heap.
 type Port interface {
-	Addr() netip.AddrPort
+	Addr() address.Socket
 	// Connect sets the default destination and the only accepted source.
 	// The zero value undoes that.
-	Connect(peer netip.AddrPort) error
+	Connect(peer address.Socket) error
 
 	// SendPlain and RecvPlain do the common case at less cost, and never wait.
 	// False, or a negative size, means that nothing was done: Send and Recv decide.
-	SendPlain(to netip.AddrPort, payload []byte) bool
-	RecvPlain(buf []byte) (from netip.AddrPort, size int)
+	SendPlain(to address.Socket, payload []byte) bool
+	RecvPlain(buf []byte) (from address.Socket, size int)
 
 	Send(ctx context.Context, m Outgoing) error
 	// SendBatch returns how many messages it queued, and why not the next.
@@ -37,7 +37,7 @@ type Port interface {
 
 	// Flush returns the failures that nobody has been told of.
 	Flush(ctx context.Context) ([]Failure, error)
-	Cancel(to netip.AddrPort) error
+	Cancel(to address.Socket) error
 	// Close lingers, then returns the failures that nobody has been told of.
 	Close() ([]Failure, error)
 
@@ -118,7 +118,7 @@ func (p *Payload) Scatter(src []byte) int {
 // Outgoing is a datagram to send.
 type Outgoing struct {
 	Payload
-	To       netip.AddrPort // the zero value means the connected peer
+	To       address.Socket // the zero value means the connected peer
 	Flags    Flags
 	Token    uint64
 	Cookie   mr.Cookie
@@ -139,7 +139,7 @@ type Transfer struct {
 
 // Atomic is an operation on one word of a region.
 type Atomic struct {
-	To     netip.AddrPort
+	To     address.Socket
 	Cookie mr.Cookie
 	Offset uint64
 	// Operand is added to the word or, with Swap, replaces it if it equals Compare.
@@ -149,7 +149,7 @@ type Atomic struct {
 
 // Receipt describes a received datagram.
 type Receipt struct {
-	From    netip.AddrPort
+	From    address.Socket
 	N, Size int // bytes stored, and bytes sent
 	Cookie  mr.Cookie
 	Arrived int64 // Unix nanoseconds, or 0 without timestamps
@@ -164,7 +164,7 @@ type Incoming struct {
 // Notification is the end of a send that asked for one or, if Uncongested is
 // set, word that Peer takes datagrams again or, if News is, word of Peer's node.
 type Notification struct {
-	Peer        netip.AddrPort
+	Peer        address.Socket
 	Token       uint64
 	Status      Status
 	Uncongested bool
@@ -209,7 +209,7 @@ const (
 // Failure counts datagrams to one destination that shared a fate. Where too
 // many destinations failed to list them all, To is the zero value.
 type Failure struct {
-	To     netip.AddrPort
+	To     address.Socket
 	Status Status
 	Count  int
 }

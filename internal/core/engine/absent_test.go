@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/rds/tcp"
@@ -18,8 +19,8 @@ import (
 )
 
 // absentPeer returns one of many addresses that no test listens on.
-func absentPeer(i int) netip.AddrPort {
-	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{198, 18, byte(i >> 8), byte(i)}), 4000)
+func absentPeer(i int) address.Socket {
+	return address.Socket{IP: netip.AddrFrom4([4]byte{198, 18, byte(i >> 8), byte(i)}), Port: 4000}
 }
 
 // refusing is a transport that finds nobody at those addresses, without trying.
@@ -58,13 +59,13 @@ func TestAbsentPeersAreSmallAndShareOneRateOfDials(t *testing.T) {
 	var dials atomic.Int64
 	addrs := testnet.Addrs(t, 3)
 	s, before, began := startRefusing(t, addrs[0], &dials), heapInUse(), time.Now()
-	returning, fresh := netip.AddrPortFrom(addrs[1], 4000), startSocket(t, enginetest.Config{Addr: addrs[2]})
+	returning, fresh := address.Socket{IP: addrs[1], Port: 4000}, startSocket(t, enginetest.Config{Addr: addrs[2]})
 	for i := range peers {
 		s.send(absentPeer(i), nil)
 	}
 	s.send(returning, nil)
 	testnet.WaitFor(t, "the rate limit to be in use", func() bool {
-		return dials.Load() > peers*free+burst && s.host.connection(returning.Addr()).Attempts >= free
+		return dials.Load() > peers*free+burst && s.host.connection(returning.IP).Attempts >= free
 	})
 	if each := (heapInUse() - before) / peers; each > 8<<10 {
 		t.Errorf("an absent peer takes %d bytes", each)
@@ -72,7 +73,7 @@ func TestAbsentPeersAreSmallAndShareOneRateOfDials(t *testing.T) {
 
 	// The queue of dials is longer than a test may wait.
 	greet(s.host.bind(0), fresh)
-	back := startSocket(t, enginetest.Config{Addr: returning.Addr()})
+	back := startSocket(t, enginetest.Config{Addr: returning.IP})
 	back.send(s.Addr(), nil)
 	back.expect(s.Addr(), nil)
 	took := time.Since(began)
@@ -88,7 +89,7 @@ func TestAPeerIsNotDialledForWithdrawnDatagrams(t *testing.T) {
 	s.send(absentPeer(1), nil)
 	s.host.awaitCounter("conn_dial_failed", 1)
 	must(t, s.Cancel(absentPeer(1)))
-	if c := s.host.connection(absentPeer(1).Addr()); c.State != "down" {
+	if c := s.host.connection(absentPeer(1).IP); c.State != "down" {
 		t.Errorf("the connection is %s", c.State)
 	}
 }

@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"flag"
-	"net/netip"
 	"slices"
 	"sync/atomic"
 	"testing"
 	"unsafe"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/mr"
@@ -36,7 +36,7 @@ func TestDeadDestinationsLeaveRoomForLiveOnesInBoundedMemory(t *testing.T) {
 	s.set(endpoint.Linger, 0)
 	accepted := 0
 	for _, addr := range testnet.Addrs(t, dead) {
-		switch err := s.Send(patient(t), datagram(netip.AddrPortFrom(addr, 4000), payload(0, mebibyte))); {
+		switch err := s.Send(patient(t), datagram(address.Socket{IP: addr, Port: 4000}, payload(0, mebibyte))); {
 		case err == nil:
 			accepted++
 		case !errors.Is(err, endpoint.ErrUnreachable):
@@ -69,13 +69,13 @@ func TestIncastCrossesTheWireOnceAndInFairShares(t *testing.T) {
 		s := startSocket(t, enginetest.Config{Addr: addr})
 		s.set(endpoint.WriteBuffer, 4*each*size)
 		for range each {
-			s.send(netip.AddrPortFrom(addrs[0], 4000), payload(0, size))
+			s.send(address.Socket{IP: addrs[0], Port: 4000}, payload(0, size))
 		}
 		all = append(all, s)
 	}
 	reader := startSocket(t, enginetest.Config{Addr: addrs[0]})
-	read := func(count int) map[netip.AddrPort]int {
-		shares := map[netip.AddrPort]int{}
+	read := func(count int) map[address.Socket]int {
+		shares := map[address.Socket]int{}
 		for range count {
 			// The reader is slow, so the senders are back in line when it goes on.
 			testnet.WaitFor(t, "the senders to ask for room", func() bool { return reader.host.State(false).Sockets[0].WaitingSenders == senders })

@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"net"
-	"net/netip"
 	"slices"
 	"testing"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/test/enginetest"
@@ -25,7 +25,7 @@ func congest(from, to *socket) {
 	from.host.t.Helper()
 	to.set(endpoint.ReadBuffer, 100)
 	from.send(to.Addr(), payload(0, 100))
-	awaitCongestedPorts(from, to, to.Addr().Port())
+	awaitCongestedPorts(from, to, to.Addr().Port)
 }
 
 func TestAdjacentPortsFillAndDrainTogether(t *testing.T) {
@@ -172,7 +172,7 @@ func TestDeferredDatagramsCanBeCanceled(t *testing.T) {
 			must(t, s.receive(patient(t)))
 
 			// With nothing left to resume, the port must still get pongs and datagrams.
-			node := netip.AddrPortFrom(a.host.addr, 0)
+			node := address.Socket{IP: a.host.addr, Port: 0}
 			s.to.set(endpoint.ReadBuffer, mebibyte)
 			s.to.send(node, nil)
 			s.to.expect(node, nil)
@@ -190,7 +190,7 @@ func TestDeferredDatagramsGoToARestartedPeer(t *testing.T) {
 	b.host.stop()
 	p.lower.injectAlways(fault{action: hold})
 	p.cutAll()
-	heir := p.higher.start(enginetest.Config{}).host.bind(s.to.Addr().Port())
+	heir := p.higher.start(enginetest.Config{}).host.bind(s.to.Addr().Port)
 	p.higher.injectAlways(fault{})
 	p.lower.injectAlways(fault{})
 	for i := overflowTaken; i < s.count; i++ {

@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/test/enginetest"
@@ -85,7 +86,7 @@ func TestRedialsSpreadOutAndNeverStop(t *testing.T) {
 			s := startSocket(t, enginetest.Config{
 				Addr: netip.AddrFrom4([4]byte{127, 0, 1, byte(1 + i)}), Poller: o, TCP: o.open, Seed: seed + uint64(i),
 			})
-			must(t, s.Send(t.Context(), datagram(netip.MustParseAddrPort("127.0.2.1:4000"), nil)))
+			must(t, s.Send(t.Context(), datagram(address.SocketFrom(netip.MustParseAddrPort("127.0.2.1:4000")), nil)))
 		}
 		time.Sleep(time.Minute)
 
@@ -128,7 +129,7 @@ func TestOnlyAKnockMayBeAbortedWithoutFailing(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			o := newOutage(c.err)
 			s := startSocket(t, enginetest.Config{Addr: c.from, Poller: o, TCP: o.open, Seed: testnet.Seed(t)})
-			s.send(netip.AddrPortFrom(c.to, 4000), nil)
+			s.send(address.Socket{IP: c.to, Port: 4000}, nil)
 			dials := len(o.dialsWithin(time.Second))
 			if failed := s.host.counter("conn_dial_failed") > 0; dials < 2 || failed != c.fails {
 				t.Errorf("%v, with %v: after %d dials, a failure is counted: %v", c.from, c.err, dials, failed)
@@ -144,7 +145,7 @@ func TestNoQueuePairIsDialledWhileAnAcceptedOneComesUp(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			tcp, rdma := newOutage(syscall.ECONNREFUSED), newOutage(syscall.ECONNREFUSED)
 			s := startSocket(t, enginetest.Config{Addr: from, Poller: tcp, TCP: tcp.open, RDMA: rdma.open, Seed: testnet.Seed(t)})
-			s.send(netip.AddrPortFrom(to, 4000), nil)
+			s.send(address.Socket{IP: to, Port: 4000}, nil)
 			before := len(rdma.dialsWithin(time.Second))
 			must(t, rdma.handler.Admit(to, 0))
 			during := len(rdma.dialsWithin(1900 * time.Millisecond))
@@ -159,7 +160,7 @@ func TestNoQueuePairIsDialledWhileAnAcceptedOneComesUp(t *testing.T) {
 func TestManyNodesReturnToAPeerAfterItsOutage(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 21)
-	server := netip.AddrPortFrom(addrs[10], 4000)
+	server := address.Socket{IP: addrs[10], Port: 4000}
 	var clients []*socket
 	for _, addr := range slices.Delete(addrs, 10, 11) {
 		s := startSocket(t, enginetest.Config{Addr: addr})
@@ -167,7 +168,7 @@ func TestManyNodesReturnToAPeerAfterItsOutage(t *testing.T) {
 		clients = append(clients, s)
 	}
 	clients[len(clients)-1].host.awaitCounter("conn_dial_failed", 7)
-	s := startSocket(t, enginetest.Config{Addr: server.Addr()})
+	s := startSocket(t, enginetest.Config{Addr: server.IP})
 	for _, client := range clients {
 		client.flush()
 	}

@@ -3,8 +3,8 @@ package engine
 import (
 	"context"
 	"net"
-	"net/netip"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wait"
 )
@@ -58,7 +58,7 @@ func (p *Port) checkFlushed(epoch uint32) (wait.Ticket, error) {
 }
 
 // Cancel implements [endpoint.Port].
-func (p *Port) Cancel(to netip.AddrPort) error {
+func (p *Port) Cancel(to address.Socket) error {
 	return p.locked(func() error {
 		to, err := p.node.destination(to)
 		if f := p.flows[to]; err == nil && f != nil {

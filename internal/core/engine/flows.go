@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/syserr"
@@ -27,8 +28,8 @@ func checkAddr(ip netip.Addr) error {
 }
 
 // destination checks an address and returns it in the form that peers are known by.
-func (n *Node) destination(to netip.AddrPort) (netip.AddrPort, error) {
-	ip, local := to.Addr().Unmap(), n.config.Addr
+func (n *Node) destination(to address.Socket) (address.Socket, error) {
+	ip, local := to.IP.Unmap(), n.config.Addr
 	zone := ""
 	if ip.IsLinkLocalUnicast() {
 		zone = local.Zone()
@@ -48,12 +49,16 @@ func (n *Node) destination(to netip.AddrPort) (netip.AddrPort, error) {
 	if ip != local && !n.config.Peers.Allows(ip) {
 		return to, syserr.Errorf(syscall.EACCES, "%v is not in the node's allow-list; add it to Config.Allow", ip)
 	}
-	return netip.AddrPortFrom(ip, to.Port()), nil
+	to.IP = ip
+	return to, nil
 }
 
+// isOwn reports whether a name that destination has returned is this node's.
+func (n *Node) isOwn(name address.Node) bool { return name == address.Node{IP: n.config.Addr} }
+
 // flowTo returns the flow to a destination, which it opens if need be.
-func (p *Port) flowTo(to netip.AddrPort) (*path.Flow, error) {
-	if to == (netip.AddrPort{}) {
+func (p *Port) flowTo(to address.Socket) (*path.Flow, error) {
+	if to == (address.Socket{}) {
 		to = *p.remote.Load()
 		if !to.IsValid() {
 			return nil, syserr.Errorf(syscall.ENOTCONN, "no destination; set Message.Addr, or Connect the socket")
@@ -77,8 +82,8 @@ func (p *Port) flowTo(to netip.AddrPort) (*path.Flow, error) {
 }
 
 // knownFlow is flowTo for the fast paths, which leave opening and errors to Send.
-func (p *Port) knownFlow(to netip.AddrPort) *path.Flow {
-	if to == (netip.AddrPort{}) {
+func (p *Port) knownFlow(to address.Socket) *path.Flow {
+	if to == (address.Socket{}) {
 		to = *p.remote.Load()
 	}
 	f := p.latest.Load()
@@ -94,7 +99,7 @@ func (p *Port) knownFlow(to netip.AddrPort) *path.Flow {
 	return f
 }
 
-func (p *Port) openFlow(to netip.AddrPort) (*path.Flow, error) {
+func (p *Port) openFlow(to address.Socket) (*path.Flow, error) {
 	n := p.node
 	to, err := n.destination(to)
 	switch {
@@ -104,7 +109,7 @@ func (p *Port) openFlow(to netip.AddrPort) (*path.Flow, error) {
 		return p.flows[to], err
 	}
 	f := path.NewFlow(&p.account, p.number, to, p.tos)
-	if to.Addr() == n.config.Addr {
+	if n.isOwn(to.Node()) {
 		if p.loopback == nil {
 			p.loopback = path.NewLoopback(&n.env)
 		}
@@ -117,11 +122,11 @@ func (p *Port) openFlow(to netip.AddrPort) (*path.Flow, error) {
 		}
 		p.inbox.Monitor.Add(presence)
 	}
-	if to.Port() == wire.PingPort {
+	if to.Port == wire.PingPort {
 		p.inbox.ExpectPongs()
 	}
 	if p.flows == nil {
-		p.flows = map[netip.AddrPort]*path.Flow{}
+		p.flows = map[address.Socket]*path.Flow{}
 	}
 	p.flows[to] = f
 	return f, nil

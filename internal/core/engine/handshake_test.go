@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/wire"
@@ -169,7 +170,7 @@ func TestAHandshakeHasADeadline(t *testing.T) {
 	mute, err := net.ListenTCP("tcp", tcpAddr(addrs[2], tcpPort))
 	must(t, err)
 	defer mute.Close()
-	a.send(netip.AddrPortFrom(addrs[2], 4000), nil)
+	a.send(address.Socket{IP: addrs[2], Port: 4000}, nil)
 	a.host.awaitCounter("conn_dial_failed", 2)
 	must(t, mute.Close())
 	startSocket(t, enginetest.Config{Addr: addrs[2]}).expect(a.Addr(), nil)
@@ -184,7 +185,7 @@ func TestANodeClosesWhileItDials(t *testing.T) {
 	defer mute.Close()
 	a.set(endpoint.Linger, int64(10*time.Millisecond))
 	for _, peer := range addrs[1:] {
-		a.send(netip.AddrPortFrom(peer, 4000), nil)
+		a.send(address.Socket{IP: peer, Port: 4000}, nil)
 	}
 	conn, err := mute.Accept()
 	must(t, err)

@@ -13,6 +13,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/snapshot"
@@ -112,16 +113,16 @@ func (s *socket) set(option endpoint.Option, value int64) {
 	must(s.host.t, s.Set(option, value))
 }
 
-func datagram(to netip.AddrPort, data []byte) endpoint.Outgoing {
+func datagram(to address.Socket, data []byte) endpoint.Outgoing {
 	return endpoint.Outgoing{Payload: endpoint.Payload{Data: data}, To: to}
 }
 
-func (s *socket) send(to netip.AddrPort, data []byte) {
+func (s *socket) send(to address.Socket, data []byte) {
 	s.host.t.Helper()
 	must(s.host.t, s.Send(patient(s.host.t), datagram(to, data)))
 }
 
-func (s *socket) check(ctx context.Context, from netip.AddrPort, want, buf []byte) error {
+func (s *socket) check(ctx context.Context, from address.Socket, want, buf []byte) error {
 	r, err := s.Recv(ctx, endpoint.Payload{Data: buf}, 0)
 	if err == nil && (r.From != from || r.Size != len(want) || !bytes.Equal(buf[:r.N], want)) {
 		return fmt.Errorf("got %d bytes %.8x from %v, want %d bytes %.8x from %v", r.Size, buf[:r.N], r.From, len(want), want, from)
@@ -129,7 +130,7 @@ func (s *socket) check(ctx context.Context, from netip.AddrPort, want, buf []byt
 	return err
 }
 
-func (s *socket) expect(from netip.AddrPort, want []byte) {
+func (s *socket) expect(from address.Socket, want []byte) {
 	s.host.t.Helper()
 	must(s.host.t, s.check(patient(s.host.t), from, want, make([]byte, len(want))))
 }

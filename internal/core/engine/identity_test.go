@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/rds/tcp"
@@ -54,11 +55,11 @@ func TestASecondNodeBehindOneAddressIsRefused(t *testing.T) {
 		t.Run("their own addresses "+private, func(t *testing.T) {
 			t.Parallel()
 			addrs := testnet.Addrs(t, 4)
-			public, own := netip.AddrPortFrom(addrs[2], 4000), addrs[1]
+			public, own := address.Socket{IP: addrs[2], Port: 4000}, addrs[1]
 			if private == "are the same" {
 				own = addrs[0]
 			}
-			server, first := startUndialling(t, enginetest.Config{Addr: addrs[3]}, public.Addr()), startSocket(t, enginetest.Config{Addr: addrs[0]})
+			server, first := startUndialling(t, enginetest.Config{Addr: addrs[3]}, public.IP), startSocket(t, enginetest.Config{Addr: addrs[0]})
 			second := startSocket(t, enginetest.Config{Addr: own, TCP: func(h transport.Handler) (transport.Transport, error) {
 				return tcp.Listen(tcp.Config{Addr: addrs[1]}, h)
 			}})
@@ -83,13 +84,13 @@ func TestASecondNodeBehindOneAddressIsRefused(t *testing.T) {
 func TestTheNextNodeBehindAnAddressGetsNothingOfTheLastOnes(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 4)
-	public := netip.AddrPortFrom(addrs[2], 4000)
-	server := startUndialling(t, enginetest.Config{Addr: addrs[3], PeerTimeout: time.Hour}, public.Addr())
+	public := address.Socket{IP: addrs[2], Port: 4000}
+	server := startUndialling(t, enginetest.Config{Addr: addrs[3], PeerTimeout: time.Hour}, public.IP)
 	first, second := startSocket(t, enginetest.Config{Addr: addrs[0]}), startSocket(t, enginetest.Config{Addr: addrs[1]})
 	first.send(server.Addr(), nil)
 	server.expect(public, nil)
 	first.host.stop()
-	testnet.WaitFor(t, "the link to end", func() bool { return server.host.connection(public.Addr()).PeerDown })
+	testnet.WaitFor(t, "the link to end", func() bool { return server.host.connection(public.IP).PeerDown })
 	server.send(public, []byte("for the first"))
 	second.send(server.Addr(), nil)
 	server.host.awaitCounter("conn_drop_shared_address", 1)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/test/enginetest"
@@ -24,7 +25,7 @@ const greetingLen = wire.HeaderLen + cong.Size
 type script struct {
 	t    *testing.T
 	conn *net.TCPConn
-	addr netip.AddrPort
+	addr address.Socket
 	to   *socket
 	seq  uint64
 }
@@ -42,7 +43,7 @@ func newScript(t *testing.T, config enginetest.Config) (*script, *socket) {
 	addrs := testnet.Addrs(t, 2)
 	config.Addr = addrs[1]
 	s := startSocket(t, config)
-	return &script{t: t, addr: netip.AddrPortFrom(addrs[0], 4000), to: s}, s
+	return &script{t: t, addr: address.Socket{IP: addrs[0], Port: 4000}, to: s}, s
 }
 
 // dial greets as a kernel does, with a bare map.
@@ -53,7 +54,7 @@ func (k *script) redial() { k.dialPath(k.conn.LocalAddr().(*net.TCPAddr).Port % 
 
 func (k *script) dialWith(greeting wire.Header) {
 	k.t.Helper()
-	k.conn = dialTCP(k.t, k.addr.Addr(), k.to.host.addr)
+	k.conn = dialTCP(k.t, k.addr.IP, k.to.host.addr)
 	must(k.t, k.write(greeting, make([]byte, cong.Size)))
 	if h, _ := k.read(); !h.IsMap() {
 		k.t.Fatalf("the first frame is %+v, want a map", h)
@@ -68,7 +69,7 @@ func (k *script) write(h wire.Header, data []byte) error {
 
 func (k *script) next() wire.Header {
 	k.seq++
-	return wire.Header{Seq: k.seq, SrcPort: k.addr.Port(), DstPort: k.to.Addr().Port()}
+	return wire.Header{Seq: k.seq, SrcPort: k.addr.Port, DstPort: k.to.Addr().Port}
 }
 
 func (k *script) read() (h wire.Header, data []byte) {
@@ -291,7 +292,7 @@ func TestResetFirstReadsWhatTCPHasAcknowledgedToAKernel(t *testing.T) {
 		written <- total
 	}()
 	s.host.awaitCounter("recv_link_paused", 1)
-	must(t, s.host.Reset(k.addr.Addr(), 0))
+	must(t, s.host.Reset(k.addr.IP, 0))
 	s.host.awaitCounter("conn_reset", 1)
 
 	raw, err := k.conn.SyscallConn()

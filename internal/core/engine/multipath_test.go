@@ -3,13 +3,13 @@ package engine_test
 import (
 	"errors"
 	"net"
-	"net/netip"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/wire"
@@ -20,14 +20,14 @@ import (
 // fork returns a script for another of the kernel's paths, with a socket and
 // numbers of its own.
 func (k *script) fork(path int) *script {
-	return &script{t: k.t, addr: netip.AddrPortFrom(k.addr.Addr(), k.addr.Port()+uint16(path)), to: k.to, seq: uint64(1000 * path)}
+	return &script{t: k.t, addr: address.Socket{IP: k.addr.IP, Port: k.addr.Port + uint16(path)}, to: k.to, seq: uint64(1000 * path)}
 }
 
 // dialPath opens a stream, without a word, from a port that names a path.
 func (k *script) dialPath(path int) {
 	k.t.Helper()
 	for port := 20000 + path; ; port += wire.MaxPaths {
-		conn, err := net.DialTCP("tcp", tcpAddr(k.addr.Addr(), uint16(port)), tcpAddr(k.to.host.addr, tcpPort))
+		conn, err := net.DialTCP("tcp", tcpAddr(k.addr.IP, uint16(port)), tcpAddr(k.to.host.addr, tcpPort))
 		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EADDRNOTAVAIL) {
 			must(k.t, err)
 			k.use(conn)
@@ -138,7 +138,7 @@ func TestAHigherKernelsPathsAreDialledFromPortsThatNameThem(t *testing.T) {
 	defer listener.Close()
 	must(t, listener.SetDeadline(time.Now().Add(testnet.Patience)))
 	s := startSocket(t, enginetest.Config{Addr: addrs[0]})
-	kernel := &script{t: t, addr: netip.AddrPortFrom(addrs[1], 4000), to: s}
+	kernel := &script{t: t, addr: address.Socket{IP: addrs[1], Port: 4000}, to: s}
 	s.send(kernel.addr, nil)
 
 	accept := func() (index int, conn *net.TCPConn) {
@@ -217,10 +217,10 @@ func TestAKernelsMapCountsOnWhicheverPathItComes(t *testing.T) {
 	t.Parallel()
 	first, second := twoPaths(t)
 	s, bitmap := first.to, make([]byte, cong.Size)
-	bitmap[first.addr.Port()/8] = 1 << (first.addr.Port() % 8)
+	bitmap[first.addr.Port/8] = 1 << (first.addr.Port % 8)
 	must(t, second.write(wire.Header{Flags: wire.FlagMap}, bitmap))
 	testnet.WaitFor(t, "the map to reach the first path", func() bool {
-		return len(s.host.connection(first.addr.Addr()).CongestedPorts) == 1
+		return len(s.host.connection(first.addr.IP).CongestedPorts) == 1
 	})
 	out := datagram(first.addr, []byte("held"))
 	out.Flags = endpoint.DontWait

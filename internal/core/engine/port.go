@@ -2,7 +2,6 @@ package engine
 
 import (
 	"net"
-	"net/netip"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -10,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
@@ -39,7 +39,7 @@ type Port struct {
 
 	reads, writes calls
 	monitor       atomic.Bool
-	remote        atomic.Pointer[netip.AddrPort] // never nil
+	remote        atomic.Pointer[address.Socket] // never nil
 	// latest is the flow that was last looked up, and unflushed the one that a
 	// flush last found busy.
 	latest, unflushed atomic.Pointer[path.Flow]
@@ -52,7 +52,7 @@ type Port struct {
 
 	// mu guards the fields below, and comes before the locks of peers and paths.
 	mu        sync.Mutex
-	flows     map[netip.AddrPort]*path.Flow // nil until the first send
+	flows     map[address.Socket]*path.Flow // nil until the first send
 	loopback  *path.Path
 	tos       uint8
 	linger    time.Duration
@@ -66,14 +66,14 @@ func newPort(n *Node, number uint16) *Port {
 	p.account.Counters, p.inbox.Monitor.Account = &n.counters, &p.account
 	p.account.Limit.Store(defaultWriteBuffer)
 	p.pid.Store(int64(os.Getpid()))
-	p.remote.Store(new(netip.AddrPort))
+	p.remote.Store(new(address.Socket))
 	p.reads.Wake, p.writes.Wake = p.reads.Interrupts.WakeAll, p.writes.Interrupts.WakeAll
 	p.release = sync.OnceFunc(p.giveUpAll)
 	return p
 }
 
 // Addr implements [endpoint.Port].
-func (p *Port) Addr() netip.AddrPort { return netip.AddrPortFrom(p.node.config.Addr, p.number) }
+func (p *Port) Addr() address.Socket { return address.Socket{IP: p.node.config.Addr, Port: p.number} }
 
 // SetPID records which process owns the port, if it is not this one.
 func (p *Port) SetPID(pid int) { p.pid.Store(int64(pid)) }
@@ -93,9 +93,9 @@ func (p *Port) locked(f func() error) error {
 }
 
 // Connect implements [endpoint.Port].
-func (p *Port) Connect(peer netip.AddrPort) error {
+func (p *Port) Connect(peer address.Socket) error {
 	return p.locked(func() (err error) {
-		if peer != (netip.AddrPort{}) {
+		if peer != (address.Socket{}) {
 			if peer, err = p.node.destination(peer); err != nil {
 				return err
 			}

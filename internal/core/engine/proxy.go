@@ -3,10 +3,10 @@ package engine
 import (
 	"context"
 	"maps"
-	"net/netip"
 	"sync"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/pace"
@@ -68,7 +68,7 @@ func (x *Proxy) TakeFailures(take func(epoch uint32, failures []endpoint.Failure
 
 // Admit judges a plain datagram as a send would. It returns how many bytes, that
 // one's included, may go to the destination through SendOnAllowance.
-func (x *Proxy) Admit(to netip.AddrPort, size int, flags endpoint.Flags) (allowance int, err error) {
+func (x *Proxy) Admit(to address.Socket, size int, flags endpoint.Flags) (allowance int, err error) {
 	_, err = x.Port.admit(context.Background(), &endpoint.Outgoing{To: to, Flags: flags}, size, func(f *path.Flow, mode path.Mode) (err error) {
 		if allowance, err = f.Allowance(size, mode); err == nil {
 			x.allowance = allowance
@@ -80,9 +80,9 @@ func (x *Proxy) Admit(to netip.AddrPort, size int, flags endpoint.Flags) (allowa
 
 // Bypass is [inbox.Inbox.Bypass] for a port of this node that Admit has just let the
 // owner send to. It also requires that nothing for that port is still queued here.
-func (x *Proxy) Bypass(to netip.AddrPort) (readBuffer int, now bool) {
+func (x *Proxy) Bypass(to address.Socket) (readBuffer int, now bool) {
 	p := x.Port
-	f, in := p.knownFlow(to), p.node.env.Inboxes.At(to.Port())
+	f, in := p.knownFlow(to), p.node.env.Inboxes.At(to.Port)
 	if f == nil || in == nil {
 		return 0, false
 	}
@@ -179,10 +179,10 @@ func (x *Proxy) Idle(hasWork func() bool, sleep func()) {
 }
 
 // Watch makes a peer one of those that the port's monitor tells of, as a send to it would.
-func (x *Proxy) Watch(peer netip.Addr) error {
+func (x *Proxy) Watch(peer address.Node) error {
 	p := x.Port
-	to, err := p.node.destination(netip.AddrPortFrom(peer, 0))
-	if err != nil || to.Addr() == p.Addr().Addr() {
+	to, err := p.node.destination(peer.Socket(0))
+	if err != nil || p.node.isOwn(to.Node()) {
 		return err
 	}
 	f := path.NewFlow(&p.account, p.number, to, p.tos)

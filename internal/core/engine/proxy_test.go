@@ -3,9 +3,9 @@ package engine_test
 import (
 	"context"
 	"encoding/binary"
-	"net/netip"
 	"testing"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/transport"
@@ -19,7 +19,7 @@ import (
 // deafOwner never notices that its allowance is revoked.
 type deafOwner struct{}
 
-func (deafOwner) Put(netip.AddrPort, mr.Cookie, int64, []byte) bool { return false }
+func (deafOwner) Put(address.Socket, mr.Cookie, int64, []byte) bool { return false }
 func (deafOwner) Collect() (datagrams, bytes int)                   { return 0, 0 }
 func (deafOwner) Bypassed() int                                     { return 0 }
 func (deafOwner) Deliver(int, bool)                                 {}

@@ -2,9 +2,9 @@ package engine
 
 import (
 	"context"
-	"net/netip"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/wait"
@@ -15,7 +15,7 @@ import (
 type Arrived = inbox.Arrived
 
 // RecvPlain implements [endpoint.Port].
-func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, size int) {
+func (p *Port) RecvPlain(buf []byte) (from address.Socket, size int) {
 	if p.reads.Passed() {
 		return from, -1
 	}

@@ -3,9 +3,9 @@ package engine
 import (
 	"context"
 	"net"
-	"net/netip"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/stats"
@@ -48,7 +48,7 @@ func (p *Port) RegisterForeign(address uintptr, size int, access mr.Access, useO
 
 // NeedsDeviceKey reports whether the node's device holds keys, and the peer at to is not
 // known to manage without, as it would have to for a foreign region.
-func (p *Port) NeedsDeviceKey(to netip.AddrPort) bool {
+func (p *Port) NeedsDeviceKey(to address.Socket) bool {
 	if p.node.Regions().Domain() == 0 {
 		return false
 	}

@@ -70,7 +70,7 @@ func TestARefusalOutlivesTheLinkThatCarriedIt(t *testing.T) {
 	a.send(unbound.Addr(), nil)
 	a.send(b.Addr(), nil)
 	b.expect(a.Addr(), nil)
-	late := b.host.bind(unbound.Addr().Port())
+	late := b.host.bind(unbound.Addr().Port)
 	p.cutAll()
 	a.flush(endpoint.Failure{To: unbound.Addr(), Status: endpoint.Refused, Count: 1})
 	a.flush()
@@ -263,7 +263,7 @@ func TestAPortThatIsBoundAgainGetsTheDatagramOfItsPredecessorsLoan(t *testing.T)
 	if err := wait(); err == nil || errors.Is(err, context.DeadlineExceeded) {
 		t.Fatalf("the receive ended with %v", err)
 	}
-	heir := b.host.bind(b.Addr().Port())
+	heir := b.host.bind(b.Addr().Port)
 	p.lower.inject(fault{})
 	heir.expect(a.Addr(), payload(1, mebibyte))
 }

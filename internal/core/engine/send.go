@@ -5,11 +5,11 @@ import (
 	"context"
 	"errors"
 	"net"
-	"net/netip"
 	"slices"
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/sendq"
@@ -23,14 +23,14 @@ import (
 type Run = sendq.Run
 
 // SendPlain implements [endpoint.Port].
-func (p *Port) SendPlain(to netip.AddrPort, payload []byte) bool {
+func (p *Port) SendPlain(to address.Socket, payload []byte) bool {
 	f := p.knownFlow(to)
 	return f != nil && f.SendPlain(payload)
 }
 
 // SendRun is SendPlain for as many datagrams as fill can add, of which the first
 // has the given size. It calls fill under a lock, or not at all.
-func (p *Port) SendRun(to netip.AddrPort, size int, fill func(*Run)) {
+func (p *Port) SendRun(to address.Socket, size int, fill func(*Run)) {
 	if f := p.knownFlow(to); f != nil {
 		f.SendRun(size, path.Mode{}, fill)
 	}
@@ -109,7 +109,7 @@ func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int, queue 
 				err = p.check(m, size)
 			}
 			if err == nil && m.Cookie != 0 {
-				p.node.Regions().Trust(m.To.Addr())
+				p.node.Regions().Trust(m.To.IP)
 			}
 			if err == nil {
 				err = queue(f, path.Mode{Blocks: blocks, Monitor: !blocks && again && p.monitor.Load()})

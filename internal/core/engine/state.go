@@ -49,7 +49,9 @@ func (p *Port) state(list snapshot.Lister) snapshot.SocketState {
 	if p.loopback != nil {
 		p.loopback.Snapshot(list)
 	}
-	s.Remote, s.TOS, s.PID = *p.remote.Load(), p.tos, int(p.pid.Load())
+	remote := p.remote.Load()
+	s.Remote, s.PeerID = remote.AddrPort(), remote.ID
+	s.TOS, s.PID = p.tos, int(p.pid.Load())
 	s.WriteBuffer, s.Unacknowledged = int(p.account.Limit.Load()), p.account.Unacknowledged()
 	return s
 }

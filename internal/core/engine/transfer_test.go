@@ -92,7 +92,7 @@ func TestAFreeStopsAWriteInProgress(t *testing.T) {
 			} else {
 				_, err := op.owner.Close()
 				must(t, err)
-				op.owner = op.owner.host.bind(op.To.Port())
+				op.owner = op.owner.host.bind(op.To.Port)
 			}
 			clear(op.sink)
 			_, err := op.owner.Register(op.sink, mr.RemoteWrite, true)
@@ -133,7 +133,7 @@ func TestAWithdrawnOperationGivesBackItsMemory(t *testing.T) {
 					if want := []endpoint.Failure{{To: op.To, Status: endpoint.Undelivered, Count: 1}}; !slices.Equal(failures, want) {
 						t.Errorf("Close gave %+v and error %v, want %+v", failures, err, want)
 					}
-					op.initiator = op.initiator.host.bind(op.initiator.Addr().Port())
+					op.initiator = op.initiator.host.bind(op.initiator.Addr().Port)
 				}
 				for _, segment := range op.Transfer.Local {
 					clear(segment)

@@ -3,7 +3,6 @@ package engine_test
 import (
 	"context"
 	"errors"
-	"net/netip"
 	"os"
 	"runtime"
 	"sync"
@@ -12,6 +11,7 @@ import (
 	"time"
 	"weak"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/test/enginetest"
@@ -34,7 +34,7 @@ func TestTrafficToOnePeerWakesNoCallThatWaitsForAnother(t *testing.T) {
 	const waiters, trips = 50, 200
 	start := func() *socket { return startSocket(t, enginetest.Config{Addr: testnet.Addr(t)}) }
 	a, echo, deaf := start(), start(), start()
-	dead := netip.AddrPortFrom(testnet.Addr(t), 4000)
+	dead := address.Socket{IP: testnet.Addr(t), Port: 4000}
 	a.set(endpoint.WriteBuffer, 10000)
 	congest(a, deaf)
 	a.send(dead, payload(0, 5000))
@@ -84,7 +84,7 @@ func TestTrafficToOnePeerWakesNoCallThatWaitsForAnother(t *testing.T) {
 
 func TestOverlappingFlushesEachHearOfAFailure(t *testing.T) {
 	t.Parallel()
-	s, dead := startSocket(t, enginetest.Config{Addr: testnet.Addr(t)}), netip.AddrPortFrom(testnet.Addr(t), 4000)
+	s, dead := startSocket(t, enginetest.Config{Addr: testnet.Addr(t)}), address.Socket{IP: testnet.Addr(t), Port: 4000}
 	s.send(dead, nil)
 	var flushes []func() error
 	for range 3 {

@@ -1,7 +1,6 @@
 package inbox
 
 import (
-	"net/netip"
 	"time"
 
 	"github.com/gords/gords/internal/core/stats"
@@ -72,7 +71,7 @@ func (in *Inbox) judge(d *Datagram) Outcome {
 }
 
 func (in *Inbox) takesFrom(from *Source, port uint16) bool {
-	return !in.only.IsValid() || in.only == netip.AddrPortFrom(from.Addr, port)
+	return !in.only.IsValid() || in.only == from.Addr.Socket(port)
 }
 
 // Deliver is the one way into the queue.

@@ -5,11 +5,11 @@
 package inbox
 
 import (
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/presence"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/shard"
@@ -26,7 +26,7 @@ const overhead = wire.HeaderLen
 
 // Source is the path that a datagram came by. It never changes.
 type Source struct {
-	Addr netip.Addr
+	Addr address.Node
 	TOS  uint8
 	// Presence and Task are nil for the node itself.
 	Presence *presence.Presence
@@ -48,7 +48,7 @@ type Inbox struct {
 
 	mu          sync.Mutex
 	closed      bool
-	only        netip.AddrPort // the one source that it takes, if it is connected
+	only        address.Socket // the one source that it takes, if it is connected
 	timestamps  bool
 	pinged      bool // the socket has sent a ping
 	limit       int
@@ -89,7 +89,7 @@ func New(port uint16, limit int, table *Table, counters *stats.Counters) *Inbox 
 func (in *Inbox) Congested() bool { return in != nil && in.congested.Load() }
 
 // Connect makes the inbox refuse all sources but one, or none if that is the zero value.
-func (in *Inbox) Connect(only netip.AddrPort) { in.change(func() { in.only = only }) }
+func (in *Inbox) Connect(only address.Socket) { in.change(func() { in.only = only }) }
 
 // SetLimit sets how many unread bytes make it congested.
 func (in *Inbox) SetLimit(bytes int) { in.change(func() { in.limit = bytes }) }
@@ -204,8 +204,8 @@ func (in *Inbox) State(list snapshot.Lister) snapshot.SocketState {
 	}
 	for i := 0; list != nil && i < in.arrivals.Len(); i++ {
 		for a, more := *in.arrivals.At(i), true; more; more = a.advance() {
-			from := netip.AddrPortFrom(a.from.Addr, a.port)
-			if !list(snapshot.DatagramState{Queue: "receive", Port: in.port, Remote: from, TOS: a.from.TOS, Seq: a.seq, Size: a.Len()}) {
+			from := a.from.Addr.Socket(a.port)
+			if !list(snapshot.DatagramState{Queue: "receive", Port: in.port, Remote: from.AddrPort(), PeerID: from.ID, TOS: a.from.TOS, Seq: a.seq, Size: a.Len()}) {
 				return s
 			}
 		}

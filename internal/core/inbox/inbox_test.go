@@ -8,6 +8,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
@@ -20,7 +21,7 @@ import (
 
 const ownPort, peerPort = 4000, 5000
 
-var peer = &Source{Addr: netip.MustParseAddr("192.0.2.1")}
+var peer = &Source{Addr: address.Node{IP: netip.MustParseAddr("192.0.2.1")}}
 
 func newInbox(limit int) *Inbox {
 	table := &Table{Changed: func() {}}
@@ -141,9 +142,9 @@ func TestWhatAnInboxDoesNotTake(t *testing.T) {
 	want("a pong with no ping", pong, Ignored)
 	in.ExpectPongs()
 	want("a pong", pong, Queued)
-	in.Connect(netip.AddrPortFrom(peer.Addr, peerPort+1))
+	in.Connect(address.Socket{IP: peer.Addr.IP, Port: peerPort + 1})
 	want("a stranger's datagram", datagram(nil), Refused)
-	in.Connect(netip.AddrPort{})
+	in.Connect(address.Socket{})
 	for range 2 {
 		want("a datagram below the hard limit", datagram(make([]byte, wire.MaxPayload)), Queued)
 	}
@@ -257,7 +258,7 @@ type mailbox struct {
 	backlog    bool
 }
 
-func (m *mailbox) Put(_ netip.AddrPort, _ mr.Cookie, _ int64, data []byte) bool {
+func (m *mailbox) Put(_ address.Socket, _ mr.Cookie, _ int64, data []byte) bool {
 	if len(m.held) == 2 {
 		return false
 	}
@@ -277,7 +278,7 @@ func (*mailbox) Bypassed() int                 { return 0 }
 func (m *mailbox) Deliver(_ int, backlog bool) { m.backlog = backlog }
 
 func TestAMailboxCountsAgainstTheBufferUntilItIsRead(t *testing.T) {
-	in, m, neighbour := newInbox(1000), new(mailbox), netip.AddrPortFrom(peer.Addr, peerPort)
+	in, m, neighbour := newInbox(1000), new(mailbox), address.Socket{IP: peer.Addr.IP, Port: peerPort}
 	in.Forward(m)
 	in.Deliver(run(1, []byte("a"), []byte("b"), []byte("c")))
 	if _, now := in.Bypass(neighbour); now || !m.backlog || !slices.Equal(m.held, []string{"a", "b"}) || in.Room() != 1000-3*(overhead+1) {

@@ -1,9 +1,9 @@
 package inbox
 
 import (
-	"net/netip"
 	"sync/atomic"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/mr"
 )
@@ -12,7 +12,7 @@ import (
 // the inbox's lock, and never block.
 type Mailbox interface {
 	// Put adds a datagram, and reports whether there was room.
-	Put(from netip.AddrPort, cookie mr.Cookie, arrived int64, data []byte) bool
+	Put(from address.Socket, cookie mr.Cookie, arrived int64, data []byte) bool
 	// Collect returns what the owner has read since it was last asked, in bytes
 	// as the read buffer counts them.
 	Collect() (datagrams, bytes int)
@@ -59,7 +59,7 @@ func (in *Inbox) Forwarded() uint32 { return in.forwarded.Load() }
 // Bypass says whether a socket may hand datagrams to the owner by another way: never
 // if the limit is 0, and now if all that is queued has gone to the mailbox and no
 // sender is held back.
-func (in *Inbox) Bypass(from netip.AddrPort) (limit int, now bool) {
+func (in *Inbox) Bypass(from address.Socket) (limit int, now bool) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if in.closed || in.timestamps || in.only.IsValid() && in.only != from {
@@ -74,7 +74,7 @@ func (in *Inbox) forward() {
 	}
 	before := in.held
 	a := in.head()
-	for ; a != nil && in.mailbox.Put(netip.AddrPortFrom(a.from.Addr, a.port), a.cookie, a.arrived, a.Bytes()); a = in.head() {
+	for ; a != nil && in.mailbox.Put(a.from.Addr.Socket(a.port), a.cookie, a.arrived, a.Bytes()); a = in.head() {
 		in.held, in.heldBytes = in.held+1, in.heldBytes+overhead+a.Len()
 		if !a.advance() {
 			a.Block.Release()

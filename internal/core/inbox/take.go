@@ -1,8 +1,7 @@
 package inbox
 
 import (
-	"net/netip"
-
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/buffer"
@@ -32,7 +31,7 @@ func (a *arrival) advance() bool {
 }
 
 func (a *arrival) describe(r *endpoint.Receipt, size int) {
-	r.From, r.Size, r.Cookie, r.Arrived = netip.AddrPortFrom(a.from.Addr, a.port), size, a.cookie, a.arrived
+	r.From, r.Size, r.Cookie, r.Arrived = a.from.Addr.Socket(a.port), size, a.cookie, a.arrived
 }
 
 func (in *Inbox) dequeue() buffer.Span {
@@ -111,14 +110,14 @@ func (in *Inbox) plainHead() *arrival {
 
 // TakePlain is Take for a small datagram that has no cookie or timestamp. If
 // there is none, the size is negative.
-func (in *Inbox) TakePlain(buf []byte) (from netip.AddrPort, size int) {
+func (in *Inbox) TakePlain(buf []byte) (from address.Socket, size int) {
 	in.mu.Lock()
 	a := in.plainHead()
 	if a == nil {
 		in.mu.Unlock()
 		return from, -1
 	}
-	from, size = netip.AddrPortFrom(a.from.Addr, a.port), a.Len()
+	from, size = a.from.Addr.Socket(a.port), a.Len()
 	stored := copy(buf, a.Bytes())
 	in.tookPlain(a, !a.advance(), 1, size, stored)
 	in.mu.Unlock()
@@ -127,7 +126,7 @@ func (in *Inbox) TakePlain(buf []byte) (from netip.AddrPort, size int) {
 
 // Arrived is the plain datagrams from one source at the front of the queue.
 type Arrived struct {
-	From netip.AddrPort
+	From address.Socket
 
 	data                 []byte
 	start, end           int // of the next payload; start is past end if there is none
@@ -158,7 +157,7 @@ func (in *Inbox) TakeRuns(take func(*Arrived)) bool {
 	defer in.mu.Unlock()
 	for a, r := in.plainHead(), &in.taking; a != nil; a = in.plainHead() {
 		*r = Arrived{
-			From: netip.AddrPortFrom(a.from.Addr, a.port),
+			From: a.from.Addr.Socket(a.port),
 			data: a.Block.Data[:max(a.End, a.runEnd)], start: int(a.Start), end: int(a.End),
 		}
 		take(r)

@@ -2,10 +2,10 @@ package path
 
 import (
 	"errors"
-	"net/netip"
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/shard"
@@ -26,7 +26,7 @@ var ErrRetired = errors.New("the flow has ended")
 
 // Flow is the traffic of one socket to one destination. The lock of its path guards it.
 type Flow struct {
-	To netip.AddrPort
+	To address.Socket
 	// Route is for the peer, which chooses the path by it.
 	Route Key
 	path  atomic.Pointer[Path]
@@ -46,9 +46,9 @@ type Flow struct {
 }
 
 // NewFlow returns one that has yet to be added to a path.
-func NewFlow(a *account.Account, from uint16, to netip.AddrPort, tos uint8) *Flow {
+func NewFlow(a *account.Account, from uint16, to address.Socket, tos uint8) *Flow {
 	f := &Flow{To: to, Route: Key{TOS: tos}, share: account.Share{Account: a}}
-	f.queue = sendq.Flow{Owner: f, From: from, To: to.Port()}
+	f.queue = sendq.Flow{Owner: f, From: from, To: to.Port}
 	return f
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/presence"
@@ -156,8 +157,8 @@ func (w *pair) newHost(addr, peer netip.Addr, incarnation uint64) *host {
 	h.env.Inboxes.Set(port, h.inbox)
 	h.account.Counters = counters
 	h.account.Limit.Store(64 << 20)
-	h.Path = New(&h.env, h, peer, Key{}, incarnation)
-	h.flow = NewFlow(&h.account, port, netip.AddrPortFrom(peer, port), 0)
+	h.Path = New(&h.env, h, address.Node{IP: peer}, Key{}, incarnation)
+	h.flow = NewFlow(&h.account, port, address.Socket{IP: peer, Port: port}, 0)
 	h.Add(h.flow)
 	return h
 }

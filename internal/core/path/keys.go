@@ -12,7 +12,7 @@ func (l *link) reviewKeyAccess() {
 	if table := l.path.env.Regions.Table; l.verbs == nil {
 		l.keys.domain = min(table.Domain(), 1)
 	} else {
-		l.keys.domain = table.DomainFor(l.path.source.Addr)
+		l.keys.domain = table.DomainFor(l.path.source.Addr.IP)
 	}
 }
 
@@ -24,7 +24,7 @@ func (l *link) offerDevice(shown mr.Cookie) {
 	l.keys.offered = true
 	p := l.path
 	p.env.Go(func() {
-		p.env.Regions.Table.Trust(p.source.Addr)
+		p.env.Regions.Table.Trust(p.source.Addr.IP)
 		p.withLink(func(l *link) {
 			l.reviewKeyAccess()
 			p.schedule()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/protocol/gords"
@@ -30,7 +31,7 @@ type loopback struct {
 
 // NewLoopback returns a path to the node itself, which must be closed.
 func NewLoopback(env *Env) *Path {
-	p := &Path{env: env, source: inbox.Source{Addr: env.Addr}, loop: new(loopback)}
+	p := &Path{env: env, source: inbox.Source{Addr: address.Node{IP: env.Addr}}, loop: new(loopback)}
 	p.remote.terms = gords.Loopback.Terms()
 	p.task = env.NewTask(p)
 	p.loop.grants.Task = p.task

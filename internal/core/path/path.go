@@ -22,6 +22,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/cong"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/presence"
@@ -94,7 +95,7 @@ type admitted struct {
 }
 
 // New returns a path with no link.
-func New(env *Env, peer Peer, addr netip.Addr, key Key, incarnation uint64) *Path {
+func New(env *Env, peer Peer, addr address.Node, key Key, incarnation uint64) *Path {
 	p := &Path{Key: key, env: env, peer: peer, incarnation: incarnation}
 	p.source = inbox.Source{Addr: addr, TOS: key.TOS, Presence: peer.Presence()}
 	p.task = env.NewTask(p)
@@ -210,7 +211,7 @@ func (p *Path) takeMap(bitmap []byte) {
 func (p *Path) mapChanged() {
 	p.waiting.stalled.Wake(&p.queue.Congestion, p.resume)
 	for i, flows := 0, p.queue.Flows(); i < len(flows) && p.queue.Congestion.Len() > 0; i++ {
-		if f := flowOf(flows[i]); p.queue.Congestion.Congested(f.To.Port()) {
+		if f := flowOf(flows[i]); p.queue.Congestion.Congested(f.To.Port) {
 			f.revokeAllowance()
 		}
 	}

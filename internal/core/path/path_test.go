@@ -4,11 +4,11 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
-	"net/netip"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/transport"
@@ -83,7 +83,7 @@ func TestRestartFailsWhatHadLeft(t *testing.T) {
 
 func TestAnUnboundPortRefuses(t *testing.T) {
 	w := newPair(t).connect(asGords)
-	f := NewFlow(&w.a.account, port, netip.AddrPortFrom(addrB, port+1), 0)
+	f := NewFlow(&w.a.account, port, address.Socket{IP: addrB, Port: port + 1}, 0)
 	w.a.Add(f)
 	w.send(f, nil)
 	w.expectEnd(w.b, endpoint.Refused)
@@ -92,7 +92,7 @@ func TestAnUnboundPortRefuses(t *testing.T) {
 func TestAPingIsAnswered(t *testing.T) {
 	eachProtocol(t, func(w *pair, choose speaker) {
 		w.connect(choose)
-		f := NewFlow(&w.a.account, port, netip.AddrPortFrom(addrB, wire.PingPort), 0)
+		f := NewFlow(&w.a.account, port, address.Socket{IP: addrB, Port: wire.PingPort}, 0)
 		w.a.Add(f)
 		w.a.inbox.ExpectPongs()
 		w.send(f, nil)
@@ -282,7 +282,7 @@ func TestOperationsOnARegion(t *testing.T) {
 		w := newPair(t).connect(asGords)
 		owner, f := w.b, w.a.flow
 		if local {
-			owner, f = w.a, NewFlow(&w.a.account, port, netip.AddrPortFrom(addrA, port), 0)
+			owner, f = w.a, NewFlow(&w.a.account, port, address.Socket{IP: addrA, Port: port}, 0)
 			NewLoopback(&w.a.env).Add(f)
 		}
 		const size = 2*wire.MaxPayload + 8 // so that it goes in pieces
@@ -311,7 +311,7 @@ func TestOperationsOnARegion(t *testing.T) {
 
 func TestSmallDatagramsPassALargeOneInFragments(t *testing.T) {
 	w := newPair(t).connect(asGords)
-	small := NewFlow(&w.a.account, port+1, netip.AddrPortFrom(addrB, port), 0)
+	small := NewFlow(&w.a.account, port+1, address.Socket{IP: addrB, Port: port}, 0)
 	w.a.Add(small)
 	for range 2 { // the path becomes shared
 		w.send(w.a.flow, payload(1, 20<<10))

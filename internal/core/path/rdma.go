@@ -27,7 +27,7 @@ func (p *Path) resolve(c *wire.Control) (t lease.Target) {
 		sound, end = end <= c.End && (c.Length == 0 || c.Op == wire.OpWritePiece || access == mr.RemoteRead), c.End
 	}
 	if sound && c.Length <= wire.MaxPayload && p.remote.terms.Sending.OwnerRDMA && c.Seq > p.rx.Last() {
-		cookie, skip := p.env.Regions.Table.Locate(p.source.Addr, mr.Cookie(c.Value))
+		cookie, skip := p.env.Regions.Table.Locate(p.source.Addr.IP, mr.Cookie(c.Value))
 		c.Value, c.Offset = uint64(cookie), c.Offset+skip
 		t = p.env.Regions.Resolve(c.Port, cookie, c.Offset, end+skip, access)
 	}
@@ -233,7 +233,7 @@ func (l *link) answerAtomic(c *wire.Control, old uint64, outcome lease.Outcome) 
 
 // applyAtomic leaves an operation on a foreign region to its keeper, which it then returns.
 func (p *Path) applyAtomic(c *wire.Control, o wire.Operands) (lease.Operation, *lease.Keeper, lease.Outcome) {
-	cookie, skip := p.env.Regions.Table.Locate(p.source.Addr, mr.Cookie(c.Value))
+	cookie, skip := p.env.Regions.Table.Locate(p.source.Addr.IP, mr.Cookie(c.Value))
 	o.Offset = min(o.Offset, math.MaxUint32) + skip
 	op := lease.Operation{
 		Kind: mr.RemoteAtomic, Cookie: cookie, Offset: o.Offset, Operand: o.Operand, Compare: o.Compare, Swap: c.Code == wire.Swap,

@@ -99,7 +99,7 @@ func (p *Path) deliver(h *wire.Header, d *inbox.Datagram, from *input) inbox.Out
 			return outcome
 		}
 		d.Force = true
-		if p.env.Regions.Table.MaySpend(p.source.Addr, mr.Cookie(x.RDMAOffset)<<32|mr.Cookie(x.RDMAKey)) {
+		if p.env.Regions.Table.MaySpend(p.source.Addr.IP, mr.Cookie(x.RDMAOffset)<<32|mr.Cookie(x.RDMAKey)) {
 			invalidate := p.env.Regions.Spend(h.DstPort, x.RDMAKey)
 			if invalidate != nil {
 				d.Gate = p.withhold(in, h.Seq, invalidate)

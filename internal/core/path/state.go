@@ -62,7 +62,7 @@ func (p *Path) Snapshot(list snapshot.Lister) snapshot.ConnectionState {
 	p.publish()
 	q := &p.queue
 	s := snapshot.ConnectionState{
-		Peer: p.source.Addr, TOS: p.TOS, Path: p.Index, State: "down",
+		Peer: p.source.Addr.IP, PeerID: p.source.Addr.ID, TOS: p.TOS, Path: p.Index, State: "down",
 		NextSend: q.NextSeq(), NextRecv: p.rx.Last() + 1, RoundTrip: p.history.RoundTrip, CongestedPorts: slices.Collect(q.Congestion.Ports()),
 		AwaitingGrants: q.AwaitingGrants(), ConnectedAt: p.history.connectedAt, DroppedAt: p.history.droppedAt,
 	}
@@ -79,7 +79,8 @@ func (p *Path) Snapshot(list snapshot.Lister) snapshot.ConnectionState {
 		}
 		if list != nil {
 			f.List(func(seq uint64, size int) bool {
-				d := snapshot.DatagramState{Queue: "retransmit", Port: f.From, Remote: flowOf(f).To, TOS: p.TOS, Seq: seq, Size: size}
+				to := flowOf(f).To
+				d := snapshot.DatagramState{Queue: "retransmit", Port: f.From, Remote: to.AddrPort(), PeerID: to.ID, TOS: p.TOS, Seq: seq, Size: size}
 				if seq == 0 {
 					d.Queue = "send"
 				}

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/transport"
@@ -28,7 +29,7 @@ func (w *network) Admit(addr netip.Addr, tos uint8) error {
 	if err != nil {
 		return err
 	}
-	w.table.with(addr, func(p *Peer) { err = p.yield(w, tos) })
+	w.table.with(address.Node{IP: addr}, func(p *Peer) { err = p.yield(w, tos) })
 	return err
 }
 
@@ -138,7 +139,7 @@ func (w *network) awaitVoucher(ctx context.Context, link transport.Link) (vouche
 	}
 	var challenge protocol.Challenge
 	for round := 0; round < rounds && !vouched && w.staysSilent(ctx, link); round++ {
-		t.ifKnown(addr, func(p *Peer) {
+		t.ifKnown(address.Node{IP: addr}, func(p *Peer) {
 			p.review()
 			vouched = p.peering.VouchesForSilence(view{p}, &challenge)
 		})

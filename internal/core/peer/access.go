@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
@@ -76,7 +77,7 @@ func (t *Table) recordRefusal(peer netip.Addr, err error) error {
 }
 
 func (t *Table) recordConnectError(addr netip.Addr, err error) {
-	t.ifKnown(addr, func(p *Peer) {
+	t.ifKnown(address.Node{IP: addr}, func(p *Peer) {
 		for _, s := range p.slots {
 			if !s.linked() {
 				s.connectError = err

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/stats"
@@ -45,7 +46,7 @@ type newcomer struct {
 func (w *network) admit(ctx context.Context, n *newcomer) (err error) {
 	n.Transport, n.TransportName = w.rank, w.Name
 	for {
-		w.table.with(n.Link.Peer(), func(p *Peer) {
+		w.table.with(address.Node{IP: n.Link.Peer()}, func(p *Peer) {
 			err = context.Cause(ctx)
 			if err == nil {
 				p.observe()

@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/shard"
@@ -64,7 +65,7 @@ func (n *node) wantState(addr netip.Addr, key path.Key, rank int, want dialState
 	n.t.Helper()
 	synctest.Wait()
 	got := dialState(255)
-	n.ifKnown(addr, func(p *Peer) { got = p.find(key).dialers[rank].state })
+	n.ifKnown(address.Node{IP: addr}, func(p *Peer) { got = p.find(key).dialers[rank].state })
 	if got != want {
 		n.t.Fatalf("the dialer of %+v on transport %d is in state %d, want %d", key, rank, got, want)
 	}
@@ -145,7 +146,7 @@ func TestAReportPlansNoDial(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var stream void
 		n := inVoid(t, lower, transport.TCP(stream.open))
-		n.with(higher, func(p *Peer) {
+		n.with(address.Node{IP: higher}, func(p *Peer) {
 			s, err := p.open(path.Key{})
 			must(t, err)
 			s.restoring = true // a reason to dial that no review has seen

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
@@ -76,7 +77,7 @@ func onTCP(t *testing.T, addr netip.Addr, config Config) *node {
 
 func (n *node) ping(to netip.Addr, tos uint8) *path.Flow {
 	n.t.Helper()
-	f := path.NewFlow(&n.account, 4000, netip.AddrPortFrom(to, wire.PingPort), tos)
+	f := path.NewFlow(&n.account, 4000, address.Socket{IP: to, Port: wire.PingPort}, tos)
 	_, err := n.AddFlow(f)
 	must(n.t, err)
 	must(n.t, f.Send(&endpoint.Outgoing{To: f.To}, sendq.Ticket{}, path.Mode{}))

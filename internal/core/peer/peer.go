@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/presence"
@@ -27,10 +28,11 @@ const (
 	restartGrace = time.Second
 )
 
-// Peer is what a node knows of one address.
+// Peer is what a node knows of another.
 type Peer struct {
 	table    *Table
 	env      *path.Env
+	name     address.Node
 	addr     netip.Addr
 	position int // in the table's list, under its lock
 	presence presence.Presence
@@ -78,10 +80,10 @@ func processOf(chosen protocol.Protocol) process {
 	return process{terms.Stack, terms.Incarnation}
 }
 
-func newPeer(t *Table, addr netip.Addr, seed uint64) *Peer {
-	p := &Peer{table: t, env: t.env, addr: addr, random: rand.New(rand.NewPCG(seed, 0)), peering: protocol.Basic{}}
+func newPeer(t *Table, name address.Node, seed uint64) *Peer {
+	p := &Peer{table: t, env: t.env, name: name, addr: name.IP, random: rand.New(rand.NewPCG(seed, 0)), peering: protocol.Basic{}}
 	p.changed = t.scheduler.NewJob(func() { p.locked((*Peer).review) })
-	p.presence.Addr, p.presence.Watched = addr, p.changed
+	p.presence.Addr, p.presence.Watched = name, p.changed
 	p.memory.init(t)
 	p.incarnation = path.NewIncarnation(t.env.Addr, p.random)
 	p.linkedAt, p.contentAt = t.env.Ticks.Load(), t.env.Ticks.Load()

@@ -21,6 +21,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/presence"
 	"github.com/gords/gords/internal/core/snapshot"
@@ -65,7 +66,7 @@ type Table struct {
 
 	mu         sync.Mutex // a leaf
 	random     *rand.Rand
-	peers      map[netip.Addr]*Peer
+	peers      map[address.Node]*Peer
 	list       []*Peer // the same, in an order that does not depend on chance
 	handshakes []*handshake
 	refusals   []snapshot.Refusal // oldest first
@@ -73,7 +74,7 @@ type Table struct {
 
 // NewTable returns one that has no contact with peers until Start.
 func NewTable(config Config, env *path.Env, seed uint64, needTicks func()) *Table {
-	t := &Table{config: config, env: env, needTicks: needTicks, random: rand.New(rand.NewPCG(seed, 0)), peers: map[netip.Addr]*Peer{}}
+	t := &Table{config: config, env: env, needTicks: needTicks, random: rand.New(rand.NewPCG(seed, 0)), peers: map[address.Node]*Peer{}}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	for rank, kind := range config.Transports {
 		t.networks = append(t.networks, &network{Kind: kind, table: t, rank: rank})
@@ -114,7 +115,7 @@ func (t *Table) all() []*Peer {
 func (t *Table) remove(p *Peer) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	delete(t.peers, p.addr)
+	delete(t.peers, p.name)
 	last := len(t.list) - 1
 	t.list[last].position = p.position
 	t.list[p.position] = t.list[last]
@@ -129,7 +130,7 @@ func (t *Table) each(f func(*Peer)) {
 }
 
 // ifKnown does the same for one peer, if there is such a one.
-func (t *Table) ifKnown(addr netip.Addr, f func(*Peer)) {
+func (t *Table) ifKnown(addr address.Node, f func(*Peer)) {
 	t.mu.Lock()
 	p := t.peers[addr]
 	t.mu.Unlock()
@@ -139,7 +140,7 @@ func (t *Table) ifKnown(addr netip.Addr, f func(*Peer)) {
 }
 
 // with creates the peer if need be. It is kept only if f gives it a slot.
-func (t *Table) with(addr netip.Addr, f func(*Peer)) {
+func (t *Table) with(addr address.Node, f func(*Peer)) {
 	for called := false; !called; {
 		t.mu.Lock()
 		p := t.peers[addr]
@@ -161,19 +162,19 @@ func (t *Table) with(addr netip.Addr, f func(*Peer)) {
 
 // AddFlow gives a new flow its path, and returns the presence of its peer.
 func (t *Table) AddFlow(f *path.Flow) (news *presence.Presence, err error) {
-	t.with(f.To.Addr(), func(p *Peer) { news, err = &p.presence, p.addFlow(f) })
+	t.with(f.To.Node(), func(p *Peer) { news, err = &p.presence, p.addFlow(f) })
 	return news, err
 }
 
-// Reset drops the links to a peer for one type of service.
+// Reset drops the links to the peers at an address, for one type of service.
 func (t *Table) Reset(addr netip.Addr, tos uint8) error {
 	if t.ctx.Err() != nil {
 		return net.ErrClosed
 	}
 	err := syserr.Errorf(syscall.ENOTCONN, "no link to %v with TOS %d is up; rds-info -n lists those that are", addr, tos)
-	t.ifKnown(addr, func(p *Peer) {
+	t.each(func(p *Peer) {
 		for m := range p.members() {
-			if m.TOS != tos {
+			if p.addr != addr || m.TOS != tos {
 				continue
 			}
 			dropped := m.Drop(path.ErrReset)

@@ -5,18 +5,18 @@ package presence
 
 import (
 	"maps"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/core/account"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 )
 
 // Presence is whether one peer is up, and who wants to know.
 type Presence struct {
-	Addr netip.Addr
+	Addr address.Node
 	// Watched is called, under locks, when the first monitor is turned on.
 	Watched func()
 

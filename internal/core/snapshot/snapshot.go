@@ -6,6 +6,8 @@ package snapshot
 import (
 	"net/netip"
 	"time"
+
+	"github.com/gords/gords/internal/core/address"
 )
 
 // Refusal says why the node did not keep the links of one address.
@@ -25,6 +27,8 @@ type RefusedPort struct {
 	// the port is this node's, and Peer sent the latest.
 	Outgoing bool       `json:"outgoing"`
 	Peer     netip.Addr `json:"peer"`
+	// PeerID says which node at that address is meant, as Addr.Node does.
+	PeerID address.ID `json:"peer_id,omitzero"`
 	// Count datagrams were refused from FirstAt to RefusedAt, with no pause of a minute.
 	Count     uint64    `json:"count"`
 	FirstAt   time.Time `json:"first_at"`
@@ -36,7 +40,9 @@ type SocketState struct {
 	Port uint16 `json:"port"`
 	// Remote is the socket that it is connected to, if any.
 	Remote netip.AddrPort `json:"remote,omitzero"`
-	TOS    uint8          `json:"tos"`
+	// PeerID says which node at that address is meant, as Addr.Node does.
+	PeerID address.ID `json:"peer_id,omitzero"`
+	TOS    uint8      `json:"tos"`
 	// PID is the process that owns the socket.
 	PID         int `json:"pid"`
 	ReadBuffer  int `json:"read_buffer_bytes"`
@@ -55,7 +61,9 @@ type SocketState struct {
 // service, or one of its paths if it has several.
 type ConnectionState struct {
 	Peer netip.Addr `json:"peer"`
-	TOS  uint8      `json:"tos"`
+	// PeerID says which node at that address is meant, as Addr.Node does.
+	PeerID address.ID `json:"peer_id,omitzero"`
+	TOS    uint8      `json:"tos"`
 	// Path tells several TCP streams apart: see Config.Paths.
 	Path uint8 `json:"path,omitempty"`
 	// State is "up", "connecting" or "down".
@@ -145,9 +153,11 @@ type DatagramState struct {
 	Queue  string         `json:"queue"`
 	Port   uint16         `json:"port"`
 	Remote netip.AddrPort `json:"remote"`
-	TOS    uint8          `json:"tos"`
-	Seq    uint64         `json:"seq"`
-	Size   int            `json:"size_bytes"`
+	// PeerID says which node at that address is meant, as Addr.Node does.
+	PeerID address.ID `json:"peer_id,omitzero"`
+	TOS    uint8      `json:"tos"`
+	Seq    uint64     `json:"seq"`
+	Size   int        `json:"size_bytes"`
 }
 
 // Lister is called for queued datagrams while it reports true.

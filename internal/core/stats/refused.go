@@ -1,11 +1,11 @@
 package stats
 
 import (
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/snapshot"
 )
 
@@ -23,13 +23,13 @@ type RefusedPorts struct {
 }
 
 // NoteOwn records that a port of this node has refused a peer's datagram.
-func (r *RefusedPorts) NoteOwn(port uint16, from netip.Addr) {
-	r.note(snapshot.RefusedPort{Port: port, Peer: from, Count: 1})
+func (r *RefusedPorts) NoteOwn(port uint16, from address.Node) {
+	r.note(snapshot.RefusedPort{Port: port, Peer: from.IP, PeerID: from.ID, Count: 1})
 }
 
 // NoteRemote records that a destination has refused datagrams of this node.
-func (r *RefusedPorts) NoteRemote(to netip.AddrPort, count int) {
-	r.note(snapshot.RefusedPort{Port: to.Port(), Peer: to.Addr(), Outgoing: true, Count: uint64(count)})
+func (r *RefusedPorts) NoteRemote(to address.Socket, count int) {
+	r.note(snapshot.RefusedPort{Port: to.Port, Peer: to.IP, PeerID: to.ID, Outgoing: true, Count: uint64(count)})
 }
 
 func (r *RefusedPorts) note(latest snapshot.RefusedPort) {
@@ -38,7 +38,7 @@ func (r *RefusedPorts) note(latest snapshot.RefusedPort) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	i := slices.IndexFunc(r.ports, func(p snapshot.RefusedPort) bool {
-		return p.Port == latest.Port && p.Outgoing == latest.Outgoing && (!p.Outgoing || p.Peer == latest.Peer)
+		return p.Port == latest.Port && p.Outgoing == latest.Outgoing && (!p.Outgoing || p.Peer == latest.Peer && p.PeerID == latest.PeerID)
 	})
 	switch {
 	case i >= 0:

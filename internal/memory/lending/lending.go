@@ -71,7 +71,7 @@ func New(port *engine.Port, table *mr.Table) *Port {
 	p.keeper = sync.OnceValue(func() *lease.Keeper {
 		return lease.NewKeeper(&owner{lender: &p.lender, outcome: make(chan lease.Outcome, 1)})
 	})
-	number := port.Addr().Port()
+	number := port.Addr().Port
 	table.OnSpend(number, p.lender.EndRegion)
 	p.unwatch = sync.OnceFunc(func() { table.OnSpend(number, nil) })
 	return p
