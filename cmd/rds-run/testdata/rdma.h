@@ -126,11 +126,11 @@ static void rdma_reuse(void)
 	show("free", free_region(cookie));
 }
 
-// silently waits for an operation of which the owner hears nothing.
-static void silently(uint64_t cookie, char *local, size_t size, uint64_t flags)
+// complete waits for an operation, and leaves its datagram unread.
+static void complete(uint64_t cookie, char *local, size_t size, uint64_t flags)
 {
 	message m;
-	must(transfer(cookie, 0, local, size, flags | RDS_RDMA_SILENT | RDS_RDMA_NOTIFY_ME, ""));
+	must(transfer(cookie, 0, local, size, flags | RDS_RDMA_FENCE | RDS_RDMA_NOTIFY_ME, "x"));
 	must(receive(user, &m, 0));
 }
 
@@ -140,15 +140,15 @@ static void rdma_real_memory(void)
 	meet();
 	char *region = filled('o'), *local = filled('u');
 	uint64_t cookie = offer(region, 0);
-	silently(cookie, local, 100, RDS_RDMA_READWRITE);
+	complete(cookie, local, 100, RDS_RDMA_READWRITE);
 	show_runs("written", region);
 	memset(region, 'n', 200);
-	silently(cookie, local, 100, RDS_RDMA_READWRITE);
+	complete(cookie, local, 100, RDS_RDMA_READWRITE);
 	show_runs("the same bytes again", region);
-	silently(cookie + (300ULL << 32), local, 10, RDS_RDMA_READWRITE);
+	complete(cookie + (300ULL << 32), local, 10, RDS_RDMA_READWRITE);
 	show_runs("with an offset in the cookie", region);
 	memset(region, 'r', 50);
-	silently(cookie, local, 150, 0);
+	complete(cookie, local, 150, 0);
 	show_runs("read", local);
 	show("free with an offset", free_region(cookie + (300ULL << 32)));
 }

@@ -95,31 +95,26 @@ static void edges(void)
 	hear("second", b, 0);
 }
 
-// Without the monitor, the end of congestion wakes those who wait for input or for an edge of output.
+// Without the monitor, the end of congestion wakes a poll for input. Linux wakes no epoll.
 static void poll_for_congestion(void)
 {
-	int a = bound(here), b = open_rds(), input = epoll_create1(0), output = epoll_create1(0);
+	int a = bound(here), b = open_rds();
 	char data[1000] = {};
-	struct epoll_event event;
 	must(set(b, SOL_SOCKET, SO_RCVBUF, 4000));
 	must(bind_to(b, at(there, 0)));
-	must(epoll_ctl(input, EPOLL_CTL_ADD, a, &(struct epoll_event){EPOLLIN}));
-	must(epoll_ctl(output, EPOLL_CTL_ADD, a, &(struct epoll_event){EPOLLOUT | EPOLLET}));
-	for (int round = 0; round < 2; round++) {
-		while (send_to(a, name_of(b), data, sizeof data, MSG_DONTWAIT) > 0 || errno == EAGAIN)
-			usleep(1000);
-		while (epoll_wait(round ? output : input, &event, 1, 50) > 0) {}
-		show("congested", send_to(a, name_of(b), data, sizeof data, MSG_DONTWAIT));
-		if (!fork()) {
-			usleep(20000);
-			while (recv(b, data, sizeof data, MSG_DONTWAIT) > 0) {}
-			exit(0);
-		}
-		show(round ? "output" : "input", epoll_wait(round ? output : input, &event, 1, PATIENCE_MS));
-		reap();
-		hear("nothing to receive", a, MSG_DONTWAIT);
-		show("quiet again", stays_ready(a, POLLIN));
+	while (send_to(a, name_of(b), data, sizeof data, MSG_DONTWAIT) > 0 || errno == EAGAIN)
+		usleep(1000);
+	while (ready(a, POLLIN, 50)) {}
+	show("congested", send_to(a, name_of(b), data, sizeof data, MSG_DONTWAIT));
+	if (!fork()) {
+		usleep(20000);
+		while (recv(b, data, sizeof data, MSG_DONTWAIT) > 0) {}
+		exit(0);
 	}
+	show("input", ready(a, POLLIN, PATIENCE_MS));
+	reap();
+	hear("nothing to receive", a, MSG_DONTWAIT);
+	show("quiet again", stays_ready(a, POLLIN));
 }
 
 static int late_sender, late_receiver, alarms;
