@@ -54,6 +54,7 @@ type Env struct {
 
 	memory      readMemory
 	splicePools atomic.Int32
+	addresses   atomic.Pointer[[]netip.Addr]
 
 	mu        sync.Mutex // a leaf
 	listeners map[Task]struct{}
@@ -66,6 +67,14 @@ func (e *Env) MapChanged() {
 	e.mu.Unlock()
 	for _, t := range tasks {
 		t.Schedule()
+	}
+}
+
+// Announce has all links tell their peers the node's addresses, now and when they come up.
+func (e *Env) Announce(addresses []netip.Addr) {
+	if last := e.addresses.Load(); last == nil || !slices.Equal(*last, addresses) {
+		e.addresses.Store(&addresses)
+		e.MapChanged()
 	}
 }
 

@@ -94,6 +94,7 @@ type link struct {
 	// unproven is the greeting of a peer that has yet to be met.
 	unproven  *Greeting
 	activity  protocol.Activity
+	pulse     pulse
 	doubtedAt time.Duration // the first doubt since it last read, or 0
 	// useful says that the link has carried something, so that its end is no
 	// reason to back off.
@@ -133,6 +134,7 @@ func (p *Path) Adopt(g *Greeting) {
 		Carrier: l, IO: g.Link, Index: p.Index, Dialed: g.Dialed,
 		Queue: &p.queue, Received: &p.rx, History: &p.history.History, Task: p.task,
 		Inboxes: p.env.Inboxes, Regions: p.env.Regions, Counters: p.env.Counters, Now: p.env.Now,
+		OwnAddresses: &p.env.addresses,
 	}
 	p.remote.transport = g.Transport
 	p.history.connectedAt, p.history.RoundTrip = time.Now(), g.RoundTrip

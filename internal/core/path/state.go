@@ -1,6 +1,7 @@
 package path
 
 import (
+	"net/netip"
 	"slices"
 	"time"
 
@@ -28,6 +29,8 @@ type Status struct {
 	// These only count: links that have closed, that have met their peer, and that
 	// found it restarted, and signs that the link is alive.
 	Drops, Meetings, Restarts, Proofs uint32
+	// Addresses is the peer's last list of its own. Each that comes has another pointer.
+	Addresses *[]netip.Addr
 }
 
 // Rearm has the next send that finds no link reported to the peer, which calls it
@@ -47,6 +50,7 @@ func (p *Path) Status() Status {
 		Wanted:   p.queue.Busy() || p.waiting.stalls > 0 || p.env.Ticks.Load() < p.waiting.wantedUntil,
 		InFlight: p.queue.InFlight(), HasFlows: len(p.queue.Flows()) > 0, Useful: p.history.wasUseful, DropReason: p.history.dropReason,
 		Drops: p.history.drops, Meetings: p.history.Meetings, Restarts: p.history.Restarts, Proofs: p.history.Proofs,
+		Addresses: p.history.Addresses,
 	}
 	if l := p.link; l != nil {
 		s.State, s.Paused, s.Answered = l.state, l.reader.paused, l.shared.Answered

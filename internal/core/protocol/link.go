@@ -1,6 +1,8 @@
 package protocol
 
 import (
+	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"github.com/gords/gords/internal/core/inbox"
@@ -28,6 +30,8 @@ type Link struct {
 	Regions  *lease.Regions
 	Counters *stats.Counters
 	Now      func() time.Duration
+	// OwnAddresses holds those that this node tells its peers, or nil.
+	OwnAddresses *atomic.Pointer[[]netip.Addr]
 
 	Acks    Acks
 	Written uint64 // bytes
@@ -89,6 +93,8 @@ type Task interface {
 type History struct {
 	Meetings, Restarts, Proofs uint32
 	RoundTrip                  time.Duration
+	// Addresses is the last list of its own that the peer has sent, or nil.
+	Addresses *[]netip.Addr
 }
 
 // Acks is the acknowledgements that a link owes and is owed.

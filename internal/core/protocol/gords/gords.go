@@ -61,6 +61,7 @@ type session struct {
 	// forget the verdict, and confirmDue lasts until it is told so.
 	gotVerdict, confirmDue bool
 	grants                 Grants
+	addresses              addresses
 }
 
 // A link has its own map, and nothing changes behind its back.

@@ -65,6 +65,8 @@ func (s *session) takeControl(c *wire.Control, size int) protocol.Kind {
 		}
 	case wire.OpGrant:
 		s.Queue.Grant(*c)
+	case wire.OpAddress:
+		s.takeAddress(c)
 	case wire.OpFragment:
 		return s.withData(protocol.Fragment, size)
 	case wire.OpWrite, wire.OpWritePiece, wire.OpRead, wire.OpReadPiece, wire.OpReadReply, wire.OpAtomic:

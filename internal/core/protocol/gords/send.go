@@ -31,6 +31,7 @@ func (s *session) Compose(now time.Duration, last bool) {
 	} else if s.confirmDue {
 		s.addAck(ack, wire.OpAck, 0)
 	}
+	s.tellAddresses()
 	if s.grants.answered.Load() {
 		s.grants.Drain(s.addControl)
 	}
