@@ -50,6 +50,8 @@ type (
 	// ConnectionState describes the node's connection to one peer for one type of
 	// service, or one of its paths if it has several.
 	ConnectionState = snapshot.ConnectionState
+	// RouteState describes the way to one of a peer's addresses.
+	RouteState = snapshot.RouteState
 	// LinkState describes a TCP stream or a queue pair.
 	LinkState = snapshot.LinkState
 	// DatagramState describes one queued datagram.

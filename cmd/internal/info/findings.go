@@ -41,13 +41,13 @@ func (f *Finding) id() findingID { return findingID{f.Kind, f.Node, f.subject} }
 
 // isHistory reports whether nothing on this host waits because of f.
 func (f *Finding) isHistory() bool {
-	return f.over || f.Kind == "dropped" || f.Kind == "refused" || f.Kind == "gave-up"
+	return f.over || f.Kind == "dropped" || f.Kind == "refused" || f.Kind == "gave-up" || f.Kind == "route-down"
 }
 
 // findingKinds puts causes before their symptoms.
 var findingKinds = []string{
 	"frozen", "stopped", "not-reading", "no-socket", "pool-full", "certificate", "mtu", "refused", "down", "held-back", "stalled",
-	"gave-up", "dropped", "unreadable",
+	"route-down", "gave-up", "dropped", "unreadable",
 }
 
 func (r *Report) diagnose() []Finding {
@@ -102,6 +102,7 @@ func (r *Report) diagnose() []Finding {
 		add(c.diagnoseTraffic())
 		add(c.diagnoseLink(r.Time))
 		add(c.diagnoseMTU())
+		found = append(found, c.diagnoseRoutes(r.Time)...)
 	}
 	slices.SortStableFunc(found, func(a, b Finding) int {
 		return slices.Index(findingKinds, a.Kind) - slices.Index(findingKinds, b.Kind)

@@ -74,6 +74,9 @@ func (v *view) peers() []string {
 		if len(c.paths) > 1 {
 			detail("paths", fmt.Sprintf("%d of %d up", c.up, len(c.paths)))
 		}
+		for _, r := range c.routes() {
+			detail("route", describeRoute(&r, v.Time))
+		}
 		if c.AwaitingGrants > 0 {
 			detail("grants", "awaited by "+count(c.AwaitingGrants, "pair")+" of sockets")
 		}

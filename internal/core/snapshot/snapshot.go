@@ -113,8 +113,25 @@ type ConnectionState struct {
 	// PeerDown means that the last news of the peer is PeerDown.
 	PeerDown bool `json:"peer_down,omitempty"`
 
+	// Routes lists the ways to the peer, if it has told of further addresses.
+	Routes []RouteState `json:"routes,omitempty"`
+
 	// Link is the zero value unless State is "up".
 	Link LinkState `json:"link,omitzero"`
+}
+
+// RouteState describes the way to one of a peer's addresses.
+type RouteState struct {
+	// Local is the address of this host from which the route last worked.
+	Local  netip.Addr `json:"local,omitzero"`
+	Remote netip.Addr `json:"remote"`
+	// State is "untried", "up", "down", or "unreachable" if the route has never worked.
+	State string `json:"state"`
+	// InUse means that the connection's link is on this route.
+	InUse bool `json:"in_use,omitempty"`
+	// Error says why the route does not work, and FailedAt since when.
+	Error    string    `json:"error,omitempty"`
+	FailedAt time.Time `json:"failed_at,omitzero"`
 }
 
 // LinkState describes a TCP stream or a queue pair. The fields of the other
