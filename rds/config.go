@@ -164,25 +164,21 @@ func (c *Config) engine(ip netip.Addr, secure *nodeTLS, distrust *atomic.Pointer
 	config := engine.Config{
 		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll, BurstGap: c.BurstGap,
 		Peers: peer.Config{
-			Allow: c.Allow, TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
+			DefaultLinkPort: c.Port, Allow: c.Allow, TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
 			MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,
 		},
 		Regions: mr.Config{Limit: c.MaxRegions, MaxPinnedBytes: c.MaxPinnedBytes, Lazy: c.LazyInvalidation},
 	}
-	port := c.Port
-	if port == DefaultPort {
-		port = 0 // each transport has its own
-	}
 	if c.Transport != TransportTCP {
 		settings := ib.Config{
-			Addr: ip, Port: port, SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
+			Addr: ip, Port: c.Port, SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
 			Distrust: distrust,
 		}
 		open := func(h transport.Handler) (transport.Transport, error) { return ib.Listen(settings, h) }
 		config.Peers.Transports = append(config.Peers.Transports, transport.RDMA(open))
 	}
 	if c.Transport != TransportRDMA {
-		settings := tcp.Config{Addr: ip, Port: port, Plaintext: config.Peers.Plaintext}
+		settings := tcp.Config{Addr: ip, Port: c.Port, Plaintext: config.Peers.Plaintext}
 		if secure != nil {
 			settings.CurrentTLS = secure.current.Load
 		}

@@ -36,6 +36,15 @@ func Interface(zone string) (index uint32, name string, err error) {
 	return request.Uint32(), request.Name(), nil
 }
 
+// NumberZone returns ip with the present index of its interface as the zone.
+func NumberZone(ip netip.Addr) (netip.Addr, error) {
+	if ip.Zone() == "" {
+		return ip, nil
+	}
+	index, _, err := Interface(ip.Zone())
+	return ip.WithZone(strconv.Itoa(int(index))), err
+}
+
 // State is how far an IPv6 address of this host can be used.
 type State int
 

@@ -26,7 +26,7 @@ type system struct{}
 func System() Provider { return system{} }
 
 type device struct {
-	local      netip.Addr
+	origin
 	attributes Attributes
 	context    *C.g_context
 	shared     *sharedContext
@@ -61,7 +61,8 @@ func (system) Open(local netip.Addr) (_ Device, err error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &device{local: local, events: make(chan Event, 16), removed: make(chan struct{}), endpoints: map[*endpoint]uintptr{}}
+	d := &device{events: make(chan Event, 16), removed: make(chan struct{}), endpoints: map[*endpoint]uintptr{}}
+	d.origin = origin{d, local}
 	if d.anchor, err = newManager(); err != nil {
 		return nil, err
 	}
@@ -154,7 +155,7 @@ func (d *device) handle(e event) {
 		d.lose(true)
 	case C.G_RDMA_CM_EVENT_ADDR_CHANGE:
 		d.renew(func() error {
-			next, err := d.bindHere(d.anchor, 0)
+			next, err := d.origin.bind(d.anchor, 0)
 			if err == nil {
 				d.anchor.replaceID(next)
 			}
@@ -163,10 +164,29 @@ func (d *device) handle(e event) {
 	}
 }
 
-// bindHere binds a new identifier to the address, if that is still on this device.
-func (d *device) bindHere(m *manager, port uint16) (*C.g_id, error) {
-	id, err := m.bind(netip.AddrPortFrom(d.local, port))
-	if err == nil && id.verbs != d.context {
+type origin struct {
+	device *device
+	local  netip.Addr
+}
+
+func (d *device) At(local netip.Addr) (Origin, error) {
+	m, err := d.newManager()
+	if err != nil {
+		return nil, err
+	}
+	defer m.close()
+	o := origin{d, local}
+	m.id, err = o.bind(m, 0)
+	if err != nil || local.IsLoopback() {
+		return nil, fmt.Errorf("%w: %v is not on %s, the device that this node uses", ErrUnavailable, local, d.attributes.Name)
+	}
+	return o, nil
+}
+
+// bind binds a new identifier to the address, if that is still on this device.
+func (o origin) bind(m *manager, port uint16) (*C.g_id, error) {
+	id, err := m.bind(netip.AddrPortFrom(o.local, port))
+	if err == nil && id.verbs != o.device.context {
 		C.g_rdma_destroy_id(id)
 		return nil, ErrRemoved
 	}

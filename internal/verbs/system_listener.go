@@ -15,6 +15,7 @@ const backlog = 1024
 
 type listener struct {
 	*manager
+	origin   origin
 	device   *device
 	port     uint16
 	requests chan request
@@ -25,12 +26,12 @@ type request struct {
 	data     []byte
 }
 
-func (d *device) Listen(port uint16) (Listener, error) {
-	m, err := d.newManager()
+func (o origin) Listen(port uint16) (Listener, error) {
+	m, err := o.device.newManager()
 	if err != nil {
 		return nil, err
 	}
-	l := &listener{m, d, port, make(chan request, backlog)}
+	l := &listener{m, o, o.device, port, make(chan request, backlog)}
 	if err := l.listen(); err != nil {
 		m.close()
 		return nil, err
@@ -43,7 +44,7 @@ func (d *device) Listen(port uint16) (Listener, error) {
 // listen replaces the identifier, which needs mu once events are served.
 func (l *listener) listen() (err error) {
 	l.replaceID(nil)
-	if l.id, err = l.device.bindHere(l.manager, l.port); err != nil {
+	if l.id, err = l.origin.bind(l.manager, l.port); err != nil {
 		return err
 	}
 	result, errno := C.g_rdma_listen(l.id, backlog)

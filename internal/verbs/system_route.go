@@ -14,17 +14,17 @@ import (
 
 const resolveMilliseconds = 5000
 
-func (d *device) Resolve(ctx context.Context, peer netip.AddrPort, tos uint8) (Endpoint, error) {
-	e, err := d.resolve(ctx, peer, tos, nil)
+func (o origin) Resolve(ctx context.Context, peer netip.AddrPort, tos uint8) (Endpoint, error) {
+	e, err := o.resolve(ctx, peer, tos, nil)
 	if err != nil {
 		return nil, err
 	}
 	// Linux's RDS dials with this level, whatever the subnet manager says. A path
 	// cannot be changed once it is resolved, so a second identifier gets a copy.
-	if level := tos & 15; d.setsLevel && e.Route().ServiceLevel != level {
+	if level := tos & 15; o.device.setsLevel && e.Route().ServiceLevel != level {
 		path := e.pathWithLevel(level)
 		// The first path serves too, only with another priority.
-		if second, err := d.resolve(ctx, peer, tos, &path); err == nil {
+		if second, err := o.resolve(ctx, peer, tos, &path); err == nil {
 			_ = e.Close()
 			return second, nil
 		}
@@ -33,8 +33,8 @@ func (d *device) Resolve(ctx context.Context, peer netip.AddrPort, tos uint8) (E
 }
 
 // resolve looks for a path, unless it is given one.
-func (d *device) resolve(ctx context.Context, peer netip.AddrPort, tos uint8, path *C.struct_g_ibv_path_data) (*endpoint, error) {
-	m, err := d.newManager()
+func (o origin) resolve(ctx context.Context, peer netip.AddrPort, tos uint8, path *C.struct_g_ibv_path_data) (*endpoint, error) {
+	m, err := o.device.newManager()
 	if err != nil {
 		return nil, err
 	}
@@ -42,8 +42,8 @@ func (d *device) resolve(ctx context.Context, peer netip.AddrPort, tos uint8, pa
 		m.close()
 		return nil, err
 	}
-	e := d.newEndpoint(m, 0)
-	if err = e.resolveAddress(ctx, peer, tos); err == nil {
+	e := o.device.newEndpoint(m, 0)
+	if err = e.resolveAddress(ctx, o.local, peer, tos); err == nil {
 		err = e.resolveRoute(ctx, path)
 	}
 	if err != nil {
@@ -53,8 +53,8 @@ func (d *device) resolve(ctx context.Context, peer netip.AddrPort, tos uint8, pa
 	return e, nil
 }
 
-func (e *endpoint) resolveAddress(ctx context.Context, peer netip.AddrPort, tos uint8) error {
-	source, err := encodeSockaddr(netip.AddrPortFrom(e.device.local, 0))
+func (e *endpoint) resolveAddress(ctx context.Context, local netip.Addr, peer netip.AddrPort, tos uint8) error {
+	source, err := encodeSockaddr(netip.AddrPortFrom(local, 0))
 	if err != nil {
 		return err
 	}

@@ -54,11 +54,11 @@ type Device interface {
 	// not taken in time are dropped.
 	Events() <-chan Event
 
-	// Listen receives requests for connections to an rdma_cm port, or to any
-	// free one for 0. It outlasts a failover that leaves the address on this device.
-	Listen(port uint16) (Listener, error)
-	// Resolve finds a route to a peer, and with it the GIDs to use.
-	Resolve(ctx context.Context, peer netip.AddrPort, tos uint8) (Endpoint, error)
+	// Origin is the address by which the device was opened.
+	Origin
+	// At returns another address of the device, or an error that matches
+	// [ErrUnavailable]. It needs no closing.
+	At(local netip.Addr) (Origin, error)
 
 	// Register pins buf, which must stay in place until the region is closed.
 	// Work requests address its first byte as iova, whose offset in its page
@@ -69,6 +69,15 @@ type Device interface {
 	NewChannel(vector int) (Channel, error)
 
 	Close() error
+}
+
+// Origin is one local address on a device.
+type Origin interface {
+	// Listen receives requests for connections to an rdma_cm port, or to any
+	// free one for 0. It outlasts a failover that leaves the address on this device.
+	Listen(port uint16) (Listener, error)
+	// Resolve finds a route to a peer, and with it the GIDs to use.
+	Resolve(ctx context.Context, peer netip.AddrPort, tos uint8) (Endpoint, error)
 }
 
 // Attributes are a device's name and limits.

@@ -1,6 +1,7 @@
 package ib
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,11 +17,7 @@ import (
 // Dial opens a link. If the peer refused it, the error matches ECONNREFUSED when
 // nothing listens there, and otherwise the errno of the peer's own error. That
 // is EAGAIN for an error with none and for every refusal by a kernel.
-func (s *service) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
-	peer = peer.Unmap()
-	if !peer.IsValid() || peer.Is4() != s.local.Is4() {
-		return nil, fmt.Errorf("RDMA from %v to %v: %w (use one address family)", s.local, peer, unix.EAFNOSUPPORT)
-	}
+func (s *service) Dial(ctx context.Context, route transport.Route, tos uint8) (transport.Link, error) {
 	if s.ctx.Err() != nil || !s.domain.hold() {
 		return nil, net.ErrClosed
 	}
@@ -29,9 +26,14 @@ func (s *service) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transpo
 	defer cancel(nil)
 	defer context.AfterFunc(s.ctx, func() { cancel(net.ErrClosed) })()
 
-	endpoint, err := s.domain.device.Resolve(ctx, netip.AddrPortFrom(peer, s.port), tos)
+	peer := route.Remote.Addr().Unmap()
+	local, origin, err := s.source(route.Local, peer)
 	if err != nil {
-		return nil, fmt.Errorf("find a route on %s from %v to %v: %w", s.domain.attributes.Name, s.local, peer, err)
+		return nil, err
+	}
+	endpoint, err := origin.Resolve(ctx, rdmaPort(peer, cmp.Or(route.Remote.Port(), s.config.Port)), tos)
+	if err != nil {
+		return nil, fmt.Errorf("find a route on %s from %v to %v: %w", s.domain.attributes.Name, local, peer, err)
 	}
 	path := s.describe(endpoint.Route())
 	l := s.newLink(endpoint, peer, tos)
@@ -50,7 +52,7 @@ func (s *service) connect(ctx context.Context, l *link) error {
 	if err := l.setUp(s.size); err != nil {
 		return err
 	}
-	request := hello{from: s.local, to: l.peer, version: newestVersion, minors: knownMinors, tos: l.tos, credits: l.size.recvs}
+	request := hello{from: l.local, to: l.peer, version: newestVersion, minors: knownMinors, tos: l.tos, credits: l.size.recvs}
 	data, err := l.endpoint.Connect(ctx, request.encode())
 	if rejected, ok := errors.AsType[*verbs.RejectError](err); ok {
 		return parseRefusal(rejected)
@@ -58,7 +60,7 @@ func (s *service) connect(ctx context.Context, l *link) error {
 	if err != nil {
 		return err
 	}
-	reply, err := parseHello(data, s.local.Is4())
+	reply, err := parseHello(data, l.local.Is4())
 	if err != nil {
 		return err
 	}
@@ -84,7 +86,7 @@ func (s *service) answer(endpoint verbs.Endpoint, data []byte) {
 		}
 	}
 
-	request, reply, err := s.judge(data, l.peer)
+	request, reply, err := judge(data, l.local, l.peer)
 	if err != nil {
 		s.counters.add(badRequests, 1)
 		refuse(err)
@@ -117,14 +119,14 @@ func (s *service) answer(endpoint verbs.Endpoint, data []byte) {
 }
 
 // judge reads the private data of a request that came from peer.
-func (s *service) judge(data []byte, peer netip.Addr) (request, reply hello, err error) {
-	if request, err = parseHello(data, s.local.Is4()); err != nil {
+func judge(data []byte, local, peer netip.Addr) (request, reply hello, err error) {
+	if request, err = parseHello(data, local.Is4()); err != nil {
 		return request, reply, err
 	}
-	if request.from != peer.WithZone("") || request.to != s.local.WithZone("") {
+	if request.from != peer.WithZone("") || request.to != local.WithZone("") {
 		return request, reply, fmt.Errorf("a request from %v claims to go from %v to %v: %w", peer, request.from, request.to, unix.EPROTO)
 	}
-	reply = hello{from: s.local, to: peer, minors: knownMinors, tos: request.tos}
+	reply = hello{from: local, to: peer, minors: knownMinors, tos: request.tos}
 	reply.version, err = request.commonVersion()
 	return request, reply, err
 }

@@ -9,7 +9,6 @@ package ib
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -25,12 +24,6 @@ import (
 	"github.com/gords/gords/mr"
 )
 
-// Linux's ports in rdma_cm's TCP port space.
-const (
-	portIPv4 = 18634
-	portIPv6 = 16385
-)
-
 const (
 	// maxHandshakes is how many requests are answered at a time; the others wait.
 	maxHandshakes = 64
@@ -39,11 +32,16 @@ const (
 
 // Config describes the transport of one node.
 type Config struct {
-	// Addr is the node's address, which must be on an RDMA device.
+	// Addr is the node's address, which must be on an RDMA device. An unspecified one
+	// stands for all addresses of one device: the first that has any.
 	Addr netip.Addr
-	// Port is the rdma_cm port of this node and its peers. Zero means Linux's:
-	// 18634 for IPv4 and 16385 for IPv6.
+	// Port is the link port of this node and its peers. Zero and 16385 mean Linux's
+	// ports of rdma_cm: 18634 for IPv4 and 16385 for IPv6.
 	Port uint16
+	// ListenPort, if it is set, replaces Port for this node.
+	ListenPort uint16
+	// DialOnly means that the node accepts no links.
+	DialOnly bool
 	// SendSlots and RecvSlots are the sizes of each queue pair, from 4 to 4096.
 	// Zero means 128. A link gets less if the device has no room for them.
 	SendSlots, RecvSlots int
@@ -55,19 +53,22 @@ type Config struct {
 	Distrust *atomic.Pointer[string]
 	// Provider stands in for this host's devices in the project's tests.
 	Provider verbs.Provider
+	// Addresses stands in for the list of its addresses.
+	Addresses func() ([]netip.Addr, error)
 }
 
 // service is the transport.
 type service struct {
-	local    netip.Addr
-	port     uint16
+	config   Config
+	local    netip.Addr // by which the device was opened
 	size     ringSize
 	handler  transport.Handler
 	domain   *domain
 	keys     *keys
 	logger   *zap.Logger
-	listener verbs.Listener
 	counters *counters
+	// handshakes has a token for each request that is being answered.
+	handshakes chan struct{}
 
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
@@ -86,20 +87,21 @@ func Listen(config Config, handler transport.Handler) (transport.Transport, erro
 }
 
 func listen(config Config, handler transport.Handler) (*service, error) {
+	config.Addr = config.Addr.Unmap()
+	if config.Addresses == nil {
+		config.Addresses = hostAddresses
+	}
 	s := &service{
-		local: config.Addr.Unmap(), port: cmp.Or(config.Port, portIPv6), handler: handler,
+		config: config, handler: handler, handshakes: make(chan struct{}, maxHandshakes),
 		size: ringSize{cmp.Or(config.SendSlots, defaultSlots), cmp.Or(config.RecvSlots, defaultSlots)},
 	}
-	if s.local.Is4() {
-		s.port = cmp.Or(config.Port, portIPv4)
-	}
-	if !s.local.IsValid() || s.local.IsUnspecified() {
-		return nil, fmt.Errorf("RDMA needs one address of this host, not %v: %w", s.local, unix.EINVAL)
+	if !config.Addr.IsValid() {
+		return nil, fmt.Errorf("RDMA needs an address of this host: %w", unix.EINVAL)
 	}
 	if min(s.size.sends, s.size.recvs) < minSlots || max(s.size.sends, s.size.recvs) > maxSlots {
 		return nil, fmt.Errorf("%v: %w (each must be from %d to %d)", s.size, unix.EINVAL, minSlots, maxSlots)
 	}
-	device, err := cmp.Or(config.Provider, verbs.System()).Open(s.local)
+	device, err := s.openDevice()
 	if err != nil {
 		return nil, err
 	}
@@ -107,7 +109,8 @@ func listen(config Config, handler transport.Handler) (*service, error) {
 	s.keys = newKeys(s.domain)
 	s.logger = cmp.Or(config.Logger, zap.NewNop()).With(zap.String("device", s.domain.attributes.Name))
 	s.size = s.size.atMost(s.domain.attributes.MaxWork)
-	if err := s.bind(); err != nil {
+	listener, err := s.bind()
+	if err != nil {
 		_ = s.domain.release()
 		return nil, err
 	}
@@ -121,45 +124,38 @@ func listen(config Config, handler transport.Handler) (*service, error) {
 	case <-s.keys.judged:
 	case <-time.After(proofWait):
 	}
-	s.running.Go(s.serve)
+	if listener != nil {
+		s.startServing(listener)
+	}
 	s.running.Go(s.watchDevice)
 	return s, nil
 }
 
-func (s *service) bind() error {
+// bind returns the listener of s.local, or nil if the node only dials.
+func (s *service) bind() (verbs.Listener, error) {
 	// Better to know now than to refuse each peer.
 	trial, err := s.domain.newBuffers(s.size.bytes())
 	if err != nil {
-		return fmt.Errorf("no room for one RDMA connection: %w", err)
+		return nil, fmt.Errorf("no room for one RDMA connection: %w", err)
 	}
-	if err := trial.Close(); err != nil {
-		return err
+	err = trial.Close()
+	if err != nil || s.config.DialOnly {
+		return nil, err
 	}
-	s.listener, err = s.domain.device.Listen(s.port)
-	address := netip.AddrPortFrom(s.local, s.port)
-	switch {
-	case errors.Is(err, unix.EADDRINUSE):
-		return fmt.Errorf("listen for RDMA on %v: %w (the kernel's rds_rdma or another process holds the port; "+
-			"see \"rdma resource show cm_id\", and stop it or give all nodes another port)", address, err)
-	case err != nil:
-		return fmt.Errorf("listen for RDMA on %v: %w", address, err)
-	}
-	return nil
+	return s.openListener(s.local)
 }
 
-func (s *service) serve() {
-	places := make(chan struct{}, maxHandshakes)
+// serve closes the listener when ctx ends.
+func (s *service) serve(ctx context.Context, listener verbs.Listener) {
+	defer listener.Close()
 	for {
-		endpoint, data, err := s.listener.Next(s.ctx)
-		if err != nil {
-			if s.ctx.Err() == nil {
-				s.handler.Lost(fmt.Errorf("%s: %w", s.domain.attributes.Name, err))
-			}
+		endpoint, data, err := listener.Next(ctx)
+		if err != nil { // ctx has ended, or watchDevice reports the cause
 			return
 		}
-		places <- struct{}{}
+		s.handshakes <- struct{}{}
 		s.running.Go(func() {
-			defer func() { <-places }()
+			defer func() { <-s.handshakes }()
 			s.answer(endpoint, data)
 		})
 	}
@@ -175,6 +171,9 @@ func (s *service) watchDevice() {
 				s.counters.add(deviceFaults, 1)
 				s.logger.Warn("the RDMA device reports a fault", zap.Error(event))
 			}
+		case <-s.domain.device.Removed():
+			s.handler.Lost(fmt.Errorf("%s: %w", s.domain.attributes.Name, verbs.ErrRemoved))
+			return
 		case <-s.ctx.Done():
 			return
 		}
@@ -192,5 +191,5 @@ func (s *service) stop() error {
 	s.counters.stop()
 	s.domain.windows.stop()
 	s.keys.stop()
-	return errors.Join(s.listener.Close(), s.domain.release())
+	return s.domain.release()
 }

@@ -24,12 +24,12 @@ import (
 )
 
 type link struct {
-	domain   *domain
-	gate     *gate
-	counters *counters
-	endpoint verbs.Endpoint
-	peer     netip.Addr
-	tos      uint8
+	domain      *domain
+	gate        *gate
+	counters    *counters
+	endpoint    verbs.Endpoint
+	local, peer netip.Addr
+	tos         uint8
 	// stopped ends when the queue pair has been stopped, which not every device
 	// shows by an event.
 	stopped    context.Context
@@ -63,7 +63,7 @@ var (
 // newLink takes over the endpoint. The caller holds the domain.
 func (s *service) newLink(endpoint verbs.Endpoint, peer netip.Addr, tos uint8) *link {
 	s.domain.hold()
-	l := &link{domain: s.domain, gate: &s.keys.gate, counters: s.counters, endpoint: endpoint, peer: peer, tos: tos}
+	l := &link{domain: s.domain, gate: &s.keys.gate, counters: s.counters, endpoint: endpoint, local: endpoint.Route().Local.Addr(), peer: peer, tos: tos}
 	l.stopped, l.setStopped = context.WithCancel(context.Background())
 	l.close = sync.OnceValue(l.tearDown)
 	return l
@@ -83,6 +83,7 @@ func (l *link) start(version ext.Version, credits int) {
 }
 
 func (l *link) Peer() netip.Addr           { return l.peer }
+func (l *link) Local() netip.AddrPort      { return netip.AddrPortFrom(l.local, 0) }
 func (l *link) TOS() uint8                 { return l.tos }
 func (l *link) State() transport.LinkState { return l.state }
 func (l *link) Descriptor() int            { return l.channel.Descriptor() }

@@ -66,12 +66,12 @@ func (l *link) beginsWithTLS(ctx context.Context) (bool, error) {
 type secureListener struct{ *listener }
 
 // DialTLS implements [transport.Securer].
-func (l secureListener) DialTLS(ctx context.Context, peer netip.Addr) (transport.Link, error) {
-	plain, err := l.connect(ctx, peer, 0)
+func (l secureListener) DialTLS(ctx context.Context, route transport.Route) (transport.Link, error) {
+	plain, err := l.connect(ctx, route, 0)
 	if err != nil {
 		return nil, err
 	}
-	secure, err := plain.handshake(ctx, tls.Client, clientConfig(l.config.CurrentTLS(), peer))
+	secure, err := plain.handshake(ctx, tls.Client, clientConfig(l.config.CurrentTLS(), route.Remote.Addr()))
 	if err != nil {
 		_ = plain.Close()
 	}

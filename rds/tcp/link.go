@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/hostaddr"
 )
 
 // maxVectors is how many buffers go into one system call.
@@ -33,13 +34,7 @@ type link struct {
 // newLink takes the socket out of conn, which it closes.
 func (l *listener) newLink(conn *net.TCPConn) (*link, error) {
 	defer conn.Close()
-	local, _ := conn.LocalAddr().(*net.TCPAddr)
-	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
-	peer := remote.AddrPort().Addr().Unmap()
-	if peer.IsLinkLocalUnicast() {
-		peer = peer.WithZone(l.config.Addr.Zone()) // spelled as the node spells it
-	}
-	taken := &link{owner: l, local: local.AddrPort(), remote: netip.AddrPortFrom(peer, remote.AddrPort().Port())}
+	taken := &link{owner: l, local: l.spell(conn.LocalAddr()), remote: l.spell(conn.RemoteAddr())}
 
 	raw, err := conn.SyscallConn()
 	if err != nil {
@@ -54,7 +49,18 @@ func (l *listener) newLink(conn *net.TCPConn) (*link, error) {
 	return taken, nil
 }
 
-func (l *link) Peer() netip.Addr { return l.remote.Addr() }
+// spell returns one end of a stream in the form that the node knows it by.
+func (l *listener) spell(end net.Addr) netip.AddrPort {
+	address := end.(*net.TCPAddr).AddrPort()
+	ip := address.Addr().Unmap()
+	if zone := l.config.Addr.Zone(); zone != "" && ip.IsLinkLocalUnicast() {
+		return netip.AddrPortFrom(ip.WithZone(zone), address.Port())
+	}
+	return netip.AddrPortFrom(hostaddr.Canonical(ip), address.Port())
+}
+
+func (l *link) Peer() netip.Addr      { return l.remote.Addr() }
+func (l *link) Local() netip.AddrPort { return l.local }
 
 func (l *link) Descriptor() int { return l.fd }
 

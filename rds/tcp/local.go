@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"strconv"
 	"syscall"
 	"time"
 
@@ -17,18 +16,9 @@ import (
 // interfaceCheck is how often a link-local listener looks at its interface.
 const interfaceCheck = 500 * time.Millisecond
 
-// numberZone returns ip with the present index of its interface as the zone.
-func numberZone(ip netip.Addr) (netip.Addr, error) {
-	if ip.Zone() == "" {
-		return ip, nil
-	}
-	index, _, err := hostaddr.Interface(ip.Zone())
-	return ip.WithZone(strconv.Itoa(int(index))), err
-}
-
-// openSocket listens on address, and returns it as [numberZone] spells it.
+// openSocket listens on address, and returns it as [hostaddr.NumberZone] spells it.
 func openSocket(address netip.AddrPort) (*net.TCPListener, netip.Addr, error) {
-	bound, err := numberZone(address.Addr())
+	bound, err := hostaddr.NumberZone(address.Addr())
 	if err != nil {
 		return nil, bound, err
 	}
@@ -44,11 +34,24 @@ func openSocket(address netip.AddrPort) (*net.TCPListener, netip.Addr, error) {
 			return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_FREEBIND, 1) })
 		}
 	}
-	socket, err := options.Listen(context.Background(), "tcp", netip.AddrPortFrom(bound, address.Port()).String())
+	text := netip.AddrPortFrom(bound, address.Port()).String()
+	if bound.IsUnspecified() { // with no host, it works without IPv6 too
+		text = fmt.Sprint(":", address.Port())
+	}
+	socket, err := options.Listen(context.Background(), "tcp", text)
 	if err != nil {
 		return nil, bound, explainListen(address, err)
 	}
 	return socket.(*net.TCPListener), bound, nil
+}
+
+// FreePort returns a port on which nothing listened at ip a moment ago.
+func FreePort(ip netip.Addr) (uint16, error) {
+	socket, _, err := openSocket(netip.AddrPortFrom(ip, 0))
+	if err != nil {
+		return 0, err
+	}
+	return socket.Addr().(*net.TCPAddr).AddrPort().Port(), socket.Close()
 }
 
 // watchInterface tells the engine when a link-local address is back on a new
@@ -61,7 +64,7 @@ func (l *listener) watchInterface(bound netip.Addr) {
 			return
 		case <-tick:
 		}
-		if now, err := numberZone(ip); err == nil && now != bound && hostaddr.StateOf(ip) >= hostaddr.Tentative {
+		if now, err := hostaddr.NumberZone(ip); err == nil && now != bound && hostaddr.StateOf(ip) >= hostaddr.Tentative {
 			l.handler.Lost(fmt.Errorf("the interface %s was made anew", ip.Zone()))
 			return
 		}

@@ -6,6 +6,7 @@
 package tcp
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -19,16 +20,23 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/mr"
 )
 
-const defaultPort = 16385
+const defaultPort = wire.DefaultLinkPort
 
 // Config says where to listen.
 type Config struct {
+	// Addr is unspecified for all addresses, of both families.
 	Addr netip.Addr
 	// Port is that of this node and of its peers. Zero means 16385.
 	Port uint16
+	// ListenPort, if it is set, replaces Port for this node.
+	ListenPort uint16
+	// DialOnly means that the node accepts no links, and takes no port.
+	DialOnly bool
 	// CurrentTLS, if set, is asked anew for each link. TLS is then demanded of all
 	// peers outside Plaintext. Package rds documents and checks both.
 	CurrentTLS func() *tls.Config
@@ -41,7 +49,7 @@ var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interva
 type listener struct {
 	config  Config
 	handler transport.Handler
-	socket  *net.TCPListener
+	socket  *net.TCPListener // nil if it only dials
 	closing chan struct{}
 	running sync.WaitGroup
 	spare   sparePipe
@@ -54,19 +62,30 @@ func Listen(config Config, handler transport.Handler) (transport.Transport, erro
 	if config.Port == 0 {
 		config.Port = defaultPort
 	}
-	socket, bound, err := openSocket(netip.AddrPortFrom(config.Addr, config.Port))
-	if err != nil {
+	l := &listener{config: config, handler: handler, closing: make(chan struct{})}
+	if err := l.listen(); err != nil {
 		return nil, err
-	}
-	l := &listener{config: config, handler: handler, socket: socket, closing: make(chan struct{})}
-	l.running.Go(l.accept)
-	if bound.Zone() != "" {
-		l.running.Go(func() { l.watchInterface(bound) })
 	}
 	if config.CurrentTLS != nil {
 		return secureListener{l}, nil
 	}
 	return l, nil
+}
+
+func (l *listener) listen() error {
+	if l.config.DialOnly {
+		return nil
+	}
+	socket, bound, err := openSocket(netip.AddrPortFrom(l.config.Addr, cmp.Or(l.config.ListenPort, l.config.Port)))
+	if err != nil {
+		return err
+	}
+	l.socket = socket
+	l.running.Go(l.accept)
+	if bound.Zone() != "" {
+		l.running.Go(func() { l.watchInterface(bound) })
+	}
+	return nil
 }
 
 func (l *listener) accept() {
@@ -114,41 +133,42 @@ func (l *listener) acceptOne() error {
 	return nil
 }
 
-func (l *listener) Dial(ctx context.Context, peer netip.Addr, _ uint8) (transport.Link, error) {
-	return l.dialFrom(ctx, peer, 0)
+func (l *listener) Dial(ctx context.Context, route transport.Route, _ uint8) (transport.Link, error) {
+	return l.dialFrom(ctx, route, 0)
 }
 
 // DialPath implements [transport.PathDialer]. If it finds no such port free, any has to do.
-func (l *listener) DialPath(ctx context.Context, peer netip.Addr, path uint8) (transport.Link, error) {
+func (l *listener) DialPath(ctx context.Context, route transport.Route, path uint8) (transport.Link, error) {
 	for _, port := range sourcePorts(path) {
-		link, err := l.dialFrom(ctx, peer, port)
+		link, err := l.dialFrom(ctx, route, port)
 		if !errors.Is(err, unix.EADDRINUSE) {
 			return link, err
 		}
 	}
-	return l.dialFrom(ctx, peer, 0)
+	return l.dialFrom(ctx, route, 0)
 }
 
 // dialFrom uses TLS unless the peer may do without. No kernel speaks that, so the port is then of no use.
-func (l *listener) dialFrom(ctx context.Context, peer netip.Addr, port uint16) (transport.Link, error) {
-	if l.config.CurrentTLS != nil && !transport.Listed(l.config.Plaintext, peer) {
-		return secureListener{l}.DialTLS(ctx, peer)
+func (l *listener) dialFrom(ctx context.Context, route transport.Route, port uint16) (transport.Link, error) {
+	if l.config.CurrentTLS != nil && !transport.Listed(l.config.Plaintext, route.Remote.Addr()) {
+		return secureListener{l}.DialTLS(ctx, route)
 	}
-	link, err := l.connect(ctx, peer, port)
+	link, err := l.connect(ctx, route, port)
 	if err != nil {
 		return nil, err
 	}
 	return &plainLink{link: link}, nil
 }
 
-func (l *listener) connect(ctx context.Context, peer netip.Addr, port uint16) (*link, error) {
-	local, err := numberZone(l.config.Addr)
-	if err != nil {
-		return nil, err
+func (l *listener) connect(ctx context.Context, route transport.Route, port uint16) (*link, error) {
+	if !l.config.Addr.IsUnspecified() {
+		route.Local = l.config.Addr
 	}
-	remote, mss := peer, 0
-	if peer.Zone() != "" {
-		remote = peer.WithZone(local.Zone())
+	peer, mss := route.Remote.Addr(), 0
+	local, localErr := hostaddr.NumberZone(route.Local)
+	remote, remoteErr := hostaddr.NumberZone(peer)
+	if err := cmp.Or(localErr, remoteErr); err != nil {
+		return nil, err
 	}
 	if l.holes.marked(peer) {
 		mss = reducedMSS
@@ -166,9 +186,9 @@ func (l *listener) connect(ctx context.Context, peer netip.Addr, port uint16) (*
 			}
 		})
 	}}
-	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(local, port), netip.AddrPortFrom(remote, l.config.Port))
+	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(local, port), netip.AddrPortFrom(remote, cmp.Or(route.Remote.Port(), l.config.Port)))
 	if err != nil {
-		return nil, explainDial(l.config.Addr, peer, err)
+		return nil, explainDial(route.Local, peer, err)
 	}
 	link, err := l.newLink(conn)
 	if err == nil {
@@ -179,9 +199,11 @@ func (l *listener) connect(ctx context.Context, peer netip.Addr, port uint16) (*
 
 func (*listener) Registrar() mr.Registrar { return nil }
 
-func (l *listener) Close() error {
+func (l *listener) Close() (err error) {
 	close(l.closing)
-	err := l.socket.Close()
+	if l.socket != nil {
+		err = l.socket.Close()
+	}
 	l.running.Wait()
 	l.spare.close()
 	return err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 )
 
 // keepAlive is when TCP gives up on a silent peer, with Go's settings.
@@ -99,7 +100,8 @@ func (e *end) enter(call string) {
 	}
 }
 
-func (e *end) Peer() netip.Addr { return e.other.station.addr }
+func (e *end) Local() netip.AddrPort { return netip.AddrPortFrom(e.station.addr, wire.DefaultLinkPort) }
+func (e *end) Peer() netip.Addr      { return e.other.station.addr }
 
 func (e *end) Descriptor() int { return -1 }
 

@@ -95,9 +95,9 @@ func (n *network) tcp(addr netip.Addr) transport.Opener {
 	return func(h transport.Handler) (transport.Transport, error) { return n.open(stationName{addr: addr}, h), nil }
 }
 
-func (s *station) Dial(ctx context.Context, peer netip.Addr, tos uint8) (link transport.Link, err error) {
+func (s *station) Dial(ctx context.Context, route transport.Route, tos uint8) (link transport.Link, err error) {
 	answered := make(chan struct{}, 1)
-	d := &dial{s, peer, tos, func(l transport.Link, e error) {
+	d := &dial{s, route.Remote.Addr(), tos, func(l transport.Link, e error) {
 		link, err = l, e
 		kick(answered)
 	}}

@@ -53,6 +53,7 @@ func (r *resource) release() error {
 
 type device struct {
 	resource
+	origin
 	removed chan struct{}
 	events  chan verbs.Event
 }
@@ -72,9 +73,24 @@ func (f *Fabric) Open(local netip.Addr) (verbs.Device, error) {
 	a.lock()
 	defer a.unlock()
 	root := &resource{Adapter: a}
-	d := &device{root.child("device", &a.usage.Devices), a.removed, make(chan verbs.Event, 16)}
+	d := &device{resource: root.child("device", &a.usage.Devices), removed: a.removed, events: make(chan verbs.Event, 16)}
+	d.origin = origin{d, local}
 	a.devices[d] = struct{}{}
 	return d, nil
+}
+
+type origin struct {
+	device *device
+	local  netip.Addr
+}
+
+func (d *device) At(local netip.Addr) (verbs.Origin, error) {
+	d.lock()
+	defer d.unlock()
+	if d.fabric.adapters[local] != d.Adapter {
+		return nil, fmt.Errorf("%w: %v is not on this device", verbs.ErrUnavailable, local)
+	}
+	return origin{d, local}, nil
 }
 
 // enter starts a call that creates something. On success the lock is held.

@@ -21,11 +21,12 @@ func padded(data []byte, size int) []byte {
 type listener struct {
 	resource
 	device   *device
-	port     uint16
+	local    netip.AddrPort
 	requests chan *endpoint
 }
 
-func (d *device) Listen(port uint16) (verbs.Listener, error) {
+func (o origin) Listen(port uint16) (verbs.Listener, error) {
+	d := o.device
 	if err := d.enter(CallListen, netip.Addr{}); err != nil {
 		return nil, err
 	}
@@ -33,11 +34,12 @@ func (d *device) Listen(port uint16) (verbs.Listener, error) {
 	if port == 0 {
 		port = d.freePort()
 	}
-	if d.listeners[port] != nil {
+	local := netip.AddrPortFrom(o.local, port)
+	if d.listeners[local] != nil {
 		return nil, unix.EADDRINUSE
 	}
-	l := &listener{d.child("listener", &d.usage.Listeners), d, port, make(chan *endpoint, 1024)}
-	d.listeners[port] = l
+	l := &listener{d.child("listener", &d.usage.Listeners), d, local, make(chan *endpoint, 1024)}
+	d.listeners[local] = l
 	return l, nil
 }
 
@@ -46,7 +48,7 @@ func (a *Adapter) freePort() uint16 {
 	return a.nextPort
 }
 
-func (l *listener) Port() uint16 { return l.port }
+func (l *listener) Port() uint16 { return l.local.Port() }
 
 func (l *listener) Next(ctx context.Context) (verbs.Endpoint, []byte, error) {
 	select {
@@ -62,8 +64,8 @@ func (l *listener) Next(ctx context.Context) (verbs.Endpoint, []byte, error) {
 func (l *listener) Close() error {
 	l.lock()
 	defer l.unlock()
-	if l.listeners[l.port] == l {
-		delete(l.listeners, l.port)
+	if l.listeners[l.local] == l {
+		delete(l.listeners, l.local)
 	}
 	for len(l.requests) > 0 {
 		_ = (<-l.requests).close()
@@ -88,22 +90,23 @@ type answer struct {
 	err  error
 }
 
-func (d *device) newEndpoint(port uint16, peer netip.AddrPort) *endpoint {
+func (d *device) newEndpoint(local, peer netip.AddrPort) *endpoint {
 	return &endpoint{
 		resource: d.child("endpoint", &d.usage.Endpoints), device: d,
 		route: verbs.Route{
-			Local: netip.AddrPortFrom(d.address, port), Remote: peer, Port: 1, AckTimeout: verbs.RoCEAckTimeout,
-			LocalGID: netip.AddrFrom16(d.address.As16()), RemoteGID: netip.AddrFrom16(peer.Addr().As16()),
+			Local: local, Remote: peer, Port: 1, AckTimeout: verbs.RoCEAckTimeout,
+			LocalGID: netip.AddrFrom16(local.Addr().As16()), RemoteGID: netip.AddrFrom16(peer.Addr().As16()),
 		},
 	}
 }
 
-func (d *device) Resolve(_ context.Context, peer netip.AddrPort, _ uint8) (verbs.Endpoint, error) {
+func (o origin) Resolve(_ context.Context, peer netip.AddrPort, _ uint8) (verbs.Endpoint, error) {
+	d := o.device
 	if err := d.enter(CallResolve, peer.Addr()); err != nil {
 		return nil, err
 	}
 	defer d.unlock()
-	e := d.newEndpoint(d.freePort(), peer)
+	e := d.newEndpoint(netip.AddrPortFrom(o.local, d.freePort()), peer)
 	e.answers = make(chan answer, 1)
 	return e, nil
 }
@@ -142,11 +145,11 @@ func (e *endpoint) sendRequest(data []byte) error {
 	if far == nil || far.gone {
 		return nil
 	}
-	l := far.listeners[e.route.Remote.Port()]
+	l := far.listeners[e.route.Remote]
 	if l == nil || len(l.requests) == cap(l.requests) {
 		return &verbs.RejectError{Reason: verbs.RejectNoListener}
 	}
-	e.peer = l.device.newEndpoint(l.port, e.route.Local)
+	e.peer = l.device.newEndpoint(l.local, e.route.Local)
 	e.peer.peer, e.peer.request, e.peer.route.RemoteQP = e, padded(data, verbs.MaxRequestData), e.qp.number
 	l.requests <- e.peer
 	return nil

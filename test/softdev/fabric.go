@@ -33,11 +33,18 @@ func (f *Fabric) Attach(address netip.Addr) *Adapter {
 	defer f.mu.Unlock()
 	a := &Adapter{
 		fabric: f, address: address, removed: make(chan struct{}), nextPort: 32768,
-		listeners: map[uint16]*listener{}, regions: map[uint32]*region{}, queuePairs: map[uint32]*queuePair{},
+		listeners: map[netip.AddrPort]*listener{}, regions: map[uint32]*region{}, queuePairs: map[uint32]*queuePair{},
 		freeKeys: map[int][]uint32{}, devices: map[*device]struct{}{}, hurry: make(chan struct{}),
 	}
 	f.adapters[address] = a
 	return a
+}
+
+// AddAddress gives the adapter a further address.
+func (a *Adapter) AddAddress(address netip.Addr) {
+	a.lock()
+	defer a.unlock()
+	a.fabric.adapters[address] = a
 }
 
 // Check returns an error if anything is still open, or was ever misused: closed
@@ -165,7 +172,7 @@ type Adapter struct {
 
 	usage      Usage
 	stats      Stats
-	listeners  map[uint16]*listener
+	listeners  map[netip.AddrPort]*listener
 	regions    map[uint32]*region
 	queuePairs map[uint32]*queuePair
 	nextPort   uint16

@@ -29,12 +29,12 @@ type refusing struct {
 	dials *atomic.Int64
 }
 
-func (r refusing) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
-	if peer.IsLoopback() {
-		return r.Transport.Dial(ctx, peer, tos)
+func (r refusing) Dial(ctx context.Context, route transport.Route, tos uint8) (transport.Link, error) {
+	if route.Remote.Addr().IsLoopback() {
+		return r.Transport.Dial(ctx, route, tos)
 	}
 	r.dials.Add(1)
-	return nil, fmt.Errorf("dial %v: %w", peer, syscall.ECONNREFUSED)
+	return nil, fmt.Errorf("dial %v: %w", route.Remote, syscall.ECONNREFUSED)
 }
 
 func startRefusing(t *testing.T, addr netip.Addr, dials *atomic.Int64) *socket {

@@ -15,6 +15,7 @@ import (
 	"github.com/gords/gords/internal/core/poll"
 	"github.com/gords/gords/internal/core/protocol/gords"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
 )
 
@@ -37,6 +38,8 @@ func (c *Config) setDefaults() {
 	c.Spin = cmp.Or(c.Spin, pace.DefaultSpin)
 	c.Peers.MaxPeers = cmp.Or(c.Peers.MaxPeers, 16384)
 	c.Peers.MaxHandshakes = cmp.Or(c.Peers.MaxHandshakes, 1024)
+	c.Peers.DefaultLinkPort = cmp.Or(c.Peers.DefaultLinkPort, wire.DefaultLinkPort)
+	c.Peers.LinkPort = cmp.Or(c.Peers.LinkPort, c.Peers.DefaultLinkPort)
 	c.Peers.Paths = cmp.Or(c.Peers.Paths, 1)
 	c.Peers.Allow = slices.Clone(c.Peers.Allow)
 	c.Regions.TrustAll = len(c.Peers.Allow) > 0 || c.Peers.TLS

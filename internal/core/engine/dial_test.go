@@ -46,7 +46,7 @@ func (o *outage) dialsWithin(d time.Duration) []time.Time {
 	return slices.Clone(o.dials)
 }
 
-func (o *outage) Dial(context.Context, netip.Addr, uint8) (transport.Link, error) {
+func (o *outage) Dial(context.Context, transport.Route, uint8) (transport.Link, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.dials = append(o.dials, time.Now())

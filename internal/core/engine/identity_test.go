@@ -19,7 +19,7 @@ import (
 // undialling is a transport whose dials a firewall rejects.
 type undialling struct{ transport.Transport }
 
-func (undialling) Dial(context.Context, netip.Addr, uint8) (transport.Link, error) {
+func (undialling) Dial(context.Context, transport.Route, uint8) (transport.Link, error) {
 	return nil, syscall.EHOSTUNREACH
 }
 

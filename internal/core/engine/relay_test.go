@@ -255,12 +255,12 @@ type detour struct {
 	front netip.Addr
 }
 
-func (d detour) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
-	link, err := d.Transport.Dial(ctx, d.front, tos)
+func (d detour) Dial(ctx context.Context, route transport.Route, tos uint8) (transport.Link, error) {
+	link, err := d.Transport.Dial(ctx, transport.To(d.front), tos)
 	if err != nil {
 		return nil, err
 	}
-	return renamedLink{narrow(link), peer}, nil
+	return renamedLink{narrow(link), route.Remote.Addr()}, nil
 }
 
 type renamedLink struct {

@@ -2,7 +2,6 @@ package engine_test
 
 import (
 	"context"
-	"net/netip"
 	"sync"
 	"testing"
 	"time"
@@ -45,8 +44,8 @@ type freezingTransport struct {
 	frozen *sync.RWMutex
 }
 
-func (f freezingTransport) Dial(ctx context.Context, peer netip.Addr, tos uint8) (transport.Link, error) {
-	link, err := f.Transport.Dial(ctx, peer, tos)
+func (f freezingTransport) Dial(ctx context.Context, route transport.Route, tos uint8) (transport.Link, error) {
+	link, err := f.Transport.Dial(ctx, route, tos)
 	return freezingLink{link, f.frozen}, err
 }
 

@@ -40,9 +40,9 @@ func (a *attempt) dial(ctx context.Context) (*path.Greeting, error) {
 	}
 	var link transport.Link
 	if byPort, ok := t.(transport.PathDialer); ok && a.ByPort && !a.knock {
-		link, err = byPort.DialPath(ctx, a.peer.addr, a.key.Index)
+		link, err = byPort.DialPath(ctx, a.peer.namedRoute(), a.key.Index)
 	} else {
-		link, err = t.Dial(ctx, a.peer.addr, a.key.TOS)
+		link, err = t.Dial(ctx, a.peer.namedRoute(), a.key.TOS)
 	}
 	if a.knock && (errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)) {
 		return nil, nil // it may be aborted before connect has returned
@@ -56,7 +56,7 @@ func (a *attempt) dial(ctx context.Context) (*path.Greeting, error) {
 	if !ok || !errors.Is(err, transport.Rejection(wire.RejectNeedsTLS)) {
 		return g, err
 	}
-	link, err = securer.DialTLS(ctx, a.peer.addr)
+	link, err = securer.DialTLS(ctx, a.peer.namedRoute())
 	if err != nil {
 		return nil, err
 	}

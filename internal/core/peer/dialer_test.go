@@ -34,7 +34,7 @@ func (v *void) open(h transport.Handler) (transport.Transport, error) {
 	return v, nil
 }
 
-func (v *void) Dial(ctx context.Context, _ netip.Addr, _ uint8) (transport.Link, error) {
+func (v *void) Dial(ctx context.Context, _ transport.Route, _ uint8) (transport.Link, error) {
 	v.dials.Add(1)
 	if v.err != nil {
 		return nil, v.err

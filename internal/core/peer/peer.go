@@ -30,10 +30,12 @@ const (
 
 // Peer is what a node knows of another.
 type Peer struct {
-	table    *Table
-	env      *path.Env
-	name     address.Node
-	addr     netip.Addr
+	table *Table
+	env   *path.Env
+	name  address.Node
+	addr  netip.Addr
+	// local is our address for this peer, or invalid if the host picks one for each link.
+	local    netip.Addr
 	position int // in the table's list, under its lock
 	presence presence.Presence
 	memory   protocolMemory
@@ -85,6 +87,9 @@ func newPeer(t *Table, name address.Node, seed uint64) *Peer {
 	p.changed = t.scheduler.NewJob(func() { p.locked((*Peer).review) })
 	p.presence.Addr, p.presence.Watched = name, p.changed
 	p.memory.init(t)
+	if !t.env.Addr.IsUnspecified() {
+		p.local = t.env.Addr
+	}
 	p.incarnation = path.NewIncarnation(t.env.Addr, p.random)
 	p.linkedAt, p.contentAt = t.env.Ticks.Load(), t.env.Ticks.Load()
 	return p
@@ -105,6 +110,11 @@ func (p *Peer) locked(f func(*Peer)) bool {
 		f(p)
 	}
 	return known
+}
+
+// namedRoute returns the way to the peer by its name. It needs no lock.
+func (p *Peer) namedRoute() transport.Route {
+	return transport.Route{Local: p.local, Remote: netip.AddrPortFrom(p.addr, p.name.ID.LinkPort())}
 }
 
 func isBelow(a, b netip.Addr) bool { return a.WithZone("").Less(b.WithZone("")) }

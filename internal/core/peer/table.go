@@ -36,7 +36,13 @@ const farewell = time.Second
 type Config struct {
 	// Transports lists them, best first.
 	Transports []transport.Kind
-	Allow      []netip.Prefix
+	// LinkPort is where this node takes links, and DefaultLinkPort where a peer with
+	// no ID does.
+	LinkPort, DefaultLinkPort uint16
+	// Wildcard says that the node takes links on all addresses of its host.
+	Wildcard bool
+
+	Allow []netip.Prefix
 	// TLS says that the transports that encrypt demand it of all peers outside
 	// Plaintext, so that those must be kept off the others.
 	TLS       bool

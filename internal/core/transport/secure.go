@@ -20,7 +20,7 @@ type Pending interface {
 // Securer is a transport that has TLS on.
 type Securer interface {
 	// DialTLS is Dial with TLS, even to a peer that may use plain text.
-	DialTLS(ctx context.Context, peer netip.Addr) (Link, error)
+	DialTLS(ctx context.Context, route Route) (Link, error)
 }
 
 // Listed reports whether one of the prefixes holds peer, whatever its zone.

@@ -51,10 +51,21 @@ func RDMA(open Opener) Kind {
 	return Kind{Name: "rdma", Open: open, Optional: true, HeadStart: time.Second, MinBackoff: 50 * time.Millisecond}
 }
 
-// Transport opens links from one local address. It is safe for concurrent use.
+// Route says between which addresses a link is to be dialled.
+type Route struct {
+	// Local matters to a transport with no single address. If it is invalid, the host picks.
+	Local netip.Addr
+	// Remote has the peer's link port, or 0 for the default.
+	Remote netip.AddrPort
+}
+
+// To returns the default route to a peer.
+func To(peer netip.Addr) Route { return Route{Remote: netip.AddrPortFrom(peer, 0)} }
+
+// Transport opens a node's links. It is safe for concurrent use.
 type Transport interface {
 	// Dial opens a link, or fails with the cause, at the latest when ctx ends.
-	Dial(ctx context.Context, peer netip.Addr, tos uint8) (Link, error)
+	Dial(ctx context.Context, route Route, tos uint8) (Link, error)
 	// Registrar returns the device that holds memory regions, or nil.
 	Registrar() mr.Registrar
 	// Close stops listening, and returns when no Handler call is in progress
@@ -66,7 +77,7 @@ type Transport interface {
 // PathDialer is a transport that can be one of the several paths of a kernel.
 type PathDialer interface {
 	// DialPath is Dial from a port that leaves path when divided by [wire.MaxPaths].
-	DialPath(ctx context.Context, peer netip.Addr, path uint8) (Link, error)
+	DialPath(ctx context.Context, route Route, path uint8) (Link, error)
 }
 
 // Handler is the engine, as a transport sees it. Its methods are quick and safe
@@ -98,6 +109,8 @@ var ErrFull = errors.New("link is full")
 type Link interface {
 	// Peer returns the address of the other end, without an IPv4 mapping.
 	Peer() netip.Addr
+	// Local returns that of this end, with its port if the link is a stream.
+	Local() netip.AddrPort
 
 	// Read fills bufs in order with the next bytes of the stream, and returns
 	// 0, nil if there are none yet. After a call that left room in bufs,

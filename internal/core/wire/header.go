@@ -123,3 +123,6 @@ func AddFlags(frame []byte, flags Flags) { frame[offFlags] |= byte(flags) }
 // FirstReplyPort is the first of the 256 ports from which a node sends its own pings,
 // while nobody has bound them.
 const FirstReplyPort = 0xff00
+
+// DefaultLinkPort is the TCP port on which Linux takes links.
+const DefaultLinkPort = 16385
