@@ -25,6 +25,9 @@ const (
 	FeatureRDMA
 	// FeaturePostpone lets that owner hand an operation back, to be sent again later.
 	FeaturePostpone
+	// FeatureTokens has both ends prove on each link whose it is, so that a
+	// connection does not depend on addresses.
+	FeatureTokens
 )
 
 // Offer is what a gords node announces in the extension area of the first

@@ -42,6 +42,10 @@ var (
 	// it may for such peers. The datagram will not arrive, unless it had left before.
 	// A send that would wait in vain returns it. It matches EHOSTUNREACH.
 	ErrUnreachable = endpoint.ErrUnreachable
+	// ErrClientGone means that the destination was a client, which has closed or has
+	// been away for too long. The datagram will not arrive, unless it had left before.
+	// It matches EHOSTUNREACH.
+	ErrClientGone = endpoint.ErrClientGone
 	// ErrDropped means that a link to a kernel broke during an RDMA operation. It may
 	// have moved all, some or none of its data, and is not repeated. It matches ECONNABORTED.
 	ErrDropped = syserr.New(syscall.ECONNABORTED,
@@ -63,6 +67,8 @@ var statusErrors = map[endpoint.Status]error{
 	endpoint.NodeRestarted: ErrNodeRestarted,
 	endpoint.Expired:       ErrExpired,
 	endpoint.Unreachable:   ErrUnreachable,
+	endpoint.ClientGone:    ErrClientGone,
+	endpoint.NoClients:     endpoint.ErrNoClients,
 	endpoint.KernelLimit:   endpoint.ErrKernelLimit,
 	endpoint.Unsupported:   endpoint.ErrNoRDMA,
 }
@@ -82,7 +88,7 @@ type DeliveryError struct {
 	Addr  Addr
 	Count int
 	// Err is one of this package's Err values, or matches EOPNOTSUPP if the
-	// peer turned out not to do RDMA.
+	// peer turned out not to do RDMA, or to take no clients.
 	Err error
 }
 

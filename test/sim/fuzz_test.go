@@ -250,7 +250,9 @@ func (g *rogue) connect() {
 	victim.handler.Accept(far)
 	hello := wire.Header{Len: cong.Size, Flags: wire.FlagMap}
 	if g.mode&asKernel == 0 {
-		hello.Seq, hello.Ext = g.incarnation, gords.Offer.Encode()
+		offer := gords.Offer
+		offer.Features &^= ext.FeatureTokens // or its frames would not get past the challenge
+		hello.Seq, hello.Ext = g.incarnation, offer.Encode()
 	}
 	if g.mode&furtherPath != 0 {
 		hello.SrcPort = 1

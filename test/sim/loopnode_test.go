@@ -18,6 +18,7 @@ import (
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/test/enginetest"
@@ -57,6 +58,7 @@ func (l *loop) newNode(r *rand.Rand, w *network, config enginetest.Config) node 
 	}
 	n.inboxes.Changed = l.newTurn(n.env.MapChanged).wake
 	peers := peer.Config{MaxPeers: 16, MaxHandshakes: 16, Paths: 1, Scheduler: peerScheduler{l}}
+	peers.LinkPort, peers.DefaultLinkPort = wire.DefaultLinkPort, wire.DefaultLinkPort
 	if config.RDMA != nil {
 		peers.Transports = append(peers.Transports, transport.RDMA(n.openDevice))
 	}

@@ -19,6 +19,9 @@ import (
 // latency is the time that one round of carrying takes.
 const latency = 20 * time.Microsecond
 
+// The sizes of the frames that open a link.
+const greetingLen, challengeLen, introductionLen = 8240, 64, 229
+
 // spread returns a number below limit, of which each magnitude is equally likely.
 func spread(r *rand.Rand, limit int) int {
 	return r.IntN(min(limit, 1<<r.IntN(bits.Len(uint(limit))+1)))
@@ -200,8 +203,9 @@ func (n *network) newEnd(s *station) *end {
 		random: rand.New(rand.NewPCG(n.random.Uint64(), 0)), capacity: oneOf(n.random, n.buffers...),
 	}
 	if n.random.IntN(200) < n.fragility {
-		// The greeting is 8,240 bytes, and what follows it matters most.
-		e.fuse = oneOf(n.random, spread(n.random, 8240), 8240, 8240+spread(n.random, 1<<10), 8240+spread(n.random, 1<<20))
+		// What follows the greeting matters most.
+		greeted := oneOf(n.random, greetingLen, greetingLen+introductionLen, greetingLen+introductionLen+challengeLen)
+		e.fuse = oneOf(n.random, spread(n.random, greeted), greeted, greeted+spread(n.random, 1<<10), greeted+spread(n.random, 1<<20))
 	}
 	n.ends = append(n.ends, e)
 	return e

@@ -5,11 +5,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/core/wire"
 )
 
 // What a seed does changes with the simulation, so each bug that one has found
@@ -56,7 +54,7 @@ func TestLinkLostRightAfterGreetingIsNoRestart(t *testing.T) {
 			w.settle()
 			w.network.pump(nil)
 		}
-		w.network.ends[1].fuse = wire.HeaderLen + cong.Size
+		w.network.ends[1].fuse = challengeLen + introductionLen + greetingLen
 		for !w.network.ends[1].severed {
 			w.settle()
 			w.network.pump(nil)

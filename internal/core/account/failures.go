@@ -14,7 +14,8 @@ var failureCounters = [...]stats.Counter{
 	endpoint.RemoteError: stats.SendFailRemoteError, endpoint.Dropped: stats.SendFailDropped,
 	endpoint.Unsupported: stats.SendFailUnsupported, endpoint.KernelLimit: stats.SendFailUnsupported,
 	endpoint.Expired: stats.SendFailExpired, endpoint.Unreachable: stats.SendFailUnreachable,
-	endpoint.NodeRestarted: stats.SendFailRestarted,
+	endpoint.NodeRestarted: stats.SendFailRestarted, endpoint.ClientGone: stats.SendFailUnreachable,
+	endpoint.NoClients: stats.SendFailUnsupported,
 }
 
 // CountFailures counts datagrams with a status, if that is a failure.

@@ -204,6 +204,8 @@ const (
 	Unreachable   // given up, because too much waited for peers that are down
 	KernelLimit   // the peer knows no atomics or large operations
 	NodeRestarted // it was with the node of an attached port when that ended
+	ClientGone    // it was for a client that has left
+	NoClients     // this node is a client, and the peer takes none
 )
 
 // Failure counts datagrams to one destination that shared a fate. Where too

@@ -32,3 +32,10 @@ var ErrExpired = syserr.New(syscall.ETIME, "it had not left by its Expiry; send 
 // prospect of any.
 var ErrUnreachable = syserr.New(syscall.EHOSTUNREACH, "the peer is down, and the socket holds all that it may for such peers; "+
 	"send again after PeerUp, and free the room with CancelSentTo or Message.Expiry")
+
+// ErrClientGone is the fate of a datagram for a client that has left.
+var ErrClientGone = syserr.New(syscall.EHOSTUNREACH, "the client has left, and its address will not be used again; forget it")
+
+// ErrNoClients is the fate of a client's datagram for a peer that knows nodes only by their addresses.
+var ErrNoClients = syserr.New(syscall.EOPNOTSUPP, "this socket is a client, and the peer takes none: it is a kernel, an older gords, "+
+	"or a proxy with no node behind it; bind an address of this host that no other process has, or run rdsd here, or upgrade the peer")

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/transport"
@@ -49,7 +50,10 @@ func TestANodeThatCannotBeDialledReachesALowerOne(t *testing.T) {
 	greet(server, client) // the client restores the link by itself
 }
 
-func TestASecondNodeBehindOneAddressIsRefused(t *testing.T) {
+// withoutTokens is the offer of a node that is known by its address alone.
+var withoutTokens = &ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA}
+
+func TestASecondOlderNodeBehindOneAddressIsRefused(t *testing.T) {
 	t.Parallel()
 	for _, private := range []string{"differ", "are the same"} {
 		t.Run("their own addresses "+private, func(t *testing.T) {
@@ -59,8 +63,8 @@ func TestASecondNodeBehindOneAddressIsRefused(t *testing.T) {
 			if private == "are the same" {
 				own = addrs[0]
 			}
-			server, first := startUndialling(t, enginetest.Config{Addr: addrs[3]}, public.IP), startSocket(t, enginetest.Config{Addr: addrs[0]})
-			second := startSocket(t, enginetest.Config{Addr: own, TCP: func(h transport.Handler) (transport.Transport, error) {
+			server, first := startUndialling(t, enginetest.Config{Addr: addrs[3]}, public.IP), startSocket(t, enginetest.Config{Addr: addrs[0], Offer: withoutTokens})
+			second := startSocket(t, enginetest.Config{Addr: own, Offer: withoutTokens, TCP: func(h transport.Handler) (transport.Transport, error) {
 				return tcp.Listen(tcp.Config{Addr: addrs[1]}, h)
 			}})
 			first.send(server.Addr(), []byte("first"))
@@ -81,12 +85,13 @@ func TestASecondNodeBehindOneAddressIsRefused(t *testing.T) {
 	}
 }
 
-func TestTheNextNodeBehindAnAddressGetsNothingOfTheLastOnes(t *testing.T) {
+func TestTheNextOlderNodeBehindAnAddressGetsNothingOfTheLastOnes(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 4)
 	public := address.Socket{IP: addrs[2], Port: 4000}
 	server := startUndialling(t, enginetest.Config{Addr: addrs[3], PeerTimeout: time.Hour}, public.IP)
-	first, second := startSocket(t, enginetest.Config{Addr: addrs[0]}), startSocket(t, enginetest.Config{Addr: addrs[1]})
+	first := startSocket(t, enginetest.Config{Addr: addrs[0], Offer: withoutTokens})
+	second := startSocket(t, enginetest.Config{Addr: addrs[1], Offer: withoutTokens})
 	first.send(server.Addr(), nil)
 	server.expect(public, nil)
 	first.host.stop()

@@ -229,9 +229,9 @@ func TestAKernelThatIgnoresTheMapIsPausedAndResumed(t *testing.T) {
 func TestUnknownExtensionsAndControlFramesDoNoHarm(t *testing.T) {
 	t.Parallel()
 	k, s := newScript(t, enginetest.Config{})
-	offer := ext.Offer{Version: 0x0309, Revision: 9, Features: 0xffff_ffff}
+	offer := ext.Offer{Version: 0x0309, Revision: 9, Features: 0xffff_ffff &^ ext.FeatureTokens}
 	k.dialWith(wire.Header{Seq: 77, Flags: wire.FlagMap, Ext: offer.Encode()})
-	must(t, k.write((&wire.Control{Op: 0xef}).Header(), payload(0, 500)))
+	must(t, k.write((&wire.Control{Op: 0xfd}).Header(), payload(0, 500)))
 	for _, area := range []ext.Area{{15, 1, 2, 3}, {200, 3}, {3, 0, 0, 0, 7, 0, 0, 0, 9, 6, 1, 2, 3, 4, 8, 0}, {8, 0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 3, 1, 1, 1}} {
 		h := k.next()
 		h.Ext = area

@@ -52,7 +52,8 @@ func TestDatagramsWhoseAcknowledgementWasLostArriveOnce(t *testing.T) {
 	s := stream{a, b, 1000, []int{0, 9, 100, 2000}}
 	must(t, background(t, s.send, s.receive)())
 	// The new link brings the greeting, and holds the acknowledgement behind it.
-	p.higher.injectAlways(fault{after: greetingLen, action: hold})
+	const proofLen = 2*wire.HeaderLen + 16 + 181 // the challenge and the introduction
+	p.higher.injectAlways(fault{after: proofLen + greetingLen, action: hold})
 	p.cutAll()
 	b.host.awaitCounter("recv_drop_old_seq", 1000)
 	p.higher.injectAlways(fault{})

@@ -20,6 +20,8 @@ type waiting struct {
 	wantedUntil uint32 // the tick until which a sender needs one to have room
 	absence     Absence
 	gaveUpAt    time.Duration // when senders were last woken for that
+	// abandoned means that the peer was a client, and will not come back.
+	abandoned bool
 }
 
 // Mode is how a send goes about it.
@@ -46,7 +48,7 @@ func (p *Path) admit(f *Flow, mode Mode) (room int, err error) {
 	}
 	room = f.share.Room()
 	switch {
-	case mode.Prepaid:
+	case mode.Prepaid || p.waiting.abandoned:
 	case p.queue.HoldsBack(f.queue.To):
 		p.stall(f, mode.Monitor)
 		return 0, endpoint.ErrCongested
@@ -168,4 +170,27 @@ func (p *Path) watchAbsence(now time.Duration) {
 			f.share.Waiters.WakeAll()
 		}
 	}
+}
+
+// FailAll gives all that is queued a fate.
+func (p *Path) FailAll(status endpoint.Status) {
+	p.lock()
+	defer p.mu.Unlock()
+	p.failAll(status)
+}
+
+func (p *Path) failAll(status endpoint.Status) {
+	for _, queued := range p.queue.Flows() {
+		p.withdraw(queued, status, everything)
+		p.release(flowOf(queued))
+	}
+}
+
+// Abandon is for a path that will get no other link. What it holds fails, and so does all
+// that it is sent later: a server's sends do not return errors because a client has left.
+func (p *Path) Abandon() {
+	p.lock()
+	defer p.mu.Unlock()
+	p.waiting.abandoned = true
+	p.failAll(endpoint.ClientGone)
 }

@@ -64,9 +64,9 @@ func (l *link) compose(now time.Duration) {
 	w.behind, p.burst.piled = false, 0
 	if !w.greeted || w.mapVersion != p.env.Inboxes.Version() {
 		var grown []byte
-		grown, w.mapVersion = p.appendMap(w.out.scratch, !w.greeted)
+		grown, w.mapVersion = p.appendMap(append(w.out.scratch, w.preface...), !w.greeted)
 		w.out.addScratch(grown)
-		w.greeted = true
+		w.greeted, w.preface = true, nil
 	}
 	if l.unproven == nil {
 		l.session.Compose(now, l.state == Stopping)

@@ -212,7 +212,7 @@ func (f *Flow) Tick() bool {
 		f.skipTicks = TicksPerTimeout - 1
 	case f.share.Queued() > 0:
 		f.share.SetStuck(p.link == nil && p.loop == nil || now-f.progressAt >= stuckTicks)
-	case idle > idleTicks && !f.stalled && !f.share.Waiters.Busy():
+	case (idle > idleTicks || idle > 1 && p.waiting.abandoned) && !f.stalled && !f.share.Waiters.Busy():
 		p.retire(f)
 	case idle > 1:
 		f.queue.Shrink()

@@ -69,6 +69,8 @@ type Greeting struct {
 	Dialed     bool
 	MapVersion uint64
 	RoundTrip  time.Duration
+	// Preface, if we accepted, is written ahead of our map.
+	Preface []byte
 	// Closed is called when the path has closed the link.
 	Closed func()
 }
@@ -129,6 +131,7 @@ func (p *Path) Adopt(g *Greeting) {
 	l.reviewKeyAccess()
 	l.reader.maxPayload = terms.MaxPayload
 	l.writer.greeted, l.writer.mapVersion = g.Dialed, g.MapVersion
+	l.writer.preface = g.Preface
 	l.writer.limit.limiter, _ = g.Link.(transport.Limiter)
 	l.shared = protocol.Link{
 		Carrier: l, IO: g.Link, Index: p.Index, Dialed: g.Dialed,

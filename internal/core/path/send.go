@@ -259,6 +259,8 @@ func (p *Path) plan() due {
 	switch {
 	case p.loop != nil:
 		p.runLoopback()
+	case p.waiting.abandoned:
+		p.failAll(endpoint.ClientGone)
 	case p.link == nil:
 		p.schedule()
 	case p.burst.piled >= shard.BurstBytes:

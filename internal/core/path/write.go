@@ -49,6 +49,7 @@ type writer struct {
 	// greeted means that a map has been written, the last at mapVersion.
 	greeted    bool
 	mapVersion uint64
+	preface    []byte // goes ahead of the first
 }
 
 // Write implements [shard.Worker]. It makes one write of what is due, and

@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -75,33 +76,53 @@ func (w *network) Accept(link transport.Link) {
 // greet waits for the first frame of an accepted link. Until it has come, the
 // link gets no answer and disturbs no connection.
 func (w *network) greet(ctx context.Context, h *handshake, link transport.Link) {
-	t, addr := w.table, link.Peer()
+	t := w.table
 	defer func() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		t.handshakes = slices.DeleteFunc(t.handshakes, func(other *handshake) bool { return other == h })
 	}()
 	link, g, err := w.hear(ctx, link)
-	if addr == t.env.Addr {
-		err = errOwnAddress
+	n := &newcomer{Greeting: cmp.Or(g, &path.Greeting{Link: link})}
+	if err == nil {
+		err = w.challenge(ctx, n)
 	}
-	knock := w.Streams && isBelow(t.env.Addr, addr)
+	w.locate(n)
 	switch {
-	case err != nil && errors.Is(context.Cause(ctx), context.Canceled): // the transport is stopping
+	case errors.Is(err, errHungUp), err != nil && errors.Is(context.Cause(ctx), context.Canceled): // or the transport is stopping
 		_ = link.Close()
 		return
-	case knock && errors.Is(err, errNoGreeting):
-		g = &path.Greeting{Link: link}
+	case !n.fromClient && t.order(link.Local().Addr(), n.name) == 0:
+		w.dropStranger(link, errOwnAddress)
+		return
+	case n.knock && errors.Is(err, errNoGreeting):
 	case err != nil:
-		_ = t.turnAway(handshakeCounter(err), addr, err)
-		t.recordConnectError(addr, fmt.Errorf("a link from the peer failed its handshake: %w", err))
-		_ = link.Close()
+		w.dropStranger(link, err)
 		return
 	}
-	err = w.admit(ctx, &newcomer{Greeting: g, knock: knock})
-	if err != nil {
-		t.recordConnectError(addr, err)
+	err = w.admit(ctx, n)
+	if err != nil && !n.fromClient {
+		t.recordConnectError(n.name, err)
 	}
+}
+
+func (w *network) dropStranger(link transport.Link, err error) {
+	_ = w.table.turnAway(handshakeCounter(err), link.Peer(), err)
+	w.table.recordConnectError(address.Node{IP: link.Peer()}, fmt.Errorf("a link from the peer failed its handshake: %w", err))
+	_ = link.Close()
+}
+
+// locate finds out whose an accepted link is, unless it proves a token that is known.
+func (w *network) locate(n *newcomer) {
+	t, i := w.table, n.introduction
+	n.name = address.Node{IP: n.Link.Peer()}
+	if i != nil {
+		n.fromClient = i.Has(wire.Client) || i.From.Port() == 0 || w.isTranslated(n.Link, i)
+		if i.From.Port() != t.config.DefaultLinkPort {
+			n.name.ID = address.ID(i.From.Port())
+		}
+	}
+	n.knock = w.Streams && !n.fromClient && !i.Has(wire.Resumes) && t.order(n.Link.Local().Addr(), n.name) < 0
 }
 
 // hear takes an accepted link through TLS, if it uses that, and reads its
@@ -122,7 +143,7 @@ func (w *network) hear(ctx context.Context, link transport.Link) (transport.Link
 		}
 		link = admitted
 	}
-	g, err := readGreeting(ctx, link)
+	g, err := readFirstFrame(ctx, link, 0)
 	if errors.Is(err, errHasNoTLS) {
 		_, _ = link.Write([][]byte{rejection(wire.RejectHasNoTLS)})
 	}
@@ -134,7 +155,7 @@ func (w *network) hear(ctx context.Context, link transport.Link) (transport.Link
 func (w *network) awaitVoucher(ctx context.Context, link transport.Link) (vouched bool) {
 	const rounds = 10
 	t, addr := w.table, link.Peer()
-	if !w.Streams || isBelow(t.env.Addr, addr) || t.config.demandsTLS(addr) {
+	if !w.Streams || t.order(link.Local().Addr(), address.Node{IP: addr}) < 0 || t.config.demandsTLS(addr) {
 		return false
 	}
 	var challenge protocol.Challenge

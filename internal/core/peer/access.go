@@ -76,8 +76,8 @@ func (t *Table) recordRefusal(peer netip.Addr, err error) error {
 	return err
 }
 
-func (t *Table) recordConnectError(addr netip.Addr, err error) {
-	t.ifKnown(address.Node{IP: addr}, func(p *Peer) {
+func (t *Table) recordConnectError(name address.Node, err error) {
+	t.ifKnown(name, func(p *Peer) {
 		for _, s := range p.slots {
 			if !s.linked() {
 				s.connectError = err

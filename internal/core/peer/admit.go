@@ -15,9 +15,9 @@ import (
 // What becomes of a link that has greeted us.
 //
 // One from the process that we know replaces its last. One from another process
-// means a restart, or a second node behind the same address, as through NAT, which
-// must not get the first one's datagrams. So it waits while the present link is
-// asked for a sign of life, and is refused if one comes.
+// means a restart, or a second node behind the same address that has no token to be
+// told apart by, and must not get the first one's datagrams. So it waits while the
+// present link is asked for a sign of life, and is refused if one comes.
 
 const (
 	challengePeriod = 20 * time.Millisecond
@@ -27,7 +27,7 @@ const (
 )
 
 var (
-	errAddressInUse = errors.New("another node is already connected from this address, as through NAT; give each node an address of its own")
+	errAddressInUse = errors.New("another node is already connected from this address, as through NAT; upgrade gords there, or give each node an address of its own")
 	// errChallenged means to ask again after challengePeriod.
 	errChallenged = errors.New("the peer's last link is neither dead nor answering")
 	errNotKept    = errors.New("the link has served its purpose")
@@ -36,8 +36,17 @@ var (
 // newcomer is a link that is not yet a path's.
 type newcomer struct {
 	*path.Greeting
-	key       path.Key // if we dialled it
-	knock     bool
+	// introduction has been verified, and is nil if the ends share no tokens.
+	introduction *wire.Introduction
+	credential   credential
+
+	// If we dialled it, that was for this key of this peer.
+	peer *Peer
+	key  path.Key
+	// Otherwise, and unless its credential is known, it is from a client or from the named node.
+	fromClient, knock bool
+	name              address.Node
+
 	challenge protocol.Challenge
 	lastWords []byte // for when it is refused
 }
@@ -46,14 +55,10 @@ type newcomer struct {
 func (w *network) admit(ctx context.Context, n *newcomer) (err error) {
 	n.Transport, n.TransportName = w.rank, w.Name
 	for {
-		w.table.with(address.Node{IP: n.Link.Peer()}, func(p *Peer) {
-			err = context.Cause(ctx)
-			if err == nil {
-				p.observe()
-				err = p.admit(w, n)
-				p.review()
-			}
-		})
+		err = w.offer(ctx, n)
+		if errors.Is(err, errLookAgain) {
+			continue
+		}
 		if !errors.Is(err, errChallenged) {
 			break
 		}
@@ -71,13 +76,53 @@ func (w *network) admit(ctx context.Context, n *newcomer) (err error) {
 	return err
 }
 
+// offer is one try at that.
+func (w *network) offer(ctx context.Context, n *newcomer) (err error) {
+	t := w.table
+	found := t.visit(func() *Peer { return t.peerOf(n) }, func(p *Peer) {
+		err = context.Cause(ctx)
+		if err == nil {
+			p.observe()
+			err = p.admit(w, n)
+			p.review()
+		}
+	})
+	switch {
+	case found:
+		return err
+	case n.Dialed:
+		return context.Canceled
+	}
+	return t.refuseOtherNode(n)
+}
+
+// peerOf returns the peer of a link, which it adds if the link may begin a connection.
+// It is called with the table's lock.
+func (t *Table) peerOf(n *newcomer) *Peer {
+	switch proven := t.proven[n.credential]; {
+	case n.Dialed && t.peers[n.peer.name] != n.peer:
+		return nil
+	case n.Dialed:
+		return n.peer
+	case proven != nil || n.introduction.Has(wire.Resumes):
+		return proven
+	case n.fromClient:
+		return t.addClient(n)
+	}
+	return t.named(n.name)
+}
+
 func (p *Peer) admit(w *network, n *newcomer) (err error) {
 	chosen, key, versionErr := p.negotiate(n.Greeting)
-	n.Protocol = chosen
+	n.Protocol, n.knock = chosen, n.knock && !p.isClient()
 	if n.Dialed {
 		key = n.key
 	}
 	if versionErr == nil {
+		err = p.checkIntroduction(n)
+		if err != nil {
+			return err
+		}
 		key, err = p.place(n, key)
 		if err != nil {
 			return err
@@ -101,6 +146,8 @@ func (p *Peer) admit(w *network, n *newcomer) (err error) {
 	if err != nil {
 		return err
 	}
+	p.recognise(n)
+	n.Preface = p.answer(n)
 	if n.knock {
 		p.undiallable = true
 		s.dialers[w.rank].abort()
@@ -136,8 +183,9 @@ type origin struct {
 	digest uint16
 }
 
+// origin is unknown on a client's connection, whose tokens say more.
 func (n *newcomer) origin() origin {
-	return origin{processOf(n.Protocol).incarnation != 0, n.Origin()}
+	return origin{processOf(n.Protocol).incarnation != 0 && !n.introduction.Has(wire.Client), n.Origin()}
 }
 
 // isStranger reports whether n has another address of its own than the peer had.
@@ -205,7 +253,7 @@ func (s *slot) adopt(m *member) {
 	m.successor, p.greeted = nil, true
 	m.Adopt(g)
 	s.attempts, s.connectError = 0, nil
-	s.knockedAt, s.restoring = 0, false
+	s.knockedAt, s.strays, s.restoring = 0, 0, false
 	d := s.dialers[g.Transport]
 	s.onStream = d.network.Streams
 	d.summoned, d.err = false, nil

@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,76 +19,92 @@ type attempt struct {
 	network *network
 	peer    *Peer
 	key     path.Key
+	route   transport.Route
 	hello   func() ([]byte, uint64)
 	knock   bool
+	claims  wire.Claims
+	knows   credential // the peer's, from its last link
 }
 
 // run dials, and gives the link to its path. It reports whether the peer has greeted.
 func (a *attempt) run(ctx context.Context) (greeted bool, err error) {
-	g, err := a.dial(ctx)
-	if g == nil {
+	n, err := a.dial(ctx)
+	if n == nil {
 		return false, err
 	}
-	return true, a.network.admit(ctx, &newcomer{Greeting: g, key: a.key})
+	return true, a.network.admit(ctx, n)
 }
 
-// dial opens a link and exchanges greetings. After a knock that the peer does not
-// keep, it returns neither a greeting nor an error.
-func (a *attempt) dial(ctx context.Context) (*path.Greeting, error) {
+// dial opens a link and exchanges greetings. After a probe, or a knock that the peer
+// does not keep, it returns neither a link nor an error.
+func (a *attempt) dial(ctx context.Context) (*newcomer, error) {
 	t, err := a.network.state()
 	if t == nil {
 		return nil, err
 	}
 	var link transport.Link
-	if byPort, ok := t.(transport.PathDialer); ok && a.ByPort && !a.knock {
-		link, err = byPort.DialPath(ctx, a.peer.namedRoute(), a.key.Index)
+	if byPort, ok := t.(transport.PathDialer); ok && a.ByPort && !a.knock && !a.byToken() {
+		link, err = byPort.DialPath(ctx, a.route, a.key.Index)
 	} else {
-		link, err = t.Dial(ctx, a.peer.namedRoute(), a.key.TOS)
+		link, err = t.Dial(ctx, a.route, a.key.TOS)
 	}
 	if a.knock && (errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)) {
 		return nil, nil // it may be aborted before connect has returned
 	} else if err != nil {
 		return nil, err
 	}
-	g, err := a.exchangeGreetings(ctx, link)
+	n, err := a.exchangeGreetings(ctx, link)
 	// A peer that we would let use plain text may not let us. Going up to TLS
 	// lets a cluster turn it on one host at a time.
 	securer, ok := t.(transport.Securer)
 	if !ok || !errors.Is(err, transport.Rejection(wire.RejectNeedsTLS)) {
-		return g, err
+		return n, err
 	}
-	link, err = securer.DialTLS(ctx, a.peer.namedRoute())
+	link, err = securer.DialTLS(ctx, a.route)
 	if err != nil {
 		return nil, err
 	}
 	return a.exchangeGreetings(ctx, link)
 }
 
-// exchangeGreetings closes link unless it returns a greeting.
-func (a *attempt) exchangeGreetings(ctx context.Context, link transport.Link) (*path.Greeting, error) {
+// byToken reports whether the link must not be taken for that of the node at our address.
+func (a *attempt) byToken() bool { return a.claims&(wire.Client|wire.Resumes) != 0 }
+
+// exchangeGreetings closes link unless it returns it.
+func (a *attempt) exchangeGreetings(ctx context.Context, link transport.Link) (*newcomer, error) {
 	hello, mapVersion := a.hello()
+	if a.byToken() {
+		wire.MarkByToken(hello)
+	}
 	start := a.peer.env.Now()
 	// If the write fails, the peer may still have said why.
 	writeErr := writeAll(ctx, link, hello)
-	g, err := &path.Greeting{Link: link}, error(nil)
+	n := &newcomer{Greeting: &path.Greeting{Link: link}, peer: a.peer, key: a.key}
+	var err error
 	if !a.MayBeSilent || writeErr != nil || !a.network.staysSilent(ctx, link) {
-		g, err = readGreeting(ctx, link)
+		n.Greeting, err = readFirstFrame(ctx, link, wire.OpChallenge)
+	}
+	roundTrip := a.peer.env.Now() - start
+	switch {
+	case err != nil:
+	case n.Header.IsProof(wire.OpChallenge):
+		err = a.introduce(ctx, n)
+	case a.claims&wire.Resumes != 0:
+		err = errOtherNode
 	}
 	if err == nil && a.knock {
-		if chosen, _, _ := a.peer.negotiate(g); !chosen.KeepsKnocks() {
+		if chosen, _, _ := a.peer.negotiate(n.Greeting); !chosen.KeepsKnocks() {
 			err = errNoGreeting
 		}
 	}
-	if err == nil && writeErr == nil {
-		g.Dialed, g.MapVersion, g.RoundTrip = true, mapVersion, a.peer.env.Now()-start
-		return g, nil
+	probed := err == nil && a.claims&wire.Probe != 0
+	if err == nil && writeErr == nil && !probed {
+		n.Dialed, n.MapVersion, n.RoundTrip = true, mapVersion, roundTrip
+		return n, nil
 	}
 	_ = link.Close()
-	if a.knock && (err == nil || errors.Is(err, errNoGreeting)) {
+	if probed || a.knock && (err == nil || errors.Is(err, errNoGreeting)) {
 		return nil, nil
 	}
-	if err == nil {
-		err = writeErr
-	}
-	return nil, fmt.Errorf("handshake: %w", err)
+	return nil, fmt.Errorf("handshake: %w", cmp.Or(err, writeErr))
 }

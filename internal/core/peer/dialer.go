@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/sequence"
@@ -119,7 +120,7 @@ func (d *dialer) rest() {
 func (d *dialer) needed() bool {
 	s, w := d.slot, d.network
 	p := s.peer
-	if d.state == awaitingBase || !w.serves(p.addr) || s.key.Index != 0 && !w.Streams {
+	if d.state == awaitingBase || p.isClient() || !w.serves(p.addr) || s.key.Index != 0 && !w.Streams {
 		return false
 	}
 	first := s.members[0]
@@ -229,7 +230,10 @@ func (d *dialer) attempt() {
 	}
 	d.enter(dialling)
 	epoch := d.epoch
-	a := attempt{Approach: d.approach(), network: w, peer: p, key: s.key, hello: s.members[0].Hello, knock: w.Streams && !p.isHigher()}
+	a := attempt{
+		Approach: d.approach(), network: w, peer: p, key: s.key, route: p.namedRoute(), hello: s.members[0].Hello,
+		knock: w.Streams && !p.isHigher(), claims: p.claims(), knows: p.remote,
+	}
 	cancel := w.spawn(func(ctx context.Context) {
 		greeted, err := a.run(ctx)
 		p.locked(func(*Peer) {
@@ -274,6 +278,10 @@ func (d *dialer) end(greeted bool, err error) {
 	switch {
 	case err == nil && !greeted:
 		d.pause = knockPause
+	case errors.Is(err, errOtherNode) && d.network.Streams:
+		d.backoff.Reset() // the next dial may be dealt to the right one
+		s.connectError = err
+		s.doubtLinks()
 	case err != nil && !errors.Is(err, context.Canceled):
 		trial := p.peering.DialFailed(protocol.Key(s.key))
 		if !trial {
@@ -286,6 +294,12 @@ func (d *dialer) fail(err error) {
 	s, w := d.slot, d.network
 	p := s.peer
 	p.env.Counters.Inc(stats.ConnDialFailed)
+	if d.meansNoClients(err) {
+		err = errNoClients
+		for m := range p.members() {
+			m.FailAll(endpoint.NoClients)
+		}
+	}
 	if errors.Is(err, transport.ErrUntrusted) {
 		_ = p.table.turnAway(stats.ConnDropUntrusted, p.addr, err)
 	} else if errors.Is(err, transport.ErrRefused) {

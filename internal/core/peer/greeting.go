@@ -28,7 +28,8 @@ var (
 	errHasNoTLS   = errors.New("the peer began a TLS handshake, and this node has TLS off; set Config.TLS")
 )
 
-func readGreeting(ctx context.Context, link transport.Link) (*path.Greeting, error) {
+// readFirstFrame reads a greeting or, unless proof is 0, a frame with that op in its place.
+func readFirstFrame(ctx context.Context, link transport.Link, proof wire.Op) (*path.Greeting, error) {
 	g := &path.Greeting{Link: link, Frame: make([]byte, wire.HeaderLen)}
 	n, err := readFull(ctx, link, g.Frame)
 	switch {
@@ -40,7 +41,7 @@ func readGreeting(ctx context.Context, link transport.Link) (*path.Greeting, err
 		return nil, fmt.Errorf("only %d bytes of a header came: %w", n, err)
 	}
 	g.Header.Parse(g.Frame)
-	if err := checkGreeting(g); err != nil {
+	if err := checkGreeting(g); err != nil && (proof == 0 || !g.Header.IsProof(proof)) {
 		return nil, err
 	}
 	g.Frame = append(g.Frame, make([]byte, min(g.Header.Len, cong.Size))...)
@@ -63,7 +64,7 @@ func checkGreeting(g *path.Greeting) error {
 	}
 	const kernelFlags = wire.FlagAckRequired | wire.FlagRetransmitted | 0x20
 	plausible := h.Ack == 0 && string(g.Frame[25:32]) == "\x00\x00\x00\x00\x00\x00\x00" &&
-		(h.IsMap() && h.SrcPort < wire.MaxPaths && h.DstPort == 0 || h.Flags&^kernelFlags == 0 && h.Seq != 0)
+		(h.IsMap() && h.SrcPort < wire.MaxPaths && h.DstPort <= wire.ByTokenPort || h.Flags&^kernelFlags == 0 && h.Seq != 0)
 	if h.Len > linux.MaxPayload || !verbs && !plausible {
 		return fmt.Errorf("the other end does not speak RDS: it began with %q", g.Frame[:16])
 	}

@@ -55,6 +55,7 @@ func newNode(t *testing.T, addr netip.Addr, config Config, newTask func(shard.Wo
 		Now: func() time.Duration { return 1 + time.Since(began) }, Go: func(f func()) { go f() }, NewTask: newTask,
 	}
 	config.MaxPeers, config.MaxHandshakes, config.Paths = cmp.Or(config.MaxPeers, 1000), 16, cmp.Or(config.Paths, 1)
+	config.LinkPort, config.DefaultLinkPort = wire.DefaultLinkPort, wire.DefaultLinkPort
 	n := &node{Table: NewTable(config, env, testnet.Seed(t), func() {}), t: t}
 	n.account.Counters = counters
 	n.account.SetLimit(1 << 20)

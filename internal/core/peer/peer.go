@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"errors"
 	"iter"
 	"math/rand/v2"
@@ -40,6 +41,8 @@ type Peer struct {
 	presence presence.Presence
 	memory   protocolMemory
 	changed  func() // has a review made
+	token    token
+	client   *client // nil unless the peer is one
 
 	// mu guards the fields below, and the slots and their dialers. All unexported
 	// methods of those are called with it.
@@ -59,6 +62,10 @@ type Peer struct {
 	restarts uint32
 	// undiallable means that only the peer's own links get through.
 	undiallable bool
+	// asClient means that the peer takes us for a client, so that only our links do.
+	asClient bool
+	// remote is what its latest link proved. It is written under the table's lock too.
+	remote credential
 
 	absence path.Absence
 	// lossReason is why the last link ended, or the last dial failed.
@@ -87,6 +94,7 @@ func newPeer(t *Table, name address.Node, seed uint64) *Peer {
 	p.changed = t.scheduler.NewJob(func() { p.locked((*Peer).review) })
 	p.presence.Addr, p.presence.Watched = name, p.changed
 	p.memory.init(t)
+	p.token, p.asClient = newToken(), t.config.Client
 	if !t.env.Addr.IsUnspecified() {
 		p.local = t.env.Addr
 	}
@@ -117,10 +125,15 @@ func (p *Peer) namedRoute() transport.Route {
 	return transport.Route{Local: p.local, Remote: netip.AddrPortFrom(p.addr, p.name.ID.LinkPort())}
 }
 
-func isBelow(a, b netip.Addr) bool { return a.WithZone("").Less(b.WithZone("")) }
+// order compares this node, at one of its addresses, with another that takes links.
+func (t *Table) order(local netip.Addr, other address.Node) int {
+	otherPort := cmp.Or(other.ID.LinkPort(), t.config.DefaultLinkPort)
+	return netip.AddrPortFrom(local.WithZone(""), t.config.LinkPort).Compare(netip.AddrPortFrom(other.IP.WithZone(""), otherPort))
+}
 
-// isHigher reports whether the peer has the higher address, so that streams are ours to dial.
-func (p *Peer) isHigher() bool { return isBelow(p.env.Addr, p.addr) }
+// isHigher reports whether the peer has the higher address or counts as having it, so that
+// streams are ours to dial.
+func (p *Peer) isHigher() bool { return p.asClient || p.table.order(p.local, p.name) < 0 }
 
 func (p *Peer) linked() bool { return slices.ContainsFunc(p.slots, (*slot).linked) }
 
@@ -138,7 +151,7 @@ func (p *Peer) members() iter.Seq[*member] {
 
 // review does all that the state of the paths calls for.
 func (p *Peer) review() {
-	if p.table.ctx.Err() != nil {
+	if p.table.ctx.Err() != nil || p.forgotten {
 		return
 	}
 	relinked := p.observe()
@@ -158,6 +171,9 @@ func (p *Peer) review() {
 	p.reviewPresence()
 	for _, s := range p.slots {
 		s.planDials()
+	}
+	if p.isClient() && len(p.slots) > 0 {
+		p.reviewClient()
 	}
 }
 
@@ -231,7 +247,7 @@ func (p *Peer) reviewPresence() {
 		p.setAbsence(path.Absence{Down: true, Gone: true})
 	case errors.Is(why, path.ErrSilent):
 		p.setAbsence(path.Absence{Down: true})
-	case !slices.ContainsFunc(p.slots, (*slot).wanted):
+	case !p.isClient() && !slices.ContainsFunc(p.slots, (*slot).wanted):
 		p.contentAt = now
 	case now-p.contentAt > path.TicksPerTimeout:
 		p.setAbsence(path.Absence{Down: true})
@@ -259,7 +275,7 @@ func (p *Peer) setAbsence(a path.Absence) {
 // tick reports whether the peer is kept.
 func (p *Peer) tick() bool {
 	// One that is down has nothing to do on time, and there may be very many.
-	if p.absence.Down && p.env.Ticks.Load()%path.TicksPerTimeout != 0 && p.linkedAt+1 < p.env.Ticks.Load() {
+	if p.absence.Down && !p.isClient() && p.env.Ticks.Load()%path.TicksPerTimeout != 0 && p.linkedAt+1 < p.env.Ticks.Load() {
 		return true
 	}
 	for m := range p.members() {
@@ -267,6 +283,9 @@ func (p *Peer) tick() bool {
 	}
 	p.review()
 	p.reroute()
+	if p.isClient() { // the review has judged it
+		return !p.forgotten
+	}
 
 	patience, used := uint32(forgetTicks), p.linked()
 	if !p.greeted && !p.presence.IsWatched() { // the peer cannot know our incarnation
@@ -278,7 +297,6 @@ func (p *Peer) tick() bool {
 		used = used || m.status.HasFlows
 	}
 	if !used && p.env.Ticks.Load()-p.linkedAt > patience {
-		p.env.Counters.Add(stats.ConnForgotten, len(p.slots))
 		p.forget()
 	}
 	return !p.forgotten
@@ -287,10 +305,12 @@ func (p *Peer) tick() bool {
 // forget ends all paths together, since they share an incarnation.
 func (p *Peer) forget() {
 	p.forgotten = true
+	p.env.Counters.Add(stats.ConnForgotten, len(p.slots))
 	for _, s := range p.slots {
 		s.stopDials()
 		if s.key.Index == 0 {
 			p.table.connections.Add(-1)
+			p.client.count(p.table, -1)
 		}
 	}
 	p.presence.Forget()

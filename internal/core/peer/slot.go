@@ -28,6 +28,8 @@ type slot struct {
 	restoring bool
 	// knockedAt is when the peer first knocked since there was a link, or 0.
 	knockedAt time.Duration
+	// strays counts the dials that have reached another node since then.
+	strays int
 
 	attempts     int
 	attemptedAt  time.Time
@@ -117,12 +119,17 @@ func (p *Peer) addConnection(tos uint8) error {
 		p.env.Counters.Inc(stats.ConnDropServiceLimit)
 		return syserr.Errorf(syscall.EMFILE, "%v has its limit of %d types of service besides 0; use fewer", p.addr, maxServices)
 	}
+	err := p.client.checkShare(t)
+	if err != nil {
+		return err
+	}
 	connections := t.connections.Add(1)
 	if int(connections) > t.config.MaxPeers {
 		t.connections.Add(-1)
 		p.env.Counters.Inc(stats.ConnDropPeerLimit)
 		return syserr.Errorf(syscall.EMFILE, "the node has its limit of %d connections; raise Config.MaxPeers", t.config.MaxPeers)
 	}
+	p.client.count(t, 1)
 	return nil
 }
 
@@ -179,17 +186,20 @@ func (s *slot) awaited() bool {
 // wanted reports whether we have a reason of our own to want a link.
 func (s *slot) wanted() bool {
 	p := s.peer
+	hopeful := !p.absence.Down || p.asClient && !p.absence.Gone // the peer may have replies that it cannot bring
 	return slices.ContainsFunc(s.members, func(m *member) bool { return m.Status().Wanted }) ||
-		s.restoring && !p.absence.Down || s == p.slots[0] && p.presence.IsWatched() && (s.linked() || !p.linked())
+		s.restoring && hopeful || s == p.slots[0] && p.presence.IsWatched() && (s.linked() || !p.linked())
 }
 
 func (s *slot) linkEnded(m *member) {
 	m.endedAt = s.peer.env.Now()
+	if m.status.Useful || s.peer.asClient {
+		// Only a process that has a name can be found alive or restarted.
+		s.restoring = m.process.incarnation != 0 && !errors.Is(m.status.DropReason, path.ErrPeerStopped)
+	}
 	if !m.status.Useful {
 		return
 	}
-	// Only a process that has a name can be found alive or restarted.
-	s.restoring = m.process.incarnation != 0 && !errors.Is(m.status.DropReason, path.ErrPeerStopped)
 	s.dialers[m.status.Transport].hurry()
 	for _, d := range s.dialers {
 		d.pause = 0
@@ -204,7 +214,11 @@ func (s *slot) stopDials() {
 
 func (p *Peer) addFlow(f *path.Flow) error {
 	f.Route.Index = uint8(p.flows % p.table.config.Paths)
-	s, err := p.open(path.Key{TOS: f.Route.TOS})
+	first := path.Key{TOS: f.Route.TOS}
+	if p.isClient() { // only it can open paths
+		first = p.slots[0].key
+	}
+	s, err := p.open(first)
 	if err != nil {
 		return err
 	}
@@ -215,6 +229,9 @@ func (p *Peer) addFlow(f *path.Flow) error {
 
 // route returns the path on which a flow should be, given where it is, and opens its slot.
 func (p *Peer) route(f *path.Flow, present *member) *path.Path {
+	if p.isClient() {
+		return p.routeToClient(f, present)
+	}
 	s := p.find(path.Key{TOS: f.Route.TOS})
 	best, base := s.best(), p.find(path.Key{}).best()
 	switch p.peering.Route(protocol.Routes{

@@ -60,7 +60,7 @@ func (s *slot) state(m *member, status *path.Status, list snapshot.Lister) snaps
 	p, c := s.peer, m.Snapshot(list)
 	c.Attempts, c.AttemptedAt, c.ConnectError = s.attempts, s.attemptedAt, errorText(s.connectError)
 	c.DropReason, c.PeerStopped = errorText(status.DropReason), errors.Is(status.DropReason, path.ErrPeerStopped)
-	c.PeerDown = p.absence.Down
+	c.PeerDown, c.Client, c.AsClient = p.absence.Down, p.isClient(), p.asClient
 	if s.awaitsBase() && !s.linked() {
 		c.ConnectError = errorText(p.find(s.baseKey()).connectError)
 	}

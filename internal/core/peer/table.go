@@ -39,8 +39,9 @@ type Config struct {
 	// LinkPort is where this node takes links, and DefaultLinkPort where a peer with
 	// no ID does.
 	LinkPort, DefaultLinkPort uint16
-	// Wildcard says that the node takes links on all addresses of its host.
-	Wildcard bool
+	// Wildcard says that the node takes links on all addresses of its host, and Client
+	// that it takes none.
+	Wildcard, Client bool
 
 	Allow []netip.Prefix
 	// TLS says that the transports that encrypt demand it of all peers outside
@@ -73,7 +74,9 @@ type Table struct {
 	mu         sync.Mutex // a leaf
 	random     *rand.Rand
 	peers      map[address.Node]*Peer
-	list       []*Peer // the same, in an order that does not depend on chance
+	list       []*Peer              // the same, in an order that does not depend on chance
+	proven     map[credential]*Peer // those that have tokens
+	clientsAt  map[netip.Prefix]int // the connections of each host's clients
 	handshakes []*handshake
 	refusals   []snapshot.Refusal // oldest first
 }
@@ -81,6 +84,7 @@ type Table struct {
 // NewTable returns one that has no contact with peers until Start.
 func NewTable(config Config, env *path.Env, seed uint64, needTicks func()) *Table {
 	t := &Table{config: config, env: env, needTicks: needTicks, random: rand.New(rand.NewPCG(seed, 0)), peers: map[address.Node]*Peer{}}
+	t.proven, t.clientsAt = map[credential]*Peer{}, map[netip.Prefix]int{}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	for rank, kind := range config.Transports {
 		t.networks = append(t.networks, &network{Kind: kind, table: t, rank: rank})
@@ -122,6 +126,7 @@ func (t *Table) remove(p *Peer) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.peers, p.name)
+	t.setCredential(p, credential{})
 	last := len(t.list) - 1
 	t.list[last].position = p.position
 	t.list[p.position] = t.list[last]
@@ -145,30 +150,71 @@ func (t *Table) ifKnown(addr address.Node, f func(*Peer)) {
 	}
 }
 
-// with creates the peer if need be. It is kept only if f gives it a slot.
-func (t *Table) with(addr address.Node, f func(*Peer)) {
+// with creates the peer if need be.
+func (t *Table) with(name address.Node, f func(*Peer)) {
+	t.visit(func() *Peer { return t.named(name) }, f)
+}
+
+// visit calls f, with its lock, for the peer that find returns under the table's, and
+// reports whether there was one. A peer that is new is kept only if f gives it a slot.
+func (t *Table) visit(find func() *Peer, f func(*Peer)) bool {
 	for called := false; !called; {
 		t.mu.Lock()
-		p := t.peers[addr]
-		if p == nil {
-			p = newPeer(t, addr, t.random.Uint64())
-			t.peers[addr], p.position = p, len(t.list)
-			t.list = append(t.list, p)
-		}
+		p := find()
 		t.mu.Unlock()
+		if p == nil {
+			return false
+		}
 		called = p.locked(func(p *Peer) {
 			f(p)
-			if len(p.slots) == 0 {
+			if len(p.slots) == 0 && !p.forgotten {
 				p.forget()
 			}
 		})
 	}
 	t.needTicks()
+	return true
+}
+
+// named, add and setCredential are called with the table's lock.
+
+func (t *Table) named(name address.Node) *Peer {
+	if p := t.peers[name]; p != nil {
+		return p
+	}
+	return t.add(name)
+}
+
+func (t *Table) add(name address.Node) *Peer {
+	p := newPeer(t, name, t.random.Uint64())
+	t.peers[name], p.position = p, len(t.list)
+	t.list = append(t.list, p)
+	return p
+}
+
+func (t *Table) setCredential(p *Peer, c credential) {
+	if t.proven[p.remote] == p {
+		delete(t.proven, p.remote)
+	}
+	p.remote = c
+	if c != (credential{}) {
+		t.proven[c] = p
+	}
 }
 
 // AddFlow gives a new flow its path, and returns the presence of its peer.
 func (t *Table) AddFlow(f *path.Flow) (news *presence.Presence, err error) {
-	t.with(f.To.Node(), func(p *Peer) { news, err = &p.presence, p.addFlow(f) })
+	name := f.To.Node()
+	find := func() *Peer {
+		if name.ID.IsDrawn() { // only a link of the peer's can make one
+			return t.peers[name]
+		}
+		return t.named(name)
+	}
+	found := t.visit(find, func(p *Peer) { news, err = &p.presence, p.addFlow(f) })
+	if !found {
+		news = t.addFlowToDeparted(f)
+	}
 	return news, err
 }
 

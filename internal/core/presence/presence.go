@@ -20,10 +20,11 @@ type Presence struct {
 	// Watched is called, under locks, when the first monitor is turned on.
 	Watched func()
 
-	mu       sync.Mutex
-	state    endpoint.News     // Up, Down, Gone, or 0 while that is not known
-	monitors map[*Monitor]bool // and whether each is on
-	watchers int               // those that are
+	mu        sync.Mutex
+	state     endpoint.News     // Up, Down, Gone, or 0 while that is not known
+	monitors  map[*Monitor]bool // and whether each is on
+	watchers  int               // those that are
+	forgotten bool
 }
 
 // Tell passes news on, unless it is none.
@@ -50,9 +51,10 @@ func (p *Presence) IsWatched() bool {
 	return p.watchers > 0
 }
 
-// Forget takes the peer off all monitors.
+// Forget takes the peer off all monitors. One that adds it later only hears its last state.
 func (p *Presence) Forget() {
 	p.mu.Lock()
+	p.forgotten = true
 	monitors := slices.Collect(maps.Keys(p.monitors))
 	p.mu.Unlock()
 	for _, m := range monitors {
@@ -62,7 +64,8 @@ func (p *Presence) Forget() {
 	}
 }
 
-func (p *Presence) set(m *Monitor, on, remove bool) {
+// set reports whether there may be more news.
+func (p *Presence) set(m *Monitor, on, remove bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch was := p.monitors[m]; {
@@ -84,6 +87,7 @@ func (p *Presence) set(m *Monitor, on, remove bool) {
 	if remove {
 		delete(p.monitors, m)
 	}
+	return !p.forgotten
 }
 
 // Monitor is the peers that one socket has sent to or heard from.
@@ -108,8 +112,10 @@ func (m *Monitor) Add(p *Presence) {
 		if m.peers == nil {
 			m.peers = map[*Presence]struct{}{}
 		}
-		m.peers[p] = struct{}{}
-		p.set(m, m.on, false)
+		remembered := p.set(m, m.on, false)
+		if remembered {
+			m.peers[p] = struct{}{}
+		}
 	}
 }
 

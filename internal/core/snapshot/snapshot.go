@@ -74,6 +74,9 @@ type ConnectionState struct {
 	TransportReason string `json:"transport_reason,omitempty"`
 	// Stack is "gords" or "kernel", once the peer has been heard.
 	Stack string `json:"stack,omitempty"`
+	// Client means that the peer is a client of this node, and AsClient that this node is the peer's.
+	Client   bool `json:"client,omitempty"`
+	AsClient bool `json:"as_client,omitempty"`
 	// Version, such as "3.1", and Features are those agreed on the present link.
 	Version  string   `json:"version,omitempty"`
 	Features []string `json:"features,omitempty"`

@@ -83,6 +83,7 @@ var (
 	MRFreeUnknown          = counter("mr_free_unknown")
 	LogSuppressed          = counter("log_suppressed")
 	ConnDropSharedAddress  = counter("conn_drop_shared_address")
+	ConnDropOtherNode      = counter("conn_drop_other_node")
 	SendFailExpired        = counter("send_fail_expired")
 	SendFailUnreachable    = counter("send_fail_unreachable")
 	SendGrantRequested     = counter("send_grant_requested")

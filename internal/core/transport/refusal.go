@@ -46,6 +46,8 @@ func (r Rejection) Error() string {
 		why = ", because it has TLS off; set Config.TLS there, or list it in Config.Plaintext here"
 	case wire.RejectAddressInUse:
 		why = ", because another node reaches it from the same address, as through NAT; give each node an address of its own"
+	case wire.RejectOtherNode:
+		why = ", because it is not the node that has this connection"
 	}
 	return ErrRefused.Error() + why
 }

@@ -9,6 +9,7 @@ package transport
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"net/netip"
 	"time"
@@ -230,4 +231,6 @@ type LinkState struct {
 	Measured bool
 	// Version is the one agreed in the connection's private data, as major<<8|minor.
 	Version uint16
+	// Certificate is the peer's verified one, under TLS.
+	Certificate *x509.Certificate
 }

@@ -69,6 +69,7 @@ const (
 	RejectNeedsTLS     = 3 // OpReject
 	RejectHasNoTLS     = 4 // OpReject
 	RejectAddressInUse = 5 // OpReject
+	RejectOtherNode    = 6 // OpReject
 )
 
 // TLSHandshake is the first byte of a stream that uses TLS. A plain one begins

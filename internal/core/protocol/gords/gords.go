@@ -21,7 +21,7 @@ const (
 )
 
 // Offer is what this release announces.
-var Offer = ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA | ext.FeaturePostpone}
+var Offer = ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA | ext.FeaturePostpone | ext.FeatureTokens}
 
 // Protocol implements [protocol.Protocol].
 type Protocol struct {

@@ -1,0 +1,144 @@
+package peer
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"syscall"
+
+	"github.com/gords/gords/internal/core/address"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/presence"
+	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/syserr"
+)
+
+// A client is a peer that is known by its token alone, and is never dialled. Its name is
+// drawn at random, so that it is never that of another, even after a restart of this node.
+
+// A client that has lost its links without a farewell has clientTicks to come back, and
+// hurriedTicks while its host is running out of room.
+const clientTicks, hurriedTicks = 2 * path.TicksPerTimeout, 2
+
+var errNoClients = fmt.Errorf("%w: %w", transport.ErrRefused, endpoint.ErrNoClients)
+
+// client is what a node knows of such a peer in particular. It does not change.
+type client struct {
+	// host is where its first link came from.
+	host netip.Prefix
+	// cameFrom is the node that it had last met then, if any.
+	cameFrom wire.Name
+}
+
+func (p *Peer) isClient() bool { return p.client != nil }
+
+// addClient is called with the table's lock.
+func (t *Table) addClient(n *newcomer) *Peer {
+	ip := n.Link.Peer()
+	host, _ := ip.Prefix(min(ip.BitLen(), 64)) // one host may have all of an IPv6 subnet
+	p := t.add(address.Node{IP: ip, ID: address.Drawn(t.random.Uint64())})
+	p.client = &client{host: host, cameFrom: n.introduction.Knows}
+	t.setCredential(p, n.credential)
+	return p
+}
+
+// hasLeftFor reports whether the client has met another node since it met this one, whose
+// name is own. It has then forgotten what it received, and would take repeats for new.
+func (c *client) hasLeftFor(knows, own wire.Name) bool {
+	return knows != own && knows != c.cameFrom && knows != wire.Name{}
+}
+
+// room returns how many more connections there may be in all, and how many the client's host has.
+func (c *client) room(t *Table) (free, held int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.config.MaxPeers - int(t.connections.Load()), t.clientsAt[c.host]
+}
+
+// checkShare keeps the clients of one host to half of the room that all others leave.
+// Like count, it does nothing for a peer that is no client.
+func (c *client) checkShare(t *Table) error {
+	if c == nil {
+		return nil
+	}
+	if free, held := c.room(t); held == 0 || held < free {
+		return nil
+	}
+	t.env.Counters.Inc(stats.ConnDropPeerLimit)
+	return syserr.Errorf(syscall.EMFILE, "the clients at %v have their share of the node's %d connections; raise Config.MaxPeers", c.host, t.config.MaxPeers)
+}
+
+func (c *client) count(t *Table, delta int) {
+	if c == nil {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.clientsAt[c.host] += delta
+	if t.clientsAt[c.host] == 0 {
+		delete(t.clientsAt, c.host)
+	}
+}
+
+// reviewClient dismisses one that has left.
+func (p *Peer) reviewClient() {
+	if p.linked() {
+		return
+	}
+	patience := uint32(clientTicks)
+	if free, held := p.client.room(p.table); 2*held > free {
+		patience = hurriedTicks
+	}
+	if errors.Is(p.lossReason, path.ErrPeerStopped) || p.env.Ticks.Load()-p.linkedAt > patience {
+		p.dismiss()
+	}
+}
+
+// dismiss ends a client for good. Flows that are on its paths stay there until they are idle.
+func (p *Peer) dismiss() {
+	p.dropLinks(func(int) bool { return true }, errOtherNode)
+	for m := range p.members() {
+		m.Abandon()
+	}
+	p.presence.Tell(endpoint.Gone)
+	p.forget()
+}
+
+// addFlowToDeparted is for a drawn name that is no longer a peer's, or never was.
+func (t *Table) addFlowToDeparted(f *path.Flow) *presence.Presence {
+	p := newPeer(t, f.To.Node(), 0)
+	p.forgotten = true
+	p.presence.Tell(endpoint.Gone)
+	p.presence.Forget()
+	nowhere := path.New(p.env, p, p.name, path.Key{}, 0)
+	nowhere.Abandon()
+	nowhere.Add(f)
+	t.needTicks()
+	return &p.presence
+}
+
+// routeToClient chooses among the links that the client has made, and prefers the flow's own.
+func (p *Peer) routeToClient(f *path.Flow, present *member) *path.Path {
+	for _, key := range []path.Key{f.Route, {TOS: f.Route.TOS}, present.Key} {
+		if m := p.find(key).best(); m != nil {
+			return m.Path
+		}
+	}
+	for _, s := range p.slots {
+		if m := s.best(); m != nil {
+			return m.Path
+		}
+	}
+	return present.Path
+}
+
+// meansNoClients reports whether a dial has shown that this node, being a client, is not
+// understood. A kernel that has the lower address, or an older gords, only ever hangs up.
+func (d *dialer) meansNoClients(err error) bool {
+	p := d.slot.peer
+	hungUp := errors.Is(err, errNoGreeting) || errors.Is(err, syscall.ECONNRESET)
+	return !p.linked() && (errors.Is(err, errNoClients) || hungUp && p.table.config.Client && !p.greeted && d.tries >= freeAttempts)
+}
