@@ -57,24 +57,52 @@ func ResolveAddr(address string) (Addr, error) {
 }
 
 func resolveAddr(text string) (Addr, error) {
-	host, portText, err := net.SplitHostPort(strings.TrimSpace(text))
+	host, port, suffix, err := splitAddr(text)
 	if err != nil {
-		return Addr{}, syserr.Errorf(syscall.EINVAL, "%v; write it like 10.0.0.1:4000 or [::1]:4000", err)
+		return Addr{}, err
 	}
-	portText, nodeText, hasNode := strings.Cut(portText, "@")
-	var node NodeID
-	if hasNode {
-		node, err = address.ParseID(nodeText)
-		if err != nil {
-			return Addr{}, syserr.New(syscall.EINVAL, err.Error())
-		}
-	}
-	port, err := strconv.ParseUint(portText, 10, 16)
-	if err != nil {
-		return Addr{}, syserr.Errorf(syscall.EINVAL, "port %q is not a number from 0 to 65535", portText)
+	node, err := parseNodeID(suffix)
+	switch {
+	case err != nil:
+		return Addr{}, err
+	case suffix != "" && node == 0:
+		return Addr{}, syserr.Errorf(syscall.EINVAL, "@0 can only be bound; give the link port that the node has picked")
 	}
 	ip, err := resolveHost(host)
-	return Addr{ip, uint16(port), node}, err
+	return Addr{ip, port, node}, err
+}
+
+// splitAddr returns a suffix that is empty or begins with @.
+func splitAddr(text string) (host string, port uint16, suffix string, err error) {
+	host, portText, err := net.SplitHostPort(strings.TrimSpace(text))
+	if err == nil && strings.Contains(host, "@") {
+		return "", 0, "", syserr.Errorf(syscall.EINVAL, "the link port in %q belongs at the end; write it like 10.0.0.1:4000@20001", text)
+	}
+	if err != nil {
+		return "", 0, "", syserr.Errorf(syscall.EINVAL, "%v; write it like 10.0.0.1:4000 or [::1]:4000", err)
+	}
+	portText, suffix = cutSuffix(portText)
+	number, err := strconv.ParseUint(portText, 10, 16)
+	if err != nil {
+		return "", 0, "", syserr.Errorf(syscall.EINVAL, "port %q is not a number from 0 to 65535", portText)
+	}
+	return host, uint16(number), suffix, nil
+}
+
+func cutSuffix(text string) (before, suffix string) {
+	before, _, _ = strings.Cut(text, "@")
+	return before, text[len(before):]
+}
+
+func parseNodeID(suffix string) (NodeID, error) {
+	if suffix == "" {
+		return 0, nil
+	}
+	id, err := address.ParseID(strings.TrimSpace(suffix[1:]))
+	if err != nil {
+		return 0, syserr.New(syscall.EINVAL, err.Error())
+	}
+	return id, nil
 }
 
 func resolveHost(host string) (netip.Addr, error) { return hostaddr.Resolve(host, netip.Addr{}) }

@@ -32,10 +32,10 @@ func (n *Node) SetTLS(config *tls.Config) error {
 	var err error
 	if n.tls == nil || config == nil {
 		err = syserr.Errorf(syscall.EINVAL, "TLS cannot be turned on or off while a node runs; start it anew")
-	} else if err = checkTLS(config, n.ip); err == nil {
+	} else if err = checkTLS(config, n.IP()); err == nil {
 		n.tls.current.Store(config.Clone())
 	}
-	return opError("set TLS", Addr{IP: n.ip}, Addr{}, err)
+	return opError("set TLS", Addr{IP: n.IP()}, Addr{}, err)
 }
 
 // expiresAt returns when the node's certificate ends, or sooner one that vouches

@@ -42,9 +42,10 @@ const (
 // default, and a nil *Config is all defaults.
 type Config struct {
 	Transport Transport
-	// Port is the TCP port of this node and all its peers, [DefaultPort] unless
-	// set. Another one lets gords run beside the kernel's rds_tcp, but no
-	// kernel can be a peer then. It also replaces the port of RDMA links.
+	// Port is the TCP port of this node and its peers, wherever an address names
+	// no link port of its own. It is [DefaultPort] unless set. Another one lets gords
+	// run beside the kernel's rds_tcp, but no kernel can be a peer then. It also
+	// replaces the port of RDMA links.
 	Port uint16
 	// Paths is over how many TCP streams, from 1 to 8, the node spreads its pairs of
 	// sockets to one peer and type of service. The default is 1. With more, it also
@@ -160,25 +161,27 @@ func (c *Config) validate(ip netip.Addr) error {
 	return c.validateAccess(ip)
 }
 
-func (c *Config) engine(ip netip.Addr, secure *nodeTLS, distrust *atomic.Pointer[string]) engine.Config {
+func (c *Config) engine(place netip.AddrPort, secure *nodeTLS, distrust *atomic.Pointer[string]) engine.Config {
+	ip := place.Addr()
 	config := engine.Config{
 		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll, BurstGap: c.BurstGap,
 		Peers: peer.Config{
-			DefaultLinkPort: c.Port, Allow: c.Allow, TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
+			LinkPort: place.Port(), DefaultLinkPort: c.Port, Wildcard: ip.IsUnspecified(),
+			Allow: c.Allow, TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
 			MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,
 		},
 		Regions: mr.Config{Limit: c.MaxRegions, MaxPinnedBytes: c.MaxPinnedBytes, Lazy: c.LazyInvalidation},
 	}
 	if c.Transport != TransportTCP {
 		settings := ib.Config{
-			Addr: ip, Port: c.Port, SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
+			Addr: ip, Port: c.Port, ListenPort: place.Port(), SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
 			Distrust: distrust,
 		}
 		open := func(h transport.Handler) (transport.Transport, error) { return ib.Listen(settings, h) }
 		config.Peers.Transports = append(config.Peers.Transports, transport.RDMA(open))
 	}
 	if c.Transport != TransportRDMA {
-		settings := tcp.Config{Addr: ip, Port: c.Port, Plaintext: config.Peers.Plaintext}
+		settings := tcp.Config{Addr: ip, Port: c.Port, ListenPort: place.Port(), Plaintext: config.Peers.Plaintext}
 		if secure != nil {
 			settings.CurrentTLS = secure.current.Load
 		}

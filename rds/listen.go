@@ -21,6 +21,10 @@ import (
 // "host:4000". The IP address must be one of this host's, and each 127.x.y.z
 // counts as one. Port 0 picks a free port.
 //
+// With no host, as in ":4000", or with 0.0.0.0 or ::, the socket is on all addresses
+// of both families, and answers from the one that was asked. "10.0.0.1:4000@20001"
+// is on a node whose links are on TCP port 20001, and @0 picks a free one.
+//
 // It shares the node that this process has for the IP address, or attaches to an
 // rdsd that serves it, or starts a node that stops again with its last socket. A
 // process that has been attached to rdsd starts no node on that address, unless
@@ -35,12 +39,20 @@ func Listen(address string) (*Socket, error) { return (*Config)(nil).Listen(addr
 // process never agrees with TLS, which cannot be compared. Logger, Spin, BusyPoll
 // and BurstGap are for this process, so they are compared only with a node in it.
 func (c *Config) Listen(address string) (*Socket, error) {
-	addr, err := resolveAddr(address)
+	var l local
+	host, port, suffix, err := splitAddr(address)
+	if err == nil {
+		l, err = resolveLocal(host, port, suffix)
+	}
 	if err != nil {
 		return nil, opError("listen", Addr{}, Addr{}, err)
 	}
-	s, err := cmp.Or(c, &Config{}).listen(addr)
-	return s, opError("listen", addr, Addr{}, err)
+	config := *cmp.Or(c, &Config{})
+	if suffix != "" { // a node with another default would send the socket's datagrams elsewhere
+		config.Port = cmp.Or(config.Port, DefaultPort)
+	}
+	s, err := withLinkPort(l, config.listen)
+	return s, opError("listen", l.Addr, Addr{}, err)
 }
 
 func (c *Config) listen(addr Addr) (*Socket, error) {
@@ -49,7 +61,7 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 	if err != nil {
 		return nil, err
 	}
-	own := lockNodes(addr.IP) != nil
+	own := c.lockNodes(addr) != nil
 	running.mu.Unlock()
 	if !own || only != "" { // a frozen rdsd must not hold up the other addresses
 		s, err := c.attach(addr)
@@ -58,23 +70,26 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 		}
 	}
 
-	n := lockNodes(addr.IP)
+	n := c.lockNodes(addr)
 	defer running.mu.Unlock()
 	if n != nil {
 		if err := c.checkSharing(n); err != nil {
 			return nil, err
 		}
-		return n.bind(addr.Port)
+		return n.bind(addr.IP, addr.Port)
 	}
-	if err := c.checkOwnNode(addr.IP); err != nil { // the node that we meant to share has stopped
+	if err := c.checkOwnNode(addr); err != nil { // the node that we meant to share has stopped
 		return nil, err
 	}
-	n, err = newNode(addr.IP, c)
+	if err := checkVacant(c.place(addr)); err != nil {
+		return nil, err
+	}
+	n, err = newNode(c.place(addr), c)
 	if err != nil {
 		return nil, err
 	}
 	// Binding comes first, or datagrams that wait for this socket would be refused.
-	s, err := n.bind(addr.Port)
+	s, err := n.bind(addr.IP, addr.Port)
 	if err != nil {
 		n.engine.Close()
 		return nil, err
@@ -91,7 +106,7 @@ const (
 )
 
 // everAttached has the settings of the nodes that this process has been attached
-// to, by name. Their owner may keep peers out, which a node started in its absence would not.
+// to, by place. Their owner may keep peers out, which a node started in its absence would not.
 var everAttached sync.Map
 
 // attachOnly returns the setting that says so, if one does.
@@ -113,15 +128,17 @@ func (c *Config) attachOnly() (setting string, err error) {
 	return setting, nil
 }
 
-// checkOwnNode returns an error if this process must leave ip to rdsd.
-func (c *Config) checkOwnNode(ip netip.Addr) error {
+// checkOwnNode returns an error if this process must leave addr to rdsd.
+func (c *Config) checkOwnNode(addr Addr) error {
 	setting, err := c.attachOnly()
 	if setting != "" {
-		return syserr.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; start rdsd on it, and use Listen", setting, ip)
+		return syserr.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; start rdsd on it, and use Listen", setting, addr.IP)
 	}
-	if last, was := everAttached.Load(c.nodeAddr(ip)); was && !c.maySucceed(last.(control.Settings)) {
-		return syserr.Errorf(syscall.ENETDOWN,
-			"this process has been attached on %v, and so starts no node there; Listen again when rdsd is back", ip)
+	for place, last := range everAttached.Range {
+		if overlap(place.(netip.AddrPort), c.place(addr)) && !c.maySucceed(last.(control.Settings)) {
+			return syserr.Errorf(syscall.ENETDOWN,
+				"this process has been attached on %v, and so starts no node there; Listen again when rdsd is back", place.(netip.AddrPort).Addr())
+		}
 	}
 	return err
 }
@@ -129,16 +146,16 @@ func (c *Config) checkOwnNode(ip netip.Addr) error {
 // attach binds a socket of another process's node. It returns nil, nil if there
 // is none to attach to, and this process may start its own.
 func (c *Config) attach(addr Addr) (*Socket, error) {
-	name, wanted := c.nodeAddr(addr.IP), c.settings(processFields...)
-	accept := func(node control.Settings) error {
-		err := checkSettings(wanted, node)
+	wanted := c.settings(processFields...)
+	accept := func(node control.Node, settings control.Settings) error {
+		err := checkSettings(wanted, settings)
 		if err == nil {
-			everAttached.Store(name, node)
+			everAttached.Store(node.Addr, settings)
 		}
 		return err
 	}
 	port, err := client.Dial(client.Options{
-		Node: name, Port: addr.Port, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
+		Node: c.place(addr), Port: addr.Port, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
 		Spin: c.Spin, BusyPoll: c.BusyPoll, Accept: accept,
 	})
 	switch {
@@ -149,9 +166,9 @@ func (c *Config) attach(addr Addr) (*Socket, error) {
 		}
 		return newSocket(port, func() {}), nil
 	case errors.Is(err, control.ErrNoNode):
-		return nil, c.checkOwnNode(addr.IP)
+		return nil, c.checkOwnNode(addr)
 	// Whoever merely took rdsd's name must not keep us from the address.
-	case errors.Is(err, control.ErrUntrusted) && c.checkOwnNode(addr.IP) == nil:
+	case errors.Is(err, control.ErrUntrusted) && c.checkOwnNode(addr) == nil:
 		return nil, nil
 	}
 	return nil, err

@@ -6,20 +6,18 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/internal/memory/lending"
-	"github.com/gords/gords/internal/syserr"
 )
 
-// Node is the RDS stack for one local IP address. Most programs need none of
+// Node is the RDS stack for one local IP address, or for all. Most programs need none of
 // their own: [Listen] starts and stops nodes as needed. A Node is safe for
 // concurrent use.
 type Node struct {
 	engine   *engine.Node
-	ip       netip.Addr
+	place    netip.AddrPort
 	config   Config // with its defaults; its slices may have changed since
 	tls      *nodeTLS
 	log      *logqueue.Queue
@@ -38,38 +36,40 @@ type Node struct {
 // running holds the nodes of this process. Its lock is taken before an engine's.
 var running = struct {
 	mu    sync.Mutex
-	nodes map[netip.Addr]*Node
-}{nodes: map[netip.Addr]*Node{}}
+	nodes map[netip.AddrPort]*Node
+}{nodes: map[netip.AddrPort]*Node{}}
 
-// NewNode starts a node on a local IP address or host name. It runs, and
+// NewNode starts a node on a local IP address or host name, or on all addresses if
+// host is empty. A link port may follow, as in "10.0.0.1@20001". The node runs, and
 // answers pings, until it is closed; [Listen] in this process uses it too.
 // Datagrams that reach it before their port is bound are refused. Where [Listen]
 // would only attach, it starts no node but one with [Config.Shared].
 func NewNode(host string, config *Config) (*Node, error) {
-	ip, err := resolveHost(host)
+	host, suffix := cutSuffix(host)
+	l, err := resolveLocal(host, 0, suffix)
 	if err != nil {
 		return nil, opError("listen", Addr{}, Addr{}, err)
 	}
-	n, err := startExplicit(ip, cmp.Or(config, &Config{}))
-	return n, opError("listen", Addr{IP: ip}, Addr{}, err)
+	n, err := withLinkPort(l, cmp.Or(config, &Config{}).startExplicit)
+	return n, opError("listen", l.Addr, Addr{}, err)
 }
 
-func startExplicit(ip netip.Addr, config *Config) (*Node, error) {
-	if err := config.validate(ip); err != nil {
+func (c *Config) startExplicit(addr Addr) (*Node, error) {
+	if err := c.validate(addr.IP); err != nil {
 		return nil, err
 	}
-	live := lockNodes(ip)
+	c.lockNodes(addr)
 	defer running.mu.Unlock()
-	if live != nil {
-		return nil, syserr.Errorf(syscall.EADDRINUSE,
-			"this process already has a node on %v; share it through Listen, or close it first", ip)
+	place := c.place(addr)
+	if err := checkVacant(place); err != nil {
+		return nil, err
 	}
-	if !config.Shared || config.AttachOnly { // a shared node may be rdsd itself
-		if err := config.checkOwnNode(ip); err != nil {
+	if !c.Shared || c.AttachOnly { // a shared node may be rdsd itself
+		if err := c.checkOwnNode(addr); err != nil {
 			return nil, err
 		}
 	}
-	n, err := newNode(ip, config)
+	n, err := newNode(place, c)
 	if err != nil {
 		return nil, err
 	}
@@ -80,30 +80,16 @@ func startExplicit(ip netip.Addr, config *Config) (*Node, error) {
 	return n, nil
 }
 
-// lockNodes takes running.mu, at a time when no node on ip is stopping, and returns
-// the node that runs there, if any.
-func lockNodes(ip netip.Addr) *Node {
-	for {
-		running.mu.Lock()
-		n := running.nodes[ip]
-		if n == nil || !n.stopping {
-			return n
-		}
-		running.mu.Unlock()
-		<-n.stopped
-	}
-}
-
 // newNode takes a config that is valid.
-func newNode(ip netip.Addr, config *Config) (*Node, error) {
+func newNode(place netip.AddrPort, config *Config) (*Node, error) {
 	groups, err := config.sharedGroups()
 	if err != nil {
 		return nil, err
 	}
 	config = config.withDefaults()
-	n := &Node{ip: ip, config: *config, tls: newNodeTLS(config.TLS), stopped: make(chan struct{})}
+	n := &Node{place: place, config: *config, tls: newNodeTLS(config.TLS), stopped: make(chan struct{})}
 	config.Logger, n.log = logqueue.Wrap(config.Logger)
-	n.engine, err = engine.New(config.engine(ip, n.tls, &n.distrust), engine.Native())
+	n.engine, err = engine.New(config.engine(place, n.tls, &n.distrust), engine.Native())
 	if err != nil {
 		return nil, err
 	}
@@ -122,7 +108,7 @@ func (n *Node) start() error {
 		n.engine.Close()
 		return nameOwner(n.service.Addr, err)
 	}
-	running.nodes[n.ip] = n
+	running.nodes[n.place] = n
 	return nil
 }
 
@@ -130,29 +116,29 @@ func (n *Node) shutDown() {
 	n.stopSharing()
 	n.engine.Close()
 	running.mu.Lock()
-	delete(running.nodes, n.ip)
+	delete(running.nodes, n.place)
 	running.mu.Unlock()
 	close(n.stopped)
 	n.log.Flush()
 }
 
-// IP returns the node's address.
-func (n *Node) IP() netip.Addr { return n.ip }
+// IP returns the node's address, which is :: if it has all.
+func (n *Node) IP() netip.Addr { return n.place.Addr() }
 
 // Listen binds a socket to an RDS port of the node. Port 0 picks a free one.
 func (n *Node) Listen(port uint16) (*Socket, error) {
 	running.mu.Lock()
 	defer running.mu.Unlock()
-	s, err := n.bind(port)
-	return s, opError("listen", Addr{IP: n.ip, Port: port}, Addr{}, err)
+	s, err := n.bind(n.IP(), port)
+	return s, opError("listen", Addr{IP: n.IP(), Port: port}, Addr{}, err)
 }
 
 // bind is called with running.mu.
-func (n *Node) bind(number uint16) (*Socket, error) {
+func (n *Node) bind(ip netip.Addr, number uint16) (*Socket, error) {
 	if n.stopping {
 		return nil, net.ErrClosed
 	}
-	port, err := n.engine.Bind(number)
+	port, err := n.engine.BindAt(ip, number)
 	if err != nil {
 		return nil, err
 	}
@@ -173,12 +159,12 @@ func (n *Node) socketClosed() {
 	}
 }
 
-// Reset breaks the node's link to a peer for one type of service, as a fault in
+// Reset breaks the node's links to the peers at an address, for one type of service, as a fault in
 // the network would. The connection recovers by itself and loses nothing, but
 // for RDMA operations in flight to a kernel. If no such
 // link is up, the error matches ENOTCONN.
 func (n *Node) Reset(peer netip.Addr, tos uint8) error {
-	return opError("reset", Addr{IP: n.ip}, Addr{IP: peer}, n.engine.Reset(peer.Unmap(), tos))
+	return opError("reset", Addr{IP: n.IP()}, Addr{IP: peer}, n.engine.Reset(peer.Unmap(), tos))
 }
 
 // Close closes the node's sockets, which linger together, sends its last
@@ -190,5 +176,5 @@ func (n *Node) Close() error {
 	running.mu.Unlock()
 	failures := append(n.attached.Close(), n.engine.ClosePorts()...)
 	n.stop()
-	return opError("close", Addr{IP: n.ip}, Addr{}, joinFailures(failures, nil))
+	return opError("close", Addr{IP: n.IP()}, Addr{}, joinFailures(failures, nil))
 }

@@ -58,7 +58,8 @@ func TestNodeLivesAsLongAsItsSockets(t *testing.T) {
 func TestListenExplainsBadAddresses(t *testing.T) {
 	t.Parallel()
 	for address, want := range map[string]syscall.Errno{
-		":4000": syscall.EINVAL, "0.0.0.0:4000": syscall.EINVAL, "[::]:4000": syscall.EINVAL,
+		"127.0.0.1:4000@": syscall.EINVAL, "127.0.0.1:4000@65536": syscall.EINVAL, "127.0.0.1@20001:4000": syscall.EINVAL,
+		"127.0.0.1:4000@x9c41d07be2a6f358": syscall.EINVAL, "203.0.113.9:4000@0": syscall.EADDRNOTAVAIL,
 		"127.0.0.1": syscall.EINVAL, "127.0.0.1:65536": syscall.EINVAL, "127.0.0.1:http": syscall.EINVAL,
 		"224.0.0.1:4000": syscall.EINVAL, "[fe80::1]:4000": syscall.EINVAL, "203.0.113.9:4000": syscall.EADDRNOTAVAIL,
 	} {

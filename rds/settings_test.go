@@ -2,6 +2,7 @@ package rds_test
 
 import (
 	"crypto/tls"
+	"fmt"
 	"log"
 	"net/netip"
 	"os"
@@ -57,12 +58,16 @@ func TestEverySettingHoldsOrListenFails(t *testing.T) {
 		if !listed {
 			t.Fatalf("Config.%s is new; say here what a second Listen does with it", field.Name)
 		}
+		if field.Name == "Port" { // which names another node, unless the address does
+			_, err := config.Listen(fmt.Sprintf("%v:0@%d", ip, rds.DefaultPort))
+			wantError(t, err, syscall.EADDRINUSE)
+			continue
+		}
 		wantError(t, listenAndClose(config, ip, false), syscall.EADDRINUSE)
 		config.AttachEmbedded = true
-		switch {
-		case slices.Contains(ofProcess, field.Name):
+		if slices.Contains(ofProcess, field.Name) {
 			must(t, listenAndClose(config, ip, true))
-		case field.Name != "Port": // which names another node
+		} else {
 			wantError(t, listenAndClose(config, ip, true), syscall.EADDRINUSE)
 		}
 	}

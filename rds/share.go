@@ -1,10 +1,10 @@
 package rds
 
 import (
-	"cmp"
 	"errors"
 	"net/netip"
 	"os/user"
+	"slices"
 	"strconv"
 	"sync/atomic"
 	"syscall"
@@ -26,11 +26,6 @@ type sharing struct {
 	control  atomic.Pointer[control.Server]
 }
 
-// nodeAddr is the name by which other processes find the node on ip.
-func (c *Config) nodeAddr(ip netip.Addr) netip.AddrPort {
-	return netip.AddrPortFrom(ip, cmp.Or(c.Port, DefaultPort))
-}
-
 // ErrNodeRestarted is how a socket with [Config.Reattach] reports a restart of
 // rdsd. It matches ENETRESET, and comes
 //   - in a [DeliveryError] or a [Notification], for datagrams that may or may not have arrived;
@@ -48,16 +43,22 @@ func nameOwner(addr netip.AddrPort, err error) error {
 	if !errors.Is(err, syscall.EADDRINUSE) {
 		return err
 	}
-	owner, findErr := control.Find(addr)
-	switch {
-	case findErr != nil:
+	nodes, _ := control.Discover() // without them, the error names nobody
+	i := slices.IndexFunc(nodes, func(node control.Node) bool { return overlap(node.Addr, addr) })
+	if i < 0 {
 		return err
+	}
+	owner := nodes[i]
+	switch {
+	case owner.Addr != addr && addr.Addr().IsUnspecified():
+		return syserr.Errorf(syscall.EADDRINUSE, "%v belongs to %v, so no node can have all addresses; "+
+			"name an address, choose another link port as in :4000@20001, or run rdsd on all addresses", describePlace(owner.Addr), owner)
 	case owner.Daemon:
 		return syserr.Errorf(syscall.EADDRINUSE, "%v belongs to %v, which runs as %s; stop it, or share it through Listen (%v)",
-			addr.Addr(), owner, owner.User(), control.ErrUntrusted)
+			describePlace(owner.Addr), owner, owner.User(), control.ErrUntrusted)
 	}
 	return syserr.Errorf(syscall.EADDRINUSE,
-		"%v belongs to %v; use another address, or run rdsd on this one so that programs can share it", addr.Addr(), owner)
+		"%v belongs to %v; use another address or link port, or run rdsd on this one so that programs can share it", describePlace(owner.Addr), owner)
 }
 
 func (c *Config) sharedGroups() ([]int, error) {
@@ -79,7 +80,7 @@ func (n *Node) prepareSharing(c *Config, groups []int) {
 	n.logger = c.Logger
 	n.attached = server.New(n.engine, c.MaxAttached, n.logger)
 	n.service = control.Service[StateQuery, NodeState]{
-		Addr: c.nodeAddr(n.ip), Daemon: c.Shared, Groups: groups, Dir: c.SharedDir, Settings: c.settings("Logger"),
+		Addr: n.place, Daemon: c.Shared, Groups: groups, Dir: c.SharedDir, Settings: c.settings("Logger"),
 		State: n.State, Attach: n.attached.Attach, Owners: n.attached.Owners,
 		Reset: func(peer netip.Addr, tos uint8) error { return n.engine.Reset(peer.Unmap(), tos) },
 	}
@@ -94,7 +95,7 @@ func (n *Node) openControl() error {
 	case n.service.Daemon:
 		return err
 	default:
-		n.logger.Warn("rds-info cannot reach this node", zap.Stringer("node", n.ip), zap.Error(err))
+		n.logger.Warn("rds-info cannot reach this node", zap.Stringer("node", n.IP()), zap.Error(err))
 	}
 	return nil
 }

@@ -13,8 +13,9 @@ import (
 // end in _bytes, durations in _ns and times in _at. A peer is an IP address, and
 // a remote is one with a port.
 type NodeState struct {
+	// Local is :: for a node with no single address.
 	Local netip.Addr `json:"local"`
-	// Port is the TCP port of the node and its peers.
+	// Port is the TCP port of the node's links.
 	Port uint16 `json:"port"`
 	// Transport, Paths and LazyInvalidation are those of the node's [Config].
 	Transport        Transport `json:"transport"`
@@ -77,7 +78,7 @@ type StateQuery struct {
 func (n *Node) State(query StateQuery) NodeState {
 	s := n.engine.State(query.Datagrams)
 	state := NodeState{
-		Local: n.ip, Port: n.config.Port, Transport: n.config.Transport, Paths: n.config.Paths, LazyInvalidation: n.config.LazyInvalidation,
+		Local: n.IP(), Port: n.place.Port(), Transport: n.config.Transport, Paths: n.config.Paths, LazyInvalidation: n.config.LazyInvalidation,
 		RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
 		Sockets: append([]SocketState{}, s.Sockets...), Connections: append([]ConnectionState{}, s.Connections...), // JSON has [] for none
 		Refusals: s.Refusals, RefusedPorts: s.RefusedPorts, Datagrams: s.Datagrams,

@@ -29,7 +29,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	cli.Int(c, &config.Count, "count", "c", 0, math.MaxUint64, "number of probes (default: until Ctrl-C)")
 	cli.Duration(c, &config.Interval, "interval", "i", 0, 24*time.Hour,
 		"between probes and to wait for the last reply: seconds, or with a unit such as ms (default 1)")
-	cli.Host(c, &config.Source, "source", "I", "local address (default: that of the route to DEST)")
+	cli.Node(c, &config.Source, "source", "I", "local address (default: that of the route to DEST)")
 	cli.Int(c, &config.TOS, "tos", "Q", 0, math.MaxUint8, "type of service")
 	cli.Int(c, &config.Sockets, "sockets", "n", 1, 32, "sockets to use in turn, and so probes in flight")
 	cli.NodeFlags(c, &config.Node, stack.TransportKernel)
@@ -40,7 +40,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		c.PrintUsage()
 		return c.Fail(errors.New("give one destination, an address or a host name"))
 	}
-	err := c.SetHost(&config.Destination, c.Arg(0))
+	err := c.SetNode(&config.Destination, c.Arg(0))
 	if err == nil {
 		err = ping.Run(ctx, config)
 	}

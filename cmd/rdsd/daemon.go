@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -17,6 +18,7 @@ import (
 	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/rds"
 )
@@ -49,7 +51,7 @@ func (d *daemon) serve(hosts []string, stops, reloads <-chan os.Signal) error {
 		return err
 	}
 	control.HandleReload(d.reload)
-	d.log.Info("serving", zap.Strings("addresses", hosts), zap.String("version", cli.Version()))
+	d.log.Info("serving", zap.Strings("addresses", d.addresses()), zap.String("version", cli.Version()))
 	d.notify("READY=1")
 	go func() { // apart, since a file may be slow to read
 		for range reloads {
@@ -94,6 +96,7 @@ func (d *daemon) start(ctx context.Context, hosts []string) error {
 			return err
 		}
 		d.nodes = append(d.nodes, node)
+		host, _, _ = strings.Cut(host, "@")
 		if _, literal := hostaddr.Parse(host); !literal && node.IP().IsLoopback() && host != "localhost" {
 			d.log.Warn("the name stands for a loopback address, which no other host can reach; see /etc/hosts, or give the address",
 				zap.String("name", host), zap.Stringer("address", node.IP()))
@@ -109,6 +112,18 @@ func (d *daemon) start(ctx context.Context, hosts []string) error {
 		}()
 	}
 	return nil
+}
+
+// addresses spells those of the nodes, with the link ports that they were given or have picked.
+func (d *daemon) addresses() (all []string) {
+	for _, node := range d.nodes {
+		name := address.Node{IP: node.IP()}
+		if port := node.State(rds.StateQuery{}).Port; port != rds.DefaultPort {
+			name.ID = address.ID(port)
+		}
+		all = append(all, name.String())
+	}
+	return all
 }
 
 func (d *daemon) reload() error {
@@ -129,17 +144,17 @@ func (d *daemon) reload() error {
 }
 
 // askReload has the rdsd that serves host reload, and waits for the result.
-func askReload(host string, port uint16) error {
-	ip, err := hostaddr.Resolve(host, netip.Addr{})
-	if err != nil {
+func askReload(c *cli.Command, host string, port uint16) error {
+	var name address.Node
+	if err := c.SetNode(&name, host); err != nil {
 		return err
 	}
-	node, err := control.Find(netip.AddrPortFrom(ip, cmp.Or(port, rds.DefaultPort)))
+	node, err := control.Find(netip.AddrPortFrom(name.IP, cmp.Or(name.ID.LinkPort(), port, rds.DefaultPort)))
 	if err == nil {
 		err = control.Reload(context.Background(), node)
 	}
 	if err != nil {
-		return fmt.Errorf("reload rdsd on %v: %w", ip, err)
+		return fmt.Errorf("reload rdsd on %v: %w", name, err)
 	}
 	return nil
 }
@@ -152,7 +167,7 @@ func (d *daemon) renewTLS() error {
 	}
 	// This is all that one node could refuse and another accept.
 	for _, node := range d.nodes {
-		if ip := node.IP().WithZone(""); config.Certificates[0].Leaf.VerifyHostname(ip.String()) != nil {
+		if ip := node.IP().WithZone(""); !ip.IsUnspecified() && config.Certificates[0].Leaf.VerifyHostname(ip.String()) != nil {
 			return fmt.Errorf("--tls-cert does not name %v; issue one with subjectAltName=IP:%[1]v among its names", ip)
 		}
 	}

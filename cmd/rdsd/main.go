@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -50,12 +51,13 @@ func run(args []string) int {
 		hosts = append(hosts, cli.SplitList(strings.TrimSuffix(operand, ","))...)
 	}
 	switch {
-	case len(hosts) == 0:
-		return c.Fail(errors.New("no address given; name one of this host's, as in rdsd 10.0.0.1"))
+	// An empty one may be a variable that is not set, and must not open all addresses.
+	case len(hosts) == 0 || slices.ContainsFunc(hosts, func(host string) bool { return host == "" || host[0] == '@' }):
+		return c.Fail(errors.New("no address given; name one of this host's, as in rdsd 10.0.0.1, or :: for all"))
 	case c.Changed("metrics-detail") && d.metrics == "":
 		return c.Fail(errors.New("--metrics-detail needs --metrics"))
 	case *reload:
-		if err := askReload(hosts[0], d.config.Port); err != nil {
+		if err := askReload(c, hosts[0], d.config.Port); err != nil {
 			return c.Fail(err)
 		}
 		return 0

@@ -30,11 +30,12 @@ func TestBadArgumentsNameCauseAndRemedy(t *testing.T) {
 	free, taken := ips[0].String(), ips[1].String()
 	owner := startDaemon(t, ips[1])
 	for want, args := range map[string][]string{
-		"no address given":                              nil,
-		"wildcard":                                      {free, "0.0.0.0"},
-		"already has a node":                            {free, free},
-		`group "no such" is unknown`:                    {"--group", "no such", free},
-		"bad value \"0\" for --max-a":                   {"--max-attached", "0", free},
+		"no address given":            nil,
+		"wildcard":                    {free, "0.0.0.0"},
+		"or :: for all":               {free, ""},
+		"already has a node":          {free, free},
+		`group "no such" is unknown`:  {"--group", "no such", free},
+		"bad value \"0\" for --max-a": {"--max-attached", "0", free},
 		fmt.Sprintf("rdsd (pid %d)", owner.Process.Pid): {taken},
 	} {
 		if output, err := spawn(t, "rdsd", nil, args...).wait(); err == nil || !strings.Contains(output, want) {

@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/syserr"
 )
 
@@ -78,15 +79,18 @@ func ask[T any](ctx context.Context, node Node, r request) (result reply[T], err
 	return result, err
 }
 
-// Attach binds a port of the daemon on addr or, if embedded is set and there is
-// no daemon, of another program's node. It returns the port that was bound and
+// Acceptor judges a node by its settings.
+type Acceptor func(Node, Settings) error
+
+// Attach binds a port of the daemon that serves addr or, if embedded is set and there is
+// no daemon, of another program's node. It returns the address that was bound and
 // the connection, which from now on speaks the given layout of shared memory.
 // Unless accept is nil, nothing is bound if that returns an error for the node's settings.
-func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool, accept func(Settings) error) (*net.UnixConn, Node, uint16, error) {
+func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool, accept Acceptor) (*net.UnixConn, Node, address.Socket, error) {
 	// A burst of callers is no reason to fail, since each takes the node only a moment.
 	giveUp := time.Now().Add(conversationTimeout)
 	for pause := time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
-		conn, node, bound, err := attachOnce(addr, request{Op: opAttach, Port: port, Layout: layout, Process: ownProcess()}, embedded, accept)
+		conn, node, bound, err := attachOnce(addr, request{Op: opAttach, IP: addr.Addr(), Port: port, Layout: layout, Process: ownProcess()}, embedded, accept)
 		if !errors.Is(err, syscall.EAGAIN) && !errors.Is(err, errBacklog) || time.Now().After(giveUp) {
 			return conn, node, bound, err
 		}
@@ -94,15 +98,19 @@ func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool, accept 
 	}
 }
 
-func attachOnce(addr netip.AddrPort, r request, embedded bool, accept func(Settings) error) (*net.UnixConn, Node, uint16, error) {
-	node := Node{Addr: addr, Daemon: true}
-	conn, peer, err := connect(node)
-	if embedded && errors.Is(err, ErrNoNode) {
-		node.Daemon = false
+func attachOnce(addr netip.AddrPort, r request, embedded bool, accept Acceptor) (*net.UnixConn, Node, address.Socket, error) {
+	var node Node
+	var conn *net.UnixConn
+	var peer credentials
+	var err error
+	for _, node = range candidates(addr, embedded) {
 		conn, peer, err = connect(node)
+		if !errors.Is(err, ErrNoNode) {
+			break
+		}
 	}
 	if err != nil {
-		return nil, node, 0, err
+		return nil, node, address.Socket{}, err
 	}
 	node.PID, node.UID = peer.pid, peer.uid
 
@@ -115,9 +123,9 @@ func attachOnce(addr netip.AddrPort, r request, embedded bool, accept func(Setti
 	}
 	if err != nil {
 		conn.Close()
-		return nil, node, 0, err
+		return nil, node, address.Socket{}, err
 	}
-	return conn, node, answer.Result.Port, nil
+	return conn, node, address.Socket{IP: r.IP, Port: answer.Result.Port, ID: answer.Result.ID}, nil
 }
 
 func checkTrust(conn *net.UnixConn, node Node, peer credentials) error {
@@ -143,12 +151,12 @@ func checkTrust(conn *net.UnixConn, node Node, peer credentials) error {
 	return fmt.Errorf("%v runs as %s, and %w", node, node.User(), ErrUntrusted)
 }
 
-func converse[T any](conn net.Conn, node Node, r request, patience time.Duration, accept func(Settings) error) (result reply[T], err error) {
+func converse[T any](conn net.Conn, node Node, r request, patience time.Duration, accept Acceptor) (result reply[T], err error) {
 	reader := bufio.NewReaderSize(conn, maxRequest)
 	_ = conn.SetDeadline(time.Now().Add(patience)) // on a closed connection the read fails too
 	hello, err := readReply[nothing](reader, maxRequest)
 	if err == nil && accept != nil {
-		if err := accept(hello.Settings); err != nil {
+		if err := accept(node, hello.Settings); err != nil {
 			return result, err
 		}
 	}

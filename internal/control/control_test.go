@@ -19,6 +19,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/test/testnet"
 )
@@ -38,11 +39,11 @@ func testService(tb testing.TB) Service[query, string] {
 			}
 			return syserr.Errorf(syscall.ENOTCONN, "no link to %v", peer)
 		},
-		Attach: func(port uint16, _, pid int, _ Process) (uint16, func(*net.UnixConn), error) {
+		Attach: func(_ netip.Addr, port uint16, _, pid int, _ Process) (address.Socket, func(*net.UnixConn), error) {
 			if port == 1 || pid != os.Getpid() {
-				return 0, nil, syscall.EADDRINUSE
+				return address.Socket{}, nil, syscall.EADDRINUSE
 			}
-			return port + 1, func(conn *net.UnixConn) { conn.Close() }, nil
+			return address.Socket{Port: port + 1}, func(conn *net.UnixConn) { conn.Close() }, nil
 		},
 	}
 }
@@ -103,8 +104,8 @@ func TestEmbeddedNodeIsAttachedOnlyOnRequest(t *testing.T) {
 		t.Errorf("Attach to a port in use = %v", err)
 	}
 	conn, got, port, err := Attach(node.Addr, 7, 1, true, nil)
-	if err != nil || got != node || port != 8 {
-		t.Fatalf("Attach = %v, %d, %v", got, port, err)
+	if err != nil || got != node || port.Port != 8 {
+		t.Fatalf("Attach = %v, %v, %v", got, port, err)
 	}
 	conn.Close()
 }
@@ -243,9 +244,9 @@ func TestSilentCallersAreBoundedAndDoNotDelayClose(t *testing.T) {
 
 func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
 	service, release := testService(t), make(chan struct{})
-	service.Attach = func(uint16, int, int, Process) (uint16, func(*net.UnixConn), error) {
+	service.Attach = func(netip.Addr, uint16, int, int, Process) (address.Socket, func(*net.UnixConn), error) {
 		<-release
-		return 7, func(conn *net.UnixConn) { conn.Close() }, nil
+		return address.Socket{Port: 7}, func(conn *net.UnixConn) { conn.Close() }, nil
 	}
 	server, node := start(t, service)
 	var callers sync.WaitGroup
@@ -266,8 +267,8 @@ func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
 
 func TestSilentCallerTimesOutButAttachedOneDoesNot(t *testing.T) {
 	service, served := testService(t), make(chan *net.UnixConn, 1)
-	service.Attach = func(uint16, int, int, Process) (uint16, func(*net.UnixConn), error) {
-		return 7, func(conn *net.UnixConn) { served <- conn }, nil
+	service.Attach = func(netip.Addr, uint16, int, int, Process) (address.Socket, func(*net.UnixConn), error) {
+		return address.Socket{Port: 7}, func(conn *net.UnixConn) { served <- conn }, nil
 	}
 	server, err := listen(service, time.Second, func(credentials) bool { return true })
 	if err != nil {

@@ -30,7 +30,7 @@ var errBacklog = errors.New("its queue of callers is full")
 
 // Node is a node in this network namespace.
 type Node struct {
-	// Addr is its IP address and the TCP port of its links.
+	// Addr is its IP address, which is :: for a wildcard, and the TCP port of its links.
 	Addr netip.AddrPort
 	// Daemon is set for a node that programs attach to by themselves.
 	Daemon bool
@@ -96,14 +96,26 @@ func Discover() ([]Node, error) {
 	return nodes, nil
 }
 
-// Find returns the node with that IP address and TCP port, or [ErrNoNode]. It
-// does not wait for the node.
-func Find(addr netip.AddrPort) (Node, error) {
-	node, err := identify(Node{Addr: addr, Daemon: true})
-	if errors.Is(err, ErrNoNode) {
-		return identify(Node{Addr: addr})
+// Find returns the node that serves an IP address and TCP port, which may be a
+// wildcard, or [ErrNoNode]. It does not wait for the node.
+func Find(addr netip.AddrPort) (node Node, err error) {
+	for _, node = range candidates(addr, true) {
+		node, err = identify(node)
+		if !errors.Is(err, ErrNoNode) {
+			break
+		}
 	}
 	return node, err
+}
+
+// candidates returns the nodes that could serve addr, in the order in which they are tried.
+func candidates(addr netip.AddrPort, embedded bool) []Node {
+	wildcard := netip.AddrPortFrom(netip.IPv6Unspecified(), addr.Port())
+	nodes := []Node{{Addr: addr, Daemon: true}, {Addr: wildcard, Daemon: true}}
+	if embedded {
+		nodes = append(nodes, Node{Addr: addr}, Node{Addr: wildcard})
+	}
+	return slices.Compact(nodes)
 }
 
 // identify fills in the node's process. The kernel completes a connection, and

@@ -18,6 +18,7 @@ import (
 	"syscall"
 	"unicode/utf8"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/syserr"
 )
 
@@ -47,9 +48,10 @@ type request struct {
 	Peer netip.Addr `json:"peer,omitzero"`
 	TOS  uint8      `json:"tos,omitempty"`
 
-	Port    uint16  `json:"port,omitempty"`
-	Layout  int     `json:"layout,omitempty"`
-	Process Process `json:"process,omitzero"`
+	IP      netip.Addr `json:"ip,omitzero"`
+	Port    uint16     `json:"port,omitempty"`
+	Layout  int        `json:"layout,omitempty"`
+	Process Process    `json:"process,omitzero"`
 }
 
 // reply is also the greeting, which has no result.
@@ -76,7 +78,8 @@ func greeting(refusal error, settings Settings) []byte {
 type nothing struct{}
 
 type attached struct {
-	Port uint16 `json:"port"`
+	Port uint16     `json:"port"`
+	ID   address.ID `json:"id,omitzero"`
 }
 
 // asError returns the form in which err travels.

@@ -2,6 +2,7 @@ package control
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,6 +14,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/syserr"
 )
 
@@ -42,7 +44,7 @@ type Service[Q, S any] struct {
 	Reset func(peer netip.Addr, tos uint8) error
 	// Attach binds a port for a process. If it succeeds, serve is called once,
 	// with a connection that it must close, and must not block.
-	Attach func(port uint16, layout, pid int, owner Process) (bound uint16, serve func(*net.UnixConn), err error)
+	Attach func(ip netip.Addr, port uint16, layout, pid int, owner Process) (bound address.Socket, serve func(*net.UnixConn), err error)
 	Owners func() Owners
 }
 
@@ -223,8 +225,8 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, c
 	case opReload:
 		send(conn, reply[nothing]{Error: asError(reloadFor(caller))})
 	case opAttach:
-		port, serve, err := service.Attach(r.Port, r.Layout, caller.pid, r.Process)
-		send(conn, reply[attached]{Result: attached{port}, Error: asError(err)})
+		bound, serve, err := service.Attach(cmp.Or(r.IP, service.Addr.Addr()), r.Port, r.Layout, caller.pid, r.Process)
+		send(conn, reply[attached]{Result: attached{bound.Port, bound.ID}, Error: asError(err)})
 		if err == nil {
 			_ = conn.SetDeadline(time.Time{}) // if it is closed, serve finds out
 			serve(conn)

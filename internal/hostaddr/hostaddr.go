@@ -62,7 +62,7 @@ func misspelling(host string) string {
 	_, portErr := netip.ParseAddrPort(host)
 	switch {
 	case host == "":
-		return "no host given, and RDS has no wildcard address; name one, such as 127.0.0.1"
+		return "no host given; name one, such as 127.0.0.1"
 	case strings.Contains(host, "/"):
 		return fmt.Sprintf("%q is not one host; give the IP address without a prefix length", host)
 	case portErr == nil || strings.Count(host, ":") == 1:

@@ -38,7 +38,7 @@ type loopPort struct {
 func (n *loopNode) bind(number uint16) (port, error) {
 	p := &loopPort{
 		node: n, number: number, inbox: inbox.New(number, 4<<20, &n.inboxes, &n.counters),
-		loopback: path.NewLoopback(&n.env),
+		loopback: path.NewLoopback(&n.env, address.Node{IP: n.env.Addr}),
 	}
 	p.account.Counters, p.inbox.Monitor.Account = &n.counters, &p.account
 	p.account.Limit.Store(8 << 20)

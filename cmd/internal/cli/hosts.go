@@ -2,17 +2,35 @@ package cli
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/hostaddr"
 )
 
 // Host adds a flag that takes an IP address or a host name: see [Command.SetHost].
 func Host(c *Command, p *netip.Addr, name, shorthand, usage string) {
 	c.VarP(funcValue{"ADDR", func(text string) error { return c.SetHost(p, text) }}, name, shorthand, usage)
+}
+
+// Node adds a flag that takes a host, and perhaps a link port: see [Command.SetNode].
+func Node(c *Command, p *address.Node, name, shorthand, usage string) {
+	c.VarP(funcValue{"ADDR", func(text string) error { return c.SetNode(p, text) }}, name, shorthand, usage)
+}
+
+// SetNode is [Command.SetHost] for a form such as 10.0.0.1 or 10.0.0.1@20001.
+func (c *Command) SetNode(p *address.Node, text string) error {
+	host, port, hasPort := strings.Cut(text, "@")
+	number, err := strconv.ParseUint(strings.TrimSpace(port), 10, 16)
+	if hasPort && (err != nil || number == 0) {
+		return fmt.Errorf("link port %q is not a number from 1 to 65535; write it like 10.0.0.1@20001", port)
+	}
+	p.ID = address.ID(number)
+	return c.SetHost(&p.IP, host)
 }
 
 // funcValue is a flag that shows no default.

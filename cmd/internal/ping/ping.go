@@ -9,20 +9,21 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"net/netip"
 	"sync"
 	"time"
 
 	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/cmd/internal/stack"
+	"github.com/gords/gords/internal/core/address"
+	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/rds"
 )
 
 // Config describes a series of probes.
 type Config struct {
 	// Source, if it is the zero value, is that of the route to Destination.
-	Source, Destination netip.Addr
+	Source, Destination address.Node
 	// Count is the number of probes, or 0 for no end.
 	Count uint64
 	// Interval is the gap between probes, and the wait for the last reply.
@@ -53,15 +54,18 @@ type reply struct {
 // Run sends probes and prints the replies, until the count is reached or ctx
 // ends. It is an error if there was no reply, or if replies have ceased.
 func Run(ctx context.Context, c Config) (err error) {
-	if !c.Source.IsValid() {
-		if c.Source, err = sourceFor(c.Destination); err != nil {
-			return err
+	if !c.Source.IP.IsValid() {
+		if c.Source.IP, err = hostaddr.Source(c.Destination.IP); err != nil {
+			return fmt.Errorf("no local address leads to %v (name one with -I): %w", c.Destination, err)
 		}
 	}
-	if c.Source.Is6() != c.Destination.Is6() {
+	if c.Node.Transport == stack.TransportKernel && c.Destination.ID != 0 {
+		return stack.ErrKernelLinkPort
+	}
+	if !c.Source.IP.IsUnspecified() && c.Source.IP.Is6() != c.Destination.IP.Is6() {
 		return fmt.Errorf("%v and %v are of different families; give -I an address like the destination's", c.Source, c.Destination)
 	}
-	s, err := stack.Open(c.Source, c.Node)
+	s, err := stack.OpenAt(c.Source, c.Node)
 	if err != nil {
 		return err
 	}
@@ -97,7 +101,7 @@ func Run(ctx context.Context, c Config) (err error) {
 	}
 	state, _ := s.State() // it only adds the cause
 	return fmt.Errorf("%s (%s); check that a node or the kernel's RDS runs there, or wait longer with -i",
-		problem, cmp.Or(state.Link(c.Destination, c.TOS).Problem, "no cause is known"))
+		problem, cmp.Or(state.Link(c.Destination.IP, c.TOS).Problem, "no cause is known"))
 }
 
 // overdue is how long a peer that has answered before may take for a reply.
@@ -114,16 +118,6 @@ func (c *Config) firstFailed(probers []prober) (first *prober) {
 		}
 	}
 	return first
-}
-
-// sourceFor asks the routing table, through a UDP socket that sends nothing.
-func sourceFor(destination netip.Addr) (netip.Addr, error) {
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(destination, rds.DefaultPort)))
-	if err != nil {
-		return netip.Addr{}, fmt.Errorf("no local address leads to %v (name one with -I): %w", destination, err)
-	}
-	defer conn.Close()
-	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), nil
 }
 
 func (p *prober) receive(ctx context.Context, replies chan<- reply) {
@@ -209,7 +203,7 @@ func (c *Config) patience(last bool) time.Duration {
 
 func (c *Config) send(ctx context.Context, p *prober, number uint64) {
 	p.number, p.sentAt = number, time.Now()
-	_, err := p.socket.SendBatch(ctx, []rds.Message{{Addr: rds.Addr{IP: c.Destination}, Flags: rds.DontWait}})
+	_, err := p.socket.SendBatch(ctx, []rds.Message{{Addr: rds.Addr{IP: c.Destination.IP, Node: c.Destination.ID}, Flags: rds.DontWait}})
 	p.waiting, p.sendErr = err == nil, nil
 	if err != nil && ctx.Err() == nil { // an interrupt is no error
 		p.sendErr = err
@@ -221,7 +215,7 @@ func (c *Config) send(ctx context.Context, p *prober, number uint64) {
 func (c *Config) print(r reply) bool {
 	p := r.prober
 	line := fmt.Sprintf(" %3d: %d usec", p.number, r.at.Sub(p.sentAt).Microseconds())
-	if r.from.WithZone("") != c.Destination.WithZone("") {
+	if r.from.WithZone("") != c.Destination.IP.WithZone("") {
 		line += fmt.Sprintf(" (%v)", r.from)
 	}
 	first := p.waiting

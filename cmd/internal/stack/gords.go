@@ -10,6 +10,7 @@ import (
 
 	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 )
 
@@ -31,15 +32,15 @@ type gordsStack struct {
 	close  func() error
 }
 
-func findNode(ip netip.Addr, config rds.Config) (control.Node, error) {
-	return control.Find(netip.AddrPortFrom(ip, cmp.Or(config.Port, rds.DefaultPort)))
+func findNode(local address.Node, config rds.Config) (control.Node, error) {
+	return control.Find(netip.AddrPortFrom(local.IP, cmp.Or(local.ID.LinkPort(), config.Port, rds.DefaultPort)))
 }
 
-func openGords(ip netip.Addr, config rds.Config) (Stack, error) {
-	if running, err := findNode(ip, config); err == nil {
-		return attach(running, ip, config)
+func openGords(local address.Node, config rds.Config) (Stack, error) {
+	if running, err := findNode(local, config); err == nil {
+		return attach(running, local, config)
 	}
-	node, err := rds.NewNode(ip.String(), &config)
+	node, err := rds.NewNode(local.String(), &config)
 	if err != nil {
 		return nil, err
 	}
@@ -47,14 +48,14 @@ func openGords(ip netip.Addr, config rds.Config) (Stack, error) {
 	return gordsStack{node.Listen, state, node.Close}, nil
 }
 
-func attach(node control.Node, ip netip.Addr, config rds.Config) (Stack, error) {
-	if err := checkSettings(node, ip, config); err != nil {
+func attach(node control.Node, local address.Node, config rds.Config) (Stack, error) {
+	if err := checkSettings(node, local.IP, config); err != nil {
 		return nil, err
 	}
 	config.AttachEmbedded = true
 	config.Transport = rds.TransportAuto // a node that has no device has just passed for TCP
 	return gordsStack{
-		listen: func(port uint16) (*rds.Socket, error) { return config.Listen(netip.AddrPortFrom(ip, port).String()) },
+		listen: func(port uint16) (*rds.Socket, error) { return config.Listen(local.Socket(port).String()) },
 		state:  func() (rds.NodeState, error) { return stateOf(node, stateQuery) },
 		close:  func() error { return nil },
 	}, nil

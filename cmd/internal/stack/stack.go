@@ -9,11 +9,15 @@ import (
 	"net/netip"
 
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 )
 
 // TransportKernel, in place of a transport of gords, selects the kernel's RDS.
 const TransportKernel rds.Transport = "kernel"
+
+// ErrKernelLinkPort is the error for a link port together with [TransportKernel].
+var ErrKernelLinkPort = errors.New("the kernel's RDS knows only the link port 16385; leave out the @, or choose another transport")
 
 // Stack is RDS on one local address.
 type Stack interface {
@@ -89,13 +93,21 @@ type Socket interface {
 // Open starts to use RDS on a local address. If a gords node runs there, in
 // rdsd or in another program, sockets attach to it.
 func Open(ip netip.Addr, config rds.Config) (Stack, error) {
+	return OpenAt(address.Node{IP: ip}, config)
+}
+
+// OpenAt is Open for an address that may have a link port.
+func OpenAt(local address.Node, config rds.Config) (Stack, error) {
 	if config.Transport == TransportKernel {
+		if local.ID != 0 {
+			return nil, ErrKernelLinkPort
+		}
 		if config.TLS != nil || len(config.Allow) > 0 {
 			return nil, errors.New("the kernel's RDS has no TLS and no allow-list; leave out those flags, or choose another transport")
 		}
-		return openKernel(ip)
+		return openKernel(local.IP)
 	}
-	return openGords(ip, config)
+	return openGords(local, config)
 }
 
 // Reset makes the running node of a local address break its link to a peer.
@@ -103,7 +115,7 @@ func Reset(ctx context.Context, local, peer netip.Addr, tos uint8, config rds.Co
 	if config.Transport == TransportKernel {
 		return errors.New("only Oracle's kernels can reset a connection; for a link over TCP, use ss --kill")
 	}
-	node, err := findNode(local, config)
+	node, err := findNode(address.Node{IP: local}, config)
 	if err == nil {
 		err = control.Reset(ctx, node, peer, tos)
 	}

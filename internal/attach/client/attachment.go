@@ -85,7 +85,7 @@ type attachment struct {
 
 // dial returns an attachment with one user.
 func (p *Port) dial(number uint16) (*attachment, error) {
-	conn, node, number, err := control.Attach(p.options.Node, number, shm.Version, p.options.Embedded, p.options.Accept)
+	conn, node, bound, err := control.Attach(p.options.Node, number, shm.Version, p.options.Embedded, p.options.Accept)
 	if errors.Is(err, syscall.EPROTONOSUPPORT) {
 		return nil, fmt.Errorf("%v and this program must be built from one release of gords: %w", node, err)
 	}
@@ -93,7 +93,7 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 		return nil, err
 	}
 	a := &attachment{
-		port: p, addr: address.Socket{IP: p.options.Node.Addr(), Port: number}, node: node, conn: conn, bell: shm.NewBell(conn),
+		port: p, addr: bound, node: node, conn: conn, bell: shm.NewBell(conn),
 		hungUp: make(chan struct{}), calling: newTurn(), arenas: map[*arena.Arena]bool{}, process: -1,
 	}
 	a.incoming.Retired, a.incoming.Rung = a.reportReading, func() { p.wake(shm.TopicDatagram) }

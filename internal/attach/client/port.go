@@ -28,7 +28,7 @@ const (
 
 // Options say which node to attach to, and how.
 type Options struct {
-	// Node is its IP address and the TCP port of its links.
+	// Node is the IP address to bind, which a wildcard may serve, and the node's link port.
 	Node netip.AddrPort
 	Port uint16
 	// Embedded also accepts a node that is part of another program.
@@ -36,7 +36,7 @@ type Options struct {
 	// Reattach makes the port outlive its node, and bind again on the next one.
 	Reattach bool
 	// Accept, if set, judges the settings of each node before a port of it is bound.
-	Accept   func(control.Settings) error
+	Accept   control.Acceptor
 	Spin     time.Duration
 	BusyPoll bool
 }

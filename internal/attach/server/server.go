@@ -12,6 +12,7 @@ package server
 import (
 	"context"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -23,6 +24,7 @@ import (
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/syserr"
@@ -80,24 +82,24 @@ func (s *Server) AddCounters(counters map[string]uint64) {
 }
 
 // Attach binds a port for a process, as the control socket's service asks.
-func (s *Server) Attach(number uint16, layout, pid int, owner control.Process) (uint16, func(*net.UnixConn), error) {
+func (s *Server) Attach(ip netip.Addr, number uint16, layout, pid int, owner control.Process) (address.Socket, func(*net.UnixConn), error) {
 	s.awaitVacancy(number)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
 	case s.stopping.Err() != nil:
-		return 0, nil, errNodeStopping
+		return address.Socket{}, nil, errNodeStopping
 	case layout != shm.Version:
 		s.refused.Add(1)
-		return 0, nil, layoutError(layout)
+		return address.Socket{}, nil, layoutError(layout)
 	case s.attached >= s.limit:
 		s.refused.Add(1)
-		return 0, nil, syserr.Errorf(syscall.EMFILE,
+		return address.Socket{}, nil, syserr.Errorf(syscall.EMFILE,
 			"the node has its limit of %d attached sockets; close some, or raise rdsd --max-attached", s.limit)
 	}
-	port, err := s.node.Bind(number)
+	port, err := s.node.BindAt(ip, number)
 	if err != nil {
-		return 0, nil, err
+		return address.Socket{}, nil, err
 	}
 	port.SetPID(pid)
 	if s.attached+len(s.orphans) >= s.limit {
@@ -108,7 +110,7 @@ func (s *Server) Attach(number uint16, layout, pid int, owner control.Process) (
 	s.opened.Add(1)
 	s.running.Add(1)
 	s.draining.Add(1)
-	return port.Addr().Port, func(conn *net.UnixConn) { go s.serve(newSession(s, conn, port, pid, owner)) }, nil
+	return port.Addr(), func(conn *net.UnixConn) { go s.serve(newSession(s, conn, port, pid, owner)) }, nil
 }
 
 func layoutError(layout int) error {

@@ -95,6 +95,28 @@ func (n Node) Compare(other Node) int {
 	return cmp.Or(n.IP.Compare(other.IP), cmp.Compare(n.ID, other.ID))
 }
 
+// Peer is a node at the other end of a connection.
+//
+// A wildcard may have several connections to one node, each at another of its own
+// addresses. Sockets on all addresses know one of those by the node's name, and each
+// other one by an alias, so that an answer leaves from the address that was asked.
+type Peer struct {
+	Node
+	// Local is this end's address, or invalid if the host picks one for each link.
+	Local netip.Addr
+	// Alias is the zero value if there is none.
+	Alias Node
+}
+
+// NameFor returns the name by which a socket knows the peer. Only is invalid, unless
+// that is bound to one address of a wildcard.
+func (p *Peer) NameFor(only netip.Addr) *Node {
+	if p.Alias.ID == 0 || only.IsValid() {
+		return &p.Node
+	}
+	return &p.Alias
+}
+
 // Socket names a socket.
 type Socket struct {
 	IP   netip.Addr

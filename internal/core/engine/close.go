@@ -60,8 +60,8 @@ func (p *Port) awaitFates(ctx context.Context) {
 // giveUpAll is called once, through release.
 func (p *Port) giveUpAll() {
 	p.mu.Lock()
-	flows := p.flows
-	p.flows = nil
+	flows, loopbacks := p.flows, p.loopbacks
+	p.flows, p.loopbacks = nil, nil
 	p.mu.Unlock()
 	for _, f := range flows {
 		f.Withdraw(endpoint.Undelivered, nil)
@@ -70,8 +70,8 @@ func (p *Port) giveUpAll() {
 	for _, f := range flows {
 		f.Retire()
 	}
-	if p.loopback != nil {
-		p.loopback.CloseLoopback()
+	for _, l := range loopbacks {
+		l.CloseLoopback()
 	}
 	p.endRegions()
 	p.reads.Close()

@@ -21,6 +21,7 @@ import (
 
 // Config holds a node's settings. The public Config documents those it shares.
 type Config struct {
+	// Addr is unspecified if the node has no single one.
 	Addr        netip.Addr
 	Peers       peer.Config
 	Regions     mr.Config

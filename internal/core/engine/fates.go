@@ -60,7 +60,7 @@ func (p *Port) checkFlushed(epoch uint32) (wait.Ticket, error) {
 // Cancel implements [endpoint.Port].
 func (p *Port) Cancel(to address.Socket) error {
 	return p.locked(func() error {
-		to, err := p.node.destination(to)
+		to, err := p.destination(to)
 		if f := p.flows[to]; err == nil && f != nil {
 			f.Withdraw(endpoint.Canceled, nil)
 		}

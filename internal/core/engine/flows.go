@@ -2,7 +2,7 @@ package engine
 
 import (
 	"net"
-	"net/netip"
+	"slices"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/address"
@@ -10,51 +10,6 @@ import (
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/syserr"
 )
-
-// checkAddr returns an error unless ip can be that of a node.
-func checkAddr(ip netip.Addr) error {
-	switch {
-	case !ip.IsValid():
-		return syserr.Errorf(syscall.EINVAL, "no IP address given")
-	case ip.IsUnspecified():
-		return syserr.Errorf(syscall.EINVAL,
-			"%v is a wildcard, and RDS knows a node by one address; name it, such as 127.0.0.1", ip)
-	case ip.IsMulticast() || ip == netip.AddrFrom4([4]byte{255, 255, 255, 255}):
-		return syserr.Errorf(syscall.EINVAL, "%v is not one host, and RDS has no multicast; name a unicast address", ip)
-	case ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "":
-		return syserr.Errorf(syscall.EINVAL, "%v is link-local and needs its interface; write it like %[1]v%%eth0", ip)
-	}
-	return nil
-}
-
-// destination checks an address and returns it in the form that peers are known by.
-func (n *Node) destination(to address.Socket) (address.Socket, error) {
-	ip, local := to.IP.Unmap(), n.config.Addr
-	zone := ""
-	if ip.IsLinkLocalUnicast() {
-		zone = local.Zone()
-		if ip.Zone() != "" && ip.Zone() != zone {
-			return to, syserr.Errorf(syscall.EINVAL,
-				"%v is not on the link of %v; listen on a link-local address with the same zone", ip, local)
-		}
-	}
-	ip = ip.WithZone(zone)
-	if err := checkAddr(ip); err != nil {
-		return to, err
-	}
-	if ip.Is4() != local.Is4() {
-		return to, syserr.Errorf(syscall.EOPNOTSUPP,
-			"one of %v and %v is IPv4 and the other IPv6; listen on an address of the peer's family", local, ip)
-	}
-	if ip != local && !n.config.Peers.Allows(ip) {
-		return to, syserr.Errorf(syscall.EACCES, "%v is not in the node's allow-list; add it to Config.Allow", ip)
-	}
-	to.IP = ip
-	return to, nil
-}
-
-// isOwn reports whether a name that destination has returned is this node's.
-func (n *Node) isOwn(name address.Node) bool { return name == address.Node{IP: n.config.Addr} }
 
 // flowTo returns the flow to a destination, which it opens if need be.
 func (p *Port) flowTo(to address.Socket) (*path.Flow, error) {
@@ -100,23 +55,19 @@ func (p *Port) knownFlow(to address.Socket) *path.Flow {
 }
 
 func (p *Port) openFlow(to address.Socket) (*path.Flow, error) {
-	n := p.node
-	to, err := n.destination(to)
+	to, err := p.destination(to)
 	switch {
 	case p.closed():
 		return nil, net.ErrClosed
 	case err != nil || p.flows[to] != nil:
 		return p.flows[to], err
 	}
-	f := path.NewFlow(&p.account, p.number, to, p.tos)
-	if n.isOwn(to.Node()) {
-		if p.loopback == nil {
-			p.loopback = path.NewLoopback(&n.env)
-		}
-		p.loopback.Add(f)
-		n.clock.keepRunning()
+	f := p.newFlow(to)
+	if p.isOwn(to.Node()) {
+		p.loopbackAt(to.Node()).Add(f)
+		p.node.clock.keepRunning()
 	} else {
-		presence, err := n.peers.AddFlow(f)
+		presence, err := p.node.peers.AddFlow(f)
 		if err != nil {
 			return nil, err
 		}
@@ -132,6 +83,27 @@ func (p *Port) openFlow(to address.Socket) (*path.Flow, error) {
 	return f, nil
 }
 
+func (p *Port) newFlow(to address.Socket) *path.Flow {
+	f := path.NewFlow(&p.account, p.number, to, p.tos)
+	f.Local = p.narrowed()
+	return f
+}
+
+// loopback is a port's path to its own node, at one address.
+type loopback struct {
+	*path.Path
+	own address.Node
+}
+
+func (p *Port) loopbackAt(own address.Node) *path.Path {
+	i := slices.IndexFunc(p.loopbacks, func(l loopback) bool { return l.own == own })
+	if i < 0 {
+		i = len(p.loopbacks)
+		p.loopbacks = append(p.loopbacks, loopback{path.NewLoopback(&p.node.env, own), own})
+	}
+	return p.loopbacks[i].Path
+}
+
 // tick reports whether the port has flows.
 func (p *Port) tick() bool {
 	p.inbox.Tick()
@@ -144,8 +116,13 @@ func (p *Port) tick() bool {
 			p.unflushed.Store(nil)
 		}
 	}
-	if p.loopback != nil {
-		p.loopback.Tick()
-	}
+	p.loopbacks = slices.DeleteFunc(p.loopbacks, func(l loopback) bool {
+		l.Tick()
+		unused := !l.Status().HasFlows
+		if unused {
+			l.CloseLoopback()
+		}
+		return unused
+	})
 	return len(p.flows) > 0
 }

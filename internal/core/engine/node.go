@@ -1,4 +1,4 @@
-// Package engine is the RDS stack of one address. It puts the parts below it
+// Package engine is the RDS stack of one node. It puts the parts below it
 // together: a [Node] has the tables of sockets and peers, and a [Port] turns a
 // program's calls into those of its account, its inbox and its flows.
 // docs/architecture.md has the parts, and the order of their locks.
@@ -16,6 +16,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
@@ -34,9 +35,10 @@ const (
 	firstEphemeral = 32768
 )
 
-// Node is the stack of one address. It is safe for concurrent use.
+// Node is the stack of one address, or of all. It is safe for concurrent use.
 type Node struct {
 	config   Config
+	id       address.ID // as its own sockets write it
 	env      path.Env
 	counters stats.Counters
 	inboxes  inbox.Table
@@ -56,7 +58,7 @@ type Node struct {
 
 // New returns a node that has no contact with peers until Start.
 func New(config Config, platform Platform) (*Node, error) {
-	if err := checkAddr(config.Addr); err != nil {
+	if err := checkAddr(config.Addr); err != nil && !config.Addr.IsUnspecified() {
 		return nil, err
 	}
 	config.setDefaults()
@@ -65,6 +67,9 @@ func New(config Config, platform Platform) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{config: config, shards: shards, random: rand.New(rand.NewPCG(platform.Seed, 1)), ports: map[uint16]*Port{}}
+	if config.Peers.LinkPort != config.Peers.DefaultLinkPort {
+		n.id = address.ID(config.Peers.LinkPort)
+	}
 	n.env = path.Env{
 		Addr: config.Addr, Offer: platform.Offer, PeerTimeout: config.PeerTimeout, BurstGap: config.BurstGap,
 		Inboxes: &n.inboxes, Regions: lease.NewRegions(config.Regions), Counters: &n.counters,
@@ -88,7 +93,14 @@ func (n *Node) Regions() *mr.Table { return n.env.Regions.Table }
 func (n *Node) Reset(peer netip.Addr, tos uint8) error { return n.peers.Reset(peer, tos) }
 
 // Bind opens a port. Zero picks a free one.
-func (n *Node) Bind(number uint16) (*Port, error) {
+func (n *Node) Bind(number uint16) (*Port, error) { return n.BindAt(n.config.Addr, number) }
+
+// BindAt is Bind for a port that may have only one of a wildcard's addresses. Its number
+// is taken on all, since a node has one congestion map.
+func (n *Node) BindAt(local netip.Addr, number uint16) (*Port, error) {
+	if err := n.checkLocal(local); err != nil {
+		return nil, err
+	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	switch {
@@ -105,7 +117,7 @@ func (n *Node) Bind(number uint16) (*Port, error) {
 		return nil, syserr.Errorf(syscall.EADDRINUSE,
 			"port %d is bound by a socket of process %d; choose another, or 0 for a free one", number, n.ports[number].pid.Load())
 	}
-	p := newPort(n, number)
+	p := newPort(n, local, number)
 	n.ports[number] = p
 	n.inboxes.Set(number, p.inbox)
 	return p, nil

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"net"
+	"net/netip"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -28,7 +29,9 @@ const (
 
 // Port is a bound RDS port.
 type Port struct {
-	node    *Node
+	node *Node
+	// local is unspecified if the port has no single address.
+	local   netip.Addr
 	number  uint16
 	pid     atomic.Int64
 	account account.Account
@@ -53,7 +56,7 @@ type Port struct {
 	// mu guards the fields below, and comes before the locks of peers and paths.
 	mu        sync.Mutex
 	flows     map[address.Socket]*path.Flow // nil until the first send
-	loopback  *path.Path
+	loopbacks []loopback
 	tos       uint8
 	linger    time.Duration
 	lingerEnd time.Time
@@ -61,9 +64,10 @@ type Port struct {
 
 var _ endpoint.Port = (*Port)(nil)
 
-func newPort(n *Node, number uint16) *Port {
-	p := &Port{node: n, number: number, linger: defaultLinger, inbox: inbox.New(number, defaultReadBuffer, &n.inboxes, &n.counters)}
+func newPort(n *Node, local netip.Addr, number uint16) *Port {
+	p := &Port{node: n, local: local, number: number, linger: defaultLinger, inbox: inbox.New(number, defaultReadBuffer, &n.inboxes, &n.counters)}
 	p.account.Counters, p.inbox.Monitor.Account = &n.counters, &p.account
+	p.inbox.BindTo(p.narrowed())
 	p.account.Limit.Store(defaultWriteBuffer)
 	p.pid.Store(int64(os.Getpid()))
 	p.remote.Store(new(address.Socket))
@@ -73,7 +77,17 @@ func newPort(n *Node, number uint16) *Port {
 }
 
 // Addr implements [endpoint.Port].
-func (p *Port) Addr() address.Socket { return address.Socket{IP: p.node.config.Addr, Port: p.number} }
+func (p *Port) Addr() address.Socket {
+	return address.Socket{IP: p.local, Port: p.number, ID: p.node.id}
+}
+
+// narrowed returns the port's address if its node has others, and else an invalid one.
+func (p *Port) narrowed() netip.Addr {
+	if p.local == p.node.config.Addr {
+		return netip.Addr{}
+	}
+	return p.local
+}
 
 // SetPID records which process owns the port, if it is not this one.
 func (p *Port) SetPID(pid int) { p.pid.Store(int64(pid)) }
@@ -96,7 +110,7 @@ func (p *Port) locked(f func() error) error {
 func (p *Port) Connect(peer address.Socket) error {
 	return p.locked(func() (err error) {
 		if peer != (address.Socket{}) {
-			if peer, err = p.node.destination(peer); err != nil {
+			if peer, err = p.destination(peer); err != nil {
 				return err
 			}
 		}

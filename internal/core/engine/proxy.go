@@ -87,7 +87,7 @@ func (x *Proxy) Bypass(to address.Socket) (readBuffer int, now bool) {
 		return 0, false
 	}
 	drained := f.Flushed(p.account.Epoch.Load() + 1)
-	readBuffer, now = in.Bypass(p.Addr())
+	readBuffer, now = in.Bypass(p.Addr(), p.narrowed())
 	return readBuffer, now && drained
 }
 
@@ -181,11 +181,11 @@ func (x *Proxy) Idle(hasWork func() bool, sleep func()) {
 // Watch makes a peer one of those that the port's monitor tells of, as a send to it would.
 func (x *Proxy) Watch(peer address.Node) error {
 	p := x.Port
-	to, err := p.node.destination(peer.Socket(0))
-	if err != nil || p.node.isOwn(to.Node()) {
+	to, err := p.destination(peer.Socket(0))
+	if err != nil || p.isOwn(to.Node()) {
 		return err
 	}
-	f := path.NewFlow(&p.account, p.number, to, p.tos)
+	f := p.newFlow(to)
 	presence, err := p.node.peers.AddFlow(f)
 	if err == nil {
 		p.inbox.Monitor.Add(presence)

@@ -46,9 +46,10 @@ func (p *Port) state(list snapshot.Lister) snapshot.SocketState {
 	s := p.inbox.State(list)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.loopback != nil {
-		p.loopback.Snapshot(list)
+	for _, l := range p.loopbacks {
+		l.Snapshot(list)
 	}
+	s.LocalIP = p.narrowed()
 	remote := p.remote.Load()
 	s.Remote, s.PeerID = remote.AddrPort(), remote.ID
 	s.TOS, s.PID = p.tos, int(p.pid.Load())

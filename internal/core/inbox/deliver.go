@@ -42,7 +42,7 @@ type Outcome uint8
 const (
 	Queued  Outcome = iota
 	Full            // it is at its hard limit
-	Refused         // it is closed, or connected to someone else
+	Refused         // it is closed, connected to someone else, or bound to another address
 	Ignored         // it is a pong that the socket did not ask for
 )
 
@@ -64,14 +64,17 @@ func (in *Inbox) judge(d *Datagram) Outcome {
 		return Refused
 	case !in.takesFrom(d.From, d.Port):
 		in.counters.Inc(stats.RecvDropNoSock)
-		in.counters.Refused.NoteOwn(in.port, d.From.Addr)
+		in.counters.Refused.NoteOwn(in.port, d.From.Addr.Node)
 		return Refused
 	}
 	return Queued
 }
 
 func (in *Inbox) takesFrom(from *Source, port uint16) bool {
-	return !in.only.IsValid() || in.only == from.Addr.Socket(port)
+	if in.local.IsValid() && in.local != from.Addr.Local {
+		return false
+	}
+	return !in.only.IsValid() || in.only == in.name(from, port)
 }
 
 // Deliver is the one way into the queue.

@@ -5,6 +5,7 @@
 package inbox
 
 import (
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -26,7 +27,7 @@ const overhead = wire.HeaderLen
 
 // Source is the path that a datagram came by. It never changes.
 type Source struct {
-	Addr address.Node
+	Addr address.Peer
 	TOS  uint8
 	// Presence and Task are nil for the node itself.
 	Presence *presence.Presence
@@ -43,6 +44,7 @@ type Inbox struct {
 	Partner   atomic.Pointer[shard.Task]
 	congested atomic.Bool
 	port      uint16
+	local     netip.Addr // invalid without BindTo
 	table     *Table
 	counters  *stats.Counters
 
@@ -83,6 +85,15 @@ type arrival struct {
 // New returns the inbox of a port, which the caller puts in the table.
 func New(port uint16, limit int, table *Table, counters *stats.Counters) *Inbox {
 	return &Inbox{port: port, limit: limit, table: table, counters: counters}
+}
+
+// BindTo makes the inbox of a wildcard's port refuse what is sent to the node's other
+// addresses. It is called before the inbox is in the table.
+func (in *Inbox) BindTo(local netip.Addr) { in.local, in.Monitor.Local = local, local }
+
+// name returns a source as the socket knows it.
+func (in *Inbox) name(from *Source, port uint16) address.Socket {
+	return from.Addr.NameFor(in.local).Socket(port)
 }
 
 // Congested costs one load. A nil inbox is not.
@@ -204,7 +215,7 @@ func (in *Inbox) State(list snapshot.Lister) snapshot.SocketState {
 	}
 	for i := 0; list != nil && i < in.arrivals.Len(); i++ {
 		for a, more := *in.arrivals.At(i), true; more; more = a.advance() {
-			from := a.from.Addr.Socket(a.port)
+			from := in.name(a.from, a.port)
 			if !list(snapshot.DatagramState{Queue: "receive", Port: in.port, Remote: from.AddrPort(), PeerID: from.ID, TOS: a.from.TOS, Seq: a.seq, Size: a.Len()}) {
 				return s
 			}

@@ -21,7 +21,7 @@ import (
 
 const ownPort, peerPort = 4000, 5000
 
-var peer = &Source{Addr: address.Node{IP: netip.MustParseAddr("192.0.2.1")}}
+var peer = &Source{Addr: address.Peer{Node: address.Node{IP: netip.MustParseAddr("192.0.2.1")}}}
 
 func newInbox(limit int) *Inbox {
 	table := &Table{Changed: func() {}}
@@ -281,12 +281,12 @@ func TestAMailboxCountsAgainstTheBufferUntilItIsRead(t *testing.T) {
 	in, m, neighbour := newInbox(1000), new(mailbox), address.Socket{IP: peer.Addr.IP, Port: peerPort}
 	in.Forward(m)
 	in.Deliver(run(1, []byte("a"), []byte("b"), []byte("c")))
-	if _, now := in.Bypass(neighbour); now || !m.backlog || !slices.Equal(m.held, []string{"a", "b"}) || in.Room() != 1000-3*(overhead+1) {
+	if _, now := in.Bypass(neighbour, netip.Addr{}); now || !m.backlog || !slices.Equal(m.held, []string{"a", "b"}) || in.Room() != 1000-3*(overhead+1) {
 		t.Fatalf("the mailbox is %+v, with room for %d bytes; may be bypassed: %v", m, in.Room(), now)
 	}
 	m.held, m.read = nil, m.held
 	in.Refill()
-	if _, now := in.Bypass(neighbour); !now || m.backlog || !slices.Equal(m.held, []string{"c"}) || in.Room() != 1000-(overhead+1) {
+	if _, now := in.Bypass(neighbour, netip.Addr{}); !now || m.backlog || !slices.Equal(m.held, []string{"c"}) || in.Room() != 1000-(overhead+1) {
 		t.Fatalf("after a read the mailbox is %+v, with room for %d bytes; may be bypassed: %v", m, in.Room(), now)
 	}
 	in.Close()

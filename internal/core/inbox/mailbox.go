@@ -1,6 +1,7 @@
 package inbox
 
 import (
+	"net/netip"
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/core/address"
@@ -58,11 +59,11 @@ func (in *Inbox) Forwarded() uint32 { return in.forwarded.Load() }
 
 // Bypass says whether a socket may hand datagrams to the owner by another way: never
 // if the limit is 0, and now if all that is queued has gone to the mailbox and no
-// sender is held back.
-func (in *Inbox) Bypass(from address.Socket) (limit int, now bool) {
+// sender is held back. Local is what the sender passed to BindTo.
+func (in *Inbox) Bypass(from address.Socket, local netip.Addr) (limit int, now bool) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if in.closed || in.timestamps || in.only.IsValid() && in.only != from {
+	if in.closed || in.timestamps || in.local != local || in.only.IsValid() && in.only != from {
 		return 0, false
 	}
 	return in.limit, in.arrivals.Len() == 0 && in.requests.Len() == 0 && !in.Congested()
@@ -74,7 +75,7 @@ func (in *Inbox) forward() {
 	}
 	before := in.held
 	a := in.head()
-	for ; a != nil && in.mailbox.Put(a.from.Addr.Socket(a.port), a.cookie, a.arrived, a.Bytes()); a = in.head() {
+	for ; a != nil && in.mailbox.Put(in.name(a.from, a.port), a.cookie, a.arrived, a.Bytes()); a = in.head() {
 		in.held, in.heldBytes = in.held+1, in.heldBytes+overhead+a.Len()
 		if !a.advance() {
 			a.Block.Release()

@@ -30,8 +30,8 @@ func (a *arrival) advance() bool {
 	return true
 }
 
-func (a *arrival) describe(r *endpoint.Receipt, size int) {
-	r.From, r.Size, r.Cookie, r.Arrived = a.from.Addr.Socket(a.port), size, a.cookie, a.arrived
+func (in *Inbox) describe(a *arrival, r *endpoint.Receipt, size int) {
+	r.From, r.Size, r.Cookie, r.Arrived = in.name(a.from, a.port), size, a.cookie, a.arrived
 }
 
 func (in *Inbox) dequeue() buffer.Span {
@@ -57,7 +57,7 @@ func (in *Inbox) Take(into *endpoint.Payload, peek, post bool, r *endpoint.Recei
 		in.mu.Unlock()
 		return false, posted
 	}
-	a.describe(r, a.Len())
+	in.describe(a, r, a.Len())
 	data := a.Span
 	in.tally.copied += min(data.Len(), into.Len())
 	if peek {
@@ -117,7 +117,7 @@ func (in *Inbox) TakePlain(buf []byte) (from address.Socket, size int) {
 		in.mu.Unlock()
 		return from, -1
 	}
-	from, size = a.from.Addr.Socket(a.port), a.Len()
+	from, size = in.name(a.from, a.port), a.Len()
 	stored := copy(buf, a.Bytes())
 	in.tookPlain(a, !a.advance(), 1, size, stored)
 	in.mu.Unlock()
@@ -157,7 +157,7 @@ func (in *Inbox) TakeRuns(take func(*Arrived)) bool {
 	defer in.mu.Unlock()
 	for a, r := in.plainHead(), &in.taking; a != nil; a = in.plainHead() {
 		*r = Arrived{
-			From: a.from.Addr.Socket(a.port),
+			From: in.name(a.from, a.port),
 			data: a.Block.Data[:max(a.End, a.runEnd)], start: int(a.Start), end: int(a.End),
 		}
 		take(r)
@@ -219,7 +219,7 @@ func (in *Inbox) Claim(h lease.Holder, from *Source, port uint16, size int) *Pos
 
 func (in *Inbox) completePosted(a *arrival, size int) {
 	p := &in.posted
-	a.describe(&p.receipt, size)
+	in.describe(a, &p.receipt, size)
 	p.receipt.N, p.filled = size, true
 	t := &in.tally
 	t.queued, t.delivered, t.added, t.freed, t.copied = t.queued+1, t.delivered+1, t.added+size, t.freed+size, t.copied+size

@@ -2,6 +2,7 @@ package path
 
 import (
 	"errors"
+	"net/netip"
 	"sync/atomic"
 
 	"github.com/gords/gords/internal/core/account"
@@ -27,6 +28,8 @@ var ErrRetired = errors.New("the flow has ended")
 // Flow is the traffic of one socket to one destination. The lock of its path guards it.
 type Flow struct {
 	To address.Socket
+	// Local is invalid, unless the socket is bound to one address of a wildcard.
+	Local netip.Addr
 	// Route is for the peer, which chooses the path by it.
 	Route Key
 	path  atomic.Pointer[Path]

@@ -157,7 +157,7 @@ func (w *pair) newHost(addr, peer netip.Addr, incarnation uint64) *host {
 	h.env.Inboxes.Set(port, h.inbox)
 	h.account.Counters = counters
 	h.account.Limit.Store(64 << 20)
-	h.Path = New(&h.env, h, address.Node{IP: peer}, Key{}, incarnation)
+	h.Path = New(&h.env, h, address.Peer{Node: address.Node{IP: peer}}, Key{}, incarnation)
 	h.flow = NewFlow(&h.account, port, address.Socket{IP: peer, Port: port}, 0)
 	h.Add(h.flow)
 	return h

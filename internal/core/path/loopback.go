@@ -29,9 +29,9 @@ type loopback struct {
 	paused bool
 }
 
-// NewLoopback returns a path to the node itself, which must be closed.
-func NewLoopback(env *Env) *Path {
-	p := &Path{env: env, source: inbox.Source{Addr: address.Node{IP: env.Addr}}, loop: new(loopback)}
+// NewLoopback returns a path to the node itself, at one of its addresses. It must be closed.
+func NewLoopback(env *Env, own address.Node) *Path {
+	p := &Path{env: env, source: inbox.Source{Addr: address.Peer{Node: own, Local: own.IP}}, loop: new(loopback)}
 	p.remote.terms = gords.Loopback.Terms()
 	p.task = env.NewTask(p)
 	p.loop.grants.Task = p.task

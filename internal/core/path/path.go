@@ -95,7 +95,7 @@ type admitted struct {
 }
 
 // New returns a path with no link.
-func New(env *Env, peer Peer, addr address.Node, key Key, incarnation uint64) *Path {
+func New(env *Env, peer Peer, addr address.Peer, key Key, incarnation uint64) *Path {
 	p := &Path{Key: key, env: env, peer: peer, incarnation: incarnation}
 	p.source = inbox.Source{Addr: addr, TOS: key.TOS, Presence: peer.Presence()}
 	p.task = env.NewTask(p)

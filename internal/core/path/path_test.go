@@ -283,7 +283,7 @@ func TestOperationsOnARegion(t *testing.T) {
 		owner, f := w.b, w.a.flow
 		if local {
 			owner, f = w.a, NewFlow(&w.a.account, port, address.Socket{IP: addrA, Port: port}, 0)
-			NewLoopback(&w.a.env).Add(f)
+			NewLoopback(&w.a.env, address.Node{IP: addrA}).Add(f)
 		}
 		const size = 2*wire.MaxPayload + 8 // so that it goes in pieces
 		region, back := make([]byte, size), make([]byte, size)

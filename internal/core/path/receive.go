@@ -82,7 +82,7 @@ func (p *Path) deliver(h *wire.Header, d *inbox.Datagram, from *input) inbox.Out
 		return inbox.Ignored
 	case in == nil:
 		p.count(stats.RecvDropNoSock)
-		p.env.Counters.Refused.NoteOwn(h.DstPort, p.source.Addr)
+		p.env.Counters.Refused.NoteOwn(h.DstPort, p.source.Addr.Node)
 		return inbox.Refused
 	}
 	d.From, d.Port, d.Seq = &p.source, h.SrcPort, h.Seq

@@ -70,6 +70,9 @@ func (p *Path) Snapshot(list snapshot.Lister) snapshot.ConnectionState {
 		NextSend: q.NextSeq(), NextRecv: p.rx.Last() + 1, RoundTrip: p.history.RoundTrip, CongestedPorts: slices.Collect(q.Congestion.Ports()),
 		AwaitingGrants: q.AwaitingGrants(), ConnectedAt: p.history.connectedAt, DroppedAt: p.history.droppedAt,
 	}
+	if p.env.Addr.IsUnspecified() {
+		s.LocalIP = p.source.Addr.Local
+	}
 	if q.PeerHasNoDevice() {
 		s.TransportReason = "the peer has no RDMA device"
 	}

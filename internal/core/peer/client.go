@@ -113,7 +113,7 @@ func (t *Table) addFlowToDeparted(f *path.Flow) *presence.Presence {
 	p.forgotten = true
 	p.presence.Tell(endpoint.Gone)
 	p.presence.Forget()
-	nowhere := path.New(p.env, p, p.name, path.Key{}, 0)
+	nowhere := path.New(p.env, p, p.presence.Addr, path.Key{}, 0)
 	nowhere.Abandon()
 	nowhere.Add(f)
 	t.needTicks()

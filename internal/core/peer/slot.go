@@ -135,7 +135,7 @@ func (p *Peer) addConnection(tos uint8) error {
 
 func (s *slot) addMember() *member {
 	p := s.peer
-	m := &member{Path: path.New(p.env, p, p.name, s.key, p.incarnation)}
+	m := &member{Path: path.New(p.env, p, p.presence.Addr, s.key, p.incarnation)}
 	m.SetAbsence(p.absence)
 	s.members = append(s.members, m)
 	return m

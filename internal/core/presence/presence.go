@@ -5,6 +5,7 @@ package presence
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -16,7 +17,7 @@ import (
 
 // Presence is whether one peer is up, and who wants to know.
 type Presence struct {
-	Addr address.Node
+	Addr address.Peer
 	// Watched is called, under locks, when the first monitor is turned on.
 	Watched func()
 
@@ -39,7 +40,7 @@ func (p *Presence) Tell(news endpoint.News) {
 	}
 	for m, on := range p.monitors {
 		if on {
-			m.Account.Tell(p.Addr, news)
+			m.Account.Tell(*p.Addr.NameFor(m.Local), news)
 		}
 	}
 }
@@ -73,7 +74,7 @@ func (p *Presence) set(m *Monitor, on, remove bool) bool {
 		p.watchers--
 	case on && !was:
 		if p.state != 0 {
-			m.Account.Tell(p.Addr, p.state)
+			m.Account.Tell(*p.Addr.NameFor(m.Local), p.state)
 		}
 		p.watchers++
 		if p.watchers == 1 {
@@ -93,7 +94,9 @@ func (p *Presence) set(m *Monitor, on, remove bool) bool {
 // Monitor is the peers that one socket has sent to or heard from.
 type Monitor struct {
 	Account *account.Account
-	latest  atomic.Pointer[Presence]
+	// Local is invalid, unless the socket is bound to one address of a wildcard.
+	Local  netip.Addr
+	latest atomic.Pointer[Presence]
 
 	mu         sync.Mutex
 	on, closed bool

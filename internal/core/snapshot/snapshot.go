@@ -38,6 +38,8 @@ type RefusedPort struct {
 // SocketState describes one bound port.
 type SocketState struct {
 	Port uint16 `json:"port"`
+	// LocalIP is set if the socket is bound to one address of a wildcard node.
+	LocalIP netip.Addr `json:"local_ip,omitzero"`
 	// Remote is the socket that it is connected to, if any.
 	Remote netip.AddrPort `json:"remote,omitzero"`
 	// PeerID says which node at that address is meant, as Addr.Node does.
@@ -64,6 +66,8 @@ type ConnectionState struct {
 	// PeerID says which node at that address is meant, as Addr.Node does.
 	PeerID address.ID `json:"peer_id,omitzero"`
 	TOS    uint8      `json:"tos"`
+	// LocalIP is the address of a wildcard node that the peer knows it by.
+	LocalIP netip.Addr `json:"local_ip,omitzero"`
 	// Path tells several TCP streams apart: see Config.Paths.
 	Path uint8 `json:"path,omitempty"`
 	// State is "up", "connecting" or "down".
