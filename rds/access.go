@@ -17,11 +17,13 @@ func (c *Config) validateAccess(ip netip.Addr) error {
 	switch {
 	case c.TLS == nil && len(c.Plaintext) > 0:
 		return syserr.Errorf(syscall.EINVAL, "Config.Plaintext lists exceptions to TLS, which is off; set Config.TLS, or leave the list empty")
+	case c.TLS == nil && c.VerifyPeer != nil:
+		return syserr.Errorf(syscall.EINVAL, "Config.VerifyPeer judges certificates, and TLS is off; set Config.TLS")
 	case c.TLS == nil:
 		return nil
 	case c.Transport == TransportRDMA:
 		return syserr.Errorf(syscall.EINVAL,
 			"TLS runs only over TCP, and RDMA is demanded; choose the transport auto, and list RDMA peers in Config.Plaintext")
 	}
-	return checkTLS(c.TLS, ip)
+	return checkTLS(c.TLS, c.certifiedIP(ip))
 }

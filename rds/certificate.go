@@ -32,7 +32,7 @@ func (n *Node) SetTLS(config *tls.Config) error {
 	var err error
 	if n.tls == nil || config == nil {
 		err = syserr.Errorf(syscall.EINVAL, "TLS cannot be turned on or off while a node runs; start it anew")
-	} else if err = checkTLS(config, n.IP()); err == nil {
+	} else if err = checkTLS(config, n.config.certifiedIP(n.IP())); err == nil {
 		n.tls.current.Store(config.Clone())
 	}
 	return opError("set TLS", Addr{IP: n.IP()}, Addr{}, err)
@@ -65,6 +65,15 @@ func (t *nodeTLS) expiresAt() time.Time {
 		ends = append(ends, slices.MinFunc(chain, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }).NotAfter)
 	}
 	return slices.MaxFunc(ends, time.Time.Compare)
+}
+
+// certifiedIP returns the address that the certificate of a node on ip must name. It is the
+// zero value if peers may know the node by another, or by a name.
+func (c *Config) certifiedIP(ip netip.Addr) netip.Addr {
+	if c.VerifyPeer != nil || ip.IsUnspecified() {
+		return netip.Addr{}
+	}
+	return ip
 }
 
 func checkTLS(t *tls.Config, ip netip.Addr) error {
@@ -116,7 +125,7 @@ func checkCertificate(c *tls.Certificate, ip netip.Addr) error {
 	switch ip, now := ip.WithZone(""), time.Now(); {
 	case !holdsKey(c.PrivateKey, leaf):
 		return syserr.Errorf(syscall.EINVAL, "the TLS certificate lacks its own private key; load both with tls.LoadX509KeyPair")
-	case leaf.VerifyHostname(ip.String()) != nil:
+	case ip.IsValid() && leaf.VerifyHostname(ip.String()) != nil:
 		return syserr.Errorf(syscall.EINVAL, "the TLS certificate names the addresses %v; issue one with subjectAltName=IP:%v", leaf.IPAddresses, ip)
 	case now.Before(leaf.NotBefore) || now.After(leaf.NotAfter):
 		return syserr.Errorf(syscall.EINVAL, "the TLS certificate is valid only from %s to %s; renew it, or set the clock",

@@ -2,6 +2,7 @@ package rds
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -84,6 +85,11 @@ type Config struct {
 	// ClientAuth, ServerName, NextProtos and MinVersion are ignored. See also
 	// [Node.SetTLS].
 	TLS *tls.Config
+	// VerifyPeer replaces the rule that a certificate names the peer's IP address, so
+	// that DNS or SPIFFE names can be used, or clients behind NAT. It is called for each
+	// link, in both directions, once the chain is verified, and an error refuses the
+	// link. A peer that it accepts is believed to be at that address.
+	VerifyPeer func(peer netip.Addr, certificate *x509.Certificate) error
 	// Plaintext lists the peers that need no TLS although it is on: kernels,
 	// and peers on RDMA, which has no encryption. Allow applies to them too.
 	Plaintext []netip.Prefix
@@ -183,7 +189,7 @@ func (c *Config) engine(place netip.AddrPort, secure *nodeTLS, distrust *atomic.
 	if c.Transport != TransportRDMA {
 		settings := tcp.Config{Addr: ip, Port: c.Port, ListenPort: place.Port(), Plaintext: config.Peers.Plaintext}
 		if secure != nil {
-			settings.CurrentTLS = secure.current.Load
+			settings.CurrentTLS, settings.VerifyPeer = secure.current.Load, c.VerifyPeer
 		}
 		open := func(h transport.Handler) (transport.Transport, error) { return tcp.Listen(settings, h) }
 		config.Peers.Transports = append(config.Peers.Transports, transport.TCP(open))

@@ -31,6 +31,9 @@ const (
 	// MSG_ZEROCOPY it is a permission. Datagrams of up to 16 KiB or with More, memory
 	// from [Alloc], and sends through rdsd are still copied.
 	Borrow = Flags(endpoint.Borrow)
+	// Standby is for a goroutine that waits in a receive beside busier ones. It sleeps
+	// and never polls, and a datagram goes first to any other receive that waits.
+	Standby = Flags(endpoint.Standby)
 )
 
 // Message is one datagram to send, or the place for one to receive.

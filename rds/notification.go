@@ -25,6 +25,7 @@ const (
 	// PeerDown says that the peer has stopped or refuses links, or has not been
 	// heard for [Config.PeerTimeout]. A link that breaks and comes back is no news.
 	// The notification's Err matches ECONNREFUSED, or is nil if the peer is only silent.
+	// [Socket.Peer] has the cause.
 	PeerDown
 	// PeerRestarted says that the peer's node has lost all that it had received.
 	PeerRestarted
@@ -44,7 +45,7 @@ type Notification struct {
 }
 
 // RecvNotification takes the next notification, and waits for one until ctx or
-// the read deadline ends. Of the flags it heeds [DontWait].
+// the read deadline ends. Of the flags it heeds [DontWait] and [Standby].
 //
 // A socket may have 65,536 notifications unread or still to come; beyond that,
 // a send with [Notify] fails with ENOSPC.

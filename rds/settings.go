@@ -81,7 +81,7 @@ func spell(value reflect.Value) string {
 	const longest = 120
 	var text string
 	switch prefixes, isList := reflect.TypeAssert[[]netip.Prefix](value); {
-	case value.Kind() == reflect.Pointer:
+	case value.Kind() == reflect.Pointer || value.Kind() == reflect.Func:
 		return "set"
 	case !isList:
 		text = fmt.Sprint(value)
@@ -123,6 +123,10 @@ func (c *Config) checkSharing(n *Node) error {
 		return errDiffers("Logger", "the node logs elsewhere")
 	case c.TLS != nil && (n.tls == nil || !sameTLS(c.TLS, n.tls.current.Load())):
 		return errDiffers("TLS", "the node has none, or other certificates, authorities or callbacks")
+	case c.VerifyPeer != nil && closure(reflect.ValueOf(&c.VerifyPeer).Elem()) != closure(reflect.ValueOf(&n.config.VerifyPeer).Elem()):
+		return errDiffers("VerifyPeer", "the node has none, or another")
+	case c.TLS != nil && c.VerifyPeer == nil && n.config.VerifyPeer != nil:
+		return errDiffers("TLS", "the node has VerifyPeer, and so accepts certificates that do not name their peer's address")
 	}
 	return checkSettings(c.settings("Logger", "TLS"), n.service.Settings)
 }
@@ -133,7 +137,7 @@ func (c *Config) maySucceed(node control.Settings) bool {
 	own := c.settings()
 	return !slices.ContainsFunc([]string{"Shared", "Allow", "TLS", "Plaintext"}, func(field string) bool {
 		return node[field] != "" && node[field] != own[field]
-	})
+	}) && (node["TLS"] == "" || node["VerifyPeer"] == own["VerifyPeer"])
 }
 
 func sameTLS(a, b *tls.Config) bool {

@@ -31,7 +31,10 @@ func Pick(ips []netip.Addr, like netip.Addr) netip.Addr {
 
 // Lookup returns the addresses of a name, or the one that host spells. There is
 // at least one, and each is [Canonical].
-func Lookup(host string) ([]netip.Addr, error) {
+func Lookup(host string) ([]netip.Addr, error) { return LookupContext(context.Background(), host) }
+
+// LookupContext is [Lookup], which ends with ctx.
+func LookupContext(ctx context.Context, host string) ([]netip.Addr, error) {
 	host = strings.TrimSpace(host)
 	if ip, ok := Parse(host); ok {
 		return []netip.Addr{ip}, nil
@@ -39,7 +42,7 @@ func Lookup(host string) ([]netip.Addr, error) {
 	if advice := misspelling(host); advice != "" {
 		return nil, syserr.New(syscall.EINVAL, advice)
 	}
-	ips, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip", host)
+	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
 	if err != nil {
 		return nil, fmt.Errorf("%w; check the name, or give an IP address", err)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -29,7 +30,7 @@ func (p pending) Handshake(ctx context.Context) (transport.Link, error) {
 	secure, err := p.beginsWithTLS(ctx)
 	switch {
 	case secure:
-		return p.handshake(ctx, tls.Server, serverConfig(p.owner.config.CurrentTLS(), p.Peer()))
+		return p.handshake(ctx, tls.Server, p.owner.config.serverTLS(p.Peer()))
 	case transport.Listed(p.owner.config.Plaintext, p.Peer()) && ctx.Err() == nil:
 		return p.link, nil // its reader finds any error again
 	case err != nil:
@@ -71,7 +72,7 @@ func (l secureListener) DialTLS(ctx context.Context, route transport.Route) (tra
 	if err != nil {
 		return nil, err
 	}
-	secure, err := plain.handshake(ctx, tls.Client, clientConfig(l.config.CurrentTLS(), route.Remote.Addr()))
+	secure, err := plain.handshake(ctx, tls.Client, l.config.clientTLS(route.Remote.Addr()))
 	if err != nil {
 		_ = plain.Close()
 	}
@@ -87,7 +88,7 @@ func (l *link) handshake(ctx context.Context, side func(net.Conn, *tls.Config) *
 	r.handshake, r.opening = nil, nil
 	switch _, network := errors.AsType[*os.SyscallError](err); {
 	case err == nil:
-		return &secureLink{link: l, conn: conn, records: r}, nil
+		return &secureLink{link: l, conn: conn, records: r, certificate: conn.ConnectionState().PeerCertificates[0]}, nil
 	case len(opening) > 0 && opening[0] == 0:
 		return nil, explainPlainAnswer(opening)
 	case isAlert(err):
@@ -123,8 +124,8 @@ func explainAlert(err error) error {
 		"and comes from an authority that the peer trusts", transport.ErrRefused, err)
 }
 
-// strictConfig returns what both sides use of the user's settings.
-func strictConfig(user *tls.Config, peer netip.Addr) *tls.Config {
+// strictTLS returns what both sides use of the user's settings.
+func (c *Config) strictTLS(user *tls.Config, peer netip.Addr) *tls.Config {
 	config := user.Clone()
 	config.MinVersion, config.NextProtos = tls.VersionTLS13, []string{protocolName}
 	config.SessionTicketsDisabled, config.DynamicRecordSizingDisabled = true, true
@@ -133,8 +134,7 @@ func strictConfig(user *tls.Config, peer netip.Addr) *tls.Config {
 		if state.NegotiatedProtocol != protocolName {
 			return fmt.Errorf("it does not offer the protocol %q", protocolName)
 		}
-		// The chain is verified by now, but only a client has checked the address.
-		if err := state.PeerCertificates[0].VerifyHostname(config.ServerName); err != nil || user.VerifyConnection == nil {
+		if err := c.verifyName(peer, state.PeerCertificates[0]); err != nil || user.VerifyConnection == nil {
 			return err
 		}
 		return user.VerifyConnection(state)
@@ -142,8 +142,17 @@ func strictConfig(user *tls.Config, peer netip.Addr) *tls.Config {
 	return config
 }
 
-func serverConfig(user *tls.Config, peer netip.Addr) *tls.Config {
-	config := strictConfig(user, peer)
+// verifyName judges a certificate whose chain is verified.
+func (c *Config) verifyName(peer netip.Addr, leaf *x509.Certificate) error {
+	if c.VerifyPeer != nil {
+		return c.VerifyPeer(peer, leaf)
+	}
+	return leaf.VerifyHostname(peer.WithZone("").String())
+}
+
+func (c *Config) serverTLS(peer netip.Addr) *tls.Config {
+	user := c.CurrentTLS()
+	config := c.strictTLS(user, peer)
 	config.ClientAuth = tls.RequireAndVerifyClientCert
 	// Beside Certificates, crypto/tls asks GetCertificate only for a hello that has
 	// a server name, which an IP address is not.
@@ -160,8 +169,37 @@ func serverConfig(user *tls.Config, peer netip.Addr) *tls.Config {
 	return config
 }
 
-func clientConfig(user *tls.Config, peer netip.Addr) *tls.Config {
-	config := strictConfig(user, peer)
+// verifyChainAlone has a client verify all but the name, which crypto/tls cannot leave out.
+func verifyChainAlone(config *tls.Config) {
+	verifyChains, verifyRest := config.VerifyPeerCertificate, config.VerifyConnection
+	config.InsecureSkipVerify, config.VerifyPeerCertificate = true, nil
+	config.VerifyConnection = func(state tls.ConnectionState) (err error) {
+		options := x509.VerifyOptions{Roots: config.RootCAs, Intermediates: x509.NewCertPool()}
+		if config.Time != nil {
+			options.CurrentTime = config.Time()
+		}
+		var shown [][]byte
+		for _, certificate := range state.PeerCertificates {
+			options.Intermediates.AddCert(certificate)
+			shown = append(shown, certificate.Raw)
+		}
+		state.VerifiedChains, err = state.PeerCertificates[0].Verify(options)
+		if err == nil && verifyChains != nil {
+			err = verifyChains(shown, state.VerifiedChains)
+		}
+		if err != nil {
+			return err
+		}
+		return verifyRest(state)
+	}
+}
+
+func (c *Config) clientTLS(peer netip.Addr) *tls.Config {
+	user := c.CurrentTLS()
+	config := c.strictTLS(user, peer)
+	if c.VerifyPeer != nil {
+		verifyChainAlone(config)
+	}
 	if config.GetClientCertificate == nil {
 		// By itself crypto/tls withholds a certificate from an authority that
 		// the peer does not know, and then neither side could say what is wrong.

@@ -3,6 +3,7 @@ package tcp
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -37,8 +38,9 @@ var chunks = sync.Pool{New: func() any { return new(chunk) }}
 // secureLink is a link under TLS, after its handshake.
 type secureLink struct {
 	*link
-	conn    *tls.Conn
-	records *records
+	conn        *tls.Conn
+	records     *records
+	certificate *x509.Certificate // the peer's
 }
 
 // Read goes on until bufs are full or no whole record is left, so that no data
@@ -97,7 +99,7 @@ func (l *secureLink) Write(bufs [][]byte) (int, error) {
 
 func (l *secureLink) State() transport.LinkState {
 	state := l.link.State()
-	state.TLS = true
+	state.TLS, state.Certificate = true, l.certificate
 	return state
 }
 

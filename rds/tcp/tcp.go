@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -41,6 +42,8 @@ type Config struct {
 	// peers outside Plaintext. Package rds documents and checks both.
 	CurrentTLS func() *tls.Config
 	Plaintext  []netip.Prefix
+	// VerifyPeer, if set, replaces the rule that a certificate names the peer's address.
+	VerifyPeer func(netip.Addr, *x509.Certificate) error
 }
 
 // The keepalive of Linux's RDS. It is all that finds a dead, idle kernel peer.

@@ -29,7 +29,7 @@ func NodeFlags(c *Command, config *rds.Config, further ...rds.Transport) {
 // flagNames holds the flag for each field that the library's messages may name.
 var flagNames = strings.NewReplacer(
 	"(Config.Port, --node-port)", "(--node-port)",
-	"Config.Allow", "--allow", "Config.Plaintext", "--plaintext", "Config.TLS", "--tls-cert",
+	"Config.Allow", "--allow", "Config.Plaintext", "--plaintext", "Config.TLS", "--tls-cert", "Config.VerifyPeer", "--tls-names",
 	"Config.Port", "--node-port", "Config.Transport", "--transport", "Config.Paths", "--paths",
 	"Config.PeerTimeout", "--peer-timeout", "Config.Spin", "--spin", "Config.BusyPoll", "--busy-poll",
 	"Config.MaxPeers", "--max-peers", "Config.MaxHandshakes", "--max-handshakes", "Config.MaxAttached", "--max-attached",

@@ -19,11 +19,14 @@ func tlsFlags(c *Command, config *rds.Config) {
 	Text(c, &f.certificate, "tls-cert", "turn on mutual TLS, with the certificate in this PEM `FILE`, which names the node's IP address")
 	Text(c, &f.key, "tls-key", "PEM `FILE` with the private key of that certificate")
 	Text(c, &f.authority, "tls-ca", "PEM `FILE` with the authorities that sign the certificates of peers")
+	namesFlag(c, config)
 	prefixes(c, &config.Plaintext, "plaintext", "with TLS on, the networks that may use plain text or RDMA")
 	c.afterParse = append(c.afterParse, func() (err error) {
 		switch {
 		case *f == tlsFiles{} && len(config.Plaintext) > 0:
 			err = errors.New("--plaintext lists exceptions to TLS, which is off; add --tls-cert, --tls-key and --tls-ca")
+		case *f == tlsFiles{} && config.VerifyPeer != nil:
+			err = errors.New("--tls-names judges certificates, and TLS is off; add --tls-cert, --tls-key and --tls-ca")
 		case *f == tlsFiles{}:
 		case f.certificate == "" || f.key == "" || f.authority == "":
 			err = errors.New("TLS needs three files; give all of --tls-cert, --tls-key and --tls-ca")

@@ -30,6 +30,7 @@ type request struct {
 	// will. An abandoned one is with the node, and a goroutine waits for the answer.
 	answered, abandoned bool
 	result              uint64
+	peer                *shm.PeerAnswer // for an OpPeer
 	// These say when to repeat a call that would have waited.
 	topic  shm.Topic
 	events uint32
@@ -198,6 +199,8 @@ func (a *attachment) apply(r *request, answer *shm.Reply) error {
 			p.lender.Name(r.loan, cookie, r.Number)
 			r.loan = nil
 		}
+	case shm.OpPeer:
+		r.peer = answer.Peer()
 	case shm.OpUnregister:
 		p.lender.EndRegion(r.Cookie)
 	}

@@ -14,6 +14,7 @@ const maxNotifications = 1 << 16
 // RecvNotification implements [endpoint.Port].
 func (p *Port) RecvNotification(ctx context.Context, flags endpoint.Flags) (n endpoint.Notification, err error) {
 	w, wait := p.forReads(ctx), flags&endpoint.DontWait == 0
+	w.standsBy = flags&endpoint.Standby != 0
 	for found, hasTurn := false, false; !found && err == nil; {
 		var a *attachment
 		a, err = p.enter()

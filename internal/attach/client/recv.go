@@ -29,10 +29,11 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 // RecvBatch implements [endpoint.Port]. What is in a ring has been
 // acknowledged, so it is handed over even when the node has gone.
 func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags endpoint.Flags) (n int, err error) {
-	if flags&^(endpoint.DontWait|endpoint.Peek|Following) != 0 {
-		return 0, syserr.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait and Peek")
+	if flags&^(endpoint.DontWait|endpoint.Peek|endpoint.Standby|Following) != 0 {
+		return 0, syserr.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait, Peek and Standby")
 	}
 	w, hasTurn := p.forReads(ctx).pastDown(), false
+	w.standsBy = flags&endpoint.Standby != 0
 	for again := true; again; again = n == 0 && err == nil && len(batch) > 0 {
 		var a *attachment
 		a, err = p.enter()
@@ -51,7 +52,7 @@ func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags e
 			if !backlog || !a.awaitBriefly(shm.TopicDatagram, a.hasArrival) {
 				err = endpoint.ErrEmpty
 			}
-		case !hasTurn:
+		case !hasTurn && !w.standsBy:
 			err = p.receiving.take(a, w)
 			hasTurn = err == nil
 		default:

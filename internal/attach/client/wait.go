@@ -50,6 +50,8 @@ type patience struct {
 	late error
 	// These go on waiting when the port is closed, and when the attachment is down.
 	ignoresClose, ignoresDown bool
+	// standsBy leaves the polling to other calls.
+	standsBy bool
 }
 
 func (w patience) pastClose() patience { w.ignoresClose = true; return w }
@@ -110,7 +112,7 @@ func (a *attachment) stopped(w patience) error {
 
 // await returns nil when ready reports true, which is announced as what.
 func (a *attachment) await(w patience, what shm.Topic, ready func() bool) error {
-	if a.spin(w, ready) {
+	if !w.standsBy && a.spin(w, ready) {
 		return nil
 	}
 	return a.sleep(w, what, nil, ready)

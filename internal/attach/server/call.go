@@ -19,7 +19,7 @@ func (s *session) serveCall(body []byte) error {
 		return shm.ErrCorrupt
 	}
 	c, rest := *shm.Overlay[shm.Call](body), body[shm.CallSize:]
-	if c.Places > endpoint.MaxSegments || len(rest) < int(c.Places)*shm.PlaceSize || c.Op == 0 || c.Op > shm.OpClose {
+	if c.Places > endpoint.MaxSegments || len(rest) < int(c.Places)*shm.PlaceSize || c.Op == 0 || c.Op > shm.OpPeer {
 		return shm.ErrCorrupt
 	}
 	stages := c.Number << shm.StageBits
@@ -102,6 +102,12 @@ func (s *session) carryOut(c *shm.Call, rest []byte, answer *shm.Reply) (err err
 		return port.Unregister(c.Cookie)
 	case shm.OpFlushRegions:
 		return port.FlushRegions()
+	case shm.OpPeer:
+		peer, err := port.Peer(context.Background(), to, c.Value == 1)
+		if err != nil {
+			return err
+		}
+		return answer.SetPeer(peer)
 	case shm.OpWatch:
 		return s.proxy.Watch(to.Node())
 	default:

@@ -176,6 +176,8 @@ const (
 	// OpCheckSend fails as an OpSend with an operation would, and queues nothing.
 	OpCheckSend
 	OpClose
+	// OpPeer redials if its value is 1. See [Reply.SetPeer].
+	OpPeer
 )
 
 // Call starts a record of KindCall. Its places follow, and then the payload.

@@ -56,7 +56,7 @@ func TestLayoutIsThatOfItsSpecification(t *testing.T) {
 	for name, op := range map[string]Op{
 		"Admit": OpAdmit, "Send": OpSend, "Notification": OpNotification, "Flush": OpFlush, "Cancel": OpCancel, "Connect": OpConnect,
 		"Set": OpSet, "ShareArena": OpShareArena, "Register": OpRegister, "Unregister": OpUnregister, "FlushRegions": OpFlushRegions,
-		"Watch": OpWatch, "RegisterForeign": OpRegisterForeign, "NeedsDeviceKey": OpNeedsDeviceKey, "CheckSend": OpCheckSend, "Close": OpClose,
+		"Watch": OpWatch, "RegisterForeign": OpRegisterForeign, "NeedsDeviceKey": OpNeedsDeviceKey, "CheckSend": OpCheckSend, "Close": OpClose, "Peer": OpPeer,
 	} {
 		rows = append(rows, fmt.Sprintf("\n| %d | `%s` |", op, name))
 	}

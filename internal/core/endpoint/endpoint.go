@@ -35,6 +35,9 @@ type Port interface {
 	RecvBatch(ctx context.Context, batch []Incoming, flags Flags) (int, error)
 	RecvNotification(ctx context.Context, flags Flags) (Notification, error)
 
+	// Peer describes the node of a socket. With redial, one that is down is dialled at once.
+	Peer(ctx context.Context, of address.Socket, redial bool) (Peer, error)
+
 	// Flush returns the failures that nobody has been told of.
 	Flush(ctx context.Context) ([]Failure, error)
 	Cancel(to address.Socket) error
@@ -61,6 +64,7 @@ const (
 	Peek
 	Notify
 	Borrow
+	Standby
 )
 
 // Option is a setting of a port.

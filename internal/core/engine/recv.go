@@ -28,8 +28,8 @@ func (p *Port) RecvRuns(take func(*Arrived)) bool { return p.inbox.TakeRuns(take
 
 // Recv implements [endpoint.Port].
 func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (r endpoint.Receipt, err error) {
-	if flags&^(endpoint.DontWait|endpoint.Peek) != 0 {
-		return r, syserr.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait and Peek")
+	if flags&^(endpoint.DontWait|endpoint.Peek|endpoint.Standby) != 0 {
+		return r, syserr.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait, Peek and Standby")
 	}
 	p.node.shards.Receiving()
 	in, taken, posted := p.inbox, false, false
@@ -39,6 +39,9 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 	}
 	err = p.await(ctx, &p.reads, flags, never, func(bool) (wait.Ticket, error) {
 		asReader, asPoster := in.Readers.Ticket(), in.Poster.Ticket()
+		if flags&endpoint.Standby != 0 {
+			asReader = in.StandBy()
+		}
 		if !unpost() {
 			taken, posted = in.Take(&into, flags&endpoint.Peek != 0, flags == 0, &r)
 		}

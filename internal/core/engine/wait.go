@@ -50,6 +50,8 @@ func (p *Port) await(ctx context.Context, c *calls, flags endpoint.Flags, expiry
 		case p.retry != nil:
 			p.retry(event)
 			return err
+		case flags&endpoint.Standby != 0:
+			c.Sleep(ctx, event, interrupt, p.shard())
 		case expiry.IsZero():
 			c.Wait(ctx, event, interrupt, p.shard())
 		default:

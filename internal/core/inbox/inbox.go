@@ -38,7 +38,10 @@ type Source struct {
 type Inbox struct {
 	// Readers wait for a datagram, but for the one whose buffer is posted: that is Poster.
 	Readers, Poster wait.Queue
-	Monitor         presence.Monitor
+	// standby is woken for a datagram that none of those wait for. The lock guards standingBy.
+	standby    wait.Queue
+	standingBy bool
+	Monitor    presence.Monitor
 	// Partner is the task of the path that the socket last dealt with, whose
 	// shard is the one for its calls to poll.
 	Partner   atomic.Pointer[shard.Task]
@@ -190,6 +193,7 @@ func (in *Inbox) Close() {
 	in.Monitor.Close()
 	in.Readers.WakeAll()
 	in.Poster.WakeAll()
+	in.standby.WakeAll()
 }
 
 func (in *Inbox) publish() {

@@ -3,6 +3,7 @@ package inbox
 import (
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/buffer"
 	"github.com/gords/gords/internal/memory/lease"
@@ -78,17 +79,30 @@ func (in *Inbox) afterTaking() {
 		in.consumed = true
 		in.review()
 	}
-	if (in.Readers.Busy() || in.posted.Buf != nil) && in.arrivals.Len() > 0 {
+	if (in.Readers.Busy() || in.posted.Buf != nil || in.standingBy) && in.arrivals.Len() > 0 {
 		in.wakeReceiver()
 	}
 }
 
 // wakeReceiver disturbs the poster, whose buffer a link may be filling, only if nobody else waits.
 func (in *Inbox) wakeReceiver() {
-	if in.posted.Buf != nil && !in.Readers.Busy() {
+	switch {
+	case in.Readers.Busy():
+	case in.posted.Buf != nil:
 		in.Poster.WakeAll()
+	case in.standingBy:
+		in.standingBy = false
+		in.standby.WakeAll()
 	}
 	in.Readers.WakeOne()
+}
+
+// StandBy returns a ticket for the next datagram that no other receiver waits for.
+func (in *Inbox) StandBy() wait.Ticket {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.standingBy = true
+	return in.standby.Ticket()
 }
 
 // PassOn is for a receiver that gives up, and may have been woken for a datagram.
@@ -235,6 +249,9 @@ func (in *Inbox) Unpost(r *endpoint.Receipt) bool {
 	p.Buf = nil
 	if in.closed {
 		in.publish()
+	}
+	if p.filled && in.standingBy && in.arrivals.Len() > 0 { // they woke only the poster
+		in.wakeReceiver()
 	}
 	*r = p.receipt
 	return p.filled

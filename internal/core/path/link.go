@@ -140,6 +140,7 @@ func (p *Path) Adopt(g *Greeting) {
 		OwnAddresses: &p.env.addresses,
 	}
 	p.remote.transport = g.Transport
+	p.history.far = FarEnd{g.Link.Peer(), g.Link.State().Certificate}
 	p.history.connectedAt, p.history.RoundTrip = time.Now(), g.RoundTrip
 	p.env.listen(p.task, true)
 	if terms.Incarnation != 0 && !g.Dialed && p.isNew(terms) {

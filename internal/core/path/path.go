@@ -84,6 +84,7 @@ type history struct {
 	protocol.History
 	connectedAt, droppedAt time.Time
 	dropReason             error
+	far                    FarEnd
 	wasUseful              bool
 	drops                  uint32
 }

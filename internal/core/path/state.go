@@ -1,6 +1,7 @@
 package path
 
 import (
+	"crypto/x509"
 	"net/netip"
 	"slices"
 	"time"
@@ -31,6 +32,19 @@ type Status struct {
 	Drops, Meetings, Restarts, Proofs uint32
 	// Addresses is the peer's last list of its own. Each that comes has another pointer.
 	Addresses *[]netip.Addr
+}
+
+// FarEnd is where a link leads, and what the peer has proved there.
+type FarEnd struct {
+	IP          netip.Addr
+	Certificate *x509.Certificate
+}
+
+// FarEnd returns that of the link, or of the last one.
+func (p *Path) FarEnd() FarEnd {
+	p.lock()
+	defer p.mu.Unlock()
+	return p.history.far
 }
 
 // Rearm has the next send that finds no link reported to the peer, which calls it

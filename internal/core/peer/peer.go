@@ -243,7 +243,7 @@ func (p *Peer) reviewPresence() {
 	case p.absence.Down:
 	case errors.Is(why, path.ErrPeerStopped):
 		p.setAbsence(path.Absence{Down: true, Gone: true, GiveUpAt: p.env.Now() + restartGrace})
-	case errors.Is(why, syscall.ECONNREFUSED), errors.Is(why, transport.ErrRefused):
+	case errors.Is(why, syscall.ECONNREFUSED), needsOperator(why):
 		p.setAbsence(path.Absence{Down: true, Gone: true})
 	case errors.Is(why, path.ErrSilent):
 		p.setAbsence(path.Absence{Down: true})
@@ -260,12 +260,14 @@ func (p *Peer) setAbsence(a path.Absence) {
 	}
 	p.absence = a
 	if a.Down {
-		p.env.Counters.Inc(stats.PeerDown)
 		news := endpoint.Down
 		if a.Gone {
 			news = endpoint.Gone
 		}
-		p.presence.Tell(news)
+		changed := p.presence.Tell(news)
+		if changed {
+			p.env.Counters.Inc(stats.PeerDown)
+		}
 	}
 	for m := range p.members() {
 		m.SetAbsence(a)

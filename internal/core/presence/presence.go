@@ -26,14 +26,22 @@ type Presence struct {
 	monitors  map[*Monitor]bool // and whether each is on
 	watchers  int               // those that are
 	forgotten bool
+	asking    map[*Monitor]struct{} // those that get the next news, even if it is none
 }
 
-// Tell passes news on, unless it is none.
-func (p *Presence) Tell(news endpoint.News) {
+// Tell passes news on, and reports whether it was any.
+func (p *Presence) Tell(news endpoint.News) (changed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	asking := p.asking
+	p.asking = nil
 	if news == p.state {
-		return
+		for m := range asking {
+			if p.monitors[m] {
+				m.Account.Tell(*p.Addr.NameFor(m.Local), news)
+			}
+		}
+		return false
 	}
 	if news != endpoint.Restarted {
 		p.state = news
@@ -43,6 +51,24 @@ func (p *Presence) Tell(news endpoint.News) {
 			m.Account.Tell(*p.Addr.NameFor(m.Local), news)
 		}
 	}
+	return true
+}
+
+// Ask has m told the next news, even if that only repeats the last.
+func (p *Presence) Ask(m *Monitor) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.asking == nil {
+		p.asking = map[*Monitor]struct{}{}
+	}
+	p.asking[m] = struct{}{}
+}
+
+// IsUp reports whether that is the last news.
+func (p *Presence) IsUp() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.state == endpoint.Up
 }
 
 // IsWatched reports whether a monitor is on.
@@ -87,6 +113,7 @@ func (p *Presence) set(m *Monitor, on, remove bool) bool {
 	p.monitors[m] = on
 	if remove {
 		delete(p.monitors, m)
+		delete(p.asking, m)
 	}
 	return !p.forgotten
 }

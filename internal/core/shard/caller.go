@@ -12,12 +12,14 @@ import (
 // What the program's own calls do for a shard. They hold no lock.
 
 // block returns when w is woken or ctx ends.
-func (s *Shard) block(ctx context.Context, w *waiter) {
+func (s *Shard) block(ctx context.Context, w *waiter, maySpin bool) {
 	s.waits.Add(1)
 	s.postponeTimer()
 	s.Flush()
 	s.group.takeTurns()
-	s.spin(ctx, w)
+	if maySpin {
+		s.spin(ctx, w)
+	}
 	if !w.isWoken() && ctx.Err() == nil {
 		s.park(ctx, w)
 	}

@@ -76,12 +76,21 @@ type Callers struct {
 // Wait blocks until event or interrupt, a ticket of c.Interrupts, is stale or ctx
 // ends. It may return for no reason. Meanwhile the caller does the work of s.
 func (c *Callers) Wait(ctx context.Context, event, interrupt wait.Ticket, s *Shard) {
+	c.wait(ctx, event, interrupt, s, true)
+}
+
+// Sleep is Wait for a caller that leaves the spinning to others.
+func (c *Callers) Sleep(ctx context.Context, event, interrupt wait.Ticket, s *Shard) {
+	c.wait(ctx, event, interrupt, s, false)
+}
+
+func (c *Callers) wait(ctx context.Context, event, interrupt wait.Ticket, s *Shard, maySpin bool) {
 	w := c.take(s.group)
 	w.state.Store(running)
 	interrupt.Add(&w.interrupts)
 	event.Add(&w.event)
 	if !w.isWoken() {
-		s.block(ctx, w)
+		s.block(ctx, w, maySpin)
 	}
 	w.event.Remove()
 	c.keep(w)

@@ -1,0 +1,79 @@
+package peer
+
+import (
+	"syscall"
+
+	"github.com/gords/gords/internal/core/address"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/presence"
+	"github.com/gords/gords/internal/syserr"
+)
+
+// Describe returns what is known of a peer, which may be nothing.
+func (t *Table) Describe(name address.Node) (state endpoint.Peer) {
+	t.ifKnown(name, func(p *Peer) { state = p.describe() })
+	return state
+}
+
+func (p *Peer) describe() (state endpoint.Peer) {
+	p.review() // a datagram may have overtaken the news of its link
+	state.Up, state.Err = p.presence.IsUp(), p.whyDown()
+	certified := true
+	for m := range p.members() {
+		if m.status.Protocol == nil || m.process != p.process {
+			continue
+		}
+		far := m.FarEnd()
+		certified = certified && far.Certificate != nil
+		if !state.LinkIP.IsValid() || m.status.State == path.Up {
+			state.LinkIP, state.Certificate = far.IP, far.Certificate
+		}
+	}
+	if !certified { // a datagram may have come over the link that has none
+		state.Certificate = nil
+	}
+	return state
+}
+
+func (p *Peer) whyDown() error {
+	switch {
+	case !p.absence.Down:
+		return nil
+	case p.absence.Gone:
+		return syserr.Errorf(syscall.ECONNREFUSED, "the peer's node is down: %v", p.lossReason)
+	case p.lossReason == nil:
+		return syserr.New(syscall.ETIMEDOUT, "the peer's node does not answer; check that it runs and can be reached")
+	}
+	return syserr.Errorf(syscall.ETIMEDOUT, "the peer's node does not answer: %v", p.lossReason)
+}
+
+// Redial makes the next attempt on a peer that is down immediate, and has the monitor
+// told of the outcome.
+func (t *Table) Redial(name address.Node, m *presence.Monitor) {
+	t.ifKnown(name, func(p *Peer) {
+		p.review()
+		p.presence.Ask(m)
+		if p.absence.Down {
+			p.redial()
+		}
+	})
+}
+
+// redial forgets a refusal, which takes one round trip to confirm. Silence takes long,
+// and so stands until the peer is heard.
+func (p *Peer) redial() {
+	for _, s := range p.slots {
+		for _, d := range s.dialers {
+			if p.absence.Gone {
+				d.abort() // its answer may be older than the question
+			}
+			d.hurry()
+		}
+	}
+	if p.absence.Gone {
+		p.lossReason, p.contentAt = nil, p.env.Ticks.Load()
+		p.setAbsence(path.Absence{})
+	}
+	p.review()
+}
