@@ -11,13 +11,13 @@ import (
 // Peer implements [endpoint.Port].
 func (p *Port) Peer(_ context.Context, of address.Socket, redial bool) (endpoint.Peer, error) {
 	n := p.node
-	of, err := n.destination(of)
+	of, err := p.destination(of)
 	switch {
 	case p.closed():
 		return endpoint.Peer{}, net.ErrClosed
 	case err != nil:
 		return endpoint.Peer{}, err
-	case n.isOwn(of.Node()):
+	case p.isOwn(of.Node()):
 		return endpoint.Peer{Addr: of, Up: true, LinkIP: of.IP}, nil
 	case redial:
 		n.peers.Redial(of.Node(), &p.inbox.Monitor)

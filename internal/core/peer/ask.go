@@ -10,14 +10,22 @@ import (
 	"github.com/gords/gords/internal/syserr"
 )
 
+var errDeparted = syserr.New(syscall.ECONNREFUSED, "the peer has left, and its address ended with its connection")
+
 // Describe returns what is known of a peer, which may be nothing.
 func (t *Table) Describe(name address.Node) (state endpoint.Peer) {
+	if name.ID.IsDrawn() {
+		state.Err = errDeparted
+	}
 	t.ifKnown(name, func(p *Peer) { state = p.describe() })
 	return state
 }
 
 func (p *Peer) describe() (state endpoint.Peer) {
 	p.review() // a datagram may have overtaken the news of its link
+	if p.forgotten {
+		return endpoint.Peer{Err: errDeparted}
+	}
 	state.Up, state.Err = p.presence.IsUp(), p.whyDown()
 	certified := true
 	for m := range p.members() {
@@ -54,7 +62,7 @@ func (t *Table) Redial(name address.Node, m *presence.Monitor) {
 	t.ifKnown(name, func(p *Peer) {
 		p.review()
 		p.presence.Ask(m)
-		if p.absence.Down {
+		if p.absence.Down && !p.isClient() {
 			p.redial()
 		}
 	})
