@@ -23,7 +23,7 @@ type Config struct {
 
 	Logger                         *zap.Logger
 	PeerTimeout, Spin              time.Duration
-	BusyPoll, TLS                  bool
+	BusyPoll, TLS, Client          bool
 	Allow, Plaintext               []netip.Prefix
 	MaxPeers, MaxHandshakes, Paths int
 	Regions                        mr.Config
@@ -35,7 +35,9 @@ type Config struct {
 
 // New returns a node that has yet to be started.
 func New(c Config) (*engine.Node, error) {
-	peers := peer.Config{Allow: c.Allow, TLS: c.TLS, Plaintext: c.Plaintext, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths}
+	peers := peer.Config{
+		Client: c.Client, Allow: c.Allow, TLS: c.TLS, Plaintext: c.Plaintext, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,
+	}
 	if c.RDMA != nil {
 		peers.Transports = append(peers.Transports, transport.RDMA(c.RDMA))
 	}

@@ -48,6 +48,7 @@ var actions = []struct {
 	{1, true, onHost(func(w *world, _ *rand.Rand, h *host) { w.stop(h) })},
 	{1, true, onHost(func(w *world, r *rand.Rand, h *host) { w.kill(h, r.IntN(2) == 0) })},
 	{2, true, onHost(removeDevice)},
+	{3, true, onHost(move)},
 	{2, true, wait},
 }
 
@@ -111,7 +112,7 @@ func sendDatagrams(w *world, r *rand.Rand, s *socket) {
 // flood sends a socket that is not reading more than its hard limit, before its
 // congestion map can come back.
 func flood(w *world, r *rand.Rand, s *socket) {
-	idle := slices.DeleteFunc(w.openSockets(), func(t *socket) bool { return t.receiving || t.process == s.process })
+	idle := slices.DeleteFunc(w.reachable(s, w.openSockets()), func(t *socket) bool { return t.receiving || t.process == s.process })
 	if w.floods == 0 || s.writeBuffer < 8<<20 || len(idle) == 0 {
 		return
 	}
@@ -152,7 +153,7 @@ func flood(w *world, r *rand.Rand, s *socket) {
 		w.settle()
 		switch r.IntN(5) {
 		case 0:
-			w.cancel(s.findFlow(target.addr))
+			w.cancel(w.flowTo(s, target.addr))
 		case 1:
 			cut(w, r)
 		default:
@@ -175,6 +176,9 @@ func useMemory(w *world, r *rand.Rand, s *socket) {
 		if !g.owner.closing {
 			w.free(g)
 		}
+		return
+	}
+	if !w.reaches(s, g.owner.addr) {
 		return
 	}
 	w.sendSome(r, s, 1+spread(r, 4), somePatience(r), func() *message {
@@ -200,7 +204,7 @@ func (w *world) interrupt(r *rand.Rand, s *socket, g *region) {
 	case choice == 0:
 		cut(w, r)
 	case choice == 1:
-		w.cancel(s.findFlow(g.owner.addr))
+		w.cancel(w.flowTo(s, g.owner.addr))
 	case !g.owner.closing:
 		w.free(g)
 	}
@@ -212,10 +216,13 @@ func useWord(w *world, r *rand.Rand, s *socket) {
 		return
 	}
 	word := w.words[len(w.words)-1-spread(r, min(len(w.words), 3))]
+	if !w.reaches(s, word.owner.addr) {
+		return
+	}
 	for range min(1+spread(r, 4), maxAtomics-len(word.operations)) {
 		w.applyAtomic(w.newAtomic(r, s, word), max(0, somePatience(r)))
 	}
-	if s.findFlow(word.owner.addr) != nil && r.IntN(4) == 0 {
+	if s.findFlow(w.nameOf(s, word.owner.addr)) != nil && r.IntN(4) == 0 {
 		w.interrupt(r, s, word.region)
 	}
 }
@@ -307,7 +314,7 @@ func someOutage(r *rand.Rand) time.Duration {
 func stall(w *world, r *rand.Rand) {
 	w.network.strike(r, func(e *end) {
 		d := someOutage(r)
-		w.logf("link %v>%v stalls for %v", e.station.addr, e.Peer(), d)
+		w.logf("link %v>%v stalls for %v", e.station.addr, e.other.station.addr, d)
 		e.stalledUntil = w.network.until(d)
 	})
 }

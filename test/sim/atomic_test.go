@@ -40,7 +40,7 @@ func (w *world) lendWord(s *socket) {
 // newAtomic returns a message that is in no list but its word's.
 func (w *world) newAtomic(r *rand.Rand, s *socket, target *word) *message {
 	a := &atomicOperation{unit: 1 << (fieldBits * len(target.operations))}
-	a.Atomic = endpoint.Atomic{To: target.owner.addr, Cookie: target.cookie, Operand: a.unit}
+	a.Atomic = endpoint.Atomic{To: w.nameOf(s, target.owner.addr), Cookie: target.cookie, Operand: a.unit}
 	if a.Swap = r.IntN(3) == 0; a.Swap { // it succeeds if it comes after exactly those that are known to have
 		for _, m := range target.operations {
 			if m.applied() {

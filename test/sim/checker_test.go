@@ -38,12 +38,14 @@ type label struct {
 
 // flow is what one socket sent to one destination.
 type flow struct {
-	from     *socket
-	to       address.Socket
-	peer     *host
+	from *socket
+	to   address.Socket
+	peer *host
+	// alias is set if to is the name of a client.
+	alias
 	messages []*message
 	// failures counts those that Flush and Close reported, which name no datagram.
-	failures              [endpoint.KernelLimit + 1]int
+	failures              [len(statusNames)]int
 	cancels               int // in progress
 	canceledAt            stamp
 	heldBackAt, clearedAt stamp
@@ -134,9 +136,15 @@ func (s *socket) findFlow(to address.Socket) *flow {
 }
 
 func (w *world) flowTo(s *socket, to address.Socket) *flow {
+	to = w.nameOf(s, to)
 	f := s.findFlow(to)
 	if f == nil {
-		f = &flow{from: s, to: to, peer: w.hostAt(to.IP)}
+		f = &flow{from: s, to: to, alias: w.aliases[to.Node()]}
+		if f.client != nil {
+			f.peer = f.client.host
+		} else {
+			f.peer = w.hostAt(to.IP)
+		}
 		s.flows, w.flows = append(s.flows, f), append(w.flows, f)
 	}
 	return f
@@ -144,16 +152,19 @@ func (w *world) flowTo(s *socket, to address.Socket) *flow {
 
 // newMessage returns one of about the given size, or nil if the socket could not send it.
 func (w *world) newMessage(r *rand.Rand, s *socket, to address.Socket, size int, op *operation) *message {
+	if !w.reaches(s, to) {
+		return nil
+	}
 	f := w.flowTo(s, to)
 	m := &message{id: len(w.messages), flow: f, notify: r.IntN(4) > 0, gathered: r.IntN(4) == 0, op: op}
 	if m.queues() {
-		for w.labels[label{s.addr, to, size}] != nil {
+		for w.labels[w.labelOf(s.addr, to, size)] != nil {
 			size++
 		}
 		if size > min(s.writeBuffer, wire.MaxPayload) {
 			return nil
 		}
-		m.payload, w.labels[label{s.addr, to, size}] = someNoise(r, size), m
+		m.payload, w.labels[w.labelOf(s.addr, to, size)] = someNoise(r, size), m
 	}
 	if len(m.payload) > buffer.MaxPacked && r.IntN(2) == 0 {
 		m.borrowed = bytes.Clone(m.payload)
@@ -164,10 +175,13 @@ func (w *world) newMessage(r *rand.Rand, s *socket, to address.Socket, size int,
 
 // identify returns the message that s got, or nil for a pong and for what a rogue sent.
 func (w *world) identify(s *socket, from address.Socket, size int) *message {
-	m := w.labels[label{from, s.addr, size}]
-	if from.Port == wire.PingPort && size == 0 {
+	m := w.labels[w.labelOf(from, s.addr, size)]
+	switch {
+	case from.Port == wire.PingPort && size == 0:
 		s.pongs++
-	} else if m == nil && from.IP != w.rogue {
+	case m != nil:
+		w.checkNames(m, s, from)
+	case from.IP != w.rogue:
 		w.failf("whole: %v got %d bytes that %v never sent", s.addr, size, from)
 	}
 	return m
@@ -210,7 +224,7 @@ func (m *message) mayFail(status endpoint.Status) bool {
 		return slot >= portCount || slot >= 0 && peer.unboundUntil[slot] > m.begun
 	case endpoint.PeerRestarted:
 		met := s.process.met[connection{peer.process, s.tos}]
-		return peer.forgetful || peer.restartedAt > s.process.bootedAt && (f.plain() || s.process.spreads || met < peer.restartedAt || met > m.begun)
+		return peer.forgetful || s.process.host.client.mayHaveLapsed() || peer.restartedAt > s.process.bootedAt && (f.plain() || s.process.spreads || met < peer.restartedAt || met > m.begun)
 	case endpoint.Canceled:
 		return f.cancels > 0 || f.canceledAt > m.begun
 	case endpoint.Undelivered:
@@ -220,6 +234,10 @@ func (m *message) mayFail(status endpoint.Status) bool {
 	case endpoint.Expired:
 		return m.expired()
 	case endpoint.Unreachable: // no socket here holds enough for that
+		return false
+	case endpoint.ClientGone:
+		return f.mayFindClientGone()
+	case endpoint.NoClients: // all peers of clients take them
 		return false
 	case endpoint.KernelLimit:
 		return m.op != nil && f.limited() && (m.op.atomic != nil || len(m.op.local.buf) > wire.MaxPayload)
@@ -249,6 +267,7 @@ var statusNames = [...]string{
 	endpoint.Canceled: "canceled", endpoint.Undelivered: "undelivered", endpoint.RemoteError: "remote error",
 	endpoint.Dropped: "dropped", endpoint.Unsupported: "unsupported", endpoint.Expired: "expired",
 	endpoint.Unreachable: "unreachable", endpoint.KernelLimit: "kernel limit",
+	endpoint.ClientGone: "client gone", endpoint.NoClients: "no clients",
 }
 
 // isFinal reports whether a status rules out that the datagram arrived. The
@@ -263,7 +282,7 @@ func isFinal(status endpoint.Status) bool {
 
 func (w *world) notified(s *socket, n endpoint.Notification) {
 	if n.News != 0 {
-		w.told(s, w.hostAt(n.Peer.IP), n.News)
+		w.told(s, n.Peer.Node(), n.News)
 		return
 	}
 	f := s.findFlow(n.Peer)

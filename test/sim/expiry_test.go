@@ -19,7 +19,7 @@ func (m *message) expired() bool { return m.lifetime != 0 && !time.Now().Before(
 
 // checkInTime is for a datagram that has arrived. It must have had a way out before it expired.
 func (w *world) checkInTime(m *message) {
-	from, to := m.flow.from.addr.IP, m.flow.to.IP
+	from, to := m.flow.from.addr.IP, m.flow.peer.addr
 	if m.lifetime < 0 || m.lifetime > 0 && from != to && !w.network.hadLink(from, to, period{m.begunAt, m.expiry()}) {
 		w.failf("expiry: %v arrived, though it cannot have left in time", m)
 	}
@@ -38,7 +38,7 @@ func (w *world) checkNoneOverdue(s *socket) {
 		if d.Queue != "send" || d.Port != s.addr.Port || d.Seq != 0 || unlabelled || d.Size >= sendq.Piece/2 {
 			continue
 		}
-		m := w.labels[label{s.addr, address.Socket{IP: d.Remote.Addr(), Port: d.Remote.Port(), ID: d.PeerID}, d.Size}]
+		m := w.labels[w.labelOf(s.addr, address.Socket{IP: d.Remote.Addr(), Port: d.Remote.Port(), ID: d.PeerID}, d.Size)]
 		if m != nil && m.op == nil && m.lifetime != 0 && time.Since(m.expiry()) > slack {
 			w.failf("expiry: %v still waits to leave", m)
 		}

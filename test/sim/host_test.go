@@ -38,7 +38,8 @@ type host struct {
 	// plain means that some of its processes speak only Linux's protocol.
 	plain        bool
 	hasDevice    bool
-	paths        int // of its next process
+	client       *client // nil unless it is one
+	paths        int     // of its next process
 	deviceGone   atomic.Bool
 	destinations []address.Socket
 
@@ -89,6 +90,9 @@ func (w *world) boot(r *rand.Rand, h *host) {
 	if h.plain && r.IntN(4) > 0 {
 		offer = oneOf(r, plainOffers...)
 	}
+	if w.aliases != nil {
+		offer = nil
+	}
 	// A kernel that is told of several paths dials them all, which its stand-in does not.
 	if w.multipath && !slices.ContainsFunc(w.hosts, func(other *host) bool { return (h.plain || other.plain) && other.addr.Less(h.addr) }) {
 		h.paths = 1 + r.IntN(wire.MaxPaths)
@@ -105,6 +109,7 @@ func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 	config := enginetest.Config{
 		Addr: h.addr, TCP: w.network.tcp(h.addr), Logger: w.logger,
 		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: offer, Paths: h.paths,
+		Client: h.client != nil && h.client.dialOnly,
 	}
 	if h.hasDevice {
 		config.RDMA = func(handler transport.Handler) (transport.Transport, error) {

@@ -23,6 +23,7 @@ type end struct {
 	network *network
 	station *station
 	other   *end
+	seenAs  netip.Addr // by the other
 	random  *rand.Rand
 	changed chan struct{}
 
@@ -101,7 +102,7 @@ func (e *end) enter(call string) {
 }
 
 func (e *end) Local() netip.AddrPort { return netip.AddrPortFrom(e.station.addr, wire.DefaultLinkPort) }
-func (e *end) Peer() netip.Addr      { return e.other.station.addr }
+func (e *end) Peer() netip.Addr      { return e.other.seenAs }
 
 func (e *end) Descriptor() int { return -1 }
 
@@ -224,7 +225,7 @@ func (e *end) carry(limit int) bool {
 	switch {
 	case e.inFlight() == 0 && e.shut == e.shutArrived && len(e.posts) == 0:
 		return false
-	case time.Now().Before(e.stalledUntil) || e.network.parted(e.station.addr, e.Peer()):
+	case time.Now().Before(e.stalledUntil) || e.network.parted(e.station.addr, e.other.station.addr):
 		return false
 	case e.severed:
 		if !e.answers || e.err != nil {
@@ -252,7 +253,7 @@ func (e *end) carry(limit int) bool {
 	if e.fuse == n {
 		tellThis, tellOther := e.random.IntN(6) > 0, e.random.IntN(6) > 0
 		e.network.history.logf("link %v>%v cut after %d bytes; writer told: %v, reader told: %v",
-			e.station.addr, e.Peer(), e.written-e.inFlight(), tellThis, tellOther)
+			e.station.addr, e.other.station.addr, e.written-e.inFlight(), tellThis, tellOther)
 		e.sever(tellThis, tellOther)
 	} else if e.fuse > 0 {
 		e.fuse -= n

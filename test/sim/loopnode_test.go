@@ -57,7 +57,7 @@ func (l *loop) newNode(r *rand.Rand, w *network, config enginetest.Config) node 
 		Now: func() time.Duration { return 1 + l.now() }, Go: n.startJob, NewTask: n.newTask,
 	}
 	n.inboxes.Changed = l.newTurn(n.env.MapChanged).wake
-	peers := peer.Config{MaxPeers: 16, MaxHandshakes: 16, Paths: 1, Scheduler: peerScheduler{l}}
+	peers := peer.Config{Client: config.Client, MaxPeers: 256, MaxHandshakes: 16, Paths: 1, Scheduler: peerScheduler{l}}
 	peers.LinkPort, peers.DefaultLinkPort = wire.DefaultLinkPort, wire.DefaultLinkPort
 	if config.RDMA != nil {
 		peers.Transports = append(peers.Transports, transport.RDMA(n.openDevice))

@@ -42,6 +42,8 @@ type network struct {
 	dials    []*dial
 	ends     []*end // of links that are open on at least one side
 	isolated map[netip.Addr]time.Time
+	// translated has the addresses that the dials of hosts seem to come from.
+	translated map[netip.Addr]netip.Addr
 	// buffers are the sizes that links have to choose from, and fragility is
 	// the percentage of new links that are cut early.
 	buffers   []int
@@ -60,7 +62,7 @@ func newNetwork(h *history, s scheduler, seed uint64, buffers []int) *network {
 	return &network{
 		history: h, scheduler: s, changed: make(chan struct{}, 1), random: rand.New(rand.NewPCG(seed, math.MaxUint64)),
 		stations: map[stationName]*station{}, isolated: map[netip.Addr]time.Time{}, buffers: buffers,
-		pinLimit: math.MaxInt, links: map[[2]netip.Addr][]*period{},
+		pinLimit: math.MaxInt, links: map[[2]netip.Addr][]*period{}, translated: map[netip.Addr]netip.Addr{},
 	}
 }
 
@@ -152,6 +154,14 @@ func (s *station) Close() error {
 	return nil
 }
 
+func (n *network) translate(addr, seenAs netip.Addr) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.translated[addr] = seenAs
+}
+
+func (n *network) sourceOf(s *station) netip.Addr { return cmp.Or(n.translated[s.addr], s.addr) }
+
 func (n *network) parted(a, b netip.Addr) bool {
 	return len(n.isolated) > 0 && (time.Now().Before(n.isolated[a]) || time.Now().Before(n.isolated[b]))
 }
@@ -162,6 +172,7 @@ func (n *network) connect(d *dial) bool {
 	to, alive := n.stations[stationName{d.to, d.from.verbs}], n.stations[d.from.stationName] == d.from
 	// A host without a device does not even refuse.
 	silent := alive && (n.parted(d.from.addr, d.to) || to == nil && d.from.verbs)
+	source := n.sourceOf(d.from)
 	n.mu.Unlock()
 	if silent || !n.claim(d) {
 		return false
@@ -170,7 +181,7 @@ func (n *network) connect(d *dial) bool {
 	if to == nil || !alive {
 		err = syscall.ECONNREFUSED
 	} else if to.verbs {
-		err = to.handler.Admit(d.from.addr, d.tos)
+		err = to.handler.Admit(source, d.tos)
 	}
 	if err != nil {
 		d.done(nil, err)
@@ -187,8 +198,9 @@ func (n *network) link(from, to *station, tos uint8) (near, far transport.Link) 
 	defer n.mu.Unlock()
 	a, b := n.newEnd(from), n.newEnd(to)
 	a.other, b.other = b, a
+	a.seenAs, b.seenAs = n.sourceOf(from), to.addr
 	for _, e := range []*end{a, b} {
-		pair := [2]netip.Addr{e.station.addr, e.Peer()}
+		pair := [2]netip.Addr{e.station.addr, e.other.station.addr}
 		n.links[pair] = append(n.links[pair], e.open)
 	}
 	if from.verbs {
@@ -288,7 +300,7 @@ func (n *network) cutAll(from, to netip.Addr) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, e := range n.ends {
-		if e.station.addr == from && e.Peer() == to {
+		if e.station.addr == from && e.other.station.addr == to {
 			e.fuse = 0
 		}
 	}
@@ -299,7 +311,7 @@ func (n *network) stallAll(from, to netip.Addr, d time.Duration) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, e := range n.ends {
-		if e.station.addr == from && e.Peer() == to {
+		if e.station.addr == from && e.other.station.addr == to {
 			e.stalledUntil = n.until(d)
 		}
 	}
@@ -349,7 +361,7 @@ func (n *network) checkClosed() {
 	defer n.mu.Unlock()
 	for _, e := range n.ends {
 		if !e.closed {
-			n.history.failf("leak: %v left a link to %v open", e.station.addr, e.Peer())
+			n.history.failf("leak: %v left a link to %v open", e.station.addr, e.other.station.addr)
 		}
 	}
 	for name := range n.stations {

@@ -36,7 +36,7 @@ func (s *socket) newsOf(peer *host) *news {
 
 func (s *socket) heardFrom(sender *socket) {
 	p := sender.process
-	if s.news == nil || p.host == s.process.host {
+	if s.news == nil || p.host == s.process.host || p.host.client != nil {
 		return
 	}
 	n := s.newsOf(p.host)
@@ -49,7 +49,7 @@ func (s *socket) heardFrom(sender *socket) {
 // dealsWith reports whether anything was ever meant to go between a socket and a host.
 func (w *world) dealsWith(s *socket, peer *host) bool {
 	return slices.ContainsFunc(w.flows, func(f *flow) bool {
-		return f.from == s && f.peer == peer || f.to == s.addr && f.from.process.host == peer
+		return f.from == s && f.peer == peer || f.goesTo(s) && f.from.process.host == peer
 	})
 }
 
@@ -60,14 +60,21 @@ func (w *world) wasPinged(s *socket, peer *host) bool {
 	})
 }
 
-func (w *world) told(s *socket, peer *host, what endpoint.News) {
-	w.logf("%v hears that %v is %s", s.addr, peer.addr, newsNames[what])
+func (w *world) told(s *socket, name address.Node, what endpoint.News) {
+	w.logf("%v hears that %v is %s", s.addr, name, newsNames[what])
+	if name.ID.IsDrawn() {
+		if what == endpoint.Restarted {
+			w.failf("takeover: %v was told that %v restarted, though a client's name ends with it", s.addr, name)
+		}
+		return
+	}
+	peer := w.hostAt(name.IP)
 	switch {
 	case s.news == nil || !w.dealsWith(s, peer) && !w.wasPinged(s, peer) && peer.addr != w.rogue:
 		w.failf("news: %v did not ask for any of %v", s.addr, peer.addr)
 	case what != endpoint.Restarted:
 		s.newsOf(peer).state = what
-	case peer.restartedAt > s.process.bootedAt || peer.forgetful || peer.addr == w.rogue:
+	case peer.restartedAt > s.process.bootedAt || peer.forgetful || s.process.host.client.mayHaveLapsed() || peer.addr == w.rogue:
 		s.newsOf(peer).restarted = true
 	default:
 		w.failf("news: %v was told that %v restarted, which it did not", s.addr, peer.addr)
@@ -84,7 +91,7 @@ func (s *socket) believesUp(peer *host) bool {
 // checkLastNews is for when the socket has just sent to all its peers, and read its news.
 func (w *world) checkLastNews(s *socket) {
 	for _, peer := range w.hosts {
-		if s.news == nil || peer == s.process.host || !w.dealsWith(s, peer) || peer.addr == w.rogue {
+		if s.news == nil || peer == s.process.host || peer.client != nil || !w.dealsWith(s, peer) || peer.addr == w.rogue {
 			continue
 		}
 		switch n := s.newsOf(peer); {

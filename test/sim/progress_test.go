@@ -21,6 +21,7 @@ func (w *world) checkBesideFaultyPeers(r *rand.Rand, limit time.Duration) {
 	readers := slices.DeleteFunc(slices.Clone(live), func(s *socket) bool { return !s.receiving || s.connected })
 	var flows []*flow
 	for _, s := range live {
+		readers := w.reachable(s, readers)
 		if w.keepListening(s); len(readers) == 0 {
 			continue
 		}

@@ -58,6 +58,12 @@ var sabotages = []struct {
 	{"NewsOfReturn", "news: to .* is down", []patch{{"../../internal/core/presence", "Presence.Tell", "if news == endpoint.Up && p.state != 0 { return }"}}},
 	{"NewsOfRestart", "news: .* no restart", []patch{{"../../internal/core/account", "Account.Tell", "if news == endpoint.Restarted { return }"}}},
 
+	{"ReplyByAddress", "reply:", []patch{{"../../internal/core/peer", "Table.AddFlow",
+		"for _, p := range t.all() { if p.isClient() && p.addr == f.To.IP && p.locked(func(p *Peer) { err = p.addFlow(f) }) { return &p.presence, err } }"}}},
+	{"ClientByAddress", "takeover:", []patch{{"../../internal/core/peer", "Table.peerOf",
+		"for _, p := range t.list { if n.fromClient && p.isClient() && p.addr == n.Link.Peer() { return p } }"}}},
+	{"ClientLostWithItsLink", "needless failure: .*client gone", []patch{{"../../internal/core/peer", "Peer.reviewClient", "if !p.linked() { p.dismiss(); return }"}}},
+
 	{"NoReplay", "needless failure: .*dropped", []patch{{"../../internal/core/sendq", "Queue.Unlink", "q.rules.OwnerRDMA = false"}}},
 	{"RepeatedWrite", "once: .*write .* carried out again", []patch{forgetfulSender}},
 	{"RepeatAfterKeyIsSpent", "once: .*use-once true.* carried out again", []patch{forgetfulSender, {"../../internal/memory/lease", "Regions.Spend", "return nil"}}},

@@ -48,7 +48,8 @@ type world struct {
 	regions             []*region
 	targets             []*region // those for reads and writes
 	words               []*word
-	rogue               netip.Addr // of a peer that keeps to no rules, if there is one
+	aliases             map[address.Node]alias // nil unless there may be clients
+	rogue               netip.Addr             // of a peer that keeps to no rules, if there is one
 }
 
 func newWorld(h *history, seed uint64, whole bool, counters map[string]uint64) *world {
@@ -124,9 +125,16 @@ func (w *world) populate(r *rand.Rand) (steps int) {
 		h := w.addHost()
 		h.plain, h.hasDevice = plain && r.IntN(3) == 0, devices && r.IntN(4) > 0
 	}
+	if !plain && r.IntN(3) == 0 {
+		w.addHost()
+		w.addClients(r)
+	}
 	for _, h := range w.hosts {
 		for range 3 {
 			h.destinations = append(h.destinations, address.Socket{IP: oneOf(r, w.hosts...).addr, Port: uint16(firstPort + r.IntN(portCount))})
+		}
+		if h.client != nil {
+			h.destinations[0].IP = w.hosts[0].addr
 		}
 		w.boot(r, h)
 	}
@@ -190,6 +198,9 @@ func (w *world) drain(r *rand.Rand) {
 	w.logf("the faults stop")
 	w.network.heal()
 	limit := drainTime
+	if w.aliases != nil {
+		limit += clientPatience
+	}
 	for _, h := range w.hosts {
 		h.deviceGone.Store(false)
 		if h.plain {
@@ -268,8 +279,9 @@ func (w *world) pingBack(r *rand.Rand, limit time.Duration) bool {
 		pongs[s] = s.pongs
 		w.expect(s.port.Set(endpoint.ReadBuffer, 4<<20)) // or one answer would hold back the next
 		for _, h := range w.hosts {
-			if slices.ContainsFunc(w.flows, func(f *flow) bool { return f.to == s.addr && f.from.process.host == h }) {
-				m := w.newMessage(r, s, address.Socket{IP: h.addr, Port: wire.PingPort}, 0, nil)
+			ping := address.Socket{IP: h.addr, Port: wire.PingPort}
+			if slices.ContainsFunc(w.flows, func(f *flow) bool { return f.goesTo(s) && f.from.process.host == h }) && w.reaches(s, ping) {
+				m := w.newMessage(r, s, ping, 0, nil)
 				m.notify = true
 				w.send(s, []*message{m}, 0, sendSingly)
 				pings[s] = append(pings[s], m)

@@ -68,8 +68,8 @@ func (w *network) Accept(link transport.Link) {
 		t.handshakes = append(t.handshakes, h)
 	}
 	t.mu.Unlock()
-	if h.cancel == nil {
-		_ = link.Close()
+	if h.cancel == nil { // without a word, a client would take this node for one that knows none
+		refuse(link, rejection(wire.RejectStopping))
 	}
 }
 

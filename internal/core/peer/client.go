@@ -135,10 +135,15 @@ func (p *Peer) routeToClient(f *path.Flow, present *member) *path.Path {
 	return present.Path
 }
 
-// meansNoClients reports whether a dial has shown that this node, being a client, is not
-// understood. A kernel that has the lower address, or an older gords, only ever hangs up.
+// meansNoClients takes note of a failed dial, and reports whether it has shown that this node,
+// being a client, is not understood. An older gords only ever hangs up before its first
+// frame, and so does a kernel that has the lower address.
 func (d *dialer) meansNoClients(err error) bool {
+	const enoughHangUps = 8
 	p := d.slot.peer
-	hungUp := errors.Is(err, errNoGreeting) || errors.Is(err, syscall.ECONNRESET)
-	return !p.linked() && (errors.Is(err, errNoClients) || hungUp && p.table.config.Client && !p.greeted && d.tries >= freeAttempts)
+	d.hangUps++
+	if !errors.Is(err, errNoGreeting) && !errors.Is(err, syscall.ECONNRESET) || errors.Is(err, errHungUp) {
+		d.hangUps = 0
+	}
+	return !p.linked() && (errors.Is(err, errNoClients) || p.table.config.Client && !p.greeted && d.hangUps >= enoughHangUps)
 }

@@ -73,6 +73,7 @@ type dialer struct {
 	summoned     bool // the peer has knocked since the last attempt ended
 	backoff      sequence.Backoff
 	tries        int           // since a link was last of use
+	hangUps      int           // in a row
 	began, ended time.Duration // the last attempt
 	pause        time.Duration // is added to the wait before the next
 	err          error         // of the last attempt that failed, until a link comes up
@@ -294,7 +295,8 @@ func (d *dialer) fail(err error) {
 	s, w := d.slot, d.network
 	p := s.peer
 	p.env.Counters.Inc(stats.ConnDialFailed)
-	if d.meansNoClients(err) {
+	unwelcome := d.meansNoClients(err)
+	if unwelcome {
 		err = errNoClients
 		for m := range p.members() {
 			m.FailAll(endpoint.NoClients)

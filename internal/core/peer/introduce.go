@@ -27,7 +27,7 @@ const maxStrays = 256
 
 var (
 	errOtherNode = errors.New("the link reached another node than the one that has this connection, as behind a load balancer")
-	errHungUp    = errors.New("the peer gave up its dial")
+	errHungUp    = errors.New("the handshake was cut short")
 	errNoTokens  = errors.New("it asks to be known by a token, and no version of those is shared")
 	// errLookAgain means that a link is for another peer than the one that was found.
 	errLookAgain = errors.New("the link is another peer's")
@@ -97,6 +97,8 @@ func (a *attempt) introduce(ctx context.Context, n *newcomer) error {
 	switch {
 	case errors.Is(err, transport.Rejection(wire.RejectOtherNode)):
 		return errOtherNode
+	case err != nil && !needsOperator(err):
+		return fmt.Errorf("%w: %w", errHungUp, err)
 	case err != nil:
 		return err
 	case n.introduction.Knows != a.peer.token.name():
@@ -107,7 +109,10 @@ func (a *attempt) introduce(ctx context.Context, n *newcomer) error {
 		return nil
 	}
 	n.Greeting, err = readFirstFrame(ctx, n.Link, 0)
-	return err
+	if err != nil {
+		return fmt.Errorf("%w: %w", errHungUp, err)
+	}
+	return nil
 }
 
 // claims returns those of a dial to the peer's own address. Where that is translated,

@@ -3,6 +3,7 @@ package transport
 import (
 	"errors"
 	"fmt"
+	"syscall"
 
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -30,8 +31,13 @@ func (r Rejection) Frame() []byte {
 	return (&wire.Control{Op: wire.OpReject, Code: uint8(r)}).Append(nil)
 }
 
-// Unwrap returns [ErrRefused].
-func (Rejection) Unwrap() error { return ErrRefused }
+// Unwrap returns [ErrRefused], or what a dial gets a moment later from a node that is stopping.
+func (r Rejection) Unwrap() error {
+	if r == wire.RejectStopping {
+		return syscall.ECONNREFUSED
+	}
+	return ErrRefused
+}
 
 func (r Rejection) Error() string {
 	why := fmt.Sprintf(" with code %d; its log says why", uint8(r))
@@ -45,9 +51,11 @@ func (r Rejection) Error() string {
 	case wire.RejectHasNoTLS:
 		why = ", because it has TLS off; set Config.TLS there, or list it in Config.Plaintext here"
 	case wire.RejectAddressInUse:
-		why = ", because another node reaches it from the same address, as through NAT; give each node an address of its own"
+		why = ", because another node reaches it from the same address, as through NAT; upgrade it, or give each node an address of its own"
 	case wire.RejectOtherNode:
 		why = ", because it is not the node that has this connection"
+	case wire.RejectStopping:
+		why = ", because it is stopping"
 	}
 	return ErrRefused.Error() + why
 }

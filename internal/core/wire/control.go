@@ -70,6 +70,7 @@ const (
 	RejectHasNoTLS     = 4 // OpReject
 	RejectAddressInUse = 5 // OpReject
 	RejectOtherNode    = 6 // OpReject
+	RejectStopping     = 7 // OpReject
 )
 
 // TLSHandshake is the first byte of a stream that uses TLS. A plain one begins
