@@ -26,10 +26,15 @@ const (
 // addressCheck is how often a wildcard looks for addresses that have come or gone.
 const addressCheck = 2 * time.Second
 
+// linkPort replaces 0 with the default.
+func (s *service) linkPort(port uint16) uint16 {
+	return cmp.Or(port, s.config.Port, wire.DefaultLinkPort)
+}
+
 // rdmaPort returns where the node with a link port listens on ip.
 func rdmaPort(ip netip.Addr, linkPort uint16) netip.AddrPort {
 	switch {
-	case linkPort != 0 && linkPort != wire.DefaultLinkPort:
+	case linkPort != wire.DefaultLinkPort:
 		return netip.AddrPortFrom(ip, linkPort)
 	case ip.Is4():
 		return netip.AddrPortFrom(ip, portIPv4)
@@ -99,7 +104,7 @@ func (s *service) openListener(local netip.Addr) (verbs.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	address := rdmaPort(local, cmp.Or(s.config.ListenPort, s.config.Port))
+	address := rdmaPort(local, s.linkPort(s.config.ListenPort))
 	listener, err := origin.Listen(address.Port())
 	switch {
 	case errors.Is(err, unix.EADDRINUSE):

@@ -1,7 +1,6 @@
 package ib
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,13 +30,13 @@ func (s *service) Dial(ctx context.Context, route transport.Route, tos uint8) (t
 	if err != nil {
 		return nil, err
 	}
-	endpoint, err := origin.Resolve(ctx, rdmaPort(peer, cmp.Or(route.Remote.Port(), s.config.Port)), tos)
+	endpoint, err := origin.Resolve(ctx, rdmaPort(peer, s.linkPort(route.Remote.Port())), tos)
 	if err != nil {
 		return nil, fmt.Errorf("find a route on %s from %v to %v: %w", s.domain.attributes.Name, local, peer, err)
 	}
 	path := s.describe(endpoint.Route())
 	l := s.newLink(endpoint, peer, tos)
-	if err := s.connect(ctx, l); err != nil {
+	if err := s.connect(ctx, l, route); err != nil {
 		_ = l.Close()
 		return nil, fmt.Errorf("connect %s: %w", path, err)
 	}
@@ -48,11 +47,15 @@ func (s *service) describe(route verbs.Route) string {
 	return fmt.Sprintf("%s port %d (GID %v) to %v", s.domain.attributes.Name, route.Port, route.LocalGID, route.Remote)
 }
 
-func (s *service) connect(ctx context.Context, l *link) error {
+func (s *service) connect(ctx context.Context, l *link, route transport.Route) error {
 	if err := l.setUp(s.size); err != nil {
 		return err
 	}
 	request := hello{from: l.local, to: l.peer, version: newestVersion, minors: knownMinors, tos: l.tos, credits: l.size.recvs}
+	request.byToken = route.ByToken
+	if own := s.linkPort(s.config.ListenPort); own != s.linkPort(route.Remote.Port()) {
+		request.linkPort = own
+	}
 	data, err := l.endpoint.Connect(ctx, request.encode())
 	if rejected, ok := errors.AsType[*verbs.RejectError](err); ok {
 		return parseRefusal(rejected)
@@ -94,7 +97,8 @@ func (s *service) answer(endpoint verbs.Endpoint, data []byte) {
 		return
 	}
 	l.tos = request.tos
-	if err := s.handler.Admit(l.peer, l.tos); err != nil {
+	from := transport.Route{Local: l.local, Remote: netip.AddrPortFrom(l.peer, request.linkPort), ByToken: request.byToken}
+	if err := s.handler.Admit(from, l.tos); err != nil {
 		s.counters.add(refusedRequests, 1)
 		refuse(err)
 		return

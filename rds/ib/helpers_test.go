@@ -68,7 +68,7 @@ func (h *host) Accept(l transport.Link)        { h.accepted <- l.(*link) }
 func (h *host) Failed(_ netip.Addr, err error) { h.failures <- err }
 func (h *host) Lost(err error)                 { h.lost <- err }
 
-func (h *host) Admit(netip.Addr, uint8) error {
+func (h *host) Admit(transport.Route, uint8) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return h.refusal

@@ -30,12 +30,14 @@ const mark = "gR"
 // credits lie in what is padding to Linux. Linux's own field for credits stays
 // zero, which keeps a kernel's flow control off.
 const (
-	offVersion = 0
-	offMinors  = 2
-	offTOS     = 4
-	offMark    = 20
-	offCredits = 22
-	fieldsLen  = 24
+	offVersion  = 0
+	offMinors   = 2
+	offTOS      = 4
+	offByToken  = 5
+	offLinkPort = 6
+	offMark     = 20
+	offCredits  = 22
+	fieldsLen   = 24
 )
 
 // hello is the private data of a request or a reply.
@@ -47,6 +49,9 @@ type hello struct {
 	// credits is how many receives a gords node has posted. It is zero from a
 	// kernel, and in a reply to one.
 	credits int
+	// byToken and linkPort are zero but in a request that no kernel could serve.
+	byToken  bool
+	linkPort uint16
 }
 
 func (h hello) encode() []byte {
@@ -54,6 +59,10 @@ func (h hello) encode() []byte {
 	binary.BigEndian.PutUint16(fields[offVersion:], uint16(h.version))
 	binary.BigEndian.PutUint16(fields[offMinors:], h.minors)
 	fields[offTOS] = h.tos
+	if h.byToken {
+		fields[offByToken] = 1
+	}
+	binary.BigEndian.PutUint16(fields[offLinkPort:], h.linkPort)
 	if h.credits > 0 {
 		copy(fields[offMark:], mark)
 		binary.BigEndian.PutUint16(fields[offCredits:], uint16(h.credits))
@@ -78,6 +87,7 @@ func parseHello(data []byte, ipv4 bool) (hello, error) {
 	h.from, _ = netip.AddrFromSlice(data[:addrLen])
 	h.to, _ = netip.AddrFromSlice(data[addrLen : 2*addrLen])
 	if string(fields[offMark:offCredits]) == mark {
+		h.byToken, h.linkPort = fields[offByToken] != 0, binary.BigEndian.Uint16(fields[offLinkPort:])
 		h.credits = int(binary.BigEndian.Uint16(fields[offCredits:]))
 		if h.credits < minSlots {
 			return hello{}, fmt.Errorf("the peer offers %d credits, and %d are needed: %w", h.credits, minSlots, unix.EPROTO)

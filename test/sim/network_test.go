@@ -181,7 +181,7 @@ func (n *network) connect(d *dial) bool {
 	if to == nil || !alive {
 		err = syscall.ECONNREFUSED
 	} else if to.verbs {
-		err = to.handler.Admit(source, d.tos)
+		err = to.handler.Admit(transport.To(source), d.tos)
 	}
 	if err != nil {
 		d.done(nil, err)

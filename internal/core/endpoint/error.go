@@ -37,5 +37,6 @@ var ErrUnreachable = syserr.New(syscall.EHOSTUNREACH, "the peer is down, and the
 var ErrClientGone = syserr.New(syscall.EHOSTUNREACH, "the client has left, and its address will not be used again; forget it")
 
 // ErrNoClients is the fate of a client's datagram for a peer that knows nodes only by their addresses.
-var ErrNoClients = syserr.New(syscall.EOPNOTSUPP, "this socket is a client, and the peer takes none: it is a kernel, an older gords, "+
-	"or a proxy with no node behind it; bind an address of this host that no other process has, or run rdsd here, or upgrade the peer")
+var ErrNoClients = syserr.New(syscall.EOPNOTSUPP, "this socket is a client or on another link port, and the peer knows of neither: "+
+	"it is a kernel, an older gords, or a proxy with no node behind it; "+
+	"bind an address of this host that no other process has, with the peer's link port, or run rdsd here, or upgrade the peer")

@@ -20,9 +20,9 @@ func (p *Port) Peer(_ context.Context, of address.Socket, redial bool) (endpoint
 	case p.isOwn(of.Node()):
 		return endpoint.Peer{Addr: of, Up: true, LinkIP: of.IP}, nil
 	case redial:
-		n.peers.Redial(of.Node(), &p.inbox.Monitor)
+		n.peers.Redial(p.narrowed(), of.Node(), &p.inbox.Monitor)
 	}
-	state := n.peers.Describe(of.Node())
+	state := n.peers.Describe(p.narrowed(), of.Node())
 	state.Addr = of
 	return state, nil
 }

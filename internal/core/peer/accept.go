@@ -5,10 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 
-	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/transport"
@@ -25,12 +23,13 @@ var (
 type handshake struct{ cancel context.CancelCauseFunc }
 
 // Admit implements [transport.Handler].
-func (w *network) Admit(addr netip.Addr, tos uint8) error {
+func (w *network) Admit(route transport.Route, tos uint8) error {
+	t, addr := w.table, route.Remote.Addr()
 	err := w.judge(addr)
-	if err != nil {
+	if err != nil || route.ByToken { // whose it is shows later
 		return err
 	}
-	w.table.with(address.Node{IP: addr}, func(p *Peer) { err = p.yield(w, tos) })
+	t.with(ends{route.Local, t.nameAt(addr, route.Remote.Port())}, func(p *Peer) { err = p.yield(w, tos) })
 	return err
 }
 
@@ -92,7 +91,7 @@ func (w *network) greet(ctx context.Context, h *handshake, link transport.Link) 
 	case errors.Is(err, errHungUp), err != nil && errors.Is(context.Cause(ctx), context.Canceled): // or the transport is stopping
 		_ = link.Close()
 		return
-	case !n.fromClient && t.order(link.Local().Addr(), n.name) == 0:
+	case !n.fromClient && t.order(n.local, n.name) == 0:
 		w.dropStranger(link, errOwnAddress)
 		return
 	case n.knock && errors.Is(err, errNoGreeting):
@@ -102,27 +101,30 @@ func (w *network) greet(ctx context.Context, h *handshake, link transport.Link) 
 	}
 	err = w.admit(ctx, n)
 	if err != nil && !n.fromClient {
-		t.recordConnectError(n.name, err)
+		t.recordConnectError(n.ends, err)
 	}
 }
 
 func (w *network) dropStranger(link transport.Link, err error) {
 	_ = w.table.turnAway(handshakeCounter(err), link.Peer(), err)
-	w.table.recordConnectError(address.Node{IP: link.Peer()}, fmt.Errorf("a link from the peer failed its handshake: %w", err))
+	w.table.recordConnectError(w.table.endsOf(link), fmt.Errorf("a link from the peer failed its handshake: %w", err))
 	_ = link.Close()
+}
+
+// endsOf returns those of an accepted link, for as long as its dialler has not introduced itself.
+func (t *Table) endsOf(link transport.Link) ends {
+	return ends{link.Local().Addr(), t.nameAt(link.Peer(), 0)}
 }
 
 // locate finds out whose an accepted link is, unless it proves a token that is known.
 func (w *network) locate(n *newcomer) {
 	t, i := w.table, n.introduction
-	n.name = address.Node{IP: n.Link.Peer()}
+	n.ends = t.endsOf(n.Link)
 	if i != nil {
 		n.fromClient = i.Has(wire.Client) || i.From.Port() == 0 || w.isTranslated(n.Link, i)
-		if i.From.Port() != t.config.DefaultLinkPort {
-			n.name.ID = address.ID(i.From.Port())
-		}
+		n.name = t.nameAt(n.name.IP, i.From.Port())
 	}
-	n.knock = w.Streams && !n.fromClient && !i.Has(wire.Resumes) && t.order(n.Link.Local().Addr(), n.name) < 0
+	n.knock = w.Streams && !n.fromClient && !i.Has(wire.Resumes) && t.order(n.local, n.name) < 0
 }
 
 // hear takes an accepted link through TLS, if it uses that, and reads its
@@ -154,13 +156,13 @@ func (w *network) hear(ctx context.Context, link transport.Link) (transport.Link
 // known peer vouches for it.
 func (w *network) awaitVoucher(ctx context.Context, link transport.Link) (vouched bool) {
 	const rounds = 10
-	t, addr := w.table, link.Peer()
-	if !w.Streams || t.order(link.Local().Addr(), address.Node{IP: addr}) < 0 || t.config.demandsTLS(addr) {
+	t, e := w.table, w.table.endsOf(link)
+	if !w.Streams || t.order(e.local, e.name) < 0 || t.config.demandsTLS(e.name.IP) {
 		return false
 	}
 	var challenge protocol.Challenge
 	for round := 0; round < rounds && !vouched && w.staysSilent(ctx, link); round++ {
-		t.ifKnown(address.Node{IP: addr}, func(p *Peer) {
+		t.ifKnown(e, func(p *Peer) {
 			p.review()
 			vouched = p.peering.VouchesForSilence(view{p}, &challenge)
 		})

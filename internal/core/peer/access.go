@@ -10,7 +10,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
@@ -76,8 +75,8 @@ func (t *Table) recordRefusal(peer netip.Addr, err error) error {
 	return err
 }
 
-func (t *Table) recordConnectError(name address.Node, err error) {
-	t.ifKnown(name, func(p *Peer) {
+func (t *Table) recordConnectError(e ends, err error) {
+	t.ifKnown(e, func(p *Peer) {
 		for _, s := range p.slots {
 			if !s.linked() {
 				s.connectError = err

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/protocol"
 	"github.com/gords/gords/internal/core/stats"
@@ -45,7 +44,7 @@ type newcomer struct {
 	key  path.Key
 	// Otherwise, and unless its credential is known, it is from a client or from the named node.
 	fromClient, knock bool
-	name              address.Node
+	ends
 
 	challenge protocol.Challenge
 	lastWords []byte // for when it is refused
@@ -100,7 +99,7 @@ func (w *network) offer(ctx context.Context, n *newcomer) (err error) {
 // It is called with the table's lock.
 func (t *Table) peerOf(n *newcomer) *Peer {
 	switch proven := t.proven[n.credential]; {
-	case n.Dialed && t.peers[n.peer.name] != n.peer:
+	case n.Dialed && t.peers[n.peer.key()] != n.peer:
 		return nil
 	case n.Dialed:
 		return n.peer
@@ -109,7 +108,8 @@ func (t *Table) peerOf(n *newcomer) *Peer {
 	case n.fromClient:
 		return t.addClient(n)
 	}
-	return t.named(n.name)
+	p, _ := t.named(n.ends) // that needs no route
+	return p
 }
 
 func (p *Peer) admit(w *network, n *newcomer) (err error) {

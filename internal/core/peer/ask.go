@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/address"
@@ -12,12 +13,12 @@ import (
 
 var errDeparted = syserr.New(syscall.ECONNREFUSED, "the peer has left, and its address ended with its connection")
 
-// Describe returns what is known of a peer, which may be nothing.
-func (t *Table) Describe(name address.Node) (state endpoint.Peer) {
+// Describe returns what is known of a peer, which may be nothing. Local is as in a flow.
+func (t *Table) Describe(local netip.Addr, name address.Node) (state endpoint.Peer) {
 	if name.ID.IsDrawn() {
 		state.Err = errDeparted
 	}
-	t.ifKnown(name, func(p *Peer) { state = p.describe() })
+	t.ifKnown(ends{local, name}, func(p *Peer) { state = p.describe() })
 	return state
 }
 
@@ -58,8 +59,8 @@ func (p *Peer) whyDown() error {
 
 // Redial makes the next attempt on a peer that is down immediate, and has the monitor
 // told of the outcome.
-func (t *Table) Redial(name address.Node, m *presence.Monitor) {
-	t.ifKnown(name, func(p *Peer) {
+func (t *Table) Redial(local netip.Addr, name address.Node, m *presence.Monitor) {
+	t.ifKnown(ends{local, name}, func(p *Peer) {
 		p.review()
 		p.presence.Ask(m)
 		if p.absence.Down && !p.isClient() {

@@ -42,13 +42,14 @@ func (a *attempt) dial(ctx context.Context) (*newcomer, error) {
 	if t == nil {
 		return nil, err
 	}
+	a.route.ByToken = a.byToken()
 	var link transport.Link
 	if byPort, ok := t.(transport.PathDialer); ok && a.ByPort && !a.knock && !a.byToken() {
 		link, err = byPort.DialPath(ctx, a.route, a.key.Index)
 	} else {
 		link, err = t.Dial(ctx, a.route, a.key.TOS)
 	}
-	if a.knock && (errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)) {
+	if a.knock && !a.peer.needsToken() && (errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)) {
 		return nil, nil // it may be aborted before connect has returned
 	} else if err != nil {
 		return nil, err
@@ -73,7 +74,7 @@ func (a *attempt) byToken() bool { return a.claims&(wire.Client|wire.Resumes) !=
 // exchangeGreetings closes link unless it returns it.
 func (a *attempt) exchangeGreetings(ctx context.Context, link transport.Link) (*newcomer, error) {
 	hello, mapVersion := a.hello()
-	if a.byToken() {
+	if a.byToken() || a.peer.needsToken() {
 		wire.MarkByToken(hello)
 	}
 	start := a.peer.env.Now()
@@ -85,6 +86,8 @@ func (a *attempt) exchangeGreetings(ctx context.Context, link transport.Link) (*
 		n.Greeting, err = readFirstFrame(ctx, link, wire.OpChallenge)
 	}
 	roundTrip := a.peer.env.Now() - start
+	// One that knows of tokens challenges even a knock.
+	misunderstood := a.peer.needsToken() && (err != nil || !n.Header.IsProof(wire.OpChallenge))
 	switch {
 	case err != nil:
 	case n.Header.IsProof(wire.OpChallenge):
@@ -92,7 +95,7 @@ func (a *attempt) exchangeGreetings(ctx context.Context, link transport.Link) (*
 	case a.claims&wire.Resumes != 0:
 		err = errOtherNode
 	}
-	if err == nil && a.knock {
+	if err == nil && a.knock && !misunderstood {
 		if chosen, _, _ := a.peer.negotiate(n.Greeting); !chosen.KeepsKnocks() {
 			err = errNoGreeting
 		}
@@ -103,7 +106,7 @@ func (a *attempt) exchangeGreetings(ctx context.Context, link transport.Link) (*
 		return n, nil
 	}
 	_ = link.Close()
-	if probed || a.knock && (err == nil || errors.Is(err, errNoGreeting)) {
+	if probed || a.knock && !misunderstood && (err == nil || errors.Is(err, errNoGreeting)) {
 		return nil, nil
 	}
 	return nil, fmt.Errorf("handshake: %w", cmp.Or(err, writeErr))

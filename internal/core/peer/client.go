@@ -39,7 +39,11 @@ func (p *Peer) isClient() bool { return p.client != nil }
 func (t *Table) addClient(n *newcomer) *Peer {
 	ip := n.Link.Peer()
 	host, _ := ip.Prefix(min(ip.BitLen(), 64)) // one host may have all of an IPv6 subnet
-	p := t.add(address.Node{IP: ip, ID: address.Drawn(t.random.Uint64())})
+	name, alias := address.Node{IP: ip, ID: address.Drawn(t.random.Uint64())}, address.Node{}
+	if t.config.Wildcard && ip.Zone() != "" {
+		alias = address.Node{IP: ip.WithZone(""), ID: name.ID}
+	}
+	p := t.add(ends{n.local, name}, alias)
 	p.client = &client{host: host, cameFrom: n.introduction.Knows}
 	t.setCredential(p, n.credential)
 	return p
@@ -109,7 +113,7 @@ func (p *Peer) dismiss() {
 
 // addFlowToDeparted is for a drawn name that is no longer a peer's, or never was.
 func (t *Table) addFlowToDeparted(f *path.Flow) *presence.Presence {
-	p := newPeer(t, f.To.Node(), 0)
+	p := newPeer(t, address.Peer{Node: f.To.Node()}, 0)
 	p.forgotten = true
 	p.presence.Tell(endpoint.Gone)
 	p.presence.Forget()
@@ -136,7 +140,7 @@ func (p *Peer) routeToClient(f *path.Flow, present *member) *path.Path {
 }
 
 // meansNoClients takes note of a failed dial, and reports whether it has shown that this node,
-// being a client, is not understood. An older gords only ever hangs up before its first
+// which needs a token, is not understood. An older gords only ever hangs up before its first
 // frame, and so does a kernel that has the lower address.
 func (d *dialer) meansNoClients(err error) bool {
 	const enoughHangUps = 8
@@ -145,5 +149,5 @@ func (d *dialer) meansNoClients(err error) bool {
 	if !errors.Is(err, errNoGreeting) && !errors.Is(err, syscall.ECONNRESET) || errors.Is(err, errHungUp) {
 		d.hangUps = 0
 	}
-	return !p.linked() && (errors.Is(err, errNoClients) || p.table.config.Client && !p.greeted && d.hangUps >= enoughHangUps)
+	return !p.linked() && (errors.Is(err, errNoClients) || p.needsToken() && !p.greeted && d.hangUps >= enoughHangUps)
 }

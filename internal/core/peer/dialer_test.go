@@ -65,7 +65,7 @@ func (n *node) wantState(addr netip.Addr, key path.Key, rank int, want dialState
 	n.t.Helper()
 	synctest.Wait()
 	got := dialState(255)
-	n.ifKnown(address.Node{IP: addr}, func(p *Peer) { got = p.find(key).dialers[rank].state })
+	n.ifKnown(ends{name: address.Node{IP: addr}}, func(p *Peer) { got = p.find(key).dialers[rank].state })
 	if got != want {
 		n.t.Fatalf("the dialer of %+v on transport %d is in state %d, want %d", key, rank, got, want)
 	}
@@ -104,10 +104,10 @@ func TestTheLowerAddressWinsARaceOfRequests(t *testing.T) {
 		a.ping(higher, 0)
 		b.ping(lower, 0)
 		synctest.Wait()
-		if err := ofLower.handler.Admit(higher, 0); !errors.Is(err, errDialRace) {
+		if err := ofLower.handler.Admit(transport.To(higher), 0); !errors.Is(err, errDialRace) {
 			t.Errorf("the lower address answered %v", err)
 		}
-		must(t, ofHigher.handler.Admit(lower, 0))
+		must(t, ofHigher.handler.Admit(transport.To(lower), 0))
 		a.wantState(higher, path.Key{}, 0, dialling)
 		b.wantState(lower, path.Key{}, 0, planned)
 		pass(acceptPause)
@@ -146,7 +146,7 @@ func TestAReportPlansNoDial(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var stream void
 		n := inVoid(t, lower, transport.TCP(stream.open))
-		n.with(address.Node{IP: higher}, func(p *Peer) {
+		n.with(ends{name: address.Node{IP: higher}}, func(p *Peer) {
 			s, err := p.open(path.Key{})
 			must(t, err)
 			s.restoring = true // a reason to dial that no review has seen

@@ -142,7 +142,7 @@ func (p *Peer) answer(n *newcomer) []byte {
 // checkIntroduction judges what a link has proved and claimed, before it is given a path.
 func (p *Peer) checkIntroduction(n *newcomer) error {
 	switch i := n.introduction; {
-	case i == nil && p.table.config.Client:
+	case i == nil && p.needsToken():
 		return errNoClients
 	case n.Dialed && i.Has(wire.Client) && p.asClient && p.linked() && i.Name != p.remote.name:
 		return errOtherNode // another dial has got through meanwhile

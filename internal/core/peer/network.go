@@ -10,7 +10,6 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/transport"
 )
@@ -161,7 +160,7 @@ func (w *network) spawn(f func(context.Context)) context.CancelCauseFunc {
 // Failed implements [transport.Handler].
 func (w *network) Failed(peer netip.Addr, err error) {
 	w.table.env.Log.Info("a link could not be accepted", zap.Stringer("peer", peer), zap.String("transport", w.Name), zap.Error(err))
-	w.table.recordConnectError(address.Node{IP: peer}, err)
+	w.table.recordConnectError(ends{name: w.table.nameAt(peer, 0)}, err)
 }
 
 // Lost implements [transport.Handler].

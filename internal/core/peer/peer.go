@@ -89,16 +89,13 @@ func processOf(chosen protocol.Protocol) process {
 	return process{terms.Stack, terms.Incarnation}
 }
 
-func newPeer(t *Table, name address.Node, seed uint64) *Peer {
-	p := &Peer{table: t, env: t.env, name: name, addr: name.IP, random: rand.New(rand.NewPCG(seed, 0)), peering: protocol.Basic{}}
+func newPeer(t *Table, names address.Peer, seed uint64) *Peer {
+	p := &Peer{table: t, env: t.env, name: names.Node, addr: names.IP, local: names.Local, random: rand.New(rand.NewPCG(seed, 0)), peering: protocol.Basic{}}
 	p.changed = t.scheduler.NewJob(func() { p.locked((*Peer).review) })
 	p.memory.init(t)
 	p.token, p.asClient = newToken(), t.config.Client
-	if !t.env.Addr.IsUnspecified() {
-		p.local = t.env.Addr
-	}
-	p.presence.Addr, p.presence.Watched = address.Peer{Node: name, Local: p.local}, p.changed
-	p.incarnation = path.NewIncarnation(t.env.Addr, p.random)
+	p.presence.Addr, p.presence.Watched = names, p.changed
+	p.incarnation = path.NewIncarnation(p.local, p.random)
 	p.linkedAt, p.contentAt = t.env.Ticks.Load(), t.env.Ticks.Load()
 	return p
 }

@@ -42,6 +42,8 @@ type Config struct {
 	// Wildcard says that the node takes links on all addresses of its host, and Client
 	// that it takes none.
 	Wildcard, Client bool
+	// Source, if it is set, stands in for the host's routes in choosing a wildcard's address.
+	Source func(to netip.Addr) (netip.Addr, error)
 
 	Allow []netip.Prefix
 	// TLS says that the transports that encrypt demand it of all peers outside
@@ -75,6 +77,7 @@ type Table struct {
 	random     *rand.Rand
 	peers      map[address.Node]*Peer
 	list       []*Peer              // the same, in an order that does not depend on chance
+	aliased    map[ends]*Peer       // those that are in peers under an alias
 	proven     map[credential]*Peer // those that have tokens
 	clientsAt  map[netip.Prefix]int // the connections of each host's clients
 	handshakes []*handshake
@@ -84,6 +87,7 @@ type Table struct {
 // NewTable returns one that has no contact with peers until Start.
 func NewTable(config Config, env *path.Env, seed uint64, needTicks func()) *Table {
 	t := &Table{config: config, env: env, needTicks: needTicks, random: rand.New(rand.NewPCG(seed, 0)), peers: map[address.Node]*Peer{}}
+	t.aliased = map[ends]*Peer{}
 	t.proven, t.clientsAt = map[credential]*Peer{}, map[netip.Prefix]int{}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	for rank, kind := range config.Transports {
@@ -125,7 +129,10 @@ func (t *Table) all() []*Peer {
 func (t *Table) remove(p *Peer) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	delete(t.peers, p.name)
+	delete(t.peers, p.key())
+	if e := (ends{p.local, p.name}); t.aliased[e] == p {
+		delete(t.aliased, e)
+	}
 	t.setCredential(p, credential{})
 	last := len(t.list) - 1
 	t.list[last].position = p.position
@@ -141,18 +148,21 @@ func (t *Table) each(f func(*Peer)) {
 }
 
 // ifKnown does the same for one peer, if there is such a one.
-func (t *Table) ifKnown(addr address.Node, f func(*Peer)) {
+func (t *Table) ifKnown(e ends, f func(*Peer)) {
 	t.mu.Lock()
-	p := t.peers[addr]
+	p := t.known(e)
 	t.mu.Unlock()
 	if p != nil {
 		p.locked(f)
 	}
 }
 
-// with creates the peer if need be.
-func (t *Table) with(name address.Node, f func(*Peer)) {
-	t.visit(func() *Peer { return t.named(name) }, f)
+// with creates the peer if need be. The ends of a wildcard have a local address.
+func (t *Table) with(e ends, f func(*Peer)) {
+	t.visit(func() *Peer {
+		p, _ := t.named(e) // that needs no route
+		return p
+	}, f)
 }
 
 // visit calls f, with its lock, for the peer that find returns under the table's, and
@@ -176,22 +186,7 @@ func (t *Table) visit(find func() *Peer, f func(*Peer)) bool {
 	return true
 }
 
-// named, add and setCredential are called with the table's lock.
-
-func (t *Table) named(name address.Node) *Peer {
-	if p := t.peers[name]; p != nil {
-		return p
-	}
-	return t.add(name)
-}
-
-func (t *Table) add(name address.Node) *Peer {
-	p := newPeer(t, name, t.random.Uint64())
-	t.peers[name], p.position = p, len(t.list)
-	t.list = append(t.list, p)
-	return p
-}
-
+// setCredential is called with the table's lock.
 func (t *Table) setCredential(p *Peer, c credential) {
 	if t.proven[p.remote] == p {
 		delete(t.proven, p.remote)
@@ -204,15 +199,16 @@ func (t *Table) setCredential(p *Peer, c credential) {
 
 // AddFlow gives a new flow its path, and returns the presence of its peer.
 func (t *Table) AddFlow(f *path.Flow) (news *presence.Presence, err error) {
-	name := f.To.Node()
-	find := func() *Peer {
-		if name.ID.IsDrawn() { // only a link of the peer's can make one
-			return t.peers[name]
+	e := ends{f.Local, f.To.Node()}
+	find := func() (p *Peer) {
+		if e.name.ID.IsDrawn() { // only a link of the peer's can make one
+			return t.known(e)
 		}
-		return t.named(name)
+		p, err = t.named(e)
+		return p
 	}
 	found := t.visit(find, func(p *Peer) { news, err = &p.presence, p.addFlow(f) })
-	if !found {
+	if !found && err == nil {
 		news = t.addFlowToDeparted(f)
 	}
 	return news, err

@@ -58,6 +58,9 @@ type Route struct {
 	Local netip.Addr
 	// Remote has the peer's link port, or 0 for the default.
 	Remote netip.AddrPort
+	// ByToken means that the dialler will prove who it is, and must not be taken for the
+	// node at its address.
+	ByToken bool
 }
 
 // To returns the default route to a peer.
@@ -87,8 +90,9 @@ type PathDialer interface {
 // of a link.
 type Handler interface {
 	// Admit says whether to accept a request for an RDMA link, whose sender
-	// can still be told no. TCP links are judged in Accept.
-	Admit(peer netip.Addr, tos uint8) error
+	// can still be told no. TCP links are judged in Accept. The route is as this end
+	// sees it, and has port 0 if the two have the same link port.
+	Admit(route Route, tos uint8) error
 	// Accept takes over a link that a peer opened.
 	Accept(Link)
 	// Failed records why an attempt to accept a link failed. The peer is
