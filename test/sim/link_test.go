@@ -234,6 +234,9 @@ func (e *end) carry(limit int) bool {
 		e.fail(syscall.ECONNRESET)
 		return true
 	case e.other.closed && (e.inFlight() > 0 || len(e.posts) > 0):
+		if e.other.inFlight() <= wire.HeaderLen { // the reset comes behind a few last words
+			e.other.arrived = e.other.stream.Len()
+		}
 		e.sever(true, false)
 		return true
 	}
