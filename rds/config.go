@@ -168,11 +168,11 @@ func (c *Config) validate(ip netip.Addr) error {
 }
 
 func (c *Config) engine(place netip.AddrPort, secure *nodeTLS, distrust *atomic.Pointer[string]) engine.Config {
-	ip := place.Addr()
+	ip, client := place.Addr(), isClient(place)
 	config := engine.Config{
 		Addr: ip, Logger: c.Logger, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll, BurstGap: c.BurstGap,
 		Peers: peer.Config{
-			LinkPort: place.Port(), DefaultLinkPort: c.Port, Wildcard: ip.IsUnspecified(),
+			LinkPort: place.Port(), DefaultLinkPort: c.Port, Client: client, Wildcard: ip.IsUnspecified() && !client,
 			Allow: c.Allow, TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
 			MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,
 		},
@@ -180,14 +180,14 @@ func (c *Config) engine(place netip.AddrPort, secure *nodeTLS, distrust *atomic.
 	}
 	if c.Transport != TransportTCP {
 		settings := ib.Config{
-			Addr: ip, Port: c.Port, ListenPort: place.Port(), SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
+			Addr: ip, Port: c.Port, ListenPort: place.Port(), DialOnly: client, SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
 			Distrust: distrust,
 		}
 		open := func(h transport.Handler) (transport.Transport, error) { return ib.Listen(settings, h) }
 		config.Peers.Transports = append(config.Peers.Transports, transport.RDMA(open))
 	}
 	if c.Transport != TransportRDMA {
-		settings := tcp.Config{Addr: ip, Port: c.Port, ListenPort: place.Port(), Plaintext: config.Peers.Plaintext}
+		settings := tcp.Config{Addr: ip, Port: c.Port, ListenPort: place.Port(), DialOnly: client, Plaintext: config.Peers.Plaintext}
 		if secure != nil {
 			settings.CurrentTLS, settings.VerifyPeer = secure.current.Load, c.VerifyPeer
 		}

@@ -25,7 +25,11 @@ import (
 // of both families, and answers from the one that was asked. "10.0.0.1:4000@20001"
 // is on a node whose links are on TCP port 20001, and @0 picks a free one.
 //
-// It shares the node that this process has for the IP address, or attaches to an
+// ":0" binds a client: it can send to any address, and takes no TCP port. Peers can
+// answer it, but cannot send to it first, and kernels cannot talk to it. "10.0.0.1:0"
+// is a client too if another process has that address.
+//
+// Otherwise it shares the node that this process has for the IP address, or attaches to an
 // rdsd that serves it, or starts a node that stops again with its last socket. A
 // process that has been attached to rdsd starts no node on that address, unless
 // with [Config.Shared]: while rdsd is away, the error matches ENETDOWN. See also
@@ -61,6 +65,11 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 	if err != nil {
 		return nil, err
 	}
+	if addr.IP.IsUnspecified() && c.mayBeClient(addr) {
+		running.mu.Lock()
+		defer running.mu.Unlock()
+		return c.bindClient(addr.IP)
+	}
 	own := c.lockNodes(addr) != nil
 	running.mu.Unlock()
 	if !own || only != "" { // a frozen rdsd must not hold up the other addresses
@@ -84,7 +93,16 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 	if err := checkVacant(c.place(addr)); err != nil {
 		return nil, err
 	}
-	n, err = newNode(c.place(addr), c)
+	s, err := c.startAndBind(c.place(addr), addr)
+	if errors.Is(err, syscall.EADDRINUSE) && c.mayBeClient(addr) {
+		return c.bindClient(addr.IP)
+	}
+	return s, nameOwner(c.place(addr), err)
+}
+
+// startAndBind starts a node for its first socket. It is called with running.mu.
+func (c *Config) startAndBind(place netip.AddrPort, addr Addr) (*Socket, error) {
+	n, err := newNode(place, c)
 	if err != nil {
 		return nil, err
 	}

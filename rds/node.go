@@ -35,9 +35,10 @@ type Node struct {
 
 // running holds the nodes of this process. Its lock is taken before an engine's.
 var running = struct {
-	mu    sync.Mutex
-	nodes map[netip.AddrPort]*Node
-}{nodes: map[netip.AddrPort]*Node{}}
+	mu      sync.Mutex
+	nodes   map[netip.AddrPort]*Node
+	clients map[*Node]bool
+}{nodes: map[netip.AddrPort]*Node{}, clients: map[*Node]bool{}}
 
 // NewNode starts a node on a local IP address or host name, or on all addresses if
 // host is empty. A link port may follow, as in "10.0.0.1@20001". The node runs, and
@@ -75,7 +76,7 @@ func (c *Config) startExplicit(addr Addr) (*Node, error) {
 	}
 	n.explicit = true
 	if err := n.start(); err != nil {
-		return nil, err
+		return nil, nameOwner(n.place, err)
 	}
 	return n, nil
 }
@@ -104,12 +105,15 @@ func (n *Node) start() error {
 	if err == nil {
 		err = n.openControl()
 	}
-	if err != nil {
+	switch {
+	case err != nil:
 		n.engine.Close()
-		return nameOwner(n.service.Addr, err)
+	case isClient(n.place):
+		running.clients[n] = true
+	default:
+		running.nodes[n.place] = n
 	}
-	running.nodes[n.place] = n
-	return nil
+	return err
 }
 
 func (n *Node) shutDown() {
@@ -117,6 +121,7 @@ func (n *Node) shutDown() {
 	n.engine.Close()
 	running.mu.Lock()
 	delete(running.nodes, n.place)
+	delete(running.clients, n)
 	running.mu.Unlock()
 	close(n.stopped)
 	n.log.Flush()

@@ -84,6 +84,9 @@ func (n *Node) prepareSharing(c *Config, groups []int) {
 		State: n.State, Attach: n.attached.Attach, Owners: n.attached.Owners,
 		Reset: func(peer netip.Addr, tos uint8) error { return n.engine.Reset(peer.Unmap(), tos) },
 	}
+	if isClient(n.place) {
+		n.service.Client = n.engine.ID()
+	}
 }
 
 // openControl fails only for a shared node: any other is of use without it.

@@ -15,7 +15,7 @@ import (
 type NodeState struct {
 	// Local is :: for a node with no single address.
 	Local netip.Addr `json:"local"`
-	// Port is the TCP port of the node's links.
+	// Port is the TCP port of the node's links, or 0 for a client.
 	Port uint16 `json:"port"`
 	// Transport, Paths and LazyInvalidation are those of the node's [Config].
 	Transport        Transport `json:"transport"`

@@ -24,7 +24,9 @@ func (c *command) runTrace(ctx context.Context) error {
 	}
 	config := trace.Config{Ports: []uint16{rds.DefaultPort, rdmaPort, c.nodePort}}
 	for _, node := range nodes {
-		config.Ports = append(config.Ports, node.Addr.Port())
+		if node.Client == 0 {
+			config.Ports = append(config.Ports, node.Addr.Port())
+		}
 	}
 	slices.Sort(config.Ports)
 	config.Ports = slices.Compact(config.Ports)

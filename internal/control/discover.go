@@ -13,6 +13,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/syserr"
 )
 
@@ -34,17 +35,24 @@ type Node struct {
 	Addr netip.AddrPort
 	// Daemon is set for a node that programs attach to by themselves.
 	Daemon bool
+	// Client tells apart the nodes that take no links, whose port is 0. It is 0 for others.
+	Client address.ID
 	// PID is 0 if the process is outside the caller's PID namespace.
 	PID int
 	// UID is -1 if it is not known, or not in the caller's user namespace.
 	UID int
 }
 
+// Name returns one that no other node has.
+func (n Node) Name() string {
+	return address.Socket{IP: n.Addr.Addr(), Port: n.Addr.Port(), ID: n.Client}.String()
+}
+
 func (n Node) socketName() string {
 	if n.Daemon {
-		return daemonPrefix + n.Addr.String()
+		return daemonPrefix + n.Name()
 	}
-	return embeddedPrefix + n.Addr.String()
+	return embeddedPrefix + n.Name()
 }
 
 // String describes the node's process for an error message.
@@ -92,7 +100,9 @@ func Discover() ([]Node, error) {
 			return nil, err
 		}
 	}
-	slices.SortFunc(nodes, func(a, b Node) int { return cmp.Or(a.Addr.Compare(b.Addr), a.PID-b.PID) })
+	slices.SortFunc(nodes, func(a, b Node) int {
+		return cmp.Or(a.Addr.Compare(b.Addr), a.PID-b.PID, cmp.Compare(a.Client, b.Client))
+	})
 	return nodes, nil
 }
 
@@ -182,8 +192,10 @@ func parseListeners(table string) map[Node]string {
 			continue
 		}
 		name := fields[nameColumn]
-		addr, err := netip.ParseAddrPort(name[strings.LastIndexByte(name, '/')+1:])
-		node := Node{Addr: addr, Daemon: strings.HasPrefix(name, daemonPrefix)}
+		place, number, _ := strings.Cut(name[strings.LastIndexByte(name, '/')+1:], "@")
+		addr, err := netip.ParseAddrPort(place)
+		client, _ := address.ParseID(number) // a wrong one gives another name
+		node := Node{Addr: addr, Daemon: strings.HasPrefix(name, daemonPrefix), Client: client}
 		if err == nil && node.socketName() == name && Printable(name) == name {
 			listeners[node] = fields[inodeColumn]
 		}

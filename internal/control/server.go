@@ -34,6 +34,7 @@ const (
 type Service[Q, S any] struct {
 	Addr   netip.AddrPort
 	Daemon bool
+	Client address.ID
 	// Groups are admitted beside the node's own user and root.
 	Groups []int
 	// Dir, if set, gets a socket too, for programs in other namespaces.
@@ -75,7 +76,7 @@ func Listen[Q, S any](service Service[Q, S]) (*Server, error) {
 }
 
 func listen[Q, S any](service Service[Q, S], timeout time.Duration, admits func(credentials) bool) (*Server, error) {
-	node := Node{Addr: service.Addr, Daemon: service.Daemon}
+	node := Node{Addr: service.Addr, Daemon: service.Daemon, Client: service.Client}
 	abstract, err := listenAt(node.socketName())
 	if err != nil {
 		return nil, err

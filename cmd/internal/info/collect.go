@@ -119,7 +119,7 @@ func (r *Report) addNode(node control.Node, a *answer, q *Query, known processes
 		nameFlags(&a.state)
 	}
 	r.Nodes = append(r.Nodes, describeNode(node, &a.state, a.err, known))
-	r.add(Origin{node.Addr.String(), node.Addr.Addr()}, &a.state, q, known)
+	r.add(Origin{node.Name(), node.Addr.Addr()}, &a.state, q, known)
 }
 
 func nameFlags(state *rds.NodeState) {
@@ -164,12 +164,14 @@ func ask(ctx context.Context, node control.Node, query rds.StateQuery) answer {
 
 func describeNode(node control.Node, state *rds.NodeState, err error, known processes) Node {
 	n := Node{
-		Name: node.Addr.String(), Kind: "embedded", Status: Running, PID: node.PID, UID: node.UID,
+		Name: node.Name(), Kind: "embedded", Status: Running, PID: node.PID, UID: node.UID,
 		Process: known.get(node.PID), RDMAError: state.RDMAError, TLSExpiresAt: state.TLSExpiresAt, Counters: state.Counters,
 		RDMAKeysError: state.RDMAKeysError,
 	}
 	if node.Daemon {
 		n.Kind = "rdsd"
+	} else if node.Client != 0 {
+		n.Kind = "client"
 	}
 	switch {
 	case err == nil:

@@ -160,7 +160,7 @@ func (v *view) peerRates(width int) []string {
 		{"TxFr/s", rateWidth}, {"RxFr/s", rateWidth}, {"RTT", rateWidth}, {"Unacked", right}, {"Oldest", len("59m59s")}, {"CongPorts", 0},
 	}}
 	for _, c := range rows {
-		g.add(c.Local.String(), c.Peer.String(), number(c.TOS), word(c.State), c.transport(), scaled(c.tx), scaled(c.rx),
+		g.add(c.Local.String(), c.peerName(), number(c.TOS), word(c.State), c.transport(), scaled(c.tx), scaled(c.rx),
 			measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
 	}
 	return g.within(width, "CongPorts", "RTT", "Oldest", "Tos", "Trans", "LocalAddr", "Unacked").lines()

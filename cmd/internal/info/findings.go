@@ -210,9 +210,9 @@ func (s *Socket) diagnose() (kind, text string) {
 
 func (c *Connection) name() string {
 	if c.TOS != 0 {
-		return fmt.Sprintf("%v -> %v (TOS %d)", c.Local, c.Peer, c.TOS)
+		return fmt.Sprintf("%v -> %v (TOS %d)", c.Local, c.peerName(), c.TOS)
 	}
-	return fmt.Sprintf("%v -> %v", c.Local, c.Peer)
+	return fmt.Sprintf("%v -> %v", c.Local, c.peerName())
 }
 
 func (c *Connection) troubled() bool {
@@ -252,6 +252,9 @@ func (c *bundle) diagnoseLink(now time.Time) (kind, text string) {
 		}
 		if c.ConnectError != "" {
 			text += fmt.Sprintf("; after %s: %s", count(c.Attempts, "attempt"), c.ConnectError)
+		}
+		if c.Client {
+			text += "; it is a client, so only it can dial"
 		}
 		if c.Node == Kernel {
 			text += "; the kernel keeps no reason, but rds-info --trace shows its attempts"

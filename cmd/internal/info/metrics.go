@@ -90,6 +90,7 @@ func (e exporter) Collect(out chan<- prometheus.Metric) {
 
 // exportDetail prefers the sockets and connections that are in trouble.
 func (e exporter) exportDetail(out chan<- prometheus.Metric, connections []bundle) {
+	connections = slices.DeleteFunc(connections, func(c bundle) bool { return c.Client }) // each would make new series
 	sockets := slices.Clone(e.Sockets)
 	slices.SortStableFunc(sockets, func(a, b Socket) int { return trueFirst(a.troubled(), b.troubled()) })
 	slices.SortStableFunc(connections, func(a, b bundle) int {
@@ -107,7 +108,7 @@ func (e exporter) exportDetail(out chan<- prometheus.Metric, connections []bundl
 type nodeSums struct {
 	sockets, congested, unread, unacknowledgedBytes       int
 	connections, up, rdma, congestedPorts, unacknowledged int
-	waitingSenders, awaitingGrants                        int
+	waitingSenders, awaitingGrants, clients               int
 	oldest                                                time.Duration
 }
 
@@ -127,6 +128,7 @@ func (e exporter) exportSums(out chan<- prometheus.Metric, connections []bundle)
 		n.connections, n.up, n.rdma = n.connections+1, n.up+oneIf(up), n.rdma+oneIf(up && c.Transport == "rdma")
 		n.congestedPorts, n.unacknowledged = n.congestedPorts+len(c.CongestedPorts), n.unacknowledged+c.Unacknowledged
 		n.oldest, n.awaitingGrants = max(n.oldest, c.OldestAge), n.awaitingGrants+c.AwaitingGrants
+		n.clients += oneIf(c.Client)
 		sums[c.Node] = n
 	}
 	_, peersDown := e.peerCounts()
@@ -142,6 +144,7 @@ func (e exporter) exportSums(out chan<- prometheus.Metric, connections []bundle)
 		s.gauge("node_connections", "Its connections.", float64(n.connections))
 		s.gauge("node_connections_up", "Those that a link carries.", float64(n.up))
 		s.gauge("node_connections_rdma", "Those that an RDMA link carries.", float64(n.rdma))
+		s.gauge("node_connections_client", "Those whose peer is a client.", float64(n.clients))
 		s.gauge("node_congested_peer_ports", "Ports of its peers that hold back senders.", float64(n.congestedPorts))
 		s.gauge("node_unacknowledged_datagrams", "Datagrams that wait to leave or to be acknowledged.", float64(n.unacknowledged))
 		s.gauge("node_oldest_unacknowledged_seconds", "How long the oldest of them has waited.", n.oldest.Seconds())
@@ -189,7 +192,7 @@ func (k *Socket) export(out chan<- prometheus.Metric) {
 }
 
 func (c *bundle) export(out chan<- prometheus.Metric) {
-	s := labelled(out, "node", c.Node, "local", c.Local.String(), "peer", c.Peer.String(), "tos", number(c.TOS))
+	s := labelled(out, "node", c.Node, "local", c.Local.String(), "peer", c.peerName(), "tos", number(c.TOS))
 	s.flag("connection_up", "Whether a link carries the connection.", c.State == "up")
 	s.flag("connection_rdma", "Whether its link, or its last one, is on RDMA.", c.Transport == "rdma")
 	s.gauge("connection_next_send", "The next sequence number to send; it jumps at a restart.", float64(c.NextSend))

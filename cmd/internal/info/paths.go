@@ -3,6 +3,9 @@ package info
 import (
 	"net/netip"
 	"slices"
+
+	"github.com/gords/gords/internal/core/address"
+	"github.com/gords/gords/rds"
 )
 
 // bundle is a connection as a whole, where a row of [Report.Connections] is one of
@@ -18,13 +21,17 @@ type bundle struct {
 type route struct {
 	Origin
 	peer       netip.Addr
+	peerID     rds.NodeID
 	tos        uint8
 	kernelRDMA bool
 }
 
 func (c *Connection) route() route {
-	return route{c.Origin, c.Peer, c.TOS, c.Transport == "rdma" && (c.Node == Kernel || c.Stack == Kernel)}
+	return route{c.Origin, c.Peer, c.PeerID, c.TOS, c.Transport == "rdma" && (c.Node == Kernel || c.Stack == Kernel)}
 }
+
+// peerName has the link port, or the number of a client, if the peer needs one.
+func (c *Connection) peerName() string { return address.Node{IP: c.Peer, ID: c.PeerID}.String() }
 
 func (r *Report) bundles() []bundle {
 	all, places := make([]bundle, 0, len(r.Connections)), map[route]int{}
@@ -82,7 +89,7 @@ func (r *Report) peerCounts() (all, down map[string]int) {
 	seen := map[route]bool{}
 	for i := range r.Connections {
 		c := &r.Connections[i]
-		if id := (route{Origin: c.Origin, peer: c.Peer}); !seen[id] {
+		if id := (route{Origin: c.Origin, peer: c.Peer, peerID: c.PeerID}); !seen[id] {
 			seen[id] = true
 			all[c.Node]++
 			down[c.Node] += oneIf(c.PeerDown)

@@ -73,3 +73,14 @@ func TestGrantsAndPeersThatAreDownAreShown(t *testing.T) {
 	wantAll(t, scrape(t, r), "rds_node_peers_down"+node+"1", "rds_node_waiting_senders"+node+"4", "rds_node_awaiting_grants"+node+"2",
 		"# HELP rds_send_fail_unreachable_total Datagrams given up")
 }
+
+func TestTheClientsOfOneHostAreToldApart(t *testing.T) {
+	state := sampleState()
+	state.Connections = []rds.ConnectionState{
+		{Peer: peer, PeerID: 1<<63 | 1, Client: true, State: "up"},
+		{Peer: peer, PeerID: 1<<63 | 2, Path: 1, Client: true, State: "down", Unacknowledged: 1},
+	}
+	r := reportOf(state, Process{})
+	wantAll(t, words(t, r, "peers"), "192.0.2.2@x8000000000000001 0 up", "192.0.2.2@x8000000000000002 0 down", "client: the peer is one")
+	wantFindings(t, r, "down 192.0.2.1 -> 192.0.2.2@x8000000000000002 is down with 1 datagram waiting; it is a client")
+}

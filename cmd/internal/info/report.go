@@ -47,9 +47,9 @@ const (
 
 // Node is a gords node, or the kernel's RDS.
 type Node struct {
-	// Name is a gords node's IP address and TCP port, or [Kernel].
+	// Name is a gords node's IP address and TCP port, or [Kernel]. A client has the port 0 and a number.
 	Name string `json:"node"`
-	// Kind is "embedded", "rdsd" or [Kernel].
+	// Kind is "embedded", "client", "rdsd" or [Kernel].
 	Kind   string `json:"kind"`
 	Status Status `json:"status"`
 	Error  string `json:"error,omitempty"`

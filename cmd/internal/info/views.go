@@ -44,7 +44,7 @@ func (v *view) peerGrid(connections []bundle) *grid {
 	}}
 	for i := range connections {
 		c := &connections[i]
-		g.add(c.Local.String(), c.Peer.String(), number(c.TOS), word(c.State), c.transport(), word(c.Stack),
+		g.add(c.Local.String(), c.peerName(), number(c.TOS), word(c.State), c.transport(), word(c.Stack),
 			word(c.Version), measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
 	}
 	return &g
@@ -68,6 +68,11 @@ func (v *view) peers() []string {
 	for i, row := range rows[1:] {
 		c := &connections[i]
 		lines = append(lines, row)
+		if c.Client {
+			detail("client", "the peer is one, and is never dialled")
+		} else if c.AsClient {
+			detail("client", "this node is one to the peer")
+		}
 		if c.PeerDown {
 			detail("peer", "down")
 		}

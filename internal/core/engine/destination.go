@@ -42,6 +42,8 @@ func (n *Node) checkLocal(ip netip.Addr) error {
 func (p *Port) destination(to address.Socket) (_ address.Socket, err error) {
 	n := p.node
 	switch {
+	case n.config.Peers.Client && p.isOwn(to.Node()):
+		return to, nil
 	case to.ID == address.ID(n.config.Peers.DefaultLinkPort):
 		to.ID = 0
 	case to.ID != 0 && to.ID.LinkPort() == 0 && !to.ID.IsDrawn():

@@ -106,3 +106,22 @@ func TestTheNextOlderNodeBehindAnAddressGetsNothingOfTheLastOnes(t *testing.T) {
 	server.flush(endpoint.Failure{To: public, Status: endpoint.PeerRestarted, Count: 1})
 	second.expectNothing()
 }
+
+func TestAClientIsToldOfAPeerThatTakesNone(t *testing.T) {
+	t.Parallel()
+	for name, offer := range map[string]*ext.Offer{"an older node": withoutTokens, "Linux's protocol alone": {}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			addrs := testnet.Addrs(t, 2)
+			server, owner := startSocket(t, enginetest.Config{Addr: addrs[0], Offer: offer}), startSocket(t, enginetest.Config{Addr: addrs[1]})
+			greet(owner, server)
+			client := startSocket(t, enginetest.Config{Addr: addrs[1], Client: true, TCP: func(h transport.Handler) (transport.Transport, error) {
+				return tcp.Listen(tcp.Config{Addr: addrs[1], DialOnly: true}, h)
+			}})
+			client.send(server.Addr(), nil)
+			client.flush(endpoint.Failure{To: server.Addr(), Status: endpoint.NoClients, Count: 1})
+			server.expectNothing()
+			server.host.wantCounter("conn_reset", 0) // of the node that has the client's address
+		})
+	}
+}

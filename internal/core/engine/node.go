@@ -67,7 +67,9 @@ func New(config Config, platform Platform) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{config: config, shards: shards, random: rand.New(rand.NewPCG(platform.Seed, 1)), ports: map[uint16]*Port{}}
-	if config.Peers.LinkPort != config.Peers.DefaultLinkPort {
+	if config.Peers.Client { // its address is that of another node, or of none
+		n.id = address.Drawn(n.random.Uint64())
+	} else if config.Peers.LinkPort != config.Peers.DefaultLinkPort {
 		n.id = address.ID(config.Peers.LinkPort)
 	}
 	n.env = path.Env{
@@ -85,6 +87,9 @@ func New(config Config, platform Platform) (*Node, error) {
 
 // Start opens the node to peers. It is called once, before Close.
 func (n *Node) Start() error { return n.peers.Start() }
+
+// ID returns the one in the addresses of the node's ports.
+func (n *Node) ID() address.ID { return n.id }
 
 // Regions returns the node's regions, for snapshots.
 func (n *Node) Regions() *mr.Table { return n.env.Regions.Table }

@@ -67,11 +67,16 @@ func newNode(t *testing.T, addr netip.Addr, config Config, newTask func(shard.Wo
 
 // onTCP starts a node that has real links.
 func onTCP(t *testing.T, addr netip.Addr, config Config) *node {
+	return onLinks(t, addr, config, func(h transport.Handler) transport.Handler { return h })
+}
+
+// onLinks lets a test see those that are accepted first.
+func onLinks(t *testing.T, addr netip.Addr, config Config, wrap func(transport.Handler) transport.Handler) *node {
 	shards, err := shard.NewGroup(shard.Config{Spin: -1, NewPoller: func(gated bool) (transport.Poller, error) { return poll.New(gated) }})
 	must(t, err)
 	t.Cleanup(shards.Close)
 	config.Transports = []transport.Kind{transport.TCP(func(h transport.Handler) (transport.Transport, error) {
-		return tcp.Listen(tcp.Config{Addr: addr}, h)
+		return tcp.Listen(tcp.Config{Addr: addr}, wrap(h))
 	})}
 	return newNode(t, addr, config, func(w shard.Worker) path.Task { return shards.NewTask(w) })
 }
