@@ -37,10 +37,10 @@ func (s *Socket) sendPlain(ctx context.Context, batch []Message) (sent int) {
 func (s *Socket) recvPlain(batch []Message, next int) (filled int, more bool) {
 	filled = next
 	more = s.embedded.RecvRuns(func(run *engine.Arrived) {
-		from, i := addrFrom(run.From), filled
+		from, i := run.From.AddrPort(), filled
 		for ; i < len(batch) && len(batch[i].More) == 0 && run.Size() >= 0; i++ {
 			m, size := &batch[i], run.Size()
-			m.receivedPlain(from, run.Take(m.Data), size)
+			m.receivedPlain(from, run.From.ID, run.Take(m.Data), size)
 		}
 		filled = i
 	})

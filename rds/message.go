@@ -2,6 +2,7 @@ package rds
 
 import (
 	"context"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -86,15 +87,17 @@ func (s *Socket) outgoing(m *Message, out *endpoint.Outgoing) {
 }
 
 func (m *Message) received(r *endpoint.Receipt) {
-	m.receivedPlain(addrFrom(r.From), r.N, r.Size)
+	m.receivedPlain(r.From.AddrPort(), r.From.ID, r.N, r.Size)
 	m.Cookie = r.Cookie
 	if r.Arrived != 0 {
 		m.Time = time.Unix(0, r.Arrived)
 	}
 }
 
-func (m *Message) receivedPlain(from Addr, n, size int) {
-	m.Addr, m.N, m.Size, m.Cookie, m.Time = from, n, size, 0, time.Time{}
+func (m *Message) receivedPlain(from netip.AddrPort, node NodeID, n, size int) {
+	m.Addr.IP, m.Addr.Port, m.Addr.Node = from.Addr(), from.Port(), node
+	m.N, m.Size = n, size
+	m.Cookie, m.Time = 0, time.Time{}
 }
 
 // SendMsg queues one datagram. It waits while the destination port is
@@ -103,7 +106,7 @@ func (m *Message) receivedPlain(from Addr, n, size int) {
 // nothing was queued. A datagram to port 0 is a ping: the peer's node answers it with an
 // empty datagram from port 0.
 func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
-	if m.sendsPlain() && ctx.Err() == nil && s.port.SendPlain(m.Addr.socket(), m.Data) {
+	if m.sendsPlain() && ctx.Err() == nil && s.port.SendPlain(netip.AddrPortFrom(m.Addr.IP, m.Addr.Port), m.Addr.Node, m.Data) {
 		return nil
 	}
 	if m.Map != nil {
@@ -122,8 +125,9 @@ func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
 // [Message.Size].
 func (s *Socket) RecvMsg(ctx context.Context, m *Message) error {
 	if m.receivesPlain() && ctx.Err() == nil {
-		if from, size := s.port.RecvPlain(m.Data); size >= 0 {
-			m.receivedPlain(addrFrom(from), min(size, len(m.Data)), size)
+		from, node, size := s.port.RecvPlain(m.Data)
+		if size >= 0 {
+			m.receivedPlain(from, node, min(size, len(m.Data)), size)
 			return nil
 		}
 	}

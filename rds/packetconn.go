@@ -3,6 +3,7 @@ package rds
 import (
 	"context"
 	"net"
+	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/endpoint"
@@ -26,19 +27,20 @@ func (s *Socket) Read(p []byte) (int, error) {
 }
 
 func (s *Socket) read(p []byte) (int, Addr, error) {
-	source, size := s.port.RecvPlain(p)
+	source, node, size := s.port.RecvPlain(p)
 	if size < 0 {
 		r, err := s.port.Recv(context.Background(), endpoint.Payload{Data: p}, 0)
 		if err != nil {
 			return 0, Addr{}, s.fail("read", Addr{}, err)
 		}
-		source, size = r.From, r.Size
+		source, node, size = r.From.AddrPort(), r.From.ID, r.Size
 	}
 	if size > len(p) {
-		return len(p), addrFrom(source), s.fail("read", addrFrom(source), syserr.Errorf(syscall.EMSGSIZE,
+		from := Addr{source.Addr(), source.Port(), node}
+		return len(p), from, s.fail("read", from, syserr.Errorf(syscall.EMSGSIZE,
 			"a datagram of %d bytes was cut to %d; read into a larger buffer, or measure first with Peek", size, len(p)))
 	}
-	return size, addrFrom(source), nil
+	return size, Addr{source.Addr(), source.Port(), node}, nil
 }
 
 // WriteTo sends p as one datagram, as [Socket.SendMsg] does. The address is an
@@ -55,7 +57,7 @@ func (s *Socket) WriteTo(p []byte, addr net.Addr) (int, error) {
 func (s *Socket) Write(p []byte) (int, error) { return s.write(p, Addr{}) }
 
 func (s *Socket) write(p []byte, to Addr) (int, error) {
-	if s.port.SendPlain(to.socket(), p) {
+	if s.port.SendPlain(netip.AddrPortFrom(to.IP, to.Port), to.Node, p) {
 		return len(p), nil
 	}
 	out := endpoint.Outgoing{Payload: endpoint.Payload{Data: p}, To: to.socket()}

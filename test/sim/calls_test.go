@@ -3,6 +3,7 @@ package sim
 import (
 	"context"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 )
@@ -31,7 +32,7 @@ func isPlain(m *endpoint.Outgoing) bool {
 }
 
 func sendPlain(ctx context.Context, p port, out []endpoint.Outgoing) (int, error) {
-	if isPlain(&out[0]) && p.SendPlain(out[0].To, out[0].Data) {
+	if isPlain(&out[0]) && p.SendPlain(out[0].To.AddrPort(), out[0].To.ID, out[0].Data) {
 		return 1, nil
 	}
 	return sendSingly(ctx, p, out)
@@ -68,7 +69,9 @@ func receiveBatch(ctx context.Context, p port, batch []endpoint.Incoming, flags 
 
 func receivePlain(ctx context.Context, p port, batch []endpoint.Incoming, flags endpoint.Flags) (int, error) {
 	if in := &batch[0]; flags&endpoint.Peek == 0 {
-		if in.From, in.Size = p.RecvPlain(in.Data); in.Size >= 0 {
+		from, id, size := p.RecvPlain(in.Data)
+		in.From, in.Size = address.Socket{IP: from.Addr(), Port: from.Port(), ID: id}, size
+		if size >= 0 {
 			in.N = min(in.Size, len(in.Data))
 			return 1, nil
 		}

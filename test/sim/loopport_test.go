@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -160,8 +161,8 @@ func (p *loopPort) tick() {
 	p.loopback.Tick()
 }
 
-func (p *loopPort) SendPlain(to address.Socket, payload []byte) bool {
-	f := p.knownFlow(to)
+func (p *loopPort) SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool {
+	f := p.knownFlow(address.Socket{IP: to.Addr(), Port: to.Port(), ID: id})
 	return f != nil && f.SendPlain(payload)
 }
 
@@ -277,7 +278,9 @@ func (p *loopPort) RecvNotification(ctx context.Context, flags endpoint.Flags) (
 	return n, err
 }
 
-func (p *loopPort) RecvPlain(buf []byte) (address.Socket, int) { return p.inbox.TakePlain(buf) }
+func (p *loopPort) RecvPlain(buf []byte) (netip.AddrPort, address.ID, int) {
+	return p.inbox.TakePlain(buf)
+}
 
 func (p *loopPort) RecvRuns(take func(*engine.Arrived)) bool { return p.inbox.TakeRuns(take) }
 

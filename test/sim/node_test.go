@@ -28,7 +28,7 @@ type port interface {
 
 	Send(context.Context, endpoint.Outgoing) error
 	SendBatch(context.Context, []endpoint.Outgoing) (int, error)
-	SendPlain(address.Socket, []byte) bool
+	SendPlain(netip.AddrPort, address.ID, []byte) bool
 	SendRun(address.Socket, int, func(*engine.Run))
 	Atomic(context.Context, endpoint.Atomic) (uint64, endpoint.Status, error)
 	Flush(context.Context) ([]endpoint.Failure, error)
@@ -36,7 +36,7 @@ type port interface {
 
 	Recv(context.Context, endpoint.Payload, endpoint.Flags) (endpoint.Receipt, error)
 	RecvBatch(context.Context, []endpoint.Incoming, endpoint.Flags) (int, error)
-	RecvPlain([]byte) (address.Socket, int)
+	RecvPlain([]byte) (netip.AddrPort, address.ID, int)
 	RecvRuns(func(*engine.Arrived)) bool
 	RecvNotification(context.Context, endpoint.Flags) (endpoint.Notification, error)
 

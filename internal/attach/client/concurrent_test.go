@@ -72,7 +72,7 @@ func TestCloseRacesWithEveryKindOfCall(t *testing.T) {
 		m := datagram(p, make([]byte, 1000), 0)
 		var started, running sync.WaitGroup
 		for _, call := range []func() error{
-			func() error { p.SendPlain(m.To, m.Data); return p.Send(ctx, m) },
+			func() error { p.SendPlain(m.To.AddrPort(), 0, m.Data); return p.Send(ctx, m) },
 			func() error { p.RecvPlain(nil); _, err := p.Recv(ctx, endpoint.Payload{}, 0); return err },
 			func() error { _, err := p.Flush(ctx); return err },
 			func() error { return p.Set(endpoint.Timestamps, 0) },

@@ -128,7 +128,7 @@ func sendMixture(t *testing.T, from, to *Port, count int, random *rand.Rand) {
 				batch[i].Flags = endpoint.Notify
 			}
 		}
-		if next += len(batch); shm.Plain(&batch[0]) && from.SendPlain(to.Addr(), batch[0].Data) {
+		if next += len(batch); shm.Plain(&batch[0]) && from.SendPlain(to.Addr().AddrPort(), 0, batch[0].Data) {
 			batch = batch[1:]
 		}
 		if _, err := from.SendBatch(ctx, batch); err != nil {
@@ -172,7 +172,9 @@ func TestOrderHoldsAcrossBothRoutes(t *testing.T) {
 		}
 		check(t, err)
 		n := 1
-		if batch[0].From, batch[0].Size = receiver.RecvPlain(batch[0].Data); batch[0].Size < 0 {
+		from, _, size := receiver.RecvPlain(batch[0].Data)
+		batch[0].From, batch[0].Size = address.SocketFrom(from), size
+		if size < 0 {
 			n, err = receiver.RecvBatch(ctx, batch[:1+random.IntN(len(batch))], 0)
 			check(t, err)
 		} else if random.IntN(2) == 0 {

@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"syscall"
 
@@ -226,28 +227,28 @@ func (a *attachment) reportReading() {
 
 // RecvPlain takes a datagram that is waiting and has no cookie or timestamp. If
 // there is none, the size is negative, and Recv knows what to do.
-func (p *Port) RecvPlain(buf []byte) (from address.Socket, size int) {
+func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, id address.ID, size int) {
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
 	if len(p.unread) == 0 || p.readDeadline.Passed() {
-		return from, -1
+		return from, 0, -1
 	}
 	a := p.unread[0]
 	a.incoming.KeepDistance()
 	if r, data, own := a.incoming.Choose(&a.in); r != nil {
 		copy(buf, data)
 		a.incoming.Skip(r, len(data))
-		return r.From, len(data)
+		return netip.AddrPortFrom(r.From.IP, r.From.Port), r.From.ID, len(data)
 	} else if !own {
-		return from, -1
+		return from, 0, -1
 	}
 	k, body, _ := a.in.Peek()
 	if k != shm.KindDatagram || len(body) < shm.ArrivalSize || a.in.Position < a.vetUntil {
-		return from, -1
+		return from, 0, -1
 	}
 	header := shm.Overlay[shm.Arrival](body)
 	if header.Cookie != 0 || header.Arrived != 0 {
-		return from, -1
+		return from, 0, -1
 	}
 	if header.From != p.source.packed {
 		p.source = bothForms{header.From.Unpack(p.zone()), header.From}
@@ -255,5 +256,6 @@ func (p *Port) RecvPlain(buf []byte) (from address.Socket, size int) {
 	copy(buf, body[shm.ArrivalSize:])
 	a.skip(body, len(body)-shm.ArrivalSize)
 	a.account()
-	return p.source.addr, len(body) - shm.ArrivalSize
+	source := &p.source.addr
+	return netip.AddrPortFrom(source.IP, source.Port), source.ID, len(body) - shm.ArrivalSize
 }

@@ -3,6 +3,7 @@ package client
 import (
 	"cmp"
 	"context"
+	"net/netip"
 	"time"
 
 	"github.com/gords/gords/internal/attach/shm"
@@ -16,11 +17,11 @@ import (
 
 // SendPlain queues a datagram for the same destination as the last one, if there
 // is an allowance and room, and reports whether it did. If not, Send does, or says why not.
-func (p *Port) SendPlain(to address.Socket, payload []byte) bool {
+func (p *Port) SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool {
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
 	a, size := p.current.Load(), len(payload)
-	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || to != p.target.addr {
+	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || !p.target.addr.Is(to, id) {
 		return false
 	}
 	r := a.routes.to(&p.target.packed)

@@ -124,6 +124,11 @@ type Socket struct {
 	ID   ID
 }
 
+// Is compares s with an address in parts, and copies nothing.
+func (s *Socket) Is(a netip.AddrPort, id ID) bool {
+	return s.IP == a.Addr() && s.Port == a.Port() && s.ID == id
+}
+
 // SocketFrom returns the address of a socket whose node needs no ID.
 func SocketFrom(a netip.AddrPort) Socket { return Socket{IP: a.Addr(), Port: a.Port()} }
 

@@ -5,6 +5,7 @@ package endpoint
 
 import (
 	"context"
+	"net/netip"
 	"time"
 
 	"github.com/gords/gords/internal/core/address"
@@ -24,8 +25,10 @@ type Port interface {
 
 	// SendPlain and RecvPlain do the common case at less cost, and never wait.
 	// False, or a negative size, means that nothing was done: Send and Recv decide.
-	SendPlain(to address.Socket, payload []byte) bool
-	RecvPlain(buf []byte) (from address.Socket, size int)
+	// The address comes in two parts because Go keeps only values of up to 32 bytes in
+	// registers, and copying a whole one costs a third of the rate.
+	SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool
+	RecvPlain(buf []byte) (from netip.AddrPort, id address.ID, size int)
 
 	Send(ctx context.Context, m Outgoing) error
 	// SendBatch returns how many messages it queued, and why not the next.

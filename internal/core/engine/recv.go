@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/address"
@@ -15,9 +16,9 @@ import (
 type Arrived = inbox.Arrived
 
 // RecvPlain implements [endpoint.Port].
-func (p *Port) RecvPlain(buf []byte) (from address.Socket, size int) {
+func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, id address.ID, size int) {
 	if p.reads.Passed() {
-		return from, -1
+		return from, 0, -1
 	}
 	p.node.shards.Receiving()
 	return p.inbox.TakePlain(buf)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"slices"
 	"syscall"
 	"time"
@@ -23,8 +24,11 @@ import (
 type Run = sendq.Run
 
 // SendPlain implements [endpoint.Port].
-func (p *Port) SendPlain(to address.Socket, payload []byte) bool {
-	f := p.knownFlow(to)
+func (p *Port) SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool {
+	f := p.latest.Load()
+	if f == nil || !f.To.Is(to, id) || p.writes.Passed() {
+		f = p.knownFlow(address.Socket{IP: to.Addr(), Port: to.Port(), ID: id})
+	}
 	return f != nil && f.SendPlain(payload)
 }
 

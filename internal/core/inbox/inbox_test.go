@@ -94,7 +94,7 @@ func TestEveryWayOfTakingKeepsOrderBytesAndCongestion(t *testing.T) {
 				}
 			},
 			"plain": func(*rapid.T) {
-				if _, size := in.TakePlain(buf); size >= 0 {
+				if _, _, size := in.TakePlain(buf); size >= 0 {
 					took(buf[:size])
 				}
 			},

@@ -1,6 +1,8 @@
 package inbox
 
 import (
+	"net/netip"
+
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wait"
@@ -124,18 +126,19 @@ func (in *Inbox) plainHead() *arrival {
 
 // TakePlain is Take for a small datagram that has no cookie or timestamp. If
 // there is none, the size is negative.
-func (in *Inbox) TakePlain(buf []byte) (from address.Socket, size int) {
+func (in *Inbox) TakePlain(buf []byte) (from netip.AddrPort, id address.ID, size int) {
 	in.mu.Lock()
 	a := in.plainHead()
 	if a == nil {
 		in.mu.Unlock()
-		return from, -1
+		return from, 0, -1
 	}
-	from, size = in.name(a.from, a.port), a.Len()
+	source := a.from.Addr.NameFor(in.local)
+	from, id, size = netip.AddrPortFrom(source.IP, a.port), source.ID, a.Len()
 	stored := copy(buf, a.Bytes())
 	in.tookPlain(a, !a.advance(), 1, size, stored)
 	in.mu.Unlock()
-	return from, size
+	return from, id, size
 }
 
 // Arrived is the plain datagrams from one source at the front of the queue.
