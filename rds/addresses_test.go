@@ -105,6 +105,7 @@ func wildcards(t *testing.T, test func(t *testing.T, open func(ip string, port u
 	}
 	for _, config := range []rds.Config{{}, {Shared: true}} {
 		t.Run(fmt.Sprint("attached=", config.Shared), func(t *testing.T) {
+			t.Cleanup(func() { testnet.Shell(t, "ip link delete one || true") })
 			node, err := rds.NewNode("@20001", &config)
 			must(t, err)
 			defer node.Close()
@@ -132,7 +133,6 @@ func TestWildcardAnswersFromTheAddressThatWasAsked(t *testing.T) {
 		testnet.Shell(t, "ip link add one type veth peer name two; ip link set one up; ip link set two up; "+
 			"ip address add 10.9.0.1/24 dev one; ip address add 10.9.0.5/24 dev one; ip address add 10.9.0.9/24 dev one; "+
 			"ip address add fd09::1/64 dev one nodad; ip address add fe80::1/64 dev one nodad; ip address add fe80::2/64 dev one nodad")
-		defer testnet.Shell(t, "ip link delete one")
 
 		// Either address is the lower in turn. The routes choose 10.9.0.1.
 		asker := bound(t, nil, "10.9.0.5:7")

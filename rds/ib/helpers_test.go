@@ -52,9 +52,10 @@ type host struct {
 	accepted       chan *link
 	failures, lost chan error
 
-	mu      sync.Mutex
-	refusal error
-	counts  map[string]uint64
+	mu       sync.Mutex
+	refusal  error
+	admitted transport.Route
+	counts   map[string]uint64
 }
 
 func newHost() *host {
@@ -68,10 +69,17 @@ func (h *host) Accept(l transport.Link)        { h.accepted <- l.(*link) }
 func (h *host) Failed(_ netip.Addr, err error) { h.failures <- err }
 func (h *host) Lost(err error)                 { h.lost <- err }
 
-func (h *host) Admit(transport.Route, uint8) error {
+func (h *host) Admit(route transport.Route, _ uint8) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.admitted = route
 	return h.refusal
+}
+
+func (h *host) lastAdmitted() transport.Route {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.admitted
 }
 
 func (h *host) Count(name string, delta uint64) {

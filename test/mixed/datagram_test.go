@@ -18,7 +18,7 @@ const (
 // last round for which that returned nil, so the receiver can notice a silent loss.
 // A number's upper half tells the sender's processes apart.
 func (m *member) datagrams(peer seat) attempt {
-	s := m.listen(rds.Addr{IP: m.seat().IP})
+	s := m.listen(0)
 	next, confirmed := m.Seed<<32, uint64(0)
 	return func(ctx context.Context, random *rand.Rand) error {
 		first := next

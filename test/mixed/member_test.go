@@ -19,6 +19,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/call"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/stream"
 )
@@ -50,9 +51,22 @@ type seat struct {
 	IP        netip.Addr
 	FirstPort uint16
 	Attached  bool
+	LinkPort  rds.NodeID
+	// Wildcard means that the member binds all addresses, and is asked at IP.
+	Wildcard bool
 }
 
-func (s seat) addr(port uint16) rds.Addr { return rds.Addr{IP: s.IP, Port: s.FirstPort + port} }
+func (s seat) addr(port uint16) rds.Addr {
+	return rds.Addr{IP: s.IP, Port: s.FirstPort + port, Node: s.LinkPort}
+}
+
+// local returns what the member binds.
+func (s seat) local() address.Node {
+	if s.Wildcard {
+		return address.Node{IP: netip.IPv6Unspecified(), ID: s.LinkPort}
+	}
+	return address.Node{IP: s.IP, ID: s.LinkPort}
+}
 
 type order struct {
 	Seats                       []seat
@@ -100,8 +114,8 @@ func runMember(text string) {
 	m := &member{}
 	must(json.Unmarshal([]byte(text), &m.order))
 	m.join()
-	go m.checkDatagrams(m.listen(m.seat().addr(datagramPort)))
-	go m.serveMemory(m.listen(m.seat().addr(memoryPort)))
+	go m.checkDatagrams(m.listen(m.seat().FirstPort + datagramPort))
+	go m.serveMemory(m.listen(m.seat().FirstPort + memoryPort))
 	m.serveStreams()
 	m.serveCalls()
 	for peer, s := range m.Seats {
@@ -134,14 +148,14 @@ func (m *member) join() {
 		config.TLS.RootCAs.AppendCertsFromPEM(root)
 	}
 	var err error
-	m.node, err = rds.NewNode(m.seat().IP.String(), &config)
+	m.node, err = rds.NewNode(m.seat().local().String(), &config)
 	must(err)
 }
 
 // listen waits for an rdsd that is away, or has yet to notice the end of our last process.
-func (m *member) listen(addr rds.Addr) *rds.Socket {
+func (m *member) listen(port uint16) *rds.Socket {
 	for {
-		s, err := m.config.Listen(addr.String())
+		s, err := m.config.Listen(m.seat().local().Socket(port).String())
 		if !errors.Is(err, syscall.ENETDOWN) && !errors.Is(err, syscall.EADDRINUSE) {
 			must(err)
 			return s

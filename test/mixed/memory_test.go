@@ -28,7 +28,7 @@ const (
 // Whatever becomes of that, the memory must stay untouched once it has been taken back.
 func lendFor(operation uint64) func(*member, seat) attempt {
 	return func(m *member, peer seat) attempt {
-		s := m.listen(rds.Addr{IP: m.seat().IP})
+		s := m.listen(0)
 		allocated, err := rds.Alloc(maxRegion + 2*guardSize)
 		must(err)
 		clear(allocated)
@@ -106,7 +106,7 @@ func (m *member) serveMemory(s *rds.Socket) {
 		}
 		must(err)
 		go func() {
-			worker := m.listen(rds.Addr{IP: m.seat().IP})
+			worker := m.listen(0)
 			defer worker.Close()
 			ctx, cancel := context.WithTimeout(context.Background(), attemptTime)
 			defer cancel()

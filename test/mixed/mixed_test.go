@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
@@ -16,6 +17,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testcert"
 	"github.com/gords/gords/test/testdaemon"
 	"github.com/gords/gords/test/testnet"
@@ -37,17 +39,26 @@ func TestFeaturesTogetherThroughFaults(t *testing.T) {
 	seed, rdsd := testnet.Seed(t), testdaemon.Build(t)
 	for stream, name := range []string{"plain", "TLS"} {
 		t.Run(name, func(t *testing.T) {
-			c := startCluster(t, rdsd, rand.New(rand.NewPCG(seed, uint64(stream))), name == "TLS")
-			c.awaitEverything()
-			for round := 0; round < *faultCount && !t.Failed(); round += len(faults) {
-				for _, i := range c.random.Perm(len(faults)) {
-					c.ledger.note(faults[i].name)
-					faults[i].cause(c)
-					c.awaitSomeWork()
-				}
-				c.awaitEverything()
-			}
+			startCluster(t, rdsd, rand.New(rand.NewPCG(seed, uint64(stream))), name == "TLS", false).goThroughFaults()
 		})
+	}
+}
+
+func TestWildcardsAndLinkPortsThroughFaults(t *testing.T) {
+	if testnet.Isolated(t) {
+		startCluster(t, testdaemon.Build(t), testnet.Rand(t), true, true).goThroughFaults()
+	}
+}
+
+func (c *cluster) goThroughFaults() {
+	c.awaitEverything()
+	for round := 0; round < *faultCount && !c.t.Failed(); round += len(faults) {
+		for _, i := range c.random.Perm(len(faults)) {
+			c.ledger.note(faults[i].name)
+			faults[i].cause(c)
+			c.awaitSomeWork()
+		}
+		c.awaitEverything()
 	}
 }
 
@@ -73,7 +84,7 @@ type cluster struct {
 	ledger    *ledger
 }
 
-func startCluster(t *testing.T, rdsd string, random *rand.Rand, secure bool) *cluster {
+func startCluster(t *testing.T, rdsd string, random *rand.Rand, secure, wildcards bool) *cluster {
 	ips := testnet.Addrs(t, 3)
 	random.Shuffle(len(ips), func(i, j int) { ips[i], ips[j] = ips[j], ips[i] })
 	c := &cluster{t: t, random: random, ledger: newLedger(t)}
@@ -83,12 +94,18 @@ func startCluster(t *testing.T, rdsd string, random *rand.Rand, secure bool) *cl
 		{IP: ips[2], FirstPort: 100, Attached: true},
 		{IP: ips[2], FirstPort: 200, Attached: true},
 	}
+	if wildcards { // the last member binds one address of an rdsd that has all
+		for i, linkPort := range []rds.NodeID{20001, 20002, 20003, 20003} {
+			c.order.Seats[i].LinkPort, c.order.Seats[i].Wildcard = linkPort, i%2 == 0
+		}
+		ips = append(ips, netip.MustParseAddr("127.0.0.1")) // which the routes choose
+	}
 	var flags []string
 	if secure {
 		c.order.Certificate, c.order.Key, c.order.Authority = testcert.New(t).Files(ips...)
 		flags = []string{"--tls-cert", c.order.Certificate, "--tls-key", c.order.Key, "--tls-ca", c.order.Authority}
 	}
-	c.daemon = testdaemon.Start(t, rdsd, ips[2], flags...)
+	c.daemon = testdaemon.StartAt(t, rdsd, c.order.Seats[2].local(), flags...)
 	t.Cleanup(func() {
 		for _, p := range c.processes {
 			p.kill()

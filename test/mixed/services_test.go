@@ -35,7 +35,7 @@ func (h header) reply() []byte { return pattern(^h.ID, int(h.Value)) }
 
 // serveStreams starts again if the endpoint fails.
 func (m *member) serveStreams() {
-	endpoint := stream.New(m.listen(m.seat().addr(streamPort)), stream.Config{})
+	endpoint := stream.New(m.listen(m.seat().FirstPort+streamPort), stream.Config{})
 	m.streams.Store(endpoint)
 	go func() {
 		listener, err := endpoint.Listen()
@@ -113,7 +113,7 @@ func (m *member) serveCalls() {
 		fmt.Println(eventRan, h.ID)
 		return reply, nil
 	}
-	endpoint := call.New(m.listen(m.seat().addr(callPort)), call.Config{Handler: handler})
+	endpoint := call.New(m.listen(m.seat().FirstPort+callPort), call.Config{Handler: handler})
 	m.calls.Store(endpoint)
 	go func() {
 		_ = endpoint.Wait() // its calls report it

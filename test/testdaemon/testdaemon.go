@@ -3,6 +3,7 @@ package testdaemon
 
 import (
 	"bytes"
+	"cmp"
 	"net/netip"
 	"os/exec"
 	"path/filepath"
@@ -10,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -29,7 +31,7 @@ func Build(tb testing.TB) string {
 type Daemon struct {
 	tb      testing.TB
 	command []string
-	ip      netip.Addr
+	name    address.Node
 	process *exec.Cmd
 	log     bytes.Buffer // only the running process touches it
 }
@@ -38,11 +40,17 @@ type Daemon struct {
 // shows its log if it has failed.
 func Start(tb testing.TB, program string, ip netip.Addr, flags ...string) *Daemon {
 	tb.Helper()
-	d := &Daemon{tb: tb, ip: ip, command: append(append([]string{program}, flags...), ip.String())}
+	return StartAt(tb, program, address.Node{IP: ip}, flags...)
+}
+
+// StartAt is Start for an address that may be a wildcard, or have a link port.
+func StartAt(tb testing.TB, program string, name address.Node, flags ...string) *Daemon {
+	tb.Helper()
+	d := &Daemon{tb: tb, name: name, command: append(append([]string{program}, flags...), name.String())}
 	tb.Cleanup(func() {
 		d.end(syscall.SIGKILL)
 		if tb.Failed() {
-			tb.Logf("rdsd on %v wrote:\n%s", ip, &d.log)
+			tb.Logf("rdsd on %v wrote:\n%s", name, &d.log)
 		}
 	})
 	d.start()
@@ -58,7 +66,7 @@ func (d *Daemon) start() {
 		d.tb.Fatal(err)
 	}
 	testnet.WaitFor(d.tb, "rdsd to serve", func() bool {
-		_, err := control.Find(netip.AddrPortFrom(d.ip, rds.DefaultPort))
+		_, err := control.Find(netip.AddrPortFrom(d.name.IP, cmp.Or(d.name.ID.LinkPort(), rds.DefaultPort)))
 		return err == nil
 	})
 }

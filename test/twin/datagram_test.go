@@ -17,9 +17,9 @@ func (w *world) other() *rds.Socket {
 
 func (w *world) name(addr rds.Addr) string {
 	switch addr {
-	case w.peer.Addr():
+	case w.addr(w.peer):
 		return "the peer"
-	case w.neighbour.Addr():
+	case w.addr(w.neighbour):
 		return "the neighbour"
 	}
 	return "another"
@@ -41,7 +41,7 @@ func (w *world) send() {
 	to := w.other()
 	batch := make([]rds.Message, w.size(8))
 	for i := range batch {
-		batch[i] = w.message(to.Addr(), 256<<10)
+		batch[i] = w.message(w.addr(to), 256<<10)
 		if w.chance(4) {
 			batch[i].Flags = rds.Borrow
 		}
@@ -60,12 +60,12 @@ func (w *world) send() {
 	m := rds.Message{Data: make([]byte, 256<<10), Flags: rds.DontWait} // acknowledged means queued
 	for range sent {
 		w.must(w.pastRestarts(func() error { return to.RecvMsg(w.ctx, &m) }))
-		w.note("%s got %d bytes, %08x", w.name(to.Addr()), m.Size, sum(m.Data[:m.N]))
+		w.note("%s got %d bytes, %08x", w.name(w.addr(to)), m.Size, sum(m.Data[:m.N]))
 	}
 }
 
 func (w *world) sendInVain() {
-	m := w.message(w.other().Addr(), 64<<10)
+	m := w.message(w.addr(w.other()), 64<<10)
 	switch w.random.IntN(4) {
 	case 0:
 		m.Addr.Port = unbound
@@ -115,7 +115,7 @@ func (w *world) beSentTo() {
 	from := w.other()
 	w.nextSender(from)
 	for range w.size(12) {
-		w.must(from.SendMsg(w.ctx, new(w.message(w.subject.Addr(), 64<<10))))
+		w.must(from.SendMsg(w.ctx, new(w.message(w.addr(w.subject), 64<<10))))
 		w.unread++
 	}
 	w.must(from.Flush(w.ctx))
@@ -165,12 +165,12 @@ func (w *world) receive() {
 func (w *world) connect() {
 	from := w.other()
 	w.nextSender(from)
-	w.must(w.subject.Connect(w.other().Addr()))
-	w.must(from.SendMsg(w.ctx, new(w.message(w.subject.Addr(), 1024))))
+	w.must(w.subject.Connect(w.addr(w.other())))
+	w.must(from.SendMsg(w.ctx, new(w.message(w.addr(w.subject), 1024))))
 	err := from.Flush(w.ctx)
 	if err == nil {
 		w.unread++
 	}
-	w.note("from %s: %s", w.name(from.Addr()), outcome(err))
+	w.note("from %s: %s", w.name(w.addr(from)), outcome(err))
 	w.must(w.subject.Connect(rds.Addr{}))
 }

@@ -51,7 +51,7 @@ func (w *world) register() {
 
 // mapToPeer returns the cookie as the peer received it.
 func (w *world) mapToPeer(r *rds.Region) (rds.Cookie, error) {
-	if err := w.subject.SendMsg(w.ctx, &rds.Message{Addr: w.peer.Addr(), Map: r}); err != nil {
+	if err := w.subject.SendMsg(w.ctx, &rds.Message{Addr: w.addr(w.peer), Map: r}); err != nil {
 		return 0, err
 	}
 	var m rds.Message
@@ -109,7 +109,7 @@ func (w *world) peerTransfers() {
 	offset, length := w.span(len(r.Data))
 	local := w.content(length)
 	op := w.operation(r.cookie, offset, local)
-	w.must(w.peer.SendMsg(w.ctx, &rds.Message{Addr: w.subject.Addr(), RDMA: op, Flags: rds.Notify}))
+	w.must(w.peer.SendMsg(w.ctx, &rds.Message{Addr: w.addr(w.subject), RDMA: op, Flags: rds.Notify}))
 	done, err := w.peer.RecvNotification(w.ctx, 0)
 	w.must(err)
 	w.note("%s, and the peer has %08x", outcome(done.Err), sum(local))
@@ -123,7 +123,7 @@ func (w *world) ownTransfer() {
 	local := w.memory(1)
 	offset := w.size(memorySize-len(local)+2) - 1 // the last is one too far
 	op := w.operation(w.peerCookie, offset, local)
-	m := rds.Message{Addr: w.peer.Addr(), RDMA: op}
+	m := rds.Message{Addr: w.addr(w.peer), RDMA: op}
 	notify := w.chance(2)
 	if notify {
 		m.Flags = rds.Notify
@@ -142,9 +142,9 @@ func (w *world) atomic(caller, owner *rds.Socket, cookie rds.Cookie, size int) {
 	if !w.chance(10) {
 		offset &^= 7
 	}
-	old, err := caller.FetchAdd(w.ctx, owner.Addr(), cookie, offset, w.random.Uint64N(3))
+	old, err := caller.FetchAdd(w.ctx, w.addr(owner), cookie, offset, w.random.Uint64N(3))
 	w.note("add at %d found %x: %s", offset, old, outcome(err))
-	old, err = caller.CompareSwap(w.ctx, owner.Addr(), cookie, offset, old+1, w.random.Uint64())
+	old, err = caller.CompareSwap(w.ctx, w.addr(owner), cookie, offset, old+1, w.random.Uint64())
 	w.note("swap found %x: %s", old, outcome(err))
 }
 
@@ -177,7 +177,7 @@ func (w *world) racingAdditions() {
 		word.Add(-added)
 	})
 	for range 10 {
-		_, err := w.peer.FetchAdd(w.ctx, w.subject.Addr(), r.cookie, 0, 1)
+		_, err := w.peer.FetchAdd(w.ctx, w.addr(w.subject), r.cookie, 0, 1)
 		w.must(err)
 	}
 }

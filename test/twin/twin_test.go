@@ -4,10 +4,12 @@ import (
 	"flag"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"go.uber.org/goleak"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testcert"
 	"github.com/gords/gords/test/testdaemon"
@@ -24,6 +26,8 @@ type kind struct {
 	daemon   bool
 	reattach bool
 	tls      bool
+	// The node of a wildcard kind is on all addresses, and so is its socket unless it is narrow.
+	wildcard, narrow bool
 }
 
 var (
@@ -34,9 +38,22 @@ var (
 		{name: "attached with TLS", daemon: true, tls: true},
 		{name: "reattaching", daemon: true, reattach: true},
 	}
+	wildcards = []kind{
+		{name: "embedded", wildcard: true},
+		{name: "attached with TLS", wildcard: true, daemon: true, tls: true},
+		{name: "reattaching on one address", wildcard: true, narrow: true, daemon: true, reattach: true},
+	}
 )
 
-func TestEverySocketActsAsAnEmbeddedOne(t *testing.T) {
+func TestEverySocketActsAsAnEmbeddedOne(t *testing.T) { compare(t, twins) }
+
+func TestWildcardsActAsEmbeddedSockets(t *testing.T) {
+	if testnet.Isolated(t) {
+		compare(t, wildcards)
+	}
+}
+
+func compare(t *testing.T, kinds []kind) {
 	seed, rdsd := testnet.Seed(t), testdaemon.Build(t)
 	var want []string
 	t.Run(reference.name, func(t *testing.T) {
@@ -48,7 +65,7 @@ func TestEverySocketActsAsAnEmbeddedOne(t *testing.T) {
 	if len(want) < *stepCount {
 		t.Fatal("there is nothing to compare with")
 	}
-	for _, k := range twins {
+	for _, k := range kinds {
 		t.Run(k.name, func(t *testing.T) {
 			t.Parallel()
 			w := k.open(t, rdsd, seed)
@@ -67,7 +84,7 @@ func TestEverySocketActsAsAnEmbeddedOne(t *testing.T) {
 func (k kind) open(t *testing.T, rdsd string, seed uint64) *world {
 	ips := testnet.Addrs(t, 2)
 	subjectIP, peerIP := ips[seed%2], ips[1-seed%2] // the lower address dials
-	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), reattach: k.reattach}
+	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), reattach: k.reattach, names: map[*rds.Socket]rds.Addr{}}
 
 	own, peer := rds.Config{Reattach: k.reattach, AttachOnly: k.daemon}, rds.Config{}
 	var flags []string
@@ -81,8 +98,15 @@ func (k kind) open(t *testing.T, rdsd string, seed uint64) *world {
 			own.TLS = authority.Config(subjectIP)
 		}
 	}
+	node := address.Node{IP: subjectIP}
+	if k.wildcard { // each on a link port of its own
+		node = address.Node{IP: netip.IPv6Unspecified(), ID: address.ID(20001 + slices.Index(wildcards, k))}
+	}
 	if k.daemon {
-		w.daemon = testdaemon.Start(t, rdsd, subjectIP, flags...)
+		w.daemon = testdaemon.StartAt(t, rdsd, node, flags...)
+	}
+	if k.narrow {
+		node.IP = subjectIP
 	}
 	var err error
 	w.peerNode, err = rds.NewNode(peerIP.String(), &peer)
@@ -95,16 +119,19 @@ func (k kind) open(t *testing.T, rdsd string, seed uint64) *world {
 	clear(w.allocated)
 	t.Cleanup(func() { w.must(rds.Free(w.allocated)) })
 
-	w.subject, w.neighbour = w.listen(&own, subjectIP), w.listen(&own, subjectIP)
-	w.peer = w.listen(nil, peerIP)
+	w.subject, w.neighbour = w.listen(&own, node), w.listen(&own, node)
+	w.peer = w.listen(nil, address.Node{IP: peerIP})
 	w.peerCookie, err = w.peer.Register(rds.Region{Data: w.peerMemory, Access: rds.RemoteRead | rds.RemoteWrite | rds.RemoteAtomic})
 	w.must(err)
+	if node.IP.IsUnspecified() {
+		w.askWildcard(subjectIP)
+	}
 	w.greet()
 	return w
 }
 
-func (w *world) listen(config *rds.Config, ip netip.Addr) *rds.Socket {
-	s, err := config.Listen(netip.AddrPortFrom(ip, 0).String())
+func (w *world) listen(config *rds.Config, node address.Node) *rds.Socket {
+	s, err := config.Listen(node.Socket(0).String())
 	w.must(err)
 	w.t.Cleanup(func() { w.must(s.Close()) })
 	return s

@@ -1,11 +1,13 @@
 package twin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
+	"net/netip"
 	"strings"
 	"syscall"
 	"testing"
@@ -32,6 +34,8 @@ type world struct {
 
 	subject, neighbour, peer *rds.Socket
 	peerNode                 *rds.Node
+	// names has the address by which the others know a socket, if that is not its own.
+	names map[*rds.Socket]rds.Addr
 	// The subject's regions and local buffers are parts of heap and allocated.
 	heap, allocated []byte
 	regions         []*region
@@ -110,6 +114,8 @@ func outcome(err error) string {
 	return text
 }
 
+func (w *world) addr(s *rds.Socket) rds.Addr { return cmp.Or(w.names[s], s.Addr()) }
+
 func (w *world) chance(oneIn int) bool { return w.random.IntN(oneIn) == 0 }
 
 // size returns a number from 1 to limit, as often small as large.
@@ -158,13 +164,28 @@ func sum(b []byte) uint32 {
 func (w *world) greet() {
 	ctx, cancel := context.WithTimeout(w.t.Context(), testnet.Patience)
 	defer cancel()
-	w.must(w.subject.SendMsg(ctx, &rds.Message{Addr: w.peer.Addr()}))
+	w.must(w.subject.SendMsg(ctx, &rds.Message{Addr: w.addr(w.peer)}))
 	w.must(w.peer.RecvMsg(ctx, &rds.Message{}))
 	w.must(w.subject.Flush(ctx))
 }
 
+// askWildcard has the peer reach a wildcard at an address that its routes would not
+// choose, so that all goes through an alias.
+func (w *world) askWildcard(ip netip.Addr) {
+	ctx, cancel := context.WithTimeout(w.t.Context(), testnet.Patience)
+	defer cancel()
+	for _, s := range []*rds.Socket{w.subject, w.neighbour} {
+		w.names[s] = rds.Addr{IP: ip, Port: s.Addr().Port, Node: s.Addr().Node}
+	}
+	var m rds.Message
+	w.must(w.peer.SendMsg(ctx, &rds.Message{Addr: w.addr(w.subject)}))
+	w.must(w.subject.RecvMsg(ctx, &m))
+	w.must(w.peer.Flush(ctx))
+	w.names[w.peer] = m.Addr
+}
+
 func (w *world) reset() {
-	if err := w.peerNode.Reset(w.subject.Addr().IP, 0); !errors.Is(err, syscall.ENOTCONN) {
+	if err := w.peerNode.Reset(w.addr(w.subject).IP, 0); !errors.Is(err, syscall.ENOTCONN) {
 		w.must(err)
 	}
 }
@@ -195,7 +216,7 @@ func (w *world) restart() {
 		delete(live, rds.Cookie(n.Token))
 	}
 	w.greet()
-	w.must(w.neighbour.SendMsg(w.ctx, &rds.Message{Addr: w.peer.Addr()}))
+	w.must(w.neighbour.SendMsg(w.ctx, &rds.Message{Addr: w.addr(w.peer)}))
 	w.must(w.peer.RecvMsg(w.ctx, &rds.Message{}))
 	w.must(w.neighbour.Flush(w.ctx))
 }

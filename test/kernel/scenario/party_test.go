@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -33,6 +34,8 @@ type Stack struct {
 	TOS       uint8
 	Lazy      bool
 	Paths     int
+	Wildcard  bool
+	LinkPort  uint16
 	Crowd     bool // bind the ports of a crowd too
 	LockedKiB int  // if not 0, the party is unprivileged and may lock only this much
 }
@@ -74,7 +77,11 @@ func (p *Party) Open(setup Setup, _ *None) (err error) {
 			return err
 		}
 		config := rds.Config{Transport: stack.Transport, Paths: stack.Paths, LazyInvalidation: stack.Lazy, Logger: logger}
-		if p.node, err = rds.NewNode(setup.Addr.String(), &config); err != nil {
+		name := address.Node{IP: setup.Addr, ID: address.ID(stack.LinkPort)}
+		if stack.Wildcard {
+			name.IP = netip.IPv6Unspecified()
+		}
+		if p.node, err = rds.NewNode(name.String(), &config); err != nil {
 			return err
 		}
 	}
