@@ -8,6 +8,9 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
+
+	"go.uber.org/zap"
 
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testcert"
@@ -226,4 +229,24 @@ func TestWildcardAndOtherNodesExcludeEachOther(t *testing.T) {
 	bound(t, nil, "127.0.0.3:4000@20001")
 	_, err = rds.Listen(":4000@20001")
 	wantError(t, err, syscall.EADDRINUSE)
+}
+
+func TestWildcardFollowsANewAddressOfItsHost(t *testing.T) {
+	if !testnet.Isolated(t) {
+		return
+	}
+	testnet.Shell(t, "ip address add 10.9.0.1/32 dev lo; ip address add 10.9.0.2/32 dev lo; ip address add 10.9.0.9/32 dev lo; "+
+		"ip route replace table local local 10.9.0.9 dev lo src 10.9.0.1")
+	config := &rds.Config{PeerTimeout: 200 * time.Millisecond, Logger: zap.NewNop()}
+	wildcard, peer := bound(t, config, ":4000@20001"), bound(t, config, "10.9.0.9:7")
+	if from := ask(t, wildcard, peer, peer.Addr()); from.IP.String() != "10.9.0.1" {
+		t.Fatalf("the wildcard began at %v", from)
+	}
+	testnet.Shell(t, "ip route replace table local local 10.9.0.9 dev lo src 10.9.0.2; ip address delete 10.9.0.1/32 dev lo")
+	testnet.WaitFor(t, "a datagram from the new address", func() bool {
+		m := rds.Message{Addr: peer.Addr(), Flags: rds.DontWait}
+		_ = wildcard.SendMsg(t.Context(), &m) // the peer is down for a while
+		return peer.RecvMsg(t.Context(), &m) == nil && m.Addr.IP.String() == "10.9.0.2"
+	})
+	wantError(t, wildcard.Flush(patient(t)), rds.ErrUnreachable)
 }

@@ -54,7 +54,7 @@ var steps = []step{
 	{
 		name: "scenario", pkg: "./test/kernel/scenario", setup: serveScenarios, peer: serveScenarios,
 		newest: "RestartsBesideEightPaths", elsewhere: kernelOnRoCE,
-		once:  "KernelOverTCP/(IPv6|LinkLocal)|KernelOverTCP/./higher/(Cong|.*Restart)|GordsOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
+		once:  "KernelOverTCP/(IPv6|LinkLocal)|KernelOverTCP/./higher/(Cong|.*Restart)|GordsOverRoCE|WildcardOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
 		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|GordsOverRoCE/IPv6|NoPings/./higher|WithDevice.*/./higher|RestartEnds/./higher",
 	},
 	{

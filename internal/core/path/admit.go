@@ -20,8 +20,8 @@ type waiting struct {
 	wantedUntil uint32 // the tick until which a sender needs one to have room
 	absence     Absence
 	gaveUpAt    time.Duration // when senders were last woken for that
-	// abandoned means that the peer was a client, and will not come back.
-	abandoned bool
+	// abandoned is the fate of all that is sent once no other link will come, and else 0.
+	abandoned endpoint.Status
 }
 
 // Mode is how a send goes about it.
@@ -48,7 +48,7 @@ func (p *Path) admit(f *Flow, mode Mode) (room int, err error) {
 	}
 	room = f.share.Room()
 	switch {
-	case mode.Prepaid || p.waiting.abandoned:
+	case mode.Prepaid || p.waiting.abandoned != 0:
 	case p.queue.HoldsBack(f.queue.To):
 		p.stall(f, mode.Monitor)
 		return 0, endpoint.ErrCongested
@@ -188,9 +188,9 @@ func (p *Path) failAll(status endpoint.Status) {
 
 // Abandon is for a path that will get no other link. What it holds fails, and so does all
 // that it is sent later: a server's sends do not return errors because a client has left.
-func (p *Path) Abandon() {
+func (p *Path) Abandon(fate endpoint.Status) {
 	p.lock()
 	defer p.mu.Unlock()
-	p.waiting.abandoned = true
-	p.failAll(endpoint.ClientGone)
+	p.waiting.abandoned = fate
+	p.failAll(fate)
 }

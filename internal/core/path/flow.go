@@ -215,7 +215,7 @@ func (f *Flow) Tick() bool {
 		f.skipTicks = TicksPerTimeout - 1
 	case f.share.Queued() > 0:
 		f.share.SetStuck(p.link == nil && p.loop == nil || now-f.progressAt >= stuckTicks)
-	case (idle > idleTicks || idle > 1 && p.waiting.abandoned) && !f.stalled && !f.share.Waiters.Busy():
+	case p.hasOutlived(idle) && !f.stalled && !f.share.Waiters.Busy():
 		p.retire(f)
 	case idle > 1:
 		f.queue.Shrink()
@@ -239,4 +239,15 @@ func (p *Path) retire(f *Flow) {
 		f.queue.Shrink()
 		p.publish()
 	}
+}
+
+// hasOutlived reports whether a flow that has been idle for so many ticks is to end.
+func (p *Path) hasOutlived(idle uint32) bool {
+	switch p.waiting.abandoned {
+	case 0:
+		return idle > idleTicks
+	case endpoint.ClientGone: // a new flow would fare no better
+		return idle > 1
+	}
+	return true
 }

@@ -259,8 +259,8 @@ func (p *Path) plan() due {
 	switch {
 	case p.loop != nil:
 		p.runLoopback()
-	case p.waiting.abandoned:
-		p.failAll(endpoint.ClientGone)
+	case p.waiting.abandoned != 0:
+		p.failAll(p.waiting.abandoned)
 	case p.link == nil:
 		p.schedule()
 	case p.burst.piled >= shard.BurstBytes:

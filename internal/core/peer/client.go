@@ -105,7 +105,7 @@ func (p *Peer) reviewClient() {
 func (p *Peer) dismiss() {
 	p.dropLinks(func(int) bool { return true }, errOtherNode)
 	for m := range p.members() {
-		m.Abandon()
+		m.Abandon(endpoint.ClientGone)
 	}
 	p.presence.Tell(endpoint.Gone)
 	p.forget()
@@ -118,7 +118,7 @@ func (t *Table) addFlowToDeparted(f *path.Flow) *presence.Presence {
 	p.presence.Tell(endpoint.Gone)
 	p.presence.Forget()
 	nowhere := path.New(p.env, p, p.presence.Addr, path.Key{}, 0)
-	nowhere.Abandon()
+	nowhere.Abandon(endpoint.ClientGone)
 	nowhere.Add(f)
 	t.needTicks()
 	return &p.presence

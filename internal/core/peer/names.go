@@ -2,9 +2,12 @@ package peer
 
 import (
 	"cmp"
+	"errors"
 	"net/netip"
+	"syscall"
 
 	"github.com/gords/gords/internal/core/address"
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/hostaddr"
 )
 
@@ -13,7 +16,7 @@ import (
 // The one at the address which the host's routes chose when it was made has the node's
 // name in the table. The others are there under aliases: see [address.Peer].
 //
-// All of this but nameAt and source is called with the table's lock.
+// known, named and add are called with the table's lock.
 
 // ends is a node's name, and our address for it. That is invalid where any will do.
 type ends struct {
@@ -98,6 +101,25 @@ func (t *Table) add(e ends, alias address.Node) *Peer {
 
 // key returns the peer's name in the table.
 func (p *Peer) key() address.Node { return *p.presence.Addr.NameFor(netip.Addr{}) }
+
+// isStranded reports whether the host has lost the address from which a wildcard talked
+// to the peer, and now reaches it from another, as after a new lease from DHCP.
+func (p *Peer) isStranded() bool {
+	if !p.table.config.Wildcard || p.key() != p.name || !p.absence.Down || !errors.Is(p.lossReason, syscall.EADDRNOTAVAIL) {
+		return false
+	}
+	source, err := p.table.source(p.name)
+	return err == nil && source != p.local
+}
+
+// vacateName ends the connection, so that the next flows begin one from the new address.
+func (p *Peer) vacateName() {
+	p.dropLinks(func(int) bool { return true }, p.lossReason)
+	for m := range p.members() {
+		m.Abandon(endpoint.Unreachable)
+	}
+	p.forget()
+}
 
 // needsToken reports whether the peer can tell who we are only by our introduction. Without
 // one it takes us for the node at our IP address that has its own link port.

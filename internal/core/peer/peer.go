@@ -285,6 +285,10 @@ func (p *Peer) tick() bool {
 	if p.isClient() { // the review has judged it
 		return !p.forgotten
 	}
+	if p.isStranded() {
+		p.vacateName()
+		return false
+	}
 
 	patience, used := uint32(forgetTicks), p.linked()
 	if !p.greeted && !p.presence.IsWatched() { // the peer cannot know our incarnation
