@@ -68,8 +68,9 @@ func (l *link) compose(now time.Duration) {
 		w.out.addScratch(grown)
 		w.greeted, w.preface = true, nil
 	}
+	w.final = l.state == Stopping
 	if l.unproven == nil {
-		l.session.Compose(now, l.state == Stopping)
+		l.session.Compose(now, w.final)
 	}
 }
 

@@ -41,6 +41,8 @@ type pipe struct {
 	// held hides what is unread, and ended lets no more come.
 	held, ended bool
 	unmeasured  bool
+	// onWrite, if it is set, is called in each write.
+	onWrite func()
 }
 
 func (p *pipe) Read(bufs [][]byte) (got int, err error) {
@@ -57,6 +59,9 @@ func (p *pipe) Read(bufs [][]byte) (got int, err error) {
 }
 
 func (p *pipe) Write(bufs [][]byte) (written int, err error) {
+	if p.onWrite != nil {
+		p.onWrite()
+	}
 	if p.far.ended {
 		return 0, io.ErrClosedPipe
 	}

@@ -50,6 +50,8 @@ type writer struct {
 	greeted    bool
 	mapVersion uint64
 	preface    []byte // goes ahead of the first
+	// final means that the batch is that of a node which is stopping.
+	final bool
 }
 
 // Write implements [shard.Worker]. It makes one write of what is due, and
@@ -157,7 +159,7 @@ func (l *link) finishWrite() {
 	w.state = idle
 	switch {
 	case !l.writable():
-	case more:
+	case more || l.state == Stopping && !w.final: // it may have been stopped during this write
 		l.path.schedule()
 	case l.state == Stopping:
 		l.state = HalfClosed

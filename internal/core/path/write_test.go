@@ -1,6 +1,7 @@
 package path
 
 import (
+	"errors"
 	"testing"
 	"time"
 
@@ -35,5 +36,15 @@ func TestLittleWaitsInASlowLink(t *testing.T) {
 		if batch := limit.next(false, now); batch != step.batch || int(unsent) != step.unsent {
 			t.Errorf("%s: batches of %d and %d unsent, want %d and %d", step.name, batch, unsent, step.batch, step.unsent)
 		}
+	}
+}
+
+func TestAStopDuringAWriteStillSaysFarewell(t *testing.T) {
+	w := newPair(t).connect(asGords)
+	w.a.pipe.onWrite = w.a.Stop
+	w.send(w.a.flow, nil)
+	w.settle()
+	if reason := w.b.Status().DropReason; !errors.Is(reason, ErrPeerStopped) {
+		t.Errorf("the peer's link ended with %v", reason)
 	}
 }
