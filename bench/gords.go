@@ -30,6 +30,8 @@ func listenGords(j job, ip netip.Addr) (*msgChannel, error) {
 		remote.Port++
 	case attached:
 		local = rds.Addr{IP: j.Server, Port: port + 1}
+	case j.Trial.Peer == gordsClient && j.Role != roleServer:
+		local = rds.Addr{IP: netip.IPv6Unspecified()}
 	case j.Role == roleServer:
 		remote.IP = j.Server.Next()
 	}
@@ -59,6 +61,8 @@ func openGords(j job) (channel, error) {
 		return newBatchChannel(c, j.Trial.Size), nil
 	case gordsConn:
 		return &packetChannel{c.socket, c.out.Addr}, nil
+	case gordsClient:
+		return replyChannel{c}, nil
 	case gordsBorrow:
 		// Not zeros: untouched pages would all be one page.
 		data := bytes.Repeat([]byte{swallow, 1}, j.Trial.Size/2)
@@ -85,6 +89,16 @@ func (c *msgChannel) recv(buf []byte) ([]byte, error) {
 	c.in.Data = buf
 	err := c.socket.RecvMsg(context.Background(), &c.in)
 	return buf[:c.in.N], err
+}
+
+// replyChannel sends to whoever it last heard from, as the server of a client must.
+type replyChannel struct{ *msgChannel }
+
+func (c replyChannel) send(message []byte) error {
+	if c.in.Addr.IP.IsValid() {
+		c.out.Addr = c.in.Addr
+	}
+	return c.msgChannel.send(message)
 }
 
 type packetChannel struct {

@@ -76,6 +76,7 @@ func (r results) targets() []target {
 		return target{work: work, value: r.median(t, m), bound: bound}
 	}
 	const tripName, busyName, embedded = "64 B round trip", "64 B round trip, BusyPoll", "embedded nodes"
+	const ordinary = "a node with an address"
 	busyTrip, localTrip := smallTrip.with(gordsBusy), smallTrip.with(gordsAttached)
 
 	all := []target{
@@ -109,6 +110,10 @@ func (r results) targets() []target {
 		r.compare("64 B one way, receiver attached", embedded, smallStream.with(gordsServerAttached), smallStream, unbounded),
 		r.compare("64 B one way, sender attached", embedded, smallStream.with(gordsClientAttached), smallStream, unbounded),
 		r.compare("CPU of an echo, 1,024 attached receivers", "one receiver", receiverCost.with(gordsHerd), receiverCost, 3),
+
+		r.compare(tripName+" of a client", ordinary, smallTrip.with(gordsClient), smallTrip, 1.05),
+		r.compare("64 B one way from a client", ordinary, smallStream.with(gordsClient), smallStream, 0.95),
+		r.compare("1 MiB one way from a client", ordinary, largeStream.with(gordsClient), largeStream, 0.95),
 
 		rival("Stream, 64 B round trip", smallTrip.with(gordsStream), plainTCP, 0.7),
 		rival("Stream, 1 MiB writes", largeStream.with(gordsStream), plainTCP, 0.8),

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -40,6 +41,7 @@ const (
 	gordsBatch  peer = "gords, batch calls"
 	gordsConn   peer = "gords, ReadFrom and WriteTo"
 	gordsBorrow peer = "gords, Borrow"
+	gordsClient peer = "gords, from a client"
 	gordsRDMA   peer = "gords, RDMA writes"
 	plainTCP    peer = "net.TCPConn"
 	zeroMQ      peer = "ZeroMQ"
@@ -128,7 +130,8 @@ func (t trial) atBase() trial { t.Base = true; return t }
 
 // hasBase reports whether the trial is compared with the library of an earlier commit.
 func (t trial) hasBase() bool {
-	return t.Peer.isGords() && t.Peer != gordsStream && t.Peer != gordsCall && t.Peer != gordsBorrow && t.Work != openLoop && t.Work != incast
+	newer := []peer{gordsStream, gordsCall, gordsBorrow, gordsClient}
+	return t.Peer.isGords() && !slices.Contains(newer, t.Peer) && t.Work != openLoop && t.Work != incast
 }
 
 func (t trial) at(load int) trial { t.Load = load; return t }
@@ -179,13 +182,13 @@ func allTrials() []trial {
 		}
 	}
 	rivals := []peer{plainTCP, zeroMQ, ucx, natsCore, grpcStream}
-	add(smallTrip, append([]peer{gordsBusy, gordsConn, gordsStream, gordsCall, gordsAttached, gordsServerAttached, unixDatagram, ucxShared}, rivals...)...)
+	add(smallTrip, append([]peer{gordsBusy, gordsConn, gordsClient, gordsStream, gordsCall, gordsAttached, gordsServerAttached, unixDatagram, ucxShared}, rivals...)...)
 	add(oneThreadTrip, plainTCP)
 	add(crowdedTrip, plainTCP)
-	add(smallStream, append([]peer{gordsBatch, gordsConn, gordsAttached, gordsServerAttached, gordsClientAttached}, rivals...)...)
+	add(smallStream, append([]peer{gordsBatch, gordsConn, gordsClient, gordsAttached, gordsServerAttached, gordsClientAttached}, rivals...)...)
 	add(fanInStream)
 	add(mediumStream, rivals...)
-	add(largeStream, append([]peer{gordsBorrow, gordsRDMA, gordsStream, gordsTLS, plainTLS}, rivals...)...)
+	add(largeStream, append([]peer{gordsBorrow, gordsClient, gordsRDMA, gordsStream, gordsTLS, plainTLS}, rivals...)...)
 	add(renoStream, ucx)
 	add(registration)
 	add(longStream)
