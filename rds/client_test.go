@@ -4,9 +4,11 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -252,5 +254,21 @@ func TestTheClientsOfOneHostLeaveRoomForOthers(t *testing.T) {
 	hear(t, embeddedHost(t, ips[1], nil).socket(), server, server.Addr())
 	if len(h.connections()) != 5 || h.counter("conn_drop_peer_limit") == 0 {
 		t.Errorf("the connections are %+v", h.connections())
+	}
+}
+
+// The kernel greets a lower address, and hangs up on a higher one.
+func TestGuestClientIsToldThatAKernelTakesNone(t *testing.T) {
+	if os.Getenv("GORDS_GUEST") == "" {
+		testnet.Skip(t, "it needs the guests of the kernel suite")
+	}
+	for _, own := range []string{"192.0.2.1", "192.0.2.101"} {
+		other, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(linkPortOf(netip.MustParseAddr(own))))
+		must(t, err)
+		t.Cleanup(func() { must(t, other.Close()) })
+		c, began := newClient(t, own+":0", rds.Config{Transport: rds.TransportTCP}), time.Now()
+		send(t, c, rds.Addr{IP: netip.MustParseAddr("192.0.2.2")}, nil)
+		wantError(t, c.Flush(patient(t)), syscall.EOPNOTSUPP)
+		t.Logf("%s was told after %v", own, time.Since(began))
 	}
 }

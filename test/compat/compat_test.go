@@ -1,7 +1,9 @@
 package compat
 
 import (
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -10,6 +12,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testcert"
 	"github.com/gords/gords/test/testnet"
 )
@@ -48,6 +51,7 @@ func TestReleaseAgainstCurrent(t *testing.T) {
 	t.Run("old rdsd", func(t *testing.T) {
 		checkRefusal(t, side{current, released}, "must be built from one release of gords", "upgrade the older one")
 	})
+	t.Run("client", func(t *testing.T) { checkClientIsTold(t, released) })
 	// Runs mostly wait, so more go at once than t.Parallel would allow.
 	for _, l := range loads {
 		var runs sync.WaitGroup
@@ -77,6 +81,21 @@ func checkRefusal(t *testing.T, s side, wanted ...string) {
 		if p.ProcessState.Success() || !strings.Contains(stderr, text) {
 			t.Errorf("rds-ping did not fail with %q", text)
 		}
+	}
+}
+
+// checkClientIsTold requires that a client of a node which takes none gets the remedy.
+func checkClientIsTold(t *testing.T, released build) {
+	ip := testnet.Addr(t)
+	released.startDaemon(t, ip, "")
+	s, err := rds.Listen(":0")
+	check(t, err)
+	defer s.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
+	defer cancel()
+	check(t, s.SendMsg(ctx, &rds.Message{Addr: rds.Addr{IP: ip}}))
+	if err := s.Flush(ctx); !errors.Is(err, syscall.EOPNOTSUPP) || !strings.Contains(err.Error(), "upgrade the peer") {
+		t.Errorf("a ping ended with %v", err)
 	}
 }
 

@@ -135,7 +135,7 @@ func TestHealthyNodesAmongOutages(t *testing.T) {
 	command(endLoad, group...)
 	command(reachAll, group...)
 
-	checkFlat(t, history)
+	checkFlat(t, history, *duration >= time.Minute)
 	counters := checkAllArrived(t, group)
 	ratio := float64(troubled.percentile(99)) / float64(calm.percentile(99))
 	t.Logf("with no faults: %v", calm)

@@ -144,7 +144,7 @@ func TestAllToAllThroughResetsAndKills(t *testing.T) {
 		history := killAndMeasure(t, random, mortal, lasting)
 		command(endLoad, group...)
 		command(reachAll, group...)
-		checkFlat(t, history)
+		checkFlat(t, history, *duration >= time.Minute)
 	}
 	checkAllArrived(t, group)
 }
@@ -178,7 +178,7 @@ func sum(reports []report) (total usage) {
 
 // checkFlat compares the trough of the last third with the peak of the first,
 // because links that are being replaced make single samples jump.
-func checkFlat(t *testing.T, history []usage) {
+func checkFlat(t *testing.T, history []usage, long bool) {
 	for name, value := range map[string]func(usage) int{
 		"heap": func(u usage) int { return u.Heap }, "goroutines": func(u usage) int { return u.Goroutines },
 		"descriptors": func(u usage) int { return u.Descriptors },
@@ -189,7 +189,7 @@ func checkFlat(t *testing.T, history []usage) {
 		}
 		// In a short run, buffers are still being touched for the first time.
 		percent := 110
-		if *duration < time.Minute {
+		if !long {
 			percent = 200
 		}
 		if early, late := slices.Max(series[:samples/3]), slices.Min(series[2*samples/3:]); 100*late > percent*early {

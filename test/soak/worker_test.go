@@ -26,6 +26,9 @@ type plan struct {
 	PeerTimeout time.Duration
 	// Outages means that mortal nodes may be away for long.
 	Outages bool
+	// Part is set for a worker of the test of clients, of which Wave come at a time.
+	Part part
+	Wave int
 }
 
 func (p *plan) isMortal(ip netip.Addr) bool { return slices.Contains(p.Mortal, ip) }
@@ -57,6 +60,10 @@ func work() {
 	in, out := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)
 	var p plan
 	check(in.Decode(&p))
+	if p.Part != "" {
+		playPart(&p, in, out)
+		return
+	}
 	var members []*member
 	for _, ip := range p.Own {
 		members = append(members, newMember(&p, ip))
