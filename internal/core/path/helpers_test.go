@@ -75,6 +75,8 @@ func (p *pipe) Write(bufs [][]byte) (written int, err error) {
 	return written, nil
 }
 
+func (*pipe) Peer() netip.Addr { return netip.Addr{} }
+
 func (p *pipe) Shutdown() { p.far.ended = true }
 
 func (p *pipe) Seal() { p.ended, p.far.ended = true, true }
