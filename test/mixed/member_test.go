@@ -54,6 +54,8 @@ type seat struct {
 	LinkPort  rds.NodeID
 	// Wildcard means that the member binds all addresses, and is asked at IP.
 	Wildcard bool
+	// Client means that the member only asks others, who see it at IP.
+	Client bool
 }
 
 func (s seat) addr(port uint16) rds.Addr {
@@ -62,7 +64,7 @@ func (s seat) addr(port uint16) rds.Addr {
 
 // local returns what the member binds.
 func (s seat) local() address.Node {
-	if s.Wildcard {
+	if s.Wildcard || s.Client {
 		return address.Node{IP: netip.IPv6Unspecified(), ID: s.LinkPort}
 	}
 	return address.Node{IP: s.IP, ID: s.LinkPort}
@@ -78,7 +80,7 @@ type order struct {
 type member struct {
 	order
 	config  rds.Config
-	node    *rds.Node // nil if attached
+	node    *rds.Node // nil if attached, or a client
 	streams atomic.Pointer[stream.Endpoint]
 	calls   atomic.Pointer[call.Endpoint]
 }
@@ -120,7 +122,7 @@ func runMember(text string) {
 	m.serveCalls()
 	for peer, s := range m.Seats {
 		for i, w := range workloads {
-			if peer != m.Self {
+			if peer != m.Self && !s.Client {
 				go repeat(fmt.Sprint(w.name, " ", peer), w.prepare(m, s), rand.New(rand.NewPCG(m.Seed, uint64(peer<<8|i))))
 			}
 		}
@@ -147,6 +149,10 @@ func (m *member) join() {
 		config.TLS = &tls.Config{Certificates: []tls.Certificate{certificate}, RootCAs: x509.NewCertPool()}
 		config.TLS.RootCAs.AppendCertsFromPEM(root)
 	}
+	if m.seat().Client {
+		m.config = config
+		return
+	}
 	var err error
 	m.node, err = rds.NewNode(m.seat().local().String(), &config)
 	must(err)
@@ -154,6 +160,9 @@ func (m *member) join() {
 
 // listen waits for an rdsd that is away, or has yet to notice the end of our last process.
 func (m *member) listen(port uint16) *rds.Socket {
+	if m.seat().Client {
+		port = 0
+	}
 	for {
 		s, err := m.config.Listen(m.seat().local().Socket(port).String())
 		if !errors.Is(err, syscall.ENETDOWN) && !errors.Is(err, syscall.EADDRINUSE) {

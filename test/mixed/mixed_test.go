@@ -74,7 +74,7 @@ var faults = []struct {
 	{"kill rdsd", func(c *cluster) { c.daemon.Restart(syscall.SIGKILL) }},
 }
 
-// A cluster has two members with nodes of their own, and two that share an rdsd.
+// A cluster has two members with nodes of their own, two that share an rdsd, and a client.
 type cluster struct {
 	t         *testing.T
 	random    *rand.Rand
@@ -93,12 +93,13 @@ func startCluster(t *testing.T, rdsd string, random *rand.Rand, secure, wildcard
 		{IP: ips[1], FirstPort: 100},
 		{IP: ips[2], FirstPort: 100, Attached: true},
 		{IP: ips[2], FirstPort: 200, Attached: true},
+		{IP: netip.MustParseAddr("127.0.0.1"), Client: true},
 	}
-	if wildcards { // the last member binds one address of an rdsd that has all
+	ips = append(ips, c.order.Seats[4].IP) // which the routes choose
+	if wildcards {                         // the last member binds one address of an rdsd that has all
 		for i, linkPort := range []rds.NodeID{20001, 20002, 20003, 20003} {
 			c.order.Seats[i].LinkPort, c.order.Seats[i].Wildcard = linkPort, i%2 == 0
 		}
-		ips = append(ips, netip.MustParseAddr("127.0.0.1")) // which the routes choose
 	}
 	var flags []string
 	if secure {
@@ -190,7 +191,7 @@ func (c *cluster) awaitEverything() {
 			for _, w := range workloads {
 				what := fmt.Sprintf("%s of member %d with member %d", w.name, self, peer)
 				testnet.WaitFor(c.t, what, func() bool {
-					return self == peer || c.t.Failed() || c.ledger.succeeded(work{self, fmt.Sprint(w.name, " ", peer)})
+					return self == peer || c.order.Seats[peer].Client || c.t.Failed() || c.ledger.succeeded(work{self, fmt.Sprint(w.name, " ", peer)})
 				})
 			}
 		}

@@ -115,7 +115,7 @@ func (w *world) beSentTo() {
 	from := w.other()
 	w.nextSender(from)
 	for range w.size(12) {
-		w.must(from.SendMsg(w.ctx, new(w.message(w.addr(w.subject), 64<<10))))
+		w.must(from.SendMsg(w.ctx, new(w.message(w.subjectFor(from), 64<<10))))
 		w.unread++
 	}
 	w.must(from.Flush(w.ctx))
@@ -166,7 +166,7 @@ func (w *world) connect() {
 	from := w.other()
 	w.nextSender(from)
 	w.must(w.subject.Connect(w.addr(w.other())))
-	w.must(from.SendMsg(w.ctx, new(w.message(w.addr(w.subject), 1024))))
+	w.must(from.SendMsg(w.ctx, new(w.message(w.subjectFor(from), 1024))))
 	err := from.Flush(w.ctx)
 	if err == nil {
 		w.unread++

@@ -137,23 +137,24 @@ func (w *world) ownTransfer() {
 	w.note("the peer's receive: %s", outcome(w.peer.RecvMsg(w.ctx, &rds.Message{Flags: rds.DontWait})))
 }
 
-func (w *world) atomic(caller, owner *rds.Socket, cookie rds.Cookie, size int) {
+func (w *world) atomic(caller *rds.Socket, owner rds.Addr, cookie rds.Cookie, size int) {
 	offset := uint64(w.size(size) - 1)
 	if !w.chance(10) {
 		offset &^= 7
 	}
-	old, err := caller.FetchAdd(w.ctx, w.addr(owner), cookie, offset, w.random.Uint64N(3))
+	old, err := caller.FetchAdd(w.ctx, owner, cookie, offset, w.random.Uint64N(3))
 	w.note("add at %d found %x: %s", offset, old, outcome(err))
-	old, err = caller.CompareSwap(w.ctx, w.addr(owner), cookie, offset, old+1, w.random.Uint64())
+	old, err = caller.CompareSwap(w.ctx, owner, cookie, offset, old+1, w.random.Uint64())
 	w.note("swap found %x: %s", old, outcome(err))
 }
 
 func (w *world) peerAtomic() {
 	r := w.someRegion()
-	w.atomic(w.other(), w.subject, r.cookie, len(r.Data))
+	caller := w.other()
+	w.atomic(caller, w.subjectFor(caller), r.cookie, len(r.Data))
 }
 
-func (w *world) ownAtomic() { w.atomic(w.subject, w.peer, w.peerCookie, memorySize) }
+func (w *world) ownAtomic() { w.atomic(w.subject, w.addr(w.peer), w.peerCookie, memorySize) }
 
 // racingAdditions has the owner add to a word for as long as the peer does, and then
 // take its own additions back.

@@ -26,6 +26,7 @@ type kind struct {
 	daemon   bool
 	reattach bool
 	tls      bool
+	client   bool
 	// The node of a wildcard kind is on all addresses, and so is its socket unless it is narrow.
 	wildcard, narrow bool
 }
@@ -36,6 +37,8 @@ var (
 		{name: "embedded with TLS", tls: true},
 		{name: "attached", daemon: true},
 		{name: "attached with TLS", daemon: true, tls: true},
+		{name: "client", client: true},
+		{name: "client with TLS", client: true, tls: true},
 		{name: "reattaching", daemon: true, reattach: true},
 	}
 	wildcards = []kind{
@@ -87,6 +90,9 @@ func (k kind) open(t *testing.T, rdsd string, seed uint64) *world {
 	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), reattach: k.reattach, names: map[*rds.Socket]rds.Addr{}}
 
 	own, peer := rds.Config{Reattach: k.reattach, AttachOnly: k.daemon}, rds.Config{}
+	if k.client {
+		subjectIP = netip.MustParseAddr("127.0.0.1") // which the routes choose
+	}
 	var flags []string
 	if k.tls {
 		authority := testcert.New(t)
@@ -101,6 +107,9 @@ func (k kind) open(t *testing.T, rdsd string, seed uint64) *world {
 	node := address.Node{IP: subjectIP}
 	if k.wildcard { // each on a link port of its own
 		node = address.Node{IP: netip.IPv6Unspecified(), ID: address.ID(20001 + slices.Index(wildcards, k))}
+	}
+	if k.client {
+		node.IP = netip.IPv6Unspecified()
 	}
 	if k.daemon {
 		w.daemon = testdaemon.StartAt(t, rdsd, node, flags...)
@@ -123,10 +132,13 @@ func (k kind) open(t *testing.T, rdsd string, seed uint64) *world {
 	w.peer = w.listen(nil, address.Node{IP: peerIP})
 	w.peerCookie, err = w.peer.Register(rds.Region{Data: w.peerMemory, Access: rds.RemoteRead | rds.RemoteWrite | rds.RemoteAtomic})
 	w.must(err)
-	if node.IP.IsUnspecified() {
+	if k.wildcard && !k.narrow {
 		w.askWildcard(subjectIP)
 	}
-	w.greet()
+	name := w.greet()
+	if k.client {
+		w.names[w.subject] = name
+	}
 	return w
 }
 

@@ -116,6 +116,14 @@ func outcome(err error) string {
 
 func (w *world) addr(s *rds.Socket) rds.Addr { return cmp.Or(w.names[s], s.Addr()) }
 
+// subjectFor is addr for the subject, which as a client has another name on its own node.
+func (w *world) subjectFor(sender *rds.Socket) rds.Addr {
+	if sender == w.neighbour && w.subject.Addr().Node.IsDrawn() {
+		return w.subject.Addr()
+	}
+	return w.addr(w.subject)
+}
+
 func (w *world) chance(oneIn int) bool { return w.random.IntN(oneIn) == 0 }
 
 // size returns a number from 1 to limit, as often small as large.
@@ -160,13 +168,15 @@ func sum(b []byte) uint32 {
 	return total
 }
 
-// greet returns when the subject and the peer have heard each other.
-func (w *world) greet() {
+// greet returns when the subject and the peer have heard each other, with the subject's name at the peer.
+func (w *world) greet() rds.Addr {
 	ctx, cancel := context.WithTimeout(w.t.Context(), testnet.Patience)
 	defer cancel()
 	w.must(w.subject.SendMsg(ctx, &rds.Message{Addr: w.addr(w.peer)}))
-	w.must(w.peer.RecvMsg(ctx, &rds.Message{}))
+	var m rds.Message
+	w.must(w.peer.RecvMsg(ctx, &m))
 	w.must(w.subject.Flush(ctx))
+	return m.Addr
 }
 
 // askWildcard has the peer reach a wildcard at an address that its routes would not
