@@ -14,6 +14,7 @@ import (
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/peer"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/mr"
@@ -174,7 +175,7 @@ func (c *Config) engine(place netip.AddrPort, secure *nodeTLS, distrust *atomic.
 		Peers: peer.Config{
 			LinkPort: place.Port(), DefaultLinkPort: c.Port, Client: client, Wildcard: ip.IsUnspecified() && !client,
 			Allow: c.Allow, TLS: c.TLS != nil, Plaintext: slices.Clone(c.Plaintext),
-			MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,
+			MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths, WatchHost: hostaddr.Watch,
 		},
 		Regions: mr.Config{Limit: c.MaxRegions, MaxPinnedBytes: c.MaxPinnedBytes, Lazy: c.LazyInvalidation},
 	}

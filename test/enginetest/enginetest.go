@@ -29,8 +29,17 @@ type Config struct {
 	Regions                        mr.Config
 
 	Poller transport.Poller
-	Offer  *ext.Offer
-	Seed   uint64
+	// Wildcard has the node tell its peers what WatchHost finds. It still starts connections from Addr.
+	Wildcard  bool
+	WatchHost peer.HostWatcher
+	Offer     *ext.Offer
+	Seed      uint64
+}
+
+// SetHost passes on the settings that stand in for the host.
+func (c *Config) SetHost(peers *peer.Config) {
+	peers.Wildcard, peers.WatchHost = c.Wildcard, c.WatchHost
+	peers.Source = func(netip.Addr) (netip.Addr, error) { return c.Addr, nil }
 }
 
 // New returns a node that has yet to be started.
@@ -38,6 +47,7 @@ func New(c Config) (*engine.Node, error) {
 	peers := peer.Config{
 		Client: c.Client, Allow: c.Allow, TLS: c.TLS, Plaintext: c.Plaintext, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,
 	}
+	c.SetHost(&peers)
 	if c.RDMA != nil {
 		peers.Transports = append(peers.Transports, transport.RDMA(c.RDMA))
 	}

@@ -49,6 +49,7 @@ var actions = []struct {
 	{1, true, onHost(func(w *world, r *rand.Rand, h *host) { w.kill(h, r.IntN(2) == 0) })},
 	{2, true, onHost(removeDevice)},
 	{3, true, onHost(move)},
+	{3, true, failCard},
 	{2, true, wait},
 }
 

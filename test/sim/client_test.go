@@ -26,6 +26,10 @@ type client struct {
 	latest map[*host]address.Node
 }
 
+func newClient(dialOnly bool) *client {
+	return &client{dialOnly: dialOnly, mayLapseAt: time.Now().Add(clientPatience), latest: map[*host]address.Node{}}
+}
+
 // alias is what a drawn name stands for.
 type alias struct{ client, server *process }
 
@@ -36,7 +40,7 @@ func (w *world) addClients(r *rand.Rand) {
 	w.aliases = map[address.Node]alias{}
 	for _, h := range w.hosts[1:] {
 		if r.IntN(4) > 0 {
-			h.client = &client{dialOnly: r.IntN(2) == 0, mayLapseAt: time.Now().Add(clientPatience), latest: map[*host]address.Node{}}
+			h.client = newClient(r.IntN(2) == 0)
 			move(w, r, h)
 		}
 	}

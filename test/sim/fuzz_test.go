@@ -246,7 +246,7 @@ func (g *rogue) connect() {
 	victim := n.stations[stationName{addr: g.victim.host.addr}]
 	n.mu.Unlock()
 	var far transport.Link
-	g.link, far = n.link(g.station, victim, 0)
+	g.link, far = n.link(&dial{from: g.station, to: victim.addr}, victim)
 	victim.handler.Accept(far)
 	hello := wire.Header{Len: cong.Size, Flags: wire.FlagMap}
 	if g.mode&asKernel == 0 {

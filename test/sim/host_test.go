@@ -38,6 +38,7 @@ type host struct {
 	// plain means that some of its processes speak only Linux's protocol.
 	plain        bool
 	hasDevice    bool
+	wildcard     bool
 	client       *client // nil unless it is one
 	paths        int     // of its next process
 	deviceGone   atomic.Bool
@@ -109,7 +110,10 @@ func (w *world) launch(r *rand.Rand, h *host, offer *ext.Offer) {
 	config := enginetest.Config{
 		Addr: h.addr, TCP: w.network.tcp(h.addr), Logger: w.logger,
 		PeerTimeout: peerTimeout, Spin: -1, Seed: 1 | r.Uint64(), Offer: offer, Paths: h.paths,
-		Client: h.client != nil && h.client.dialOnly,
+		Client: h.client != nil && h.client.dialOnly, Wildcard: h.wildcard, WatchHost: w.network.watcher(h.addr),
+	}
+	if config.Client || config.Wildcard {
+		w.network.useBothCards(h.addr)
 	}
 	if h.hasDevice {
 		config.RDMA = func(handler transport.Handler) (transport.Transport, error) {

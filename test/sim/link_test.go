@@ -23,6 +23,7 @@ type end struct {
 	network *network
 	station *station
 	other   *end
+	card    netip.Addr
 	seenAs  netip.Addr // by the other
 	random  *rand.Rand
 	changed chan struct{}
@@ -101,7 +102,7 @@ func (e *end) enter(call string) {
 	}
 }
 
-func (e *end) Local() netip.AddrPort { return netip.AddrPortFrom(e.station.addr, wire.DefaultLinkPort) }
+func (e *end) Local() netip.AddrPort { return netip.AddrPortFrom(e.card, wire.DefaultLinkPort) }
 func (e *end) Peer() netip.Addr      { return e.other.seenAs }
 
 func (e *end) Descriptor() int { return -1 }
@@ -225,7 +226,7 @@ func (e *end) carry(limit int) bool {
 	switch {
 	case e.inFlight() == 0 && e.shut == e.shutArrived && len(e.posts) == 0:
 		return false
-	case time.Now().Before(e.stalledUntil) || e.network.parted(e.station.addr, e.other.station.addr):
+	case time.Now().Before(e.stalledUntil) || e.network.parted(e.card, e.other.card):
 		return false
 	case e.severed:
 		if !e.answers || e.err != nil {

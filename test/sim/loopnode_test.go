@@ -58,6 +58,7 @@ func (l *loop) newNode(r *rand.Rand, w *network, config enginetest.Config) node 
 	}
 	n.inboxes.Changed = l.newTurn(n.env.MapChanged).wake
 	peers := peer.Config{Client: config.Client, MaxPeers: 256, MaxHandshakes: 16, Paths: 1, Scheduler: peerScheduler{l}}
+	config.SetHost(&peers)
 	peers.LinkPort, peers.DefaultLinkPort = wire.DefaultLinkPort, wire.DefaultLinkPort
 	if config.RDMA != nil {
 		peers.Transports = append(peers.Transports, transport.RDMA(n.openDevice))

@@ -36,12 +36,15 @@ type network struct {
 	changed   chan struct{}
 
 	// mu is taken under the engine's locks, so handlers are called without it.
-	mu       sync.Mutex
-	random   *rand.Rand
-	stations map[stationName]*station
-	dials    []*dial
-	ends     []*end // of links that are open on at least one side
-	isolated map[netip.Addr]time.Time
+	mu        sync.Mutex
+	random    *rand.Rand
+	stations  map[stationName]*station
+	dials     []*dial
+	ends      []*end // of links that are open on at least one side
+	isolated  map[netip.Addr]time.Time
+	outages   map[netip.Addr]outage // of cards
+	bothCards map[netip.Addr]bool   // the hosts that use them
+	watches   []*hostWatch
 	// translated has the addresses that the dials of hosts seem to come from.
 	translated map[netip.Addr]netip.Addr
 	// buffers are the sizes that links have to choose from, and fragility is
@@ -63,6 +66,7 @@ func newNetwork(h *history, s scheduler, seed uint64, buffers []int) *network {
 		history: h, scheduler: s, changed: make(chan struct{}, 1), random: rand.New(rand.NewPCG(seed, math.MaxUint64)),
 		stations: map[stationName]*station{}, isolated: map[netip.Addr]time.Time{}, buffers: buffers,
 		pinLimit: math.MaxInt, links: map[[2]netip.Addr][]*period{}, translated: map[netip.Addr]netip.Addr{},
+		outages: map[netip.Addr]outage{}, bothCards: map[netip.Addr]bool{},
 	}
 }
 
@@ -160,19 +164,16 @@ func (n *network) translate(addr, seenAs netip.Addr) {
 	n.translated[addr] = seenAs
 }
 
-func (n *network) sourceOf(s *station) netip.Addr { return cmp.Or(n.translated[s.addr], s.addr) }
-
-func (n *network) parted(a, b netip.Addr) bool {
-	return len(n.isolated) > 0 && (time.Now().Before(n.isolated[a]) || time.Now().Before(n.isolated[b]))
-}
+func (n *network) sourceOf(card netip.Addr) netip.Addr { return cmp.Or(n.translated[card], card) }
 
 // connect answers a dial if it can be, and reports whether it did.
 func (n *network) connect(d *dial) bool {
 	n.mu.Lock()
-	to, alive := n.stations[stationName{d.to, d.from.verbs}], n.stations[d.from.stationName] == d.from
+	card := n.cardFor(d.from, d.to)
+	to, alive := n.stations[stationName{cardAddr(d.to, 0), d.from.verbs}], n.stations[d.from.stationName] == d.from
 	// A host without a device does not even refuse.
-	silent := alive && (n.parted(d.from.addr, d.to) || to == nil && d.from.verbs)
-	source := n.sourceOf(d.from)
+	silent := alive && (n.parted(card, d.to) || to == nil && d.from.verbs)
+	source := n.sourceOf(card)
 	n.mu.Unlock()
 	if silent || !n.claim(d) {
 		return false
@@ -187,18 +188,20 @@ func (n *network) connect(d *dial) bool {
 		d.done(nil, err)
 		return true
 	}
-	near, far := n.link(d.from, to, d.tos)
+	near, far := n.link(d, to)
 	to.handler.Accept(far)
 	d.done(near, nil)
 	return true
 }
 
-func (n *network) link(from, to *station, tos uint8) (near, far transport.Link) {
+func (n *network) link(d *dial, to *station) (near, far transport.Link) {
+	from, tos := d.from, d.tos
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	a, b := n.newEnd(from), n.newEnd(to)
 	a.other, b.other = b, a
-	a.seenAs, b.seenAs = n.sourceOf(from), to.addr
+	a.card, b.card = n.cardFor(from, d.to), d.to
+	a.seenAs, b.seenAs = n.sourceOf(a.card), b.card
 	for _, e := range []*end{a, b} {
 		pair := [2]netip.Addr{e.station.addr, e.other.station.addr}
 		n.links[pair] = append(n.links[pair], e.open)
@@ -346,10 +349,12 @@ func (n *network) unplug(name stationName, told bool) *station {
 
 // heal ends all faults. Links that are severed stay so.
 func (n *network) heal() {
+	defer n.tellHosts()
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.fragility = 0
 	clear(n.isolated)
+	clear(n.outages)
 	for _, e := range n.ends {
 		e.fuse, e.stalledUntil = -1, time.Time{}
 	}

@@ -87,7 +87,7 @@ func eachSeed(t *testing.T, usual int, run func(seed uint64)) bool {
 // exercised lists the counters that the usual seeds must move, or a simulation no
 // longer reaches what it is there to test.
 var exercised = []string{
-	"conn_peer_restarted", "conn_timed_out", "tcp_sndbuf_full", "send_retransmitted", "recv_drop_old_seq", "send_deferred",
+	"conn_peer_restarted", "conn_timed_out", "conn_route_down", "tcp_sndbuf_full", "send_retransmitted", "recv_drop_old_seq", "send_deferred",
 	"recv_drop_unread", "recv_rdma_bytes", "recv_granted", "send_fragment", "send_rdma_replayed", "recv_atomic",
 	"send_fail_refused", "send_fail_peer_restarted", "send_fail_canceled", "send_fail_undelivered",
 	"send_fail_remote_error", "send_fail_dropped", "send_fail_unsupported", "send_fail_expired",

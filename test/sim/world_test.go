@@ -129,7 +129,9 @@ func (w *world) populate(r *rand.Rand) (steps int) {
 		w.addHost()
 		w.addClients(r)
 	}
+	wildcards := r.IntN(3) == 0
 	for _, h := range w.hosts {
+		h.wildcard = wildcards && h.client == nil && r.IntN(4) > 0
 		for range 3 {
 			h.destinations = append(h.destinations, address.Socket{IP: oneOf(r, w.hosts...).addr, Port: uint16(firstPort + r.IntN(portCount))})
 		}

@@ -41,6 +41,7 @@ type pipe struct {
 	// held hides what is unread, and ended lets no more come.
 	held, ended bool
 	unmeasured  bool
+	lost        bool // what is unread has not even reached the host
 	// onWrite, if it is set, is called in each write.
 	onWrite func()
 }
@@ -88,6 +89,9 @@ func (p *pipe) Close() error {
 
 func (p *pipe) State() (s transport.LinkState) {
 	s.Measured = !p.unmeasured
+	if p.far.lost {
+		s.Unconfirmed = p.far.unread.Len()
+	}
 	return s
 }
 

@@ -218,12 +218,14 @@ func TestStopAcknowledgesAndSaysFarewell(t *testing.T) {
 
 func TestViolationsEndTheLink(t *testing.T) {
 	for want, h := range map[string]wire.Header{
-		"over the limit": {Seq: 1, Len: wire.MaxPayload + 1},
-		"never sent":     {Seq: 1, Ack: 1 << 62},
-		"do not end":     {Seq: 1, Len: 5, Flags: wire.FlagTail},
-		"does not fit":   (&wire.Control{Op: wire.OpFragment, Value: 10, Offset: 5, Length: 1}).Header(),
-		"did not ask":    (&wire.Control{Op: wire.OpReadReply, Seq: 5, Length: 1}).Header(),
-		"claims 0 bytes": {Len: 1, Flags: wire.FlagMap, Ext: (&wire.Control{Op: wire.OpWrite}).Header().Ext},
+		"over the limit":  {Seq: 1, Len: wire.MaxPayload + 1},
+		"never sent":      {Seq: 1, Ack: 1 << 62},
+		"do not end":      {Seq: 1, Len: 5, Flags: wire.FlagTail},
+		"does not fit":    (&wire.Control{Op: wire.OpFragment, Value: 10, Offset: 5, Length: 1}).Header(),
+		"did not ask":     (&wire.Control{Op: wire.OpReadReply, Seq: 5, Length: 1}).Header(),
+		"address 0 of 17": (&wire.Control{Op: wire.OpAddress, Length: wire.MaxAddresses + 1}).Header(),
+		"address 1 of 2":  (&wire.Control{Op: wire.OpAddress, Offset: 1, Length: 2}).Header(),
+		"claims 0 bytes":  {Len: 1, Flags: wire.FlagMap, Ext: (&wire.Control{Op: wire.OpWrite}).Header().Ext},
 	} {
 		w := newPair(t).connect(asGords)
 		w.b.pipe.unread.Write(h.Append(nil))

@@ -32,6 +32,7 @@ func (p *Path) Pulse(idleCalls int) (found Liveness) {
 func (l *link) takePulse(idleCalls int) Liveness {
 	p, b := l.path, &l.pulse
 	if b.proofs != p.history.Proofs {
+		l.useful = l.useful || b.asked // being asked keeps it from ever being quiet for a tick
 		*b = pulse{proofs: p.history.Proofs}
 		return Heard
 	}

@@ -66,6 +66,10 @@ func (w *network) admit(ctx context.Context, n *newcomer) (err error) {
 			break
 		}
 	}
+	if err != nil && n.introduction.Has(wire.Probe) { // its answer must be whole
+		_ = writeAll(ctx, n.Link, n.lastWords)
+		n.lastWords = nil
+	}
 	if err != nil {
 		refuse(n.Link, n.lastWords)
 	}
@@ -251,6 +255,7 @@ func (s *slot) answerKnock(w *network) {
 func (s *slot) adopt(m *member) {
 	p, g := s.peer, m.successor
 	m.successor, p.greeted = nil, true
+	p.noteRoute(m, g.Link)
 	m.Adopt(g)
 	s.attempts, s.connectError = 0, nil
 	s.knockedAt, s.strays, s.restoring = 0, 0, false

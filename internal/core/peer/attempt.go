@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/path"
@@ -24,6 +25,17 @@ type attempt struct {
 	knock   bool
 	claims  wire.Claims
 	knows   credential // the peer's, from its last link
+	// source is the address from which it has opened a link.
+	source netip.Addr
+}
+
+// newAttempt returns one that goes by the peer's name.
+func (s *slot) newAttempt(w *network) *attempt {
+	p := s.peer
+	return &attempt{
+		network: w, peer: p, key: s.key, route: p.namedRoute(), hello: s.members[0].Hello,
+		knock: w.Streams && !p.isHigher(), claims: p.claims(), knows: p.remote,
+	}
 }
 
 // run dials, and gives the link to its path. It reports whether the peer has greeted.
@@ -73,6 +85,7 @@ func (a *attempt) byToken() bool { return a.claims&(wire.Client|wire.Resumes) !=
 
 // exchangeGreetings closes link unless it returns it.
 func (a *attempt) exchangeGreetings(ctx context.Context, link transport.Link) (*newcomer, error) {
+	a.source = link.Local().Addr()
 	hello, mapVersion := a.hello()
 	if a.byToken() || a.peer.needsToken() {
 		wire.MarkByToken(hello)

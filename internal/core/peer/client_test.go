@@ -92,7 +92,7 @@ func (c *caller) dial() (transport.Link, wire.Name) {
 func TestATokenIsBoundToTheNamesInItsCertificate(t *testing.T) {
 	t.Parallel()
 	addrs, leaves := testnet.Addrs(t, 2), make(chan *x509.Certificate, 1)
-	server := onLinks(t, addrs[0], Config{}, func(h transport.Handler) transport.Handler { return certifying{h, leaves} })
+	server := onLinks(t, tcp.Config{Addr: addrs[0]}, Config{}, func(h transport.Handler) transport.Handler { return certifying{h, leaves} })
 	c := &caller{t, server, addrs[1], newToken(), 1}
 	connectionOf := func(leaf *x509.Certificate) wire.Name {
 		leaves <- leaf

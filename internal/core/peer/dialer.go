@@ -72,6 +72,7 @@ type dialer struct {
 
 	summoned     bool // the peer has knocked since the last attempt ended
 	backoff      sequence.Backoff
+	route        *route        // of the last attempt
 	tries        int           // since a link was last of use
 	hangUps      int           // in a row
 	began, ended time.Duration // the last attempt
@@ -121,14 +122,14 @@ func (d *dialer) rest() {
 func (d *dialer) needed() bool {
 	s, w := d.slot, d.network
 	p := s.peer
-	if d.state == awaitingBase || p.isClient() || !w.serves(p.addr) || s.key.Index != 0 && !w.Streams {
+	if d.state == awaitingBase || p.isClient() || !w.serves(p.addr) || s.key.Index != 0 && !w.Streams || d.lacksRoute() {
 		return false
 	}
 	first := s.members[0]
 	return p.peering.Needs(view{p}, protocol.Demand{
 		Key: protocol.Key(s.key), Streams: w.Streams,
 		Wanted: s.wanted(), Summoned: d.summoned, Awaited: d.awaited(), Linked: s.linked(),
-		Better: first.successor == nil && first.status.State <= path.Up && w.rank < first.status.Transport,
+		Better: first.successor == nil && first.status.State <= path.Up && (w.rank < first.status.Transport || d.hasBetterRoute()),
 		Own:    s.memberOn(p.peering, p.process.stack, w.rank).describe(),
 	})
 }
@@ -179,6 +180,7 @@ func (d *dialer) drawDelay(headStart time.Duration) time.Duration {
 	if d.summoned {
 		return least
 	}
+	least += d.rivalDelay()
 	d.backoff.Min, d.backoff.Max = d.network.MinBackoff, maxBackoff
 	if d.slot.linked() && !d.network.Streams {
 		d.backoff.Max = maxUpgradeBackoff
@@ -231,9 +233,10 @@ func (d *dialer) attempt() {
 	}
 	d.enter(dialling)
 	epoch := d.epoch
-	a := attempt{
-		Approach: d.approach(), network: w, peer: p, key: s.key, route: p.namedRoute(), hello: s.members[0].Hello,
-		knock: w.Streams && !p.isHigher(), claims: p.claims(), knows: p.remote,
+	a := s.newAttempt(w)
+	a.Approach, d.route = d.approach(), p.routes.pick(s.key.Index)
+	if d.route != p.routes.first() || s.linked() && d.hasBetterRoute() {
+		a.take(d.route)
 	}
 	cancel := w.spawn(func(ctx context.Context) {
 		greeted, err := a.run(ctx)
@@ -279,7 +282,7 @@ func (d *dialer) end(greeted bool, err error) {
 	switch {
 	case err == nil && !greeted:
 		d.pause = knockPause
-	case errors.Is(err, errOtherNode) && d.network.Streams:
+	case errors.Is(err, errOtherNode) && d.network.Streams && d.route == p.routes.first():
 		d.backoff.Reset() // the next dial may be dealt to the right one
 		s.connectError = err
 		s.doubtLinks()
@@ -320,9 +323,16 @@ func (d *dialer) fail(err error) {
 		}
 	}
 	d.err = err
-	// A transport's failure says little while there is a lesser one to try.
-	if !s.linked() && !slices.ContainsFunc(lesser, func(other *dialer) bool { return !other.network.Optional }) {
-		s.connectError, p.lossReason = err, err
+	// A failure says little while there is a lesser transport to try, or another route.
+	if slices.ContainsFunc(lesser, func(other *dialer) bool { return !other.network.Optional }) {
+		return
+	}
+	d.route.doubt(p.env.Now())
+	if !s.linked() {
+		s.connectError = err
+	}
+	if !s.linked() && !p.routes.hasOther(d.route) {
+		p.lossReason = err
 	}
 }
 

@@ -67,18 +67,20 @@ func newNode(t *testing.T, addr netip.Addr, config Config, newTask func(shard.Wo
 
 // onTCP starts a node that has real links.
 func onTCP(t *testing.T, addr netip.Addr, config Config) *node {
-	return onLinks(t, addr, config, func(h transport.Handler) transport.Handler { return h })
+	return onLinks(t, tcp.Config{Addr: addr}, config, unwrapped)
 }
 
+func unwrapped(h transport.Handler) transport.Handler { return h }
+
 // onLinks lets a test see those that are accepted first.
-func onLinks(t *testing.T, addr netip.Addr, config Config, wrap func(transport.Handler) transport.Handler) *node {
+func onLinks(t *testing.T, links tcp.Config, config Config, wrap func(transport.Handler) transport.Handler) *node {
 	shards, err := shard.NewGroup(shard.Config{Spin: -1, NewPoller: func(gated bool) (transport.Poller, error) { return poll.New(gated) }})
 	must(t, err)
 	t.Cleanup(shards.Close)
 	config.Transports = []transport.Kind{transport.TCP(func(h transport.Handler) (transport.Transport, error) {
-		return tcp.Listen(tcp.Config{Addr: addr}, wrap(h))
+		return tcp.Listen(links, wrap(h))
 	})}
-	return newNode(t, addr, config, func(w shard.Worker) path.Task { return shards.NewTask(w) })
+	return newNode(t, links.Addr, config, func(w shard.Worker) path.Task { return shards.NewTask(w) })
 }
 
 func (n *node) ping(to netip.Addr, tos uint8) *path.Flow {

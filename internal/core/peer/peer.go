@@ -67,6 +67,10 @@ type Peer struct {
 	// remote is what its latest link proved. It is written under the table's lock too.
 	remote credential
 
+	routes routeTable
+	// pulseDue means that the peer is in the list of pulses.
+	pulseDue bool
+
 	absence path.Absence
 	// lossReason is why the last link ended, or the last dial failed.
 	lossReason error
@@ -93,6 +97,7 @@ func newPeer(t *Table, names address.Peer, seed uint64) *Peer {
 	p := &Peer{table: t, env: t.env, name: names.Node, addr: names.IP, local: names.Local, random: rand.New(rand.NewPCG(seed, 0)), peering: protocol.Basic{}}
 	p.changed = t.scheduler.NewJob(func() { p.locked((*Peer).review) })
 	p.memory.init(t)
+	p.routes = newRouteTable(p.addr)
 	p.token, p.asClient = newToken(), t.config.Client
 	p.presence.Addr, p.presence.Watched = names, p.changed
 	p.incarnation = path.NewIncarnation(p.local, p.random)
@@ -166,6 +171,7 @@ func (p *Peer) review() {
 	}
 	p.peering.Review(view{p})
 	p.reviewPresence()
+	p.reviewRoutes()
 	for _, s := range p.slots {
 		s.planDials()
 	}
@@ -192,6 +198,9 @@ func (p *Peer) observe() (relinked bool) {
 				relinked = true
 				p.meet(m, restarted)
 			}
+			if m.status.Addresses != before.Addresses {
+				p.learnRoutes(*m.status.Addresses)
+			}
 		}
 	}
 	return relinked
@@ -211,6 +220,7 @@ func (p *Peer) meet(m *member, restarted bool) {
 
 func (p *Peer) tellRestart() {
 	p.restarts++
+	p.routes.clear()
 	p.process.incarnation = 0
 	p.presence.Tell(endpoint.Restarted)
 }

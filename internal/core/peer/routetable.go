@@ -20,8 +20,8 @@ const (
 	// A route that works and carries nothing is probed once in spareInterval, or in
 	// suspectInterval while a link or a dial gets no answer.
 	spareInterval, suspectInterval = time.Minute, time.Second
-	// probePatience, and twice what a probe has taken before, is how long a suspected
-	// route may keep one waiting while another route answers.
+	// probePatience, and twice what another route has needed to answer, is how long a
+	// suspected route may keep a probe waiting.
 	probePatience = 250 * time.Millisecond
 	// The pause between probes of a route that is down grows to maxDownPause or, if it
 	// has never worked, to maxUnreachablePause.
@@ -40,7 +40,7 @@ var (
 //
 //	untried ──▶ up ◀──┐  a probe or a link is answered
 //	   │        │     │
-//	   └──────▶ down ─┘  a probe or a dial fails, or either host says so
+//	   └──────▶ down ─┘  a probe fails, or either host says so
 type routeState uint8
 
 const (
@@ -72,36 +72,32 @@ type source struct {
 	card int
 }
 
-type probe struct {
-	began  time.Duration
-	cancel func()
-}
+// probe is a dial that only finds out whether a route works. One that its route no
+// longer points to runs to its end, and is not heeded.
+type probe struct{ began time.Duration }
 
 func (r *route) proved() bool { return r.source.ip.IsValid() }
 
-func (r *route) endProbe() {
-	if r.probe != nil {
-		r.probe.cancel()
-		r.probe = nil
-	}
-}
-
 // hurry has a new probe made at once. One in progress may be waiting to send a lost packet again.
-func (r *route) hurry(now time.Duration) {
-	r.endProbe()
-	r.dueAt = now
+func (r *route) hurry(now time.Duration) { r.probe, r.dueAt = nil, now }
+
+// doubt has r probed at once if it is taken to be up.
+func (r *route) doubt(now time.Duration) {
+	if r.state == routeUp {
+		r.dueAt = now
+	}
 }
 
 // succeed takes note that the peer has been heard on r.
 func (r *route) succeed(from source, now time.Duration) {
-	r.endProbe()
+	r.probe = nil
 	r.state, r.source, r.err = routeUp, from, nil
 	r.checkedAt, r.dueAt = now, now+spareInterval
 }
 
 // fail takes note that r does not work. The first cause is kept, since it says most.
 func (r *route) fail(err error, now time.Duration) {
-	r.endProbe()
+	r.probe = nil
 	if r.state != routeDown {
 		r.state, r.err, r.failedAt = routeDown, err, now
 	}
@@ -157,26 +153,15 @@ func (t *routeTable) withdrawn(r *route) bool { return !r.listed && r != t.first
 // prune forgets the withdrawn routes that are of no interest, or for which there is no room.
 func (t *routeTable) prune(now time.Duration) {
 	crowded := len(t.list) > 1+wire.MaxAddresses
-	t.remove(func(r *route) bool {
+	t.list = slices.DeleteFunc(t.list, func(r *route) bool {
 		return t.withdrawn(r) && (crowded || !r.proved() || now-r.failedAt > withdrawnMemory)
 	})
 }
 
 // clear forgets all that the peer has told.
 func (t *routeTable) clear() {
-	first := t.first()
-	t.remove(func(r *route) bool { return r != first })
-	first.listed = false
-}
-
-func (t *routeTable) remove(match func(*route) bool) {
-	t.list = slices.DeleteFunc(t.list, func(r *route) bool {
-		gone := match(r)
-		if gone {
-			r.endProbe()
-		}
-		return gone
-	})
+	t.list = slices.Delete(t.list, 1, len(t.list))
+	t.first().listed = false
 }
 
 // hasSpare reports whether a further route has worked, or has yet to be tried.
@@ -184,9 +169,9 @@ func (t *routeTable) hasSpare() bool {
 	return slices.ContainsFunc(t.list[1:], func(r *route) bool { return r.proved() || r.state == routeUntried })
 }
 
-// hasHope reports whether any route is not known to be down.
-func (t *routeTable) hasHope() bool {
-	return slices.ContainsFunc(t.list, func(r *route) bool { return r.state != routeDown })
+// hasOther reports whether a route besides r is not known to be down.
+func (t *routeTable) hasOther(r *route) bool {
+	return slices.ContainsFunc(t.list, func(other *route) bool { return other != r && other.state != routeDown })
 }
 
 // suspect says whether a link or a dial gets no answer. When that begins, all routes are probed.
@@ -213,7 +198,7 @@ func (t *routeTable) overdue(now time.Duration) (late []*route) {
 		return nil
 	}
 	for _, r := range t.list {
-		if r.state == routeUp && r.probe != nil && now-r.probe.began >= probePatience+2*max(r.took, t.list[answered].took) {
+		if r.state == routeUp && r.probe != nil && now-r.probe.began >= probePatience+2*t.list[answered].took {
 			late = append(late, r)
 		}
 	}
@@ -223,6 +208,9 @@ func (t *routeTable) overdue(now time.Duration) (late []*route) {
 // pick returns the route for the path with that number. Paths are dealt out over those
 // that are up, and over this host's cards before any card gets a second.
 func (t *routeTable) pick(index uint8) *route {
+	if len(t.list) == 1 {
+		return t.first()
+	}
 	var own, shared []*route
 	for _, r := range t.list {
 		switch {

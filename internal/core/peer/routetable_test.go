@@ -32,7 +32,7 @@ func tableOn(cards ...int) *routeTable {
 func (t *routeTable) probeDue(now time.Duration) (places []int) {
 	for i, r := range t.list {
 		if t.isDue(r, now) {
-			r.probe = &probe{began: now, cancel: func() {}}
+			r.probe = &probe{began: now}
 			places = append(places, i)
 		}
 	}

@@ -23,6 +23,7 @@ type slot struct {
 	members []*member
 	dialers []*dialer // by rank
 
+	course   course
 	onStream bool // its last link was one
 	// restoring means that its link broke, and it is not known yet whether the peer lives.
 	restoring bool
@@ -40,7 +41,8 @@ type slot struct {
 type member struct {
 	*path.Path
 	status  path.Status
-	process process // that the path has met
+	process process   // that the path has met
+	on      linkRoute // of its link, or of the last
 	// successor is a link that waits for the present one to close.
 	successor    *path.Greeting
 	endedAt      time.Duration // of the last link
@@ -193,11 +195,12 @@ func (s *slot) wanted() bool {
 
 func (s *slot) linkEnded(m *member) {
 	m.endedAt = s.peer.env.Now()
-	if m.status.Useful || s.peer.asClient {
+	useful := m.status.Useful || errors.Is(m.status.DropReason, errRouteDown)
+	if useful || s.peer.asClient {
 		// Only a process that has a name can be found alive or restarted.
 		s.restoring = m.process.incarnation != 0 && !errors.Is(m.status.DropReason, path.ErrPeerStopped)
 	}
-	if !m.status.Useful {
+	if !useful {
 		return
 	}
 	s.dialers[m.status.Transport].hurry()

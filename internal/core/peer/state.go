@@ -3,6 +3,7 @@ package peer
 import (
 	"cmp"
 	"errors"
+	"net/netip"
 	"slices"
 
 	"github.com/gords/gords/ext"
@@ -61,6 +62,11 @@ func (s *slot) state(m *member, status *path.Status, list snapshot.Lister) snaps
 	c.Attempts, c.AttemptedAt, c.ConnectError = s.attempts, s.attemptedAt, errorText(s.connectError)
 	c.DropReason, c.PeerStopped = errorText(status.DropReason), errors.Is(status.DropReason, path.ErrPeerStopped)
 	c.PeerDown, c.Client, c.AsClient = p.absence.Down, p.isClient(), p.asClient
+	var inUse netip.Addr
+	if c.State == "up" {
+		inUse = m.on.remote
+	}
+	c.Routes = p.routes.states(inUse, p.env.Now())
 	if s.awaitsBase() && !s.linked() {
 		c.ConnectError = errorText(p.find(s.baseKey()).connectError)
 	}

@@ -54,6 +54,8 @@ type Config struct {
 	MaxPeers, MaxHandshakes, Paths int
 	// Scheduler is Go's if it is nil.
 	Scheduler Scheduler
+	// Without WatchHost, the node has and takes no further routes.
+	WatchHost HostWatcher
 }
 
 // Table is a node's peers and transports. It is safe for concurrent use.
@@ -72,6 +74,8 @@ type Table struct {
 	connections atomic.Int32
 	// Peers that were up lately have a queue to themselves.
 	redialRecent, redialOthers *redialQueue
+	host                       host
+	pulses                     pulses
 
 	mu         sync.Mutex // a leaf
 	random     *rand.Rand
@@ -93,6 +97,7 @@ func NewTable(config Config, env *path.Env, seed uint64, needTicks func()) *Tabl
 	for rank, kind := range config.Transports {
 		t.networks = append(t.networks, &network{Kind: kind, table: t, rank: rank})
 	}
+	t.host.table, t.pulses.table = t, t
 	t.scheduler = config.Scheduler
 	if t.scheduler == nil {
 		t.scheduler = native{env.Go}
@@ -103,6 +108,9 @@ func NewTable(config Config, env *path.Env, seed uint64, needTicks func()) *Tabl
 
 // Start opens the transports, the least first, since that is the one that must work.
 func (t *Table) Start() error {
+	if t.config.Wildcard {
+		_ = t.host.watch() // it has been logged, and the node works without
+	}
 	for _, w := range slices.Backward(t.networks) {
 		if !w.Encrypts && t.config.TLS && len(t.config.Plaintext) == 0 {
 			w.setError(errOnlyTLS)
@@ -248,6 +256,7 @@ func (t *Table) crowded() bool {
 // Close sends the last acknowledgements, and returns when links and transports are gone.
 func (t *Table) Close() {
 	t.cancel()
+	t.host.close()
 	t.supervisors.wait(t.scheduler)
 	t.each((*Peer).stop)
 	stopTimer := t.scheduler.After(farewell, func() {

@@ -62,6 +62,8 @@ var (
 	ConnDropHandshakeLimit = counter("conn_drop_handshake_limit")
 	ConnDropServiceLimit   = counter("conn_drop_service_limit")
 	ConnDropSlowFrame      = counter("conn_drop_slow_frame")
+	ConnRouteDown          = counter("conn_route_down")
+	ConnRouteProbes        = counter("conn_route_probes")
 	ConnForgotten          = counter("conn_forgotten")
 	SendRetransmitted      = counter("send_retransmitted")
 	SendDeferred           = counter("send_deferred")

@@ -49,7 +49,8 @@ func (p Protocol) Terms() protocol.Terms {
 
 // Open implements [protocol.Protocol].
 func (p Protocol) Open(l *protocol.Link) protocol.Session {
-	return &session{Link: l, queuePair: p.QueuePair, grants: Grants{Task: l.Task}}
+	lists := addresses{exchanged: p.Agreement.Features&ext.FeatureTokens != 0}
+	return &session{Link: l, queuePair: p.QueuePair, addresses: lists, grants: Grants{Task: l.Task}}
 }
 
 type session struct {
