@@ -90,7 +90,7 @@ func checkArguments(c *cli.Command) error {
 }
 
 func addLoadFlags(c *cli.Command, config *stress.Config) {
-	cli.Host(c, &config.Active, "recv-addr", "r", "local address (default: that of the control connection)")
+	cli.Host(c, &config.Active, "recv-addr", "r", "local address, or 0.0.0.0 for all (default: that of the control connection)")
 	cli.Host(c, &config.Passive, "send-addr", "s", "address of the passive side; makes this side active")
 	c.BoolVar(&config.Local, "local", false, "run both sides here, as two processes on loopback addresses")
 	cli.Int(c, &config.Port, "port", "p", 1, math.MaxUint16, "TCP control port; the tasks bind the RDS ports after it")

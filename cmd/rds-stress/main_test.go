@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -41,13 +42,20 @@ func start(t *testing.T, args string) *process {
 
 func startFor(t *testing.T, limit time.Duration, args string) *process {
 	t.Helper()
+	return startUnder(t, limit, "", args)
+}
+
+// startUnder has another command, such as nsenter, run it.
+func startUnder(t *testing.T, limit time.Duration, wrapper, args string) *process {
+	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), limit)
 	t.Cleanup(cancel)
 	self, err := os.Executable()
 	if err != nil {
 		t.Fatal(err)
 	}
-	p := &process{Cmd: exec.CommandContext(ctx, self, strings.Fields(args)...)}
+	words := slices.Concat(strings.Fields(wrapper), []string{self}, strings.Fields(args))
+	p := &process{Cmd: exec.CommandContext(ctx, words[0], words[1:]...)}
 	p.Env = append(os.Environ(), asCommand+"=1")
 	pipe, err := p.StdoutPipe()
 	if err != nil {

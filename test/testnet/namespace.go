@@ -1,6 +1,7 @@
 package testnet
 
 import (
+	"flag"
 	"os"
 	"os/exec"
 	"strings"
@@ -28,7 +29,13 @@ func Isolated(t *testing.T, programs ...string) bool {
 		return true
 	}
 	t.Parallel()
-	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$")
+	args := []string{"-test.v", "-test.run=^" + t.Name() + "$"}
+	flag.Visit(func(f *flag.Flag) {
+		if !strings.HasPrefix(f.Name, "test.") {
+			args = append(args, "-"+f.Name+"="+f.Value.String())
+		}
+	})
+	cmd := exec.CommandContext(t.Context(), os.Args[0], args...)
 	cmd.Env = append(os.Environ(), isolatedEnv+"="+t.Name(), "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin", "GORACE=atexit_sleep_ms=0")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS}
 	if os.Geteuid() != 0 {
@@ -43,6 +50,8 @@ func Isolated(t *testing.T, programs ...string) bool {
 		t.Fatalf("%v:\n%s", err, output)
 	case strings.Contains(string(output), "--- SKIP"):
 		Skip(t, "%s", output)
+	default:
+		t.Logf("%s", output)
 	}
 	return false
 }

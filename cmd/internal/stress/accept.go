@@ -20,7 +20,7 @@ var errStranger = errors.New("no options of rds-stress came")
 // as a port check, does not end the wait.
 func accept(ctx context.Context, c *Config) (*net.TCPConn, Options, error) {
 	shown := netip.AddrPortFrom(cmp.Or(c.Active, netip.IPv4Unspecified()), c.Port)
-	config := net.ListenConfig{KeepAliveConfig: keepAlive}
+	config := net.ListenConfig{KeepAlive: -1, KeepAliveConfig: c.keepAlive()}
 	// Go listens on both families for 0.0.0.0.
 	listener, err := config.Listen(ctx, "tcp", shown.String())
 	if err != nil {

@@ -16,8 +16,14 @@ import (
 // handshakeTimeout bounds each side's wait for the other to bind its sockets.
 const handshakeTimeout = time.Minute
 
-// keepAlive finds a peer whose host died, and so closed nothing, in about 15 s.
-var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 2 * time.Second, Count: 5}
+// hostTimeout is how long it takes to find a peer whose host died, and so closed nothing.
+const hostTimeout = 15 * time.Second
+
+// keepAlive does that, except for a wildcard node. Its run outlives the network of the
+// control connection, so it goes by the silence of the tasks.
+func (c *Config) keepAlive() net.KeepAliveConfig {
+	return net.KeepAliveConfig{Enable: !c.wildcard.IsValid(), Idle: hostTimeout / 3, Interval: 2 * time.Second, Count: 5}
+}
 
 // controlConn is the control connection: TCP, or a Unix stream for --local.
 //
@@ -52,7 +58,7 @@ func runActive(ctx context.Context, c *Config) error {
 
 func connect(ctx context.Context, c *Config) (*net.TCPConn, error) {
 	to := netip.AddrPortFrom(c.Passive, c.Port)
-	dialer := net.Dialer{KeepAliveConfig: keepAlive}
+	dialer := net.Dialer{KeepAlive: -1, KeepAliveConfig: c.keepAlive()}
 	if c.Active.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(c.Active, 0))
 	}

@@ -80,7 +80,7 @@ func openSession(c *Config, control controlConn, active bool) (*session, error) 
 		// Keys that await a lazy flush count too.
 		c.Node.MaxRegions = max(defaultRegions, 2*c.slots())
 	}
-	opened, err := stack.Open(l.local.IP, c.Node)
+	opened, err := stack.Open(cmp.Or(c.wildcard, l.local.IP), c.Node)
 	if err != nil {
 		return nil, err
 	}
@@ -220,6 +220,9 @@ func (s *session) measure(ctx context.Context) error {
 		s.elapsed, s.cpu = elapsed, cpu
 		if !over && n == s.AbortAfter {
 			return errAborted
+		}
+		if !over && s.wildcard.IsValid() && s.load.now()-s.heardAt > hostTimeout {
+			return fmt.Errorf("%w: nothing has come for %v", errUnanswered, hostTimeout)
 		}
 		over = over || s.active && n == s.Seconds
 	}

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"time"
 
 	"github.com/gords/gords/cmd/internal/stack"
@@ -19,7 +20,7 @@ import (
 
 // Config is the options of a run, and the settings that stay on one side. With
 // no Passive address it is that of the passive side, and Active, if set, is the
-// address to listen on.
+// address to listen on. On either side, an unspecified Active asks for a wildcard node.
 type Config struct {
 	Options
 	Node rds.Config
@@ -39,6 +40,8 @@ type Config struct {
 	Stdout, Stderr io.Writer
 
 	pace pace
+	// wildcard is the unspecified address, if the node is to have that.
+	wildcard netip.Addr
 }
 
 // pace is the timing of a run.
@@ -66,6 +69,9 @@ func Run(ctx context.Context, c Config) error {
 	}
 	if v := c.PeerVersion; v != "" && (!isDigit(v[0]) || len(v) >= jsonMarkAt) {
 		return fmt.Errorf("%q is no version of the C tool; give --peer-version what its -h prints, such as 2.0.7", v)
+	}
+	if c.Active.IsUnspecified() && !c.Local {
+		c.wildcard, c.Active = c.Active, netip.Addr{}
 	}
 	switch {
 	case c.Local:
