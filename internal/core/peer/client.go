@@ -146,7 +146,8 @@ func (d *dialer) meansNoClients(err error) bool {
 	const enoughHangUps = 8
 	p := d.slot.peer
 	d.hangUps++
-	if !errors.Is(err, errNoGreeting) && !errors.Is(err, syscall.ECONNRESET) || errors.Is(err, errHungUp) {
+	hungUp := errors.Is(err, errNoGreeting) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+	if !hungUp || errors.Is(err, errHungUp) {
 		d.hangUps = 0
 	}
 	return !p.linked() && (errors.Is(err, errNoClients) || p.needsToken() && !p.greeted && d.hangUps >= enoughHangUps)

@@ -79,7 +79,9 @@ func (p *Party) Open(setup Setup, _ *None) (err error) {
 		config := rds.Config{Transport: stack.Transport, Paths: stack.Paths, LazyInvalidation: stack.Lazy, Logger: logger}
 		name := address.Node{IP: setup.Addr, ID: address.ID(stack.LinkPort)}
 		if stack.Wildcard {
-			name.IP = netip.IPv6Unspecified()
+			// A kernel still dials the addresses of earlier tests.
+			subnet := netip.PrefixFrom(setup.Addr, setup.Addr.BitLen()-8)
+			name.IP, config.Allow = netip.IPv6Unspecified(), []netip.Prefix{subnet}
 		}
 		if p.node, err = rds.NewNode(name.String(), &config); err != nil {
 			return err

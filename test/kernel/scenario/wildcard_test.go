@@ -43,11 +43,11 @@ func (p *Party) Greet(peer netip.Addr, _ *None) error {
 	return p.Flush(None{}, nil)
 }
 
-// askedAtALaterAddress gives a wildcard an address that is above its peer's, and that
-// its routes do not choose.
+// askedAtALaterAddress gives a wildcard a second address, above its peer's.
 func askedAtALaterAddress(t *testing.T, us, peer *party) {
 	later := us.addr.Next().Next()
 	us.guest.shell(t, addressCommand("replace", later))
+	t.Cleanup(func() { us.guest.shell(t, addressCommand("delete", later)) })
 	for _, at := range []netip.Addr{later, us.addr, later} {
 		answered := make(chan error, 1)
 		go func() { answered <- try(us.remote, "Party.Answer", None{}, &None{}) }()
