@@ -423,3 +423,42 @@ print(len(select.select([], [s], [])[1]))
 	listen(t, ips[1])
 	p.expect("1")
 }
+
+func TestPeersThatAProgramCouldNotAnswerAreTold(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	p := run(t, python(t, `s = rds("%v", 4000); print("bound"); print(s.recv(100))`, ips[0])...)
+	p.expect("bound")
+	for _, local := range []string{":0", ips[1].String() + ":0@0"} {
+		s, err := rds.Listen(local)
+		check(t, err)
+		send(t, s, ips[0], "unanswerable")
+		if err := errors.Join(s.Flush(patient(t)), s.Close()); !errors.Is(err, syscall.EOPNOTSUPP) || !strings.Contains(err.Error(), "rds-run") {
+			t.Errorf("from %s: %v", local, err)
+		}
+	}
+	send(t, listen(t, ips[1]), ips[0], "plain")
+	p.expect("b'plain'")
+	p.expectEnd(success)
+}
+
+func TestProgramSharesAWildcardDaemon(t *testing.T) {
+	if !testnet.Isolated(t) {
+		return
+	}
+	daemon, err := rds.NewNode("::", &rds.Config{Shared: true})
+	check(t, err)
+	defer daemon.Close()
+	own, peer := netip.MustParseAddr("127.0.0.5"), netip.MustParseAddr("127.0.0.6")
+	p := run(t, python(t, `s = rds("%v", 5000); print(s.sendto(b"", ("%v", 0))); print(s.recvfrom(100)); input()`, own, peer)...)
+	p.expect("0")
+	p.expect(fmt.Sprintf("(b'', ('%v', 0))", peer))
+	report, err := info.Collect(patient(t), info.Query{})
+	check(t, err)
+	atOwn := func(c info.Connection) bool { return c.Local == own && c.Peer == peer }
+	if len(report.Sockets) != 1 || report.Sockets[0].Local != own || !slices.ContainsFunc(report.Connections, atOwn) {
+		t.Errorf("rds-info has the sockets %+v and the connections %+v", report.Sockets, report.Connections)
+	}
+	p.proceed()
+	p.expectEnd(success)
+}

@@ -1,6 +1,7 @@
 package info
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
@@ -189,10 +190,12 @@ func describeNode(node control.Node, state *rds.NodeState, err error, known proc
 
 // add spreads a node's snapshot over the sections.
 func (r *Report) add(origin Origin, state *rds.NodeState, q *Query, known processes) {
-	owners := make(map[uint16]int, len(state.Sockets))
+	// A wildcard's rows have the address that they concern, if there is one.
+	at := func(local netip.Addr) Origin { return Origin{origin.Node, cmp.Or(local, origin.Local)} }
+	owners, bound := make(map[uint16]int, len(state.Sockets)), map[uint16]netip.Addr{}
 	for _, s := range state.Sockets {
-		owners[s.Port] = s.PID
-		r.Sockets = append(r.Sockets, Socket{Origin: origin, SocketState: s, Process: known.get(s.PID)})
+		owners[s.Port], bound[s.Port] = s.PID, s.LocalIP
+		r.Sockets = append(r.Sockets, Socket{Origin: at(s.LocalIP), SocketState: s, Process: known.get(s.PID)})
 	}
 	maxRegions := 0
 	for _, p := range state.Pools {
@@ -200,9 +203,9 @@ func (r *Report) add(origin Origin, state *rds.NodeState, q *Query, known proces
 		r.Pools = append(r.Pools, Pool{origin, p})
 	}
 	for _, c := range state.Connections {
-		r.Connections = append(r.Connections, Connection{origin, c})
+		r.Connections = append(r.Connections, Connection{at(c.LocalIP), c})
 		if c.State == "up" {
-			r.addLink(origin, &c, maxRegions)
+			r.addLink(at(c.LocalIP), &c, maxRegions)
 		}
 	}
 	for _, refusal := range state.Refusals {
@@ -212,7 +215,7 @@ func (r *Report) add(origin Origin, state *rds.NodeState, q *Query, known proces
 		r.RefusedPorts = append(r.RefusedPorts, RefusedPort{origin, port})
 	}
 	for _, d := range state.Datagrams {
-		r.Datagrams = append(r.Datagrams, Datagram{origin, d})
+		r.Datagrams = append(r.Datagrams, Datagram{at(bound[d.Port]), d})
 	}
 	r.Regions = slices.Grow(r.Regions, len(state.Regions))
 	for _, region := range state.Regions {

@@ -38,5 +38,5 @@ var ErrClientGone = syserr.New(syscall.EHOSTUNREACH, "the client has left, and i
 
 // ErrNoClients is the fate of a client's datagram for a peer that knows nodes only by their addresses.
 var ErrNoClients = syserr.New(syscall.EOPNOTSUPP, "this socket is a client or on another link port, and the peer knows of neither: "+
-	"it is a kernel, an older gords, or a proxy with no node behind it; "+
+	"it is a kernel, a program under rds-run, an older gords, or a proxy with no node behind it; "+
 	"bind an address of this host that no other process has, with the peer's link port, or run rdsd here, or upgrade the peer")

@@ -40,10 +40,11 @@ type Outcome uint8
 
 // The outcomes.
 const (
-	Queued  Outcome = iota
-	Full            // it is at its hard limit
-	Refused         // it is closed, connected to someone else, or bound to another address
-	Ignored         // it is a pong that the socket did not ask for
+	Queued       Outcome = iota
+	Full                 // it is at its hard limit
+	Refused              // it is closed, connected to someone else, or bound to another address
+	Ignored              // it is a pong that the socket did not ask for
+	Unanswerable         // its source has an ID, and the socket has no room for one
 )
 
 // Judge returns what Deliver would at the moment.
@@ -66,6 +67,9 @@ func (in *Inbox) judge(d *Datagram) Outcome {
 		in.counters.Inc(stats.RecvDropNoSock)
 		in.counters.Refused.NoteOwn(in.port, d.From.Addr.Node)
 		return Refused
+	case in.cannotAnswer(d.From):
+		in.counters.Inc(stats.RecvDropNoSock)
+		return Unanswerable
 	}
 	return Queued
 }
@@ -75,6 +79,10 @@ func (in *Inbox) takesFrom(from *Source, port uint16) bool {
 		return false
 	}
 	return !in.only.IsValid() || in.only == in.name(from, port)
+}
+
+func (in *Inbox) cannotAnswer(from *Source) bool {
+	return in.refusesIDs && from.Addr.NameFor(in.local).ID != 0
 }
 
 // Deliver is the one way into the queue.

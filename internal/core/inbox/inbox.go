@@ -54,6 +54,7 @@ type Inbox struct {
 	mu          sync.Mutex
 	closed      bool
 	only        address.Socket // the one source that it takes, if it is connected
+	refusesIDs  bool
 	timestamps  bool
 	pinged      bool // the socket has sent a ping
 	limit       int
@@ -104,6 +105,9 @@ func (in *Inbox) Congested() bool { return in != nil && in.congested.Load() }
 
 // Connect makes the inbox refuse all sources but one, or none if that is the zero value.
 func (in *Inbox) Connect(only address.Socket) { in.change(func() { in.only = only }) }
+
+// RefuseIDs makes the inbox take only from sources that have no ID, or from all again.
+func (in *Inbox) RefuseIDs(on bool) { in.change(func() { in.refusesIDs = on }) }
 
 // SetLimit sets how many unread bytes make it congested.
 func (in *Inbox) SetLimit(bytes int) { in.change(func() { in.limit = bytes }) }

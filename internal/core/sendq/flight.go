@@ -185,6 +185,8 @@ func (q *Queue) conclude(e *Entry, s *slot, v sequence.Verdict) {
 		q.settle(e, endpoint.Delivered)
 	case v.Reason == sequence.Deferred && e.queues():
 		q.takeBack(e)
+	case v.Reason == sequence.Unanswerable:
+		q.settle(e, endpoint.NoClients)
 	default:
 		q.settle(e, endpoint.Refused)
 	}

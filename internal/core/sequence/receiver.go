@@ -11,11 +11,12 @@ type Reason uint8
 
 // The reasons, as they go on the wire.
 const (
-	Refused     Reason = iota + 1 // no socket takes it
-	Deferred                      // its socket is full; the sender keeps it
-	RemoteError                   // its RDMA operation was refused
-	Answered                      // it is an atomic operation, which found Value
-	Postponed                     // its operation was not carried out; the sender keeps it
+	Refused      Reason = iota + 1 // no socket takes it
+	Deferred                       // its socket is full; the sender keeps it
+	RemoteError                    // its RDMA operation was refused
+	Answered                       // it is an atomic operation, which found Value
+	Postponed                      // its operation was not carried out; the sender keeps it
+	Unanswerable                   // its socket has no room for the ID of its sender
 )
 
 // Verdict gives the reason for a run of datagrams.

@@ -105,6 +105,8 @@ func (s *session) Delivered(h *wire.Header, _ uint64, outcome inbox.Outcome) {
 		s.deferPort(h.DstPort)
 	case inbox.Refused:
 		s.Reject(h.DstPort, sequence.Refused)
+	case inbox.Unanswerable:
+		s.Reject(h.DstPort, sequence.Unanswerable)
 	}
 }
 
