@@ -1,6 +1,12 @@
 package main
 
-const callers = 64
+import "time"
+
+const (
+	callers = 64
+	// callDeadline is never reached.
+	callDeadline = time.Minute
+)
 
 // caller makes one call. As a channel, it has made the whole round trip when send returns.
 type caller func(request []byte) error
@@ -12,6 +18,8 @@ func (j job) runCalls() (sample, error) {
 	serve, dial := serveCalls, dialCalls
 	if j.Trial.Peer == grpcUnary {
 		serve, dial = serveUnary, dialUnary
+	} else if j.Trial.Peer == netRPC {
+		serve, dial = serveNetRPC, dialNetRPC
 	}
 	if j.Role == roleServer {
 		defer ready()
@@ -21,7 +29,7 @@ func (j job) runCalls() (sample, error) {
 	switch {
 	case err != nil:
 		return sample{}, err
-	case j.Trial.Work == roundTrip:
+	case j.Trial.Work == roundTrip || j.Trial.Work == timedCall:
 		return j.timeRoundTrips(c)
 	}
 	return j.timeLoops(callers, func(int) func() (int, error) {

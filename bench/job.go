@@ -136,7 +136,7 @@ func (j job) run(goAhead <-chan struct{}) (sample, error) {
 		<-goAhead // traffic would slow the start of the other senders
 	case w == herd && j.Role == roleServer:
 		return j.serveHerd()
-	case j.Trial.Peer == gordsCall || j.Trial.Peer == grpcUnary:
+	case j.Trial.Peer == gordsCall || j.Trial.Peer == grpcUnary || j.Trial.Peer == netRPC:
 		return j.runCalls()
 	}
 	open := map[peer]func(job) (channel, error){

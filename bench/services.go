@@ -69,7 +69,8 @@ func (j job) runIdleStreams() (sample, error) {
 func serveCalls(j job) error {
 	c, err := listenGords(j, j.address())
 	if err == nil {
-		call.New(c.socket, call.Config{Handler: func(_ context.Context, _ string, request []byte) ([]byte, error) { return request, nil }})
+		echo := func(_ context.Context, _ string, request []byte) ([]byte, error) { return request, nil }
+		call.New(c.socket, call.Config{Handler: echo, ReuseRequests: true})
 	}
 	return err
 }
@@ -81,7 +82,13 @@ func dialCalls(j job) (caller, error) {
 	}
 	client, to := call.New(c.socket, call.Config{}), rds.Addr{IP: j.Server, Port: port}
 	return func(request []byte) error {
-		_, err := client.Call(context.Background(), to, "echo", request)
+		ctx := context.Background()
+		if j.Trial.Work == timedCall || j.Trial.Work == timedCalls {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeout(ctx, callDeadline)
+			defer cancel()
+		}
+		_, err := client.Do(ctx, to, call.Request{Method: "echo", Body: request, ReplyBuffer: request})
 		return err
 	}, nil
 }

@@ -147,6 +147,9 @@ func (r results) targets() []target {
 	for _, t := range []trial{smallTrip, smallStream, mediumStream, largeStream} {
 		all = append(all, rival(t.group(), t, natsCore, 1), rival(t.group(), t, grpcStream, 1))
 	}
+	for _, t := range callsWithDeadlines() {
+		all = append(all, rival(t.group(), t, netRPC, 1))
+	}
 	return append(all, r.changes()...)
 }
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 )
@@ -19,6 +20,8 @@ const (
 	stress    work = "rds-stress in guests"
 
 	manyCallers work = "calls from 64 callers"
+	timedCall   work = "call with a deadline"
+	timedCalls  work = "calls with a deadline from 64 callers"
 	idleStreams work = "idle with 10,000 streams"
 	localPairs  work = "two pairs of sockets, each within a node"
 	linkedPairs work = "two pairs of sockets, each across a link"
@@ -53,6 +56,7 @@ const (
 	gordsStream peer = "gords stream"
 	gordsCall   peer = "gords call"
 	grpcUnary   peer = "gRPC unary"
+	netRPC      peer = "net/rpc"
 	gordsTLS    peer = "gords, TLS"
 	plainTLS    peer = "crypto/tls"
 
@@ -91,7 +95,19 @@ const (
 	manyPeers = 200
 )
 
-var sizeNames = map[int]string{small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", bulk: "64 KiB", 256 << 10: "256 KiB", large: "1 MiB"}
+var sizeNames = map[int]string{
+	small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", bulk: "64 KiB", 128 << 10: "128 KiB", 256 << 10: "256 KiB", large: "1 MiB", 4 << 20: "4 MiB",
+}
+
+// callsWithDeadlines returns the trials that are compared with net/rpc.
+func callsWithDeadlines() (all []trial) {
+	for _, w := range []work{timedCall, timedCalls} {
+		for _, size := range slices.Sorted(maps.Keys(sizeNames)) {
+			all = append(all, newTrial(w, size, "").with(gordsCall))
+		}
+	}
+	return all
+}
 
 type trial struct {
 	Peer      peer
@@ -197,6 +213,9 @@ func allTrials() []trial {
 	add(delayedStream, gordsStream, plainTCP)
 	add(incastStream, plainTCP)
 	add(concurrentCalls, grpcUnary)
+	for _, t := range callsWithDeadlines() {
+		add(t, netRPC)
+	}
 	add(restingStreams)
 	add(pairsWithin, gordsApart)
 	add(pairsAcross, gordsApart)
