@@ -5,4 +5,8 @@
 //	go run ./examples/echo         a server written for UDP, moved to RDS
 //	go run ./examples/batch        many datagrams for each call
 //	go run ./examples/blockserver  RDMA with use-once keys
+//
+// This one starts processes of its own:
+//
+//	go run ./examples/replicas     calls that go on while replicas stop, die and restart
 package examples
