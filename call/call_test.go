@@ -115,8 +115,8 @@ func testBodies(t *testing.T, clientNode, serverNode *rds.Node, sizes ...int) (b
 
 func TestLargeBodiesGoByRDMA(t *testing.T) {
 	t.Parallel()
-	got := testBodies(t, sessiontest.Node(t), sessiontest.Node(t), 0, 1, maxInline, maxInline+1, pieceLen, pieceLen+1, MaxBody)
-	if want := uint64(2 * (maxInline + 1 + 2*pieceLen + 1 + MaxBody)); got != want {
+	got := testBodies(t, sessiontest.Node(t), sessiontest.Node(t), 0, 1, firstInline+1, maxInline, maxInline+1, 2*pieceLen, MaxBody)
+	if want := uint64(2 * (maxInline + 1 + 2*pieceLen + MaxBody)); got != want {
 		t.Errorf("%d bytes went by RDMA, want %d", got, want)
 	}
 }
@@ -142,7 +142,7 @@ func TestFailedRDMAFallsBackToADatagram(t *testing.T) {
 	t.Parallel()
 	node := sessiontest.Node(t)
 	server := start(t, sessiontest.Node(t), 0, Config{Handler: echo})
-	p, body := sessiontest.Dial(t, node, server.Addr(), protocolName), noise(maxInline+1)
+	p, body := sessiontest.Dial(t, node, server.Addr(), protocolName), noise(firstInline+1)
 	badKey := []byte("12345678")
 	p.Send(kindRequest, 1, 0, appendRequestPrefix(nil, "", len(body)))
 	p.Send(kindKey, 1, 0, badKey)
@@ -339,7 +339,7 @@ func TestClientsThatDoNotReadDelayNoOther(t *testing.T) {
 	const limit = 8 << 20
 	large := noise(pieceLen)
 	client, server := pair(t, Config{MaxBytes: limit, MaxHandlers: 2, Handler: func(_ context.Context, method string, request []byte) ([]byte, error) {
-		return map[string][]byte{"echo": request, "0": large[:maxInline], "1": large}[method], nil
+		return map[string][]byte{"echo": request, "0": large[:firstInline], "1": large}[method], nil
 	}})
 	node := sessiontest.Node(t)
 	for i := range 4 {

@@ -4,44 +4,112 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 )
 
-// Call has the server at to run a request, and waits for its reply until ctx ends or
-// the server is found dead. A method's name has up to 255 bytes. Nothing touches
-// request once Call has returned. Errors are [*net.OpError] values.
+// Request is a call with its options.
+type Request struct {
+	// Method has up to 255 bytes.
+	Method string
+	// Body has up to [MaxBody] bytes. Nothing touches it once the call has returned.
+	Body []byte
+	// Metadata, such as a trace's id, reaches the handler through [Metadata].
+	// It has up to [MaxMetadata] bytes.
+	Metadata map[string]string
+	// ReplyBuffer takes the reply, from its start, if its capacity is enough. Nothing touches
+	// it once the call has returned, but a call that fails may have written to it.
+	ReplyBuffer []byte
+	// WaitForServer has the call wait, until its context ends, for a server that is down
+	// or shutting down. Without it, such a call fails at once.
+	WaitForServer bool
+}
+
+// Call is [Endpoint.Do] with no options.
 func (e *Endpoint) Call(ctx context.Context, to rds.Addr, method string, request []byte) (reply []byte, err error) {
-	switch {
-	case len(method) > maxMethod:
-		err = notRun(tooLong("method name", len(method), maxMethod))
-	case len(request) > MaxBody:
-		err = notRun(tooLong("request", len(request), MaxBody))
+	return e.Do(ctx, to, Request{Method: method, Body: request})
+}
+
+// Do has the server at to run a request, and waits for its reply until ctx ends or
+// the server is found dead. Errors are [*net.OpError] values.
+func (e *Endpoint) Do(ctx context.Context, to rds.Addr, r Request) (reply []byte, err error) {
+	e.calls.Add(1)
+	switch size := metadataLen(r.Metadata); {
+	case len(r.Method) > maxMethod:
+		err = notRun(tooLong("method name", len(r.Method), maxMethod))
+	case len(r.Body) > MaxBody:
+		err = notRun(tooLong("request", len(r.Body), MaxBody))
+	case size > MaxMetadata:
+		err = notRun(tooLong("set of metadata", size, MaxMetadata))
 	default:
-		for again := true; again; {
-			c := &outgoing{exchange: exchange{mux: e.mux}, socket: e.socket}
-			reply, err = c.run(ctx, to, method, request)
-			again = !c.heard && errors.Is(err, session.ErrNotOpened)
-		}
+		reply, err = e.persist(ctx, to, &r)
 	}
 	if err != nil {
-		return nil, &net.OpError{Op: "call " + method, Net: "rds", Source: e.Addr(), Addr: to, Err: err}
+		e.failures.count(err)
+		return nil, &net.OpError{Op: "call " + r.Method, Net: "rds", Source: e.Addr(), Addr: to, Err: err}
 	}
 	return reply, nil
+}
+
+// persist repeats a request that surely did not run, as far as its caller wants that.
+func (e *Endpoint) persist(ctx context.Context, to rds.Addr, r *Request) ([]byte, error) {
+	const maxPause = 50 * time.Millisecond
+	for pause := time.Millisecond; ; pause = min(2*pause, maxPause) {
+		c := &outgoing{exchange: exchange{mux: e.mux}, socket: e.socket, buffer: r.ReplyBuffer}
+		reply, err := c.run(ctx, to, r)
+		if !c.heard && errors.Is(err, session.ErrNotOpened) {
+			continue
+		}
+		if !r.WaitForServer || !isAbsence(err) {
+			return reply, err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%w; waiting for the server: %w", err, ctx.Err())
+		}
+	}
 }
 
 // outgoing is the client's end of a call.
 type outgoing struct {
 	exchange
 	socket *rds.Socket
-	heard  bool // from the server
-	prefix [32]byte
+	heard  bool   // from the server
+	buffer []byte // for the reply, until it is taken; guarded by mu
+	prefix [48]byte
 }
 
-func (c *outgoing) run(ctx context.Context, to rds.Addr, method string, request []byte) (reply []byte, err error) {
+// Receive implements [session.Exchange].
+func (c *outgoing) Receive(d *session.Datagram) {
+	switch {
+	case d.Kind == kindAsk:
+		c.session.Post(&session.Datagram{Kind: kindStill, ID: d.ID})
+	case d.Kind == kindReply && d.Value == uint64(len(d.Payload)):
+		c.mu.Lock()
+		reply := append(c.buffer[:0], d.Payload...)
+		c.buffer = nil
+		c.mu.Unlock()
+		c.push(event{d.Kind, d.Value, reply})
+	default:
+		c.exchange.Receive(d)
+	}
+}
+
+// forget gives the caller its buffer back.
+func (c *outgoing) forget() {
+	c.session.Remove(c.id)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.buffer, c.filling = nil, nil
+}
+
+func (c *outgoing) run(ctx context.Context, to rds.Addr, r *Request) (reply []byte, err error) {
 	defer c.mux.WakeOn(ctx, &c.waiter)()
 	if c.session, err = c.mux.Dial(ctx, to, &c.waiter); err != nil {
 		return nil, notRun(err)
@@ -53,42 +121,48 @@ func (c *outgoing) run(ctx context.Context, to rds.Addr, method string, request 
 			return nil, notRun(context.DeadlineExceeded)
 		}
 	}
+	prefix := appendRequestPrefix(c.prefix[:0], r.Method, len(r.Body))
+	if c.session.Revision > 0 {
+		prefix = extend(prefix, r.Metadata)
+	} else if len(r.Metadata) > 0 {
+		return nil, notRun(errNoMetadata)
+	}
 	if c.id, err = c.session.Open(c); err != nil {
 		return nil, err
 	}
-	defer c.session.Remove(c.id)
-	c.session.Post(&session.Datagram{
-		Kind: kindRequest, ID: c.id, Value: uint64(timeout),
-		Prefix: appendRequestPrefix(c.prefix[:0], method, len(request)), Payload: inlinePart(request),
-	})
+	defer c.forget()
+	inline := c.inlinePart(r.Body)
+	c.session.Post(&session.Datagram{Kind: kindRequest, ID: c.id, Value: uint64(timeout), Prefix: prefix, Payload: inline})
 
 	var answer event
-	if len(request) > maxInline {
-		answer, err = c.transfer(ctx, request, rds.RemoteRead)
+	if len(inline) < len(r.Body) {
+		answer, err = c.transfer(ctx, r.Body, rds.RemoteRead)
 	} else {
 		answer, err = c.next(ctx)
 	}
 	c.heard = c.heard || err == nil
 	if err == nil && answer.kind == kindReply {
-		if answer.value <= maxInline {
+		if answer.value == uint64(len(answer.payload)) {
 			return answer.payload, nil
 		}
-		reply = make([]byte, answer.value)
+		reply = slices.Grow(r.ReplyBuffer[:0], int(answer.value))[:answer.value]
+		c.fill(reply)
 		answer, err = c.transfer(ctx, reply, rds.RemoteWrite)
 		if err == nil && answer.kind == 0 {
 			c.post(kindEnd, 0, nil)
 			return reply, nil
 		}
 	}
+	why := uint64(0)
 	switch {
 	case err == nil && answer.kind == kindFailed:
 		return nil, failure(answer.value, answer.payload)
 	case err == nil:
 		err = c.violation()
-	case timeout > 0 && errors.Is(err, context.DeadlineExceeded):
-		return nil, err // the handler is to see its own deadline, and not a cancelling
+	case errors.Is(err, context.DeadlineExceeded):
+		why = endExpired
 	}
-	c.post(kindEnd, 0, nil)
+	c.post(kindEnd, why, nil)
 	return nil, err
 }
 
@@ -133,6 +207,10 @@ type transfer struct {
 }
 
 func (t *transfer) offer(ctx context.Context, number uint64) error {
+	// rdsd would copy the memory all the same, and one that is stopped would keep it past ctx.
+	if t.socket.Attached() {
+		return t.offerPlain(ctx, number)
+	}
 	key, err := t.socket.Register(rds.Region{Data: pieceOf(t.body, number), Access: t.access, UseOnce: true})
 	if err != nil { // the pool is full, or the node cannot reach this memory
 		return t.offerPlain(ctx, number)
@@ -177,8 +255,7 @@ func (t *transfer) apply(ctx context.Context, e event) error {
 	case e.kind == kindAgain: // the write had arrived after all
 		return nil
 	case e.kind == kindPiece && pending && key == 0 && t.access == rds.RemoteWrite && len(e.payload) == len(piece):
-		copy(piece, e.payload)
-		return nil
+		return nil // the reader has put it in place
 	}
 	return t.violation()
 }

@@ -10,5 +10,8 @@
 // matches [ErrNotRun], it did not run and never will. With a [HandlerError] it ran.
 // With any other it may have.
 //
+// A call to a server that is known to be down fails at once, with the cause.
+// [Endpoint.Do] has the options.
+//
 // Large bodies travel by RDMA, on use-once keys of the caller's memory.
 package call

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -14,8 +15,9 @@ import (
 	"github.com/gords/gords/rds"
 )
 
-// Handler answers a request, which is its own to keep. It must not change the reply
-// after returning it. Handlers run concurrently. The context ends when the caller's
+// Handler answers a request, which is its own to keep unless [Config.ReuseRequests] is
+// set. It must not change the reply after returning it, until [Config.Release] has got that.
+// Handlers run concurrently. The context ends when the caller's
 // does, when the caller is gone, and when the call is over.
 type Handler func(ctx context.Context, method string, request []byte) (reply []byte, err error)
 
@@ -26,10 +28,19 @@ type Config struct {
 	// MaxHandlers limits the handlers that run at once. Further requests wait, and
 	// clients take turns. The default is 256.
 	MaxHandlers int
+	// MaxWait is how long requests wait while no handler at all finishes. Then they fail
+	// with [ErrBusy], so that handlers that wait for each other do not hang. The default is 1 s.
+	MaxWait time.Duration
 	// MaxBytes limits the requests and unsent replies that the server holds. Each call
 	// counts 8 KiB besides its body, and a client gets at most half of what the others
 	// leave free. Beyond that, calls fail with [ErrBusy]. The default is 1 GiB.
 	MaxBytes int
+	// ReuseRequests has the server use a request's memory again when its call is over. A
+	// handler may return the request, or a part of it, as its reply, but must not keep it.
+	ReuseRequests bool
+	// Release gets each reply that a handler has returned, other than nil, once the
+	// endpoint has done with it. Its memory may then be used again.
+	Release func(reply []byte)
 	// Timeout is how long a peer may be silent before its calls fail. It should be well
 	// above [rds.Config.PeerTimeout]. The default is 30 s.
 	Timeout time.Duration
@@ -37,21 +48,14 @@ type Config struct {
 	Logger *zap.Logger
 }
 
-// Stats counts what an [Endpoint] has turned away.
-type Stats struct {
-	// Malformed datagrams are not in this package's format, or break its rules.
-	Malformed uint64
-	// Stray datagrams belong to no call, or to one that has ended.
-	Stray uint64
-	// Refused counts requests, and replies, for which there was no handler or no room.
-	Refused uint64
-}
-
 // Endpoint makes calls, serves them, or both. It is safe for concurrent use.
 type Endpoint struct {
 	socket *rds.Socket
 	mux    *session.Mux
 	server server
+
+	calls    atomic.Uint64
+	failures failureCounts
 }
 
 // New takes over socket, which must not be used otherwise from now on, and starts to
@@ -59,23 +63,18 @@ type Endpoint struct {
 func New(socket *rds.Socket, config Config) *Endpoint {
 	e := &Endpoint{socket: socket}
 	e.mux = session.New(socket, session.Protocol{
-		Name: protocolName, MaxPayload: pieceLen, Valid: valid, Open: e.server.open, Timeout: config.Timeout,
+		Name: protocolName, MaxPayload: maxPayload, Valid: valid, Open: e.server.open, Timeout: config.Timeout,
 	})
-	e.server.mux, e.server.handler = e.mux, config.Handler
+	e.server.mux, e.server.config = e.mux, config
 	e.server.log, _ = logqueue.Wrap(config.Logger)
 	e.server.budget.init(cmp.Or(max(config.MaxBytes, 0), 1<<30))
-	e.server.slots.init(cmp.Or(max(config.MaxHandlers, 0), 256))
+	e.server.slots.init(cmp.Or(max(config.MaxHandlers, 0), 256), cmp.Or(max(config.MaxWait, 0), time.Second))
 	e.mux.Start()
 	return e
 }
 
 // Addr returns the socket's address.
 func (e *Endpoint) Addr() rds.Addr { return e.mux.Addr() }
-
-// Stats returns the counters.
-func (e *Endpoint) Stats() Stats {
-	return Stats{Malformed: e.mux.Malformed.Load(), Stray: e.mux.Stray.Load(), Refused: e.mux.Refused.Load()}
-}
 
 // Wait blocks until the endpoint is closed, and returns nil, or until its socket fails.
 func (e *Endpoint) Wait() error {
@@ -86,14 +85,31 @@ func (e *Endpoint) Wait() error {
 	return nil
 }
 
+// closeGrace is enough for a Close that no peer holds up.
+const closeGrace = 200 * time.Millisecond
+
 // Shutdown refuses further requests, waits until those it has are answered, and
 // closes the endpoint. If ctx ends first, it closes it then and returns ctx's error.
+// What is left of closing a moment after that goes on in the background.
 func (e *Endpoint) Shutdown(ctx context.Context) error {
+	var early error
 	select {
 	case <-e.server.budget.close():
-		return e.Close()
 	case <-ctx.Done():
-		return errors.Join(ctx.Err(), e.Close())
+		early = ctx.Err()
+	}
+	closed := make(chan error, 1)
+	go func() { closed <- errors.Join(early, e.Close()) }()
+	select {
+	case err := <-closed:
+		return err
+	case <-ctx.Done():
+	}
+	select {
+	case err := <-closed:
+		return err
+	case <-time.After(closeGrace):
+		return ctx.Err()
 	}
 }
 
@@ -109,11 +125,3 @@ func (e *Endpoint) Close() error {
 	}
 	return nil
 }
-
-// Caller returns, to a handler, the address of the socket whose request it has.
-func Caller(ctx context.Context) rds.Addr {
-	addr, _ := ctx.Value(callerKey{}).(rds.Addr)
-	return addr
-}
-
-type callerKey struct{}

@@ -13,8 +13,9 @@ var (
 	// ErrNotRun is matched, along with the cause, by the error of a call whose handler
 	// did not start and never will. Such a call is always safe to repeat.
 	ErrNotRun = errors.New("the request did not run")
-	// ErrBusy means that the server had no room for the request, or for its reply.
-	ErrBusy = errors.New("the server has no room for more of this client's bytes; call it less at a time, or raise Config.MaxBytes")
+	// ErrBusy means that the server had no room or no free handler for the request, or no
+	// room for its reply.
+	ErrBusy = errors.New("the server is overloaded; call it less at a time, or raise its Config.MaxBytes or Config.MaxHandlers")
 )
 
 // HandlerError is the text of the error that a handler returned. Of a panic it says only
@@ -23,12 +24,29 @@ type HandlerError string
 
 func (e HandlerError) Error() string { return string(e) }
 
-const errPanicked HandlerError = "the handler failed; the server's log says why"
+// Error is a handler's error with a code, whose meaning is the service's own. If a
+// handler returns one, or an error that wraps one, [errors.As] finds it in the caller's
+// error, and a [HandlerError] too. The code 0 means none.
+type Error struct {
+	Code uint32
+	Text string
+}
+
+func (e *Error) Error() string { return e.Text }
+
+// Unwrap returns the text as a [HandlerError].
+func (e *Error) Unwrap() error { return HandlerError(e.Text) }
 
 var (
-	errNoHandler = syserr.New(syscall.ECONNREFUSED, "the socket there has no handler")
-	errStopping  = syserr.New(syscall.ECONNREFUSED, "the server is shutting down")
-	errViolation = syserr.New(syscall.EPROTO, "the peer broke the protocol")
+	errPanicked = &Error{Text: "the handler failed; the server's log says why"}
+	errExited   = &Error{Text: "the handler ended its goroutine"}
+
+	errNoHandler  = syserr.New(syscall.ECONNREFUSED, "the socket there has no handler")
+	errStopping   = syserr.New(syscall.ECONNREFUSED, "the server is shutting down")
+	errViolation  = syserr.New(syscall.EPROTO, "the peer broke the protocol")
+	errNoMetadata = syserr.New(syscall.EPROTONOSUPPORT, "the server is too old for metadata; upgrade it, or leave the metadata out")
+	// errStalled is the server's own word for a request that no handler came free for.
+	errStalled = errors.New("no handler has come free")
 )
 
 func tooLong(what string, size, limit int) error {
@@ -37,10 +55,18 @@ func tooLong(what string, size, limit int) error {
 
 func notRun(cause error) error { return fmt.Errorf("%w: %w", ErrNotRun, cause) }
 
+// isAbsence reports whether a call did not run because its server is down or stopping.
+func isAbsence(err error) bool {
+	return errors.Is(err, ErrNotRun) && (errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ETIMEDOUT))
+}
+
 // failure returns the error that a datagram of kindFailed stands for.
-func failure(reason uint64, text []byte) error {
-	switch reason {
+func failure(value uint64, text []byte) error {
+	switch code := uint32(value >> codeShift); uint32(value) {
 	case failedHandler:
+		if code != 0 {
+			return &Error{code, string(text)}
+		}
 		return HandlerError(text)
 	case failedBusy:
 		return notRun(ErrBusy)
@@ -48,6 +74,8 @@ func failure(reason uint64, text []byte) error {
 		return notRun(errNoHandler)
 	case failedStopping:
 		return notRun(errStopping)
+	case failedMetadata:
+		return notRun(syserr.New(syscall.EMSGSIZE, "the metadata is over the server's limit"))
 	case failedExpired:
 		return context.DeadlineExceeded
 	case failedReplyDropped:

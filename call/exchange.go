@@ -11,7 +11,8 @@ import (
 // maxEvents is more than a peer that keeps to the window can have waiting.
 const maxEvents = MaxBody/pieceLen + 4*window
 
-// event is a datagram, with a payload of its own, or the end of an RDMA operation.
+// event is a datagram, with a payload of its own, or the end of an RDMA operation. The
+// payload of a piece may be in its place already.
 type event struct {
 	kind    session.Kind
 	value   uint64
@@ -30,6 +31,8 @@ type exchange struct {
 	events []event
 	first  [1]event // spares most calls an allocation
 	err    error    // follows the events
+	// filling is the body whose pieces are due, while the reader may write to it.
+	filling []byte
 }
 
 func (x *exchange) post(kind session.Kind, value uint64, payload []byte) {
@@ -53,7 +56,22 @@ func (x *exchange) awaitRoom(ctx context.Context) (err error) {
 
 // Receive implements [session.Exchange].
 func (x *exchange) Receive(d *session.Datagram) {
-	x.push(event{d.Kind, d.Value, bytes.Clone(d.Payload)})
+	x.mu.Lock()
+	payload := pieceOf(x.filling, d.Value)
+	if d.Kind == kindPiece && len(payload) == len(d.Payload) {
+		copy(payload, d.Payload)
+	} else {
+		payload = bytes.Clone(d.Payload)
+	}
+	x.mu.Unlock()
+	x.push(event{d.Kind, d.Value, payload})
+}
+
+// fill lets the reader put pieces into body, which it does not touch after fill(nil).
+func (x *exchange) fill(body []byte) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.filling = body
 }
 
 func (x *exchange) push(e event) {

@@ -1,9 +1,11 @@
 package call
 
 import (
+	"cmp"
 	"container/list"
 	"context"
 	"sync"
+	"time"
 
 	"github.com/gords/gords/rds"
 )
@@ -75,6 +77,9 @@ type slots struct {
 	free   int
 	queues map[rds.Addr]*queue
 	turns  list.List // of *queue
+	// A request waits until no slot has changed hands for maxWait.
+	maxWait  time.Duration
+	passedAt time.Time
 }
 
 // queue holds one client's waiting requests.
@@ -84,19 +89,12 @@ type queue struct {
 	turn    *list.Element
 }
 
-func (s *slots) init(limit int) { s.free, s.queues = limit, map[rds.Addr]*queue{} }
-
-func (s *slots) tryTake() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.free == 0 {
-		return false
-	}
-	s.free--
-	return true
+func (s *slots) init(limit int, maxWait time.Duration) {
+	s.free, s.maxWait, s.queues = limit, maxWait, map[rds.Addr]*queue{}
 }
 
-// take waits for a slot until ctx ends.
+// take waits for a slot until ctx ends, or the handlers seem stuck. They may be
+// waiting, through other servers, for this very request.
 func (s *slots) take(ctx context.Context, client rds.Addr) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -111,19 +109,22 @@ func (s *slots) take(ctx context.Context, client rds.Addr) error {
 	}
 	granted := make(chan struct{})
 	place := q.waiting.PushBack(granted)
-	s.mu.Unlock()
-	select {
-	case <-granted:
-	case <-ctx.Done():
+	for left := s.maxWait; left > 0 && ctx.Err() == nil; left = s.maxWait - time.Since(s.passedAt) {
+		s.mu.Unlock()
+		select {
+		case <-granted:
+		case <-ctx.Done():
+		case <-time.After(left):
+		}
+		s.mu.Lock()
+		select {
+		case <-granted:
+			return nil
+		default:
+		}
 	}
-	s.mu.Lock()
-	select {
-	case <-granted:
-		return nil
-	default:
-		s.leave(q, place)
-		return ctx.Err()
-	}
+	s.leave(q, place)
+	return cmp.Or(ctx.Err(), errStalled)
 }
 
 func (s *slots) leave(q *queue, place *list.Element) {
@@ -143,6 +144,7 @@ func (s *slots) give() {
 	}
 	q := s.turns.Front().Value.(*queue)
 	s.turns.MoveToBack(q.turn)
+	s.passedAt = time.Now()
 	close(q.waiting.Front().Value.(chan struct{}))
 	s.leave(q, q.waiting.Front())
 }

@@ -27,21 +27,30 @@ const (
 	maxPenalty  = 4 * slowPenalty
 )
 
+// maxLateness is how much longer than usual a request may have been on its way. After
+// that its caller may have given up, and is asked before the request runs.
+const maxLateness = 50 * time.Millisecond
+
 type server struct {
 	mux     *session.Mux
-	handler Handler
+	config  Config
 	log     *zap.Logger
 	budget  budget
 	slots   slots
 	penalty atomic.Int32
+
+	served, failed atomic.Uint64
+	running        atomic.Int64
 }
 
 // open admits or refuses a request.
 func (s *server) open(from *session.Session, d *session.Datagram) session.Work {
 	r, _ := parseRequest(d) // valid has seen it
-	charge := callOverhead + r.size
+	charge := callOverhead + len(r.metadata) + r.size
 	reason, ok := uint64(failedNoHandler), false
-	if s.handler != nil {
+	if len(r.metadata) > MaxMetadata {
+		reason = failedMetadata
+	} else if s.config.Handler != nil {
 		reason, ok = s.budget.admit(from.Remote(), charge)
 	}
 	if !ok {
@@ -51,26 +60,35 @@ func (s *server) open(from *session.Session, d *session.Datagram) session.Work {
 	}
 	c := &incoming{
 		exchange: exchange{mux: s.mux, session: from, id: d.ID},
-		server:   s, charge: charge, method: string(r.method), size: r.size, body: bytes.Clone(r.inline),
+		server:   s, charge: charge, method: string(r.method), metadata: bytes.Clone(r.metadata), size: r.size,
 	}
-	if r.size > maxInline {
-		c.piecesDue = r.size
-	}
+	c.ctx.call = c
 	if r.timeout > 0 {
-		c.ctx, c.cancel = context.WithTimeout(callerContext{context.Background(), from}, r.timeout)
+		c.ctx.deadline = time.Now().Add(r.timeout)
+	}
+	c.inDoubt.Store(r.extended && lateness(from, r.sentAt) > maxLateness)
+	if len(r.inline) < r.size {
+		c.piecesDue = r.size
 	} else {
-		c.ctx, c.cancel = context.WithCancel(callerContext{context.Background(), from})
+		c.allocate()
+		copy(c.body, r.inline)
 	}
 	switch {
 	case !from.Accept(d.ID, c):
 		c.release()
-	case r.size <= maxInline && s.penalty.Load() <= slowPenalty && s.slots.tryTake():
-		c.hasSlot = true
+	case s.penalty.Load() <= slowPenalty:
 		return c
 	default:
 		go c.Run()
 	}
 	return nil
+}
+
+// lateness returns how much longer a request has taken than the quickest of its session.
+func lateness(s *session.Session, sentAt time.Duration) time.Duration {
+	skew := session.SkewOf(sentAt)
+	s.Skew = min(s.Skew, skew)
+	return skew - s.Skew
 }
 
 func (s *server) noteHandler(took time.Duration) {
@@ -82,32 +100,23 @@ func (s *server) noteHandler(took time.Duration) {
 	}
 }
 
-// callerContext is what [Caller] finds.
-type callerContext struct {
-	context.Context
-	session *session.Session
-}
-
-func (c callerContext) Value(key any) any {
-	if key == (callerKey{}) {
-		return c.session.Remote()
-	}
-	return nil
-}
-
 // incoming is the server's end of a call.
 type incoming struct {
 	exchange
-	server *server
-	ctx    context.Context
-	cancel context.CancelFunc
-	method string
-	size   int
+	server   *server
+	ctx      handlerContext
+	method   string
+	metadata []byte
+	// inDoubt is set until the client has confirmed a request that came late.
+	inDoubt atomic.Bool
+	size    int
 	// piecesDue is how many more bytes may come in pieces. It is the reader's.
 	piecesDue int
 
 	// The rest belongs to Run.
-	body    []byte // the request
+	body    []byte  // the request
+	pooled  *[]byte // its buffer, if that is to be used again
+	reply   []byte  // for Config.Release
 	charge  int
 	hasSlot bool
 	// moving counts RDMA operations, which borrow a body.
@@ -119,7 +128,13 @@ type incoming struct {
 func (c *incoming) Receive(d *session.Datagram) {
 	switch {
 	case d.Kind == kindEnd:
+		if d.Value == endExpired {
+			c.ctx.end(context.DeadlineExceeded)
+		}
 		c.Fail(context.Canceled)
+	case d.Kind == kindStill:
+		c.inDoubt.Store(false)
+		c.mux.Wake(&c.waiter)
 	case d.Kind == kindKey:
 		c.exchange.Receive(d)
 	case d.Kind == kindPiece && len(d.Payload) <= c.piecesDue:
@@ -133,13 +148,22 @@ func (c *incoming) Receive(d *session.Datagram) {
 // Fail implements [session.Exchange].
 func (c *incoming) Fail(err error) {
 	c.exchange.Fail(err)
-	c.cancel()
+	c.ctx.end(context.Canceled)
+}
+
+func (c *incoming) allocate() {
+	if c.server.config.ReuseRequests {
+		c.pooled = getBuffer(c.size)
+		c.body = (*c.pooled)[:c.size:c.size]
+	} else {
+		c.body = make([]byte, c.size)
+	}
 }
 
 // Run takes the call from its request to its end.
 func (c *incoming) Run() {
 	var reply []byte
-	var err error = HandlerError("the handler ended its goroutine")
+	var err error = errExited
 	defer func() { c.finish(reply, err) }()
 	if early := c.prepare(); early != nil {
 		err = early
@@ -150,38 +174,59 @@ func (c *incoming) Run() {
 
 // prepare returns nil once the call has its whole request and a slot.
 func (c *incoming) prepare() error {
-	if c.size > maxInline {
+	if len(c.body) < c.size {
 		if err := c.fetchRequest(); err != nil {
 			return err
 		}
 	}
-	if !c.hasSlot {
-		if err := c.server.slots.take(c.ctx, c.session.Remote()); err != nil {
-			return err
-		}
-		c.hasSlot = true
+	if c.inDoubt.Load() {
+		c.confirm()
 	}
+	if err := c.server.slots.take(&c.ctx, c.session.Remote()); err != nil {
+		return err
+	}
+	c.hasSlot = true
 	return c.ctx.Err()
+}
+
+// confirm returns when the client has said that it still waits, or the call has ended.
+func (c *incoming) confirm() {
+	defer c.mux.WakeOn(&c.ctx, &c.waiter)()
+	c.post(kindAsk, 0, nil)
+	for c.inDoubt.Load() && c.ctx.Err() == nil {
+		c.mux.Wait(&c.waiter)
+	}
 }
 
 func (c *incoming) handle() (reply []byte, err error) {
 	start := time.Now()
+	c.server.served.Add(1)
+	c.server.running.Add(1)
 	defer func() {
 		if cause := recover(); cause != nil {
 			err = errPanicked
 			c.server.log.Error("a handler panicked", zap.String("method", c.method), zap.Stringer("caller", c.session.Remote()),
 				zap.String("panic", fmt.Sprint(cause)), zap.ByteString("stack", debug.Stack()))
 		}
+		if err != nil {
+			c.server.failed.Add(1)
+		}
+		c.server.running.Add(-1)
 		c.server.noteHandler(time.Since(start))
 	}()
-	reply, err = c.server.handler(c.ctx, c.method, c.body)
+	reply, err = c.server.config.Handler(&c.ctx, c.method, c.body)
+	c.reply = reply
 	switch {
 	case err != nil && errors.Is(err, c.ctx.Err()):
 		return nil, c.ctx.Err()
 	case err != nil:
-		return nil, HandlerError(err.Error())
+		failed := &Error{Text: err.Error()}
+		if coded, ok := errors.AsType[*Error](err); ok && c.session.Revision > 0 {
+			failed.Code = coded.Code
+		}
+		return nil, failed
 	case len(reply) > MaxBody:
-		return nil, HandlerError(tooLong("reply", len(reply), MaxBody).Error())
+		return nil, &Error{Text: tooLong("reply", len(reply), MaxBody).Error()}
 	}
 	return reply, nil
 }
@@ -190,8 +235,12 @@ func (c *incoming) handle() (reply []byte, err error) {
 // lack of one can mean that it did not run.
 func (c *incoming) finish(reply []byte, err error) {
 	c.body = nil
-	waits := err == nil && (len(reply) > maxInline || !c.session.HasRoom())
-	if waits && !c.recharge(callOverhead+len(reply)) {
+	waits := err == nil && (len(c.inlinePart(reply)) < len(reply) || !c.session.HasRoom())
+	held := callOverhead + len(reply)
+	if c.pooled != nil { // the reply may lie in it
+		held = max(held, c.charge)
+	}
+	if waits && !c.recharge(held) {
 		c.mux.Refused.Add(1)
 		waits, err = false, ErrBusy
 	}
@@ -199,10 +248,8 @@ func (c *incoming) finish(reply []byte, err error) {
 		c.server.slots.give()
 	}
 	if waits {
-		go func() { c.end(c.deliver(reply)) }()
-		return
-	}
-	if err == nil {
+		err = c.deliver(reply)
+	} else if err == nil {
 		c.answer(kindReply, uint64(len(reply)), reply)
 	}
 	c.end(err)
@@ -222,11 +269,14 @@ func (c *incoming) end(err error) {
 		err = c.err
 		c.mu.Unlock()
 	}
-	text, fromHandler := err.(HandlerError) //nolint:errorlint // it is never wrapped
+	failed, fromHandler := err.(*Error) //nolint:errorlint // it is never wrapped
 	switch {
 	case err == nil || errors.Is(err, context.Canceled):
 	case fromHandler:
-		c.answer(kindFailed, failedHandler, []byte(text[:min(len(text), maxErrorText)]))
+		c.answer(kindFailed, failedHandler|uint64(failed.Code)<<codeShift, []byte(failed.Text[:min(len(failed.Text), maxErrorText)]))
+	case errors.Is(err, errStalled):
+		c.mux.Refused.Add(1)
+		c.answer(kindFailed, failedBusy, nil)
 	case errors.Is(err, context.DeadlineExceeded):
 		c.answer(kindFailed, failedExpired, nil)
 	case errors.Is(err, ErrBusy):
@@ -239,20 +289,27 @@ func (c *incoming) end(err error) {
 }
 
 func (c *incoming) release() {
-	c.cancel()
+	c.ctx.end(context.Canceled)
 	c.moving.Wait()
+	if release := c.server.config.Release; release != nil && c.reply != nil {
+		release(c.reply)
+	}
+	putBuffer(c.pooled)
+	c.reply, c.pooled = nil, nil // the handler may have kept its context
 	c.recharge(0)
 }
 
 // kindArrived is an event that no datagram is: an RDMA read has brought its piece.
-const kindArrived = kindAgain + 1
+const kindArrived session.Kind = 255
 
 func (c *incoming) fetchRequest() error {
-	defer c.mux.WakeOn(c.ctx, &c.waiter)()
-	c.body = make([]byte, c.size)
+	defer c.mux.WakeOn(&c.ctx, &c.waiter)()
+	c.allocate()
+	c.fill(c.body)
+	defer c.fill(nil)
 	arrived := make([]bool, countPieces(c.body))
 	for missing := len(arrived); missing > 0; {
-		e, err := c.next(c.ctx)
+		e, err := c.next(&c.ctx)
 		if err != nil {
 			return err
 		}
@@ -266,7 +323,9 @@ func (c *incoming) fetchRequest() error {
 			}
 			continue
 		case e.kind == kindPiece:
-			copy(piece, e.payload)
+			if &piece[0] != &e.payload[0] { // it came before there was a body to fill
+				copy(piece, e.payload)
+			}
 			c.post(kindMoved, e.value, nil)
 		}
 		arrived[e.value] = true
@@ -278,13 +337,14 @@ func (c *incoming) fetchRequest() error {
 
 // deliver sends a reply that has to wait for room or for the client's keys.
 func (c *incoming) deliver(reply []byte) error {
-	defer c.mux.WakeOn(c.ctx, &c.waiter)()
-	if err := c.awaitRoom(c.ctx); err != nil {
+	defer c.mux.WakeOn(&c.ctx, &c.waiter)()
+	if err := c.awaitRoom(&c.ctx); err != nil {
 		return err
 	}
-	c.answer(kindReply, uint64(len(reply)), inlinePart(reply))
-	for len(reply) > maxInline { // until the client ends the call
-		e, err := c.next(c.ctx)
+	inline := c.inlinePart(reply)
+	c.answer(kindReply, uint64(len(reply)), inline)
+	for len(inline) < len(reply) { // until the client ends the call
+		e, err := c.next(&c.ctx)
 		piece := pieceOf(reply, e.value)
 		switch {
 		case err != nil:
@@ -293,7 +353,7 @@ func (c *incoming) deliver(reply []byte) error {
 		case binary.BigEndian.Uint64(e.payload) != 0:
 			err = c.move(rds.RemoteWrite, e, piece)
 		default:
-			if err = c.awaitRoom(c.ctx); err == nil {
+			if err = c.awaitRoom(&c.ctx); err == nil {
 				c.post(kindPiece, e.value, piece)
 			}
 		}

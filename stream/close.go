@@ -42,6 +42,8 @@ func (c *conn) Close() error {
 		return c.opError("close", net.ErrClosed)
 	}
 	c.endpoint.cutOff.Delete(c)
+	c.endpoint.counts.open.Add(-1)
+	defer c.freePort()
 	settled, err := c.deliver(kindClose, !gone)
 	if errors.Is(err, session.ErrStillSending) {
 		go func() {
@@ -70,7 +72,7 @@ func (c *conn) deliver(kind session.Kind, tell bool) (settled <-chan struct{}, e
 
 	if tell || !c.session.Arrived(written) {
 		delivery := c.session.Deliver(written)
-		settled, err = delivery.Settled(), delivery.Wait()
+		settled, err = delivery.Settled, delivery.Wait()
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -29,6 +30,9 @@ type conn struct {
 	endpoint *Endpoint
 	session  *session.Session
 	id       uint64
+	// port stands for the stream in the address of the side that dialled. It is set once it is established.
+	port     atomic.Uint32
+	accepted bool
 
 	reading, writing direction
 	// written is where the last data lies in the session. The turn to write guards it.
@@ -45,9 +49,7 @@ type conn struct {
 	writeErr    error
 
 	unread queue
-	// These are offsets in the peer's bytes.
-	received, consumed, granted uint64
-	window                      uint64
+	window window
 	// These are offsets in ours.
 	sent, limit uint64
 }
@@ -62,15 +64,12 @@ type direction struct {
 }
 
 func newConn(e *Endpoint, s *session.Session) *conn {
-	c := &conn{endpoint: e, session: s, granted: firstWindow, window: firstWindow, limit: firstWindow}
+	c := &conn{endpoint: e, session: s, window: window{granted: firstWindow, size: firstWindow}, limit: firstWindow}
 	for _, d := range []*direction{&c.reading, &c.writing} {
 		d.deadline.Wake = func() { e.mux.Wake(&d.waiter) }
 	}
 	return c
 }
-
-func (c *conn) LocalAddr() net.Addr  { return c.endpoint.Addr() }
-func (c *conn) RemoteAddr() net.Addr { return c.session.Remote() }
 
 func (c *conn) opError(op string, err error) error {
 	if err == nil || err == io.EOF { //nolint:errorlint // callers compare io.EOF by identity
@@ -131,25 +130,13 @@ func (c *conn) Read(p []byte) (int, error) {
 		return 0, c.opError("read", err)
 	}
 	n := c.unread.read(p)
-	grant := c.consume(n)
+	grant := c.window.consume(n, session.Now)
+	open := c.readErr == nil
 	c.mu.Unlock()
-	if grant != 0 {
+	if grant != 0 && open {
 		c.post(kindWindow, grant)
 	}
 	return n, nil
-}
-
-// consume notes that n bytes were read, and returns the limit to grant, or 0.
-func (c *conn) consume(n int) (grant uint64) {
-	c.consumed += uint64(n)
-	if c.readErr != nil || c.granted-c.consumed > c.window*3/4 {
-		return 0
-	}
-	if c.unread.empty() {
-		c.window = min(2*c.window, maxWindow)
-	}
-	c.granted = c.consumed + c.window
-	return c.granted
 }
 
 func (c *conn) Write(p []byte) (n int, err error) {
@@ -213,6 +200,9 @@ func (c *conn) abort(err error) {
 func (c *conn) Fail(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.established && !c.gone {
+		c.endpoint.counts.noteEnd(err)
+	}
 	if !c.closed && c.sent > 0 {
 		c.endpoint.cutOff.Store(c, struct{}{})
 	}
@@ -231,6 +221,7 @@ func (c *conn) Receive(d *session.Datagram) {
 	c.mu.Unlock()
 	if !legal {
 		c.endpoint.mux.Malformed.Add(1)
+		c.endpoint.counts.noteEnd(errViolation)
 		c.abort(errViolation)
 	} else if ended {
 		c.session.Remove(d.ID)
@@ -242,28 +233,32 @@ func (c *conn) apply(d *session.Datagram) (legal bool) {
 	switch {
 	case d.Kind == kindAbort:
 		err := abortError(d.Value)
+		if c.established {
+			c.endpoint.counts.noteEnd(err)
+		}
 		c.aborted = true
 		c.end(err, err)
 	case d.Kind == kindAccept && !c.established:
 		c.established = true
+		c.port.Store(uint32(uint16(d.Value)))
 		c.wake(&c.reading)
 	case !c.established || d.Kind == kindAccept:
 		return false
 	case d.Kind == kindWindow:
 		c.limit = max(c.limit, d.Value)
 		c.wake(&c.writing)
-	case d.Value != c.received:
+	case d.Value != c.window.received:
 		return false
 	case d.Kind == kindClose:
 		c.end(io.EOF, errPeerClosed)
 	case d.Kind == kindFinish:
 		c.readErr = io.EOF
 		c.wake(&c.reading)
-	case c.readErr != nil || uint64(len(d.Payload)) > c.granted-c.received:
+	case c.readErr != nil || uint64(len(d.Payload)) > c.window.granted-c.window.received:
 		return false
 	default:
-		c.received += uint64(len(d.Payload))
-		c.unread.push(d, c.window)
+		c.window.receive(len(d.Payload), session.Now)
+		c.unread.push(d, c.window.size)
 		c.wake(&c.reading)
 	}
 	return true

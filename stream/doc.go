@@ -2,12 +2,13 @@
 //
 //	listener, err := stream.Listen("10.0.0.1:4000")
 //	...
-//	conn, err := stream.Dial(ctx, "10.0.0.2", "10.0.0.1:4000")
+//	conn, err := stream.Dial(ctx, "", "10.0.0.1:4000")
 //
 // All streams between two nodes share the nodes' one connection, and outlive resets
 // of its link and moves between RDMA and TCP. Each stream has a window of its own, so
 // one that is not read stops no other. A stream also has the method CloseWrite of
-// [net.TCPConn], and its addresses are of type [rds.Addr].
+// [net.TCPConn], and its addresses are of type [rds.Addr]. See [TCPListener] for
+// programs that insist on a [*net.TCPAddr].
 //
 // To choose the socket, or the [rds.Config] behind it, use [New].
 //

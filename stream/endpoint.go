@@ -3,8 +3,8 @@ package stream
 import (
 	"cmp"
 	"context"
-	"errors"
 	"net"
+	"net/netip"
 	"sync"
 	"syscall"
 	"time"
@@ -32,16 +32,6 @@ type Config struct {
 	Timeout time.Duration
 }
 
-// Stats counts what an [Endpoint] has turned away.
-type Stats struct {
-	// Malformed datagrams are not in this package's format, or break its rules.
-	Malformed uint64
-	// Stray datagrams belong to no stream, or to one that has ended.
-	Stray uint64
-	// Refused counts dials that found no listener or no room.
-	Refused uint64
-}
-
 // Endpoint runs streams on one socket, which may both listen and dial. It is safe for
 // concurrent use.
 type Endpoint struct {
@@ -52,6 +42,9 @@ type Endpoint struct {
 
 	mu       sync.Mutex // taken before a stream's
 	listener *listener
+	// ports counts the accepted streams by their remote address.
+	ports  map[netip.AddrPort]int
+	counts counts
 
 	// cutOff has, as keys, the open streams whose session ended after they had written.
 	cutOff sync.Map
@@ -66,7 +59,7 @@ func New(socket *rds.Socket, config Config) *Endpoint {
 }
 
 func newEndpoint(socket *rds.Socket, config Config) *Endpoint {
-	e := &Endpoint{backlog: cmp.Or(max(config.Backlog, 0), defaultBacklog)}
+	e := &Endpoint{backlog: cmp.Or(max(config.Backlog, 0), defaultBacklog), ports: map[netip.AddrPort]int{}}
 	e.mux = session.New(socket, session.Protocol{
 		Name: protocolName, MaxPayload: maxPayload, Valid: valid, Open: e.open, Timeout: config.Timeout,
 	})
@@ -75,11 +68,6 @@ func newEndpoint(socket *rds.Socket, config Config) *Endpoint {
 
 // Addr returns the socket's address.
 func (e *Endpoint) Addr() rds.Addr { return e.mux.Addr() }
-
-// Stats returns the counters.
-func (e *Endpoint) Stats() Stats {
-	return Stats{Malformed: e.mux.Malformed.Load(), Stray: e.mux.Stray.Load(), Refused: e.mux.Refused.Load()}
-}
 
 // Close resets the streams that are still open, and closes the listener and the
 // socket. It waits for the written bytes of all streams, and reports on them, as the
@@ -95,58 +83,6 @@ func (e *Endpoint) Close() error {
 		return &net.OpError{Op: "close", Net: network, Addr: e.Addr(), Err: err}
 	}
 	return nil
-}
-
-// Dial opens a stream to the listener at an address such as "10.0.0.1:4000" or
-// "host:4000". The context governs only the dial.
-func (e *Endpoint) Dial(ctx context.Context, remote string) (net.Conn, error) {
-	to, err := rds.ResolveAddr(remote)
-	if err != nil {
-		return nil, err
-	}
-	return e.dial(ctx, to)
-}
-
-func (e *Endpoint) dial(ctx context.Context, to rds.Addr) (net.Conn, error) {
-	for {
-		c := newConn(e, nil)
-		switch err := c.connect(ctx, to); {
-		case err == nil:
-			return c, nil
-		case !errors.Is(err, session.ErrNotOpened):
-			return nil, &net.OpError{Op: "dial", Net: network, Source: e.Addr(), Addr: to, Err: err}
-		}
-	}
-}
-
-func (c *conn) connect(ctx context.Context, to rds.Addr) (err error) {
-	m := c.endpoint.mux
-	defer m.WakeOn(ctx, &c.reading.waiter)()
-	if c.session, err = m.Dial(ctx, to, &c.reading.waiter); err != nil {
-		return err
-	}
-	c.mu.Lock()
-	c.id, err = c.session.Open(c)
-	c.mu.Unlock()
-	if err != nil {
-		return err
-	}
-	c.post(kindOpen, 0)
-
-	c.mu.Lock()
-	for !c.established && !c.gone && ctx.Err() == nil {
-		c.wait(&c.reading)
-	}
-	established, err := c.established, c.readErr
-	c.mu.Unlock()
-	switch {
-	case established:
-		return nil
-	case err == nil:
-		c.abort(ctx.Err())
-		return ctx.Err()
-	}
-	return err
 }
 
 // Listen makes the endpoint accept streams, until the listener is closed. Closing
@@ -180,9 +116,11 @@ func (e *Endpoint) open(s *session.Session, d *session.Datagram) session.Work {
 		return nil
 	}
 	c := newConn(e, s)
-	c.id, c.established = d.ID, true
+	c.id, c.established, c.accepted = d.ID, true, true
 	if s.Accept(d.ID, c) {
-		c.post(kindAccept, 0)
+		port := e.takePort(s.Remote().AddrPort())
+		c.port.Store(uint32(port))
+		c.post(kindAccept, uint64(port))
 		l.waiting = append(l.waiting, c)
 		wait.Kick(l.arrived)
 	}

@@ -7,7 +7,7 @@ const protocolName = 'S'
 // The kinds of datagram, and what their Value is.
 const (
 	kindOpen   = session.KindOpen + iota
-	kindAccept // nothing
+	kindAccept // the port that stands for the stream at the side that dialled, or 0
 	kindData   // the offset of the payload
 	kindWindow // the offset up to which the peer may write
 	kindFinish // the length of the stream; its sender goes on reading

@@ -52,6 +52,8 @@ func (l *listener) take() *conn {
 		wait.Kick(l.arrived)
 	}
 	l.endpoint.hold()
+	l.endpoint.counts.accepted.Add(1)
+	l.endpoint.counts.open.Add(1)
 	return c
 }
 
@@ -70,6 +72,7 @@ func (l *listener) Close() error {
 	}
 	for _, c := range waiting {
 		c.abort(net.ErrClosed)
+		c.freePort()
 	}
 	e.release()
 	return nil

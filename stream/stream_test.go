@@ -23,7 +23,17 @@ import (
 	"github.com/gords/gords/test/testnet"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+type suite struct{ *testing.M }
+
+func (s suite) Run() int {
+	defer closeIdle()
+	return s.M.Run()
+}
+
+func TestMain(m *testing.M) {
+	becomePeerIfAsked()
+	goleak.VerifyTestMain(suite{m})
+}
 
 var must, wantError = sessiontest.Must, sessiontest.WantError
 
@@ -107,7 +117,7 @@ func TestLocalAddressForms(t *testing.T) {
 	for local, want := range map[string]string{
 		"": "127.0.0.1:0", "localhost": "127.0.0.1:0", "localhost:7": "127.0.0.1:7", "::1": "[::1]:0", "[::1]": "[::1]:0", "[::1]:7": "[::1]:7",
 	} {
-		if got, err := resolveLocal(local, to); err != nil || got.String() != want {
+		if got, err := resolveLocal(t.Context(), local, to); err != nil || got.String() != want {
 			t.Errorf("%q gave %v, %v; want %s", local, got, err, want)
 		}
 	}

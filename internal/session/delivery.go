@@ -1,17 +1,16 @@
 package session
 
 import (
+	"encoding/binary"
+	"fmt"
 	"math"
 	"time"
 )
 
-// How a sender learns that its datagrams have arrived.
-//
-// Each heartbeat is a receipt: it says how many datagrams of exchanges its sender has
-// received. One that asks for a receipt is answered at once. The peer's node also
-// acknowledges that heartbeat, which is all that comes if its program is stopped. But
-// the node does the same for a program that has replaced the peer, so its word counts
-// only once such a program has had time to answer with a reset.
+// A sender learns that its datagrams have arrived from the answer to a heartbeat behind
+// them. The peer's node also acknowledges that heartbeat, which is all that comes if its
+// program is stopped. But the node does the same for a program that has replaced the peer,
+// so its word counts only once such a program has had time to answer with a reset.
 
 const (
 	// patience is how long a wait for a delivery outlasts the last word from the peer.
@@ -27,15 +26,11 @@ const (
 // Position is a place in the order of a session's datagrams. Zero is before the first.
 type Position uint64
 
-// neverSent is that of a datagram that was posted after its session had ended.
-const neverSent Position = math.MaxUint64
-
 // PostData is [Session.Post] for a datagram whose loss [Mux.Close] must report.
 func (s *Session) PostData(d *Datagram) Position {
-	if s.ended.Load() {
-		return neverSent
+	if !s.Post(d) {
+		return math.MaxUint64 // which never arrives
 	}
-	s.post(d)
 	s.unconfirmed.Add(int64(len(d.Payload)))
 	position := s.begun.Load()
 	for due := s.due.Load(); due < position && !s.due.CompareAndSwap(due, position); {
@@ -46,172 +41,113 @@ func (s *Session) PostData(d *Datagram) Position {
 
 // Arrived reports whether the peer is known to have all datagrams up to a position.
 func (s *Session) Arrived(position Position) bool {
-	s.peer.mux.mu.Lock()
-	defer s.peer.mux.mu.Unlock()
+	s.mux.mu.Lock()
+	defer s.mux.mu.Unlock()
 	return s.arrived >= position
+}
+
+func (s *Session) noteReceipt(position Position) {
+	if position > s.arrived {
+		s.arrived, s.progressAt = position, s.mux.now
+	}
+	if s.arrived >= Position(s.due.Load()) {
+		s.unconfirmed.Store(0)
+	}
 }
 
 // Delivery follows what a session has posted, until it has arrived or is lost.
 type Delivery struct {
-	session *Session
-	// It waits for all up to end, and has failed only if something up to data is lost.
-	data, end Position
-	// final means that it also waits for the fate of a bye or reset.
-	final   bool
-	settled chan struct{}
-	waiter  Waiter
+	// Settled is closed when the socket holds none of the datagrams any more.
+	Settled chan struct{}
 
-	// Guarded by Mux.mu. Times are values of upkeep.now.
+	session *Session
+	number  uint64 // which the answer repeats
+	// It has failed only if something up to data is lost. All up to sent precede its heartbeat.
+	data, sent           Position
+	waiter               Waiter
 	startedAt, settledAt int
-	hasFate              bool
-	fate                 error // what the peer's node said
-	// asked is the least that the answer to its last question will say.
-	asked    Position
-	askAgain bool
-	owes     bool // it counts in peer.owed
-	done     bool
-	err      error
+	hasFate, owes, done  bool // owes means that it counts in peer.owed
+	fate, err            error
 }
 
 // Deliver starts to follow all that was posted. Of that, the caller cares for what
 // lies up to data.
 func (s *Session) Deliver(data Position) *Delivery {
-	m := s.peer.mux
-	m.mu.Lock()
-	d := s.newDelivery(data, Position(s.begun.Load()))
-	err := s.err
-	if err != nil {
-		d.finish(err)
-		m.mu.Unlock()
-		close(d.settled)
-		return d
-	}
-	question := d.ask()
-	m.mu.Unlock()
-	s.tell(kindHeartbeat, question, d.settle)
-	return d
+	s.mux.mu.Lock()
+	defer s.mux.unlock()
+	return s.deliver(data)
 }
 
-// newDelivery is called with Mux.mu held, like the unexported methods of Delivery.
-func (s *Session) newDelivery(data, end Position) *Delivery {
-	d := &Delivery{session: s, data: data, end: end, settled: make(chan struct{}), startedAt: s.peer.mux.now, owes: data > s.arrived}
-	if d.owes {
-		s.peer.owed++
+func (s *Session) deliver(data Position) *Delivery {
+	m := s.mux
+	m.lastToken++
+	d := &Delivery{Settled: make(chan struct{}), session: s, number: m.lastToken, data: data, sent: Position(s.sent.Load()), startedAt: m.now}
+	if s.err != nil {
+		d.finish(s.err)
+		close(d.Settled)
+		return d
 	}
+	d.setOwing(data > s.arrived)
+	s.deliveries[d.number] = d
+	s.tell(Datagram{Kind: kindHeartbeat, Value: s.received, Payload: binary.BigEndian.AppendUint64(nil, d.number)}, func(fate error) {
+		d.hasFate, d.fate, d.settledAt = true, fate, m.now
+		d.setOwing(false)
+		close(d.Settled)
+	})
 	return d
 }
 
 // Wait returns nil once the peer's node has the data. It waits for as long as the peer
 // is heard from, and after that returns [ErrStillSending].
 func (d *Delivery) Wait() error {
-	s, m := d.session, d.session.peer.mux
+	m := d.session.mux
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for !d.done {
-		again, question := d.askAgain && s.err == nil, uint64(0)
-		if again {
-			question = d.ask()
-		}
-		m.mu.Unlock()
-		if again {
-			s.tell(kindHeartbeat, question, nil)
-		}
-		m.Wait(&d.waiter)
-		m.mu.Lock()
+		m.wait(&d.waiter)
 	}
 	return d.err
 }
 
-// Settled is closed when the socket holds none of the datagrams any more.
-func (d *Delivery) Settled() <-chan struct{} { return d.settled }
-
-// ask returns the Value of a heartbeat that asks for a receipt.
-func (d *Delivery) ask() uint64 {
-	s := d.session
-	d.asked, d.askAgain = Position(s.sent.Load()), false
-	s.deliveries[d] = struct{}{}
-	s.asking = append(s.asking, d)
-	return s.received | wantsReceipt
-}
-
-// settle takes the word of the peer's node. It is called with no lock.
-func (d *Delivery) settle(fate error) {
-	m := d.session.peer.mux
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	d.hasFate, d.fate, d.settledAt = true, fate, m.now
-	d.discharge()
-	d.review()
-	close(d.settled)
-}
-
-// noteReceipt is called with Mux.mu held.
-func (s *Session) noteReceipt(position Position) {
-	if position > s.arrived {
-		s.arrived, s.progressAt = position, s.peer.mux.now
-	}
-	if s.arrived >= Position(s.due.Load()) {
-		s.unconfirmed.Store(0)
-	}
-	for len(s.asking) > 0 && s.asking[0].asked <= s.arrived {
-		d := s.asking[0]
-		s.asking[0], s.asking = nil, s.asking[1:]
-		d.review()
-		if !d.done { // its question overtook a datagram of another goroutine
-			d.askAgain = true
-			s.peer.mux.wake(&d.waiter)
-		}
-	}
-}
-
-// review ends the wait if its result is known, or if the peer has been silent.
+// review ends the wait if the word of the peer's node stands, or the peer has been silent.
 func (d *Delivery) review() {
-	s, m := d.session, d.session.peer.mux
+	s, m := d.session, d.session.mux
 	allowed := min(patience+time.Duration(min(s.unconfirmed.Load(), 1<<30))*patiencePerByte, maxPatience)
-	silent := m.now-max(d.startedAt, s.peer.heardAt) >= m.ticks(allowed)
+	silent := m.now-max(d.startedAt, s.peer.heardAt) >= int(allowed/m.period)
 	stalled := m.now-max(d.startedAt, s.progressAt) > m.timeoutTicks
 	switch {
-	case d.done:
-	case s.arrived >= d.end && (d.hasFate || !d.final):
-		d.finish(nil)
-	case d.hasFate && m.now-d.settledAt <= m.ticks(answerTime):
-	case d.hasFate && d.fate == nil:
-		s.noteArrival(d)
-	case d.hasFate:
+	case d.hasFate && m.now-d.settledAt > int(answerTime/m.period):
 		d.finish(d.fate)
-	case (silent || stalled) && d.final && s.arrived >= d.data:
-		d.finish(nil) // the peer will find out by itself that we are gone
-	case silent || stalled:
+	case !d.hasFate && (silent || stalled):
+		d.setOwing(d.data > s.arrived)
 		d.conclude(ErrStillSending)
 	}
 }
 
-// noteArrival acts on the word of the peer's node, which nobody has contradicted.
-func (s *Session) noteArrival(d *Delivery) {
-	d.finish(nil)
-	s.noteReceipt(max(d.end, d.asked))
-}
-
 // finish ends the wait for good. An error is none if the data had arrived before it.
 func (d *Delivery) finish(err error) {
-	if err != nil && d.session.arrived < d.data {
-		err = &lossError{err}
-	} else {
-		err = nil
+	d.setOwing(false)
+	switch {
+	case err == nil:
+		d.session.noteReceipt(d.sent)
+	case d.session.arrived < d.data:
+		d.conclude(fmt.Errorf("the peer may lack some of what was sent: %w", err))
+		return
 	}
-	d.discharge()
-	d.conclude(err)
+	d.conclude(nil)
 }
 
 func (d *Delivery) conclude(err error) {
 	d.done, d.err = true, err
-	delete(d.session.deliveries, d)
-	d.session.peer.mux.wake(&d.waiter)
+	delete(d.session.deliveries, d.number)
+	d.session.mux.wake(&d.waiter)
 }
 
-func (d *Delivery) discharge() {
-	if d.owes {
-		d.owes = false
+func (d *Delivery) setOwing(owes bool) {
+	if owes && !d.owes {
+		d.session.peer.owed++
+	} else if d.owes && !owes {
 		d.session.peer.owed--
 	}
+	d.owes = owes
 }

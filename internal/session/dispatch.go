@@ -1,54 +1,61 @@
 package session
 
 import (
-	"context"
+	"bytes"
+	"encoding/binary"
+	"time"
 
 	"github.com/gords/gords/rds"
 )
 
-// dispatch acts on the datagram that the reader has received. It is called with mu
-// held, and releases it meanwhile.
+// dispatch acts on the datagram that the reader has received. It may release mu meanwhile.
 func (m *Mux) dispatch() Work {
 	d, from := &m.in, m.message.Addr
 	e, ok := parse(d.Buffer[:m.message.N], d)
 	ours := ok && e.protocol == m.protocol.Name && e.version == version
-	p := m.peers[from]
-	s := p.find(e.session)
-	if p != nil {
+	var s *Session
+	if p := m.peers[from]; p != nil {
 		p.heardAt = m.now
+		for candidate := range p.sessions {
+			if candidate.envelope.session == e.session^1 {
+				s = candidate
+			}
+		}
 	}
 	switch {
-	case ok && d.Kind == kindReset && s != nil: // in any protocol and version
+	case ok && !ours && d.Kind == kindReset && s != nil:
+		s.end(errForeign)
 	case ok && !ours && d.Kind == kindHello:
 		m.Malformed.Add(1)
-		m.reject(p, from, e)
-		return nil
-	case !ours || m.message.Size > m.message.N || !m.valid(d):
+		m.reject(from, e, 0)
+	case !ours || m.message.Size > m.message.N || d.Kind == 0 || d.Kind > kindReset && (d.Kind < KindOpen || !m.protocol.Valid(d)):
 		m.Malformed.Add(1)
-		return nil
-	case s != nil:
-	case d.Kind == kindHello && e.session&1 == 0:
+	case s == nil && d.Kind == kindHello && e.session&1 == 0:
 		m.welcome(from, e)
-		return nil
-	case d.Kind != kindReset && d.Kind != kindBye:
+	case s == nil:
 		m.Stray.Add(1)
-		m.reject(p, from, e)
-		return nil
-	case p == nil:
-		m.Stray.Add(1)
-		return nil
+		if d.Kind != kindReset && d.Kind != kindBye {
+			m.reject(from, e, 0)
+		}
+	case d.Kind == kindBye || d.Kind == kindReset || d.Kind == kindHeartbeat && d.ID > s.received:
+		s.hangUp(d)
+	case s.greeted: // or else a heartbeat has overtaken our welcome
+		return s.receive(d)
 	}
+	return nil
+}
 
-	if d.Kind == kindBye || d.Kind == kindReset || d.Kind == kindHeartbeat && d.ID > s.received {
-		m.hangUp(p, s, d)
-		return nil
+func (s *Session) receive(d *Datagram) Work {
+	m := s.mux
+	if !s.confirmed && d.Kind == kindWelcome {
+		s.Revision = d.Value
 	}
-	news := s.hear()
-	if news {
-		p.waiters.WakeAll()
+	if !s.confirmed || s.inDoubt() {
+		s.peer.waiters.WakeAll()
 	}
+	s.confirmed, s.heardAt = true, m.now
 	if d.Kind == kindHeartbeat {
-		m.takeHeartbeat(s, d.Value)
+		s.takeHeartbeat(d)
 	}
 	if d.Kind < KindOpen {
 		return nil
@@ -56,7 +63,7 @@ func (m *Mux) dispatch() Work {
 	s.received++
 	s.activeAt = m.now
 	x := s.exchanges[d.ID]
-	opens := x == nil && s == p.accepted && s.err == nil
+	opens := x == nil && s == s.peer.accepted && s.err == nil
 	m.mu.Unlock()
 	defer m.mu.Lock()
 	switch {
@@ -70,103 +77,75 @@ func (m *Mux) dispatch() Work {
 	return nil
 }
 
-// takeHeartbeat notes the receipt in a heartbeat, and sends one if that is wanted.
-func (m *Mux) takeHeartbeat(s *Session, value uint64) {
-	s.noteReceipt(Position(value &^ wantsReceipt))
-	if value&wantsReceipt == 0 || s.err != nil {
-		return
+func (s *Session) takeHeartbeat(d *Datagram) {
+	s.noteReceipt(Position(d.Value &^ isAnswer))
+	number := d.Payload[:min(len(d.Payload), 8)]
+	if d.Value&isAnswer == 0 && s.err == nil {
+		s.tell(Datagram{Kind: kindHeartbeat, Value: s.received | isAnswer, Payload: bytes.Clone(number)}, nil)
+	} else if d.Value&isAnswer != 0 && len(number) == 8 {
+		if delivery := s.deliveries[binary.BigEndian.Uint64(number)]; delivery != nil {
+			delivery.finish(nil)
+		}
 	}
-	received := s.received
-	m.mu.Unlock()
-	defer m.mu.Lock()
-	s.tell(kindHeartbeat, received, nil)
-}
-
-func (m *Mux) valid(d *Datagram) bool {
-	if d.Kind >= KindOpen {
-		return m.protocol.Valid(d)
-	}
-	return d.Kind >= kindHello && d.Kind <= kindReset
-}
-
-// find returns the session, if any, whose other side sends that number.
-func (p *peer) find(number uint64) *Session {
-	if p == nil {
-		return nil
-	}
-	s := p.accepted
-	if number&1 != 0 {
-		s = p.dialled
-	}
-	if s == nil || s.envelope.session != number^1 {
-		return nil
-	}
-	return s
 }
 
 // welcome begins the session that a hello asks for, in place of that socket's last.
 func (m *Mux) welcome(from rds.Addr, e envelope) {
-	if p := m.peers[from]; m.err != nil || p == nil && len(m.peers) >= maxPeers {
+	if m.err != nil || m.peers[from] == nil && len(m.peers) >= maxPeers {
 		m.Refused.Add(1)
-		m.reject(p, from, e)
+		m.reject(from, e, tooManyPeers)
 		return
 	}
-	var ended endings
 	p := m.peer(from)
 	if p.accepted != nil {
-		p.accepted.end(errReset, &ended)
+		p.accepted.end(errReset)
 	}
 	s := p.newSession(e.session ^ 1)
-	s.confirmed, p.accepted = true, s
-	m.mu.Unlock()
-	defer m.mu.Lock()
-	ended.report()
-	s.tell(kindWelcome, 0, nil)
+	p.accepted, s.confirmed = s, true
+	s.Revision, s.Skew = m.in.Value, SkewOf(time.Duration(m.in.ID))
+	go s.greet(kindWelcome, m.socket.Peer)
 }
 
-// reject answers the datagram at hand with a reset. If that is an open, the reset
-// names it.
-func (m *Mux) reject(p *peer, from rds.Addr, e envelope) {
-	reset := Datagram{Kind: kindReset}
+// reject answers the datagram at hand with a reset. If that is an open, the reset names it.
+func (m *Mux) reject(from rds.Addr, e envelope, reason uint64) {
+	p, reset := m.peers[from], Datagram{Kind: kindReset, Value: reason}
+	if m.err != nil {
+		reset.Value = closingSocket
+	}
 	if m.in.Kind == KindOpen {
 		reset.ID = m.in.ID
 	}
 	e = envelope{m.protocol.Name, version, e.session ^ 1}
-	m.mu.Unlock()
-	defer m.mu.Lock()
-	if p != nil {
-		p.post(e, &reset, nil, nil) // behind the bye, if there was one
-		return
-	}
-	// A stranger gets no state. If this fails, its next heartbeat is answered.
-	_ = m.socket.SendMsg(context.Background(), &rds.Message{Addr: from, Data: appendHeader(nil, e, &reset), Flags: rds.DontWait})
+	m.later(func() {
+		if p != nil {
+			p.post(e, &reset, nil, 0) // behind the bye, if there was one
+			return
+		}
+		// A stranger gets no state. If this fails, its next heartbeat is answered.
+		_ = m.socket.SendMsg(m.briefly(), &rds.Message{Addr: from, Data: appendHeader(nil, e, &reset), Flags: rds.DontWait})
+	})
 }
 
-// hangUp ends a session at the peer's word, or because its count shows a loss. It is
-// nil if it has just ended on this side too.
-func (m *Mux) hangUp(p *peer, s *Session, d *Datagram) {
-	var ended endings
-	switch {
-	case s == nil:
+// hangUp ends a session at the peer's word, or because its count shows a loss.
+func (s *Session) hangUp(d *Datagram) {
+	p, err := s.peer, error(errReset)
+	switch x := s.exchanges[d.ID]; {
+	case !s.confirmed && d.Value == tooManyPeers:
+		err = errCrowded
 	case !s.confirmed:
-		s.end(errRejected, &ended)
+		err = errClosing
 	case d.Kind != kindReset && d.ID > s.received:
-		s.end(errLost, &ended) // its next heartbeat tells the peer
+		err = errLost // its next heartbeat tells the peer
 	case s != p.dialled:
-		s.end(errReset, &ended)
 	case d.Kind == kindBye:
-		s.end(ErrNotOpened, &ended)
-	default:
-		if x := s.exchanges[d.ID]; x != nil {
-			ended = append(ended, ending{x.Fail, ErrNotOpened})
-			delete(s.exchanges, d.ID)
-		}
-		s.end(errReset, &ended)
+		err = ErrNotOpened
+	case x != nil:
+		s.mux.later(func() { x.Fail(ErrNotOpened) })
+		delete(s.exchanges, d.ID)
 	}
-	if d.Kind != kindHeartbeat && d.Value == closingSocket && p.dialled == nil && p.accepted == nil {
-		p.drop(errReset, &ended)
+	if d.Kind != kindHeartbeat && d.Value == closingSocket {
+		s.giveUp(err)
+	} else {
+		s.end(err)
 	}
-	m.mu.Unlock()
-	defer m.mu.Lock()
-	ended.report()
 }

@@ -24,12 +24,13 @@ const (
 	KindOpen Kind = 16
 )
 
-// closingSocket is the Value of a bye or reset whose sender will read no more.
-const closingSocket = 1
-
-// wantsReceipt is set in the Value of a heartbeat that is to be answered with one. The
-// other bits count the datagrams of exchanges that its sender has received.
-const wantsReceipt = 1 << 63
+// What the Value of the session's own datagrams says.
+const (
+	revision      = 1       // hello and welcome: the additions to the version that the sender knows
+	closingSocket = 1       // bye and reset: the sender will read no more
+	tooManyPeers  = 2       // reset
+	isAnswer      = 1 << 63 // heartbeat: the other bits count the datagrams of exchanges received
+)
 
 // Datagram is one message of an exchange.
 type Datagram struct {

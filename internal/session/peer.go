@@ -24,51 +24,56 @@ const (
 
 // peer is the state for one remote socket.
 type peer struct {
-	mux  *Mux
-	addr rds.Addr
-	// backlogged is set while the backlog, whose head may be on its way, is not empty.
-	backlogged atomic.Bool
+	mux        *Mux
+	addr       rds.Addr
+	backlogged atomic.Bool // drain is running
 
-	// Guarded by Mux.mu.
 	dialled, accepted *Session
 	waiters           wait.Queue // for the state of its sessions, or for room
 	backlog           []*rds.Message
-	stopDrain         context.CancelFunc
-	unsettled         int // datagrams whose notification is still to come
-	orphaned          int // ticks without a session
-	heardAt           int // the tick of its last datagram
-	// owed counts the deliveries whose data is on its way. Silence does not drop a peer that has some.
-	owed    int
-	dropped bool
+	stopSend          context.CancelFunc
+	withdraw, dropped bool // drain is to cancel what the socket holds; no session has begun since
+	unsettled         int  // datagrams whose notification is still to come
+	orphaned          int  // ticks without a session
+	heardAt           int  // the tick of its last datagram
+	owed              int  // deliveries whose data is on its way, for which silence does not drop it
 }
 
-// peer finds or makes the state for addr. It is called with mu held.
+func nodeOf(addr rds.Addr) rds.Addr {
+	addr.Port = 0
+	return addr
+}
+
+// peer finds or makes the state for addr.
 func (m *Mux) peer(addr rds.Addr) *peer {
-	p := m.peers[addr]
+	p, node := m.peers[addr], nodeOf(addr)
 	if p == nil {
-		p = &peer{mux: m, addr: addr}
-		m.peers[addr] = p
+		p = &peer{mux: m, addr: addr, stopSend: func() {}}
+		if m.nodes[node] == nil {
+			m.nodes[node] = map[*peer]bool{}
+		}
+		m.peers[addr], m.nodes[node][p] = p, true
 		if len(m.peers) == 1 {
-			wait.Kick(m.kick)
+			time.AfterFunc(m.period, m.tick)
 		}
 	}
 	return p
 }
 
 func (p *peer) newSession(number uint64) *Session {
-	p.orphaned = 0
+	m := p.mux
+	p.orphaned, p.dropped = 0, false
 	return &Session{
-		peer: p, envelope: envelope{p.mux.protocol.Name, version, number}, health: health{activeAt: p.mux.now},
-		exchanges: map[uint64]Exchange{}, deliveries: map[*Delivery]struct{}{},
+		mux: m, peer: p, envelope: envelope{m.protocol.Name, version, number}, heardAt: m.now, activeAt: m.now, beatAt: m.now,
+		exchanges: map[uint64]Exchange{}, deliveries: map[uint64]*Delivery{},
 	}
 }
 
 func (p *peer) sessions(yield func(*Session) bool) {
-	for _, s := range [...]*Session{p.dialled, p.accepted} {
-		if s != nil && !yield(s) {
-			return
-		}
+	if p.dialled != nil && !yield(p.dialled) || p.accepted == nil {
+		return
 	}
+	yield(p.accepted)
 }
 
 // outgoing is the scratch space of one send.
@@ -80,131 +85,115 @@ type outgoing struct {
 
 var scratch = sync.Pool{New: func() any { return new(outgoing) }}
 
-// post sends d or adds it to the backlog. If done is not nil, it learns d's fate.
-func (p *peer) post(e envelope, d *Datagram, op *rds.RDMA, done func(error)) {
+// post sends d or adds it to the backlog. It is called with no lock.
+func (p *peer) post(e envelope, d *Datagram, op *rds.RDMA, token uint64) {
 	out := scratch.Get().(*outgoing)
-	message := &out.message
-	message.Addr, message.Flags, message.RDMA = p.addr, rds.DontWait, op
 	out.head = append(appendHeader(out.head[:0], e, d), d.Prefix...)
+	message := &out.message
 	if len(d.Payload) <= maxJoined {
 		out.head = append(out.head, d.Payload...)
 	} else {
 		out.more[0], message.More = d.Payload, out.more[:]
 	}
-	message.Data = out.head
-	if done != nil {
+	message.Addr, message.Data, message.Flags, message.RDMA, message.Token = p.addr, out.head, rds.DontWait, op, token
+	if token != 0 {
 		message.Flags |= rds.Notify
-		message.Token = p.expect(done)
 	}
-	sent := false
-	if !p.backlogged.Load() {
-		sent = p.mux.socket.SendMsg(context.Background(), message) == nil
-	}
-	if !sent { // whatever the error, the backlog tries again and deals with it
+	// Whatever the error, the backlog tries again and deals with it.
+	if p.backlogged.Load() || p.mux.socket.SendMsg(p.mux.briefly(), message) != nil {
 		p.postpone(&rds.Message{
-			Addr: p.addr, Data: slices.Concat(out.head, out.more[0]),
-			Flags: message.Flags &^ rds.DontWait, RDMA: op, Token: message.Token,
+			Addr: p.addr, Data: slices.Concat(out.head, out.more[0]), Flags: message.Flags &^ rds.DontWait, RDMA: op, Token: token,
 		})
 	}
 	out.message, out.more[0] = rds.Message{}, nil
 	scratch.Put(out)
 }
 
+// briefly returns a context that keeps a send from waiting for an rdsd that is stopped.
+// The sends of a few milliseconds share one. It needs no lock.
+func (m *Mux) briefly() context.Context {
+	if !m.socket.Attached() {
+		return context.Background()
+	}
+	if ctx := m.brief.Load(); ctx != nil && (*ctx).Err() == nil {
+		return *ctx
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	time.AfterFunc(20*time.Millisecond, cancel)
+	m.brief.Store(&ctx)
+	return ctx
+}
+
 func (p *peer) postpone(message *rds.Message) {
 	m := p.mux
-	var ended endings
 	m.mu.Lock()
-	if p.dropped {
-		m.settle(message.Token, errReset, &ended)
-	} else {
-		p.backlog = append(p.backlog, message)
-		if !p.backlogged.Load() {
-			p.backlogged.Store(true)
-			var ctx context.Context
-			ctx, p.stopDrain = context.WithCancel(context.Background())
-			go p.drain(ctx)
-		}
-		m.backlog++
-		if m.backlog > m.maxBacklog {
-			m.Refused.Add(1)
-			m.longestBacklog().drop(errNotRead, &ended)
-		}
-	}
-	m.mu.Unlock()
-	ended.report()
-}
-
-func (m *Mux) longestBacklog() (longest *peer) {
-	for _, p := range m.peers {
-		if longest == nil || len(p.backlog) > len(longest.backlog) {
-			longest = p
-		}
-	}
-	return longest
-}
-
-// drain sends the backlog. It is a goroutine of its own, so that a peer that takes
-// nothing delays no other.
-func (p *peer) drain(ctx context.Context) {
-	m := p.mux
-	for more := true; more; {
-		var ended endings
-		m.mu.Lock()
-		more = len(p.backlog) > 0
-		if more {
-			message := p.backlog[0]
-			p.backlog[0], p.backlog = nil, p.backlog[1:]
-			m.backlog--
-			m.mu.Unlock()
-			err := m.send(ctx, message)
-			m.mu.Lock()
-			if err != nil {
-				if message.RDMA == nil {
-					p.drop(err, &ended)
-				}
-				m.settle(message.Token, err, &ended)
+	defer m.unlock()
+	p.backlog = append(p.backlog, message)
+	p.startDrain()
+	m.backlog++
+	if m.backlog > m.maxBacklog {
+		for _, other := range m.peers {
+			if len(other.backlog) > len(p.backlog) {
+				p = other
 			}
-		} else {
-			p.backlog = nil
-			p.backlogged.Store(false)
-			p.stopDrain()
-			p.waiters.WakeAll()
 		}
-		m.mu.Unlock()
-		ended.report()
+		m.Refused.Add(1)
+		p.drop(errNotRead)
 	}
 }
 
-// send waits until the socket takes message.
-func (m *Mux) send(ctx context.Context, message *rds.Message) error {
-	for {
-		err := m.socket.SendMsg(ctx, message)
-		if !errors.Is(err, syscall.ENOSPC) {
-			return err
-		}
-		time.Sleep(time.Millisecond) // until upkeep has read some notifications
+func (p *peer) startDrain() {
+	if !p.backlogged.Load() {
+		p.backlogged.Store(true)
+		go p.drain()
 	}
 }
 
-// drop gives up on the peer and on all that was sent to it. It is called with
-// Mux.mu held, which keeps a successor's datagrams from being withdrawn too.
-func (p *peer) drop(err error, ended *endings) {
+// drain makes the calls that may wait, so that a peer that takes nothing delays no other.
+func (p *peer) drain() {
 	m := p.mux
-	if p.dropped {
-		return
+	m.mu.Lock()
+	defer m.unlock()
+	for p.withdraw || len(p.backlog) > 0 {
+		if p.withdraw {
+			p.withdraw = false
+			m.unlock()
+			_ = m.socket.CancelSentTo(p.addr) // fails only if nothing can have been sent
+			m.mu.Lock()
+			continue
+		}
+		message := p.backlog[0]
+		ctx, cancel := context.WithCancel(context.Background())
+		p.backlog[0], p.backlog, p.stopSend = nil, p.backlog[1:], cancel
+		m.backlog--
+		m.unlock()
+		err := m.socket.SendMsg(ctx, message)
+		for ; errors.Is(err, syscall.ENOSPC); err = m.socket.SendMsg(ctx, message) {
+			time.Sleep(time.Millisecond) // until some notifications are read
+		}
+		m.mu.Lock()
+		if err != nil && message.RDMA == nil && ctx.Err() == nil {
+			p.drop(err)
+		}
+		if err != nil {
+			m.settle(message.Token, err)
+		}
+		cancel()
 	}
-	p.dropped = true
+	p.backlogged.Store(false)
+	p.waiters.WakeAll()
+}
+
+// drop gives up on the peer's sessions, and on all that was sent to it.
+func (p *peer) drop(err error) {
 	for s := range p.sessions {
-		s.end(err, ended)
+		s.end(err)
 	}
 	for _, message := range p.backlog {
-		m.settle(message.Token, err, ended)
+		p.mux.settle(message.Token, err)
 	}
-	m.backlog -= len(p.backlog)
-	p.backlog = nil
-	if p.stopDrain != nil {
-		p.stopDrain()
-	}
-	_ = m.socket.CancelSentTo(p.addr) // fails only if nothing can have been sent
-	delete(m.peers, p.addr)
+	p.mux.backlog -= len(p.backlog)
+	p.backlog, p.withdraw, p.dropped = nil, true, true
+	p.stopSend()
+	p.startDrain()
 }

@@ -5,41 +5,26 @@ import (
 	"errors"
 	"sync"
 	"syscall"
-	"time"
 
+	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/rds"
 )
 
-// Who reads the socket.
-//
-// One goroutine at a time is the reader. A goroutine that has to wait becomes the
-// reader if there is none, so a lone exchange needs no hand-off. Otherwise it
-// sleeps until the reader wakes it.
-//
-// If a reader leaves while others sleep, a background reader starts at once. If none
-// do, the one that left is likely to be back in microseconds, so only a timer runs,
-// and starts a background reader once nobody has read for a whole standby period.
+// One goroutine at a time is the reader, which keeps datagrams in order. One that has to
+// wait becomes the reader if there is none, so a lone exchange needs no hand-off. Otherwise
+// it sleeps until the reader wakes it. While nobody reads, the node wakes standBy.
 //
 // A reader that has woken others leaves when the socket is empty, and the last of them
 // to run appoints the next. So what they send meanwhile shares a write.
-
-const standby = time.Millisecond
-
 type reader struct {
-	reading bool
-	leader  *Waiter // the reader, unless that is in the background
+	reading, receiving bool    // the latter while it may be blocked
+	leader             *Waiter // the reader, unless that is in the background
 	// readCtx is that of the reader's receives. Once interrupted, it is replaced.
-	readCtx   context.Context
-	interrupt context.CancelFunc
-	// receiving is set while the reader may be blocked in a receive.
-	receiving bool
-
-	sleeping int // waiters
-	waking   int // waiters that were woken and have yet to run
-
-	standbyTimer     *time.Timer
-	standingBy       bool
-	turns, turnsSeen uint // as the reader
+	readCtx          context.Context
+	interrupt        context.CancelFunc
+	sleeping, waking int // waiters; the latter were woken and have yet to run
+	vacant           sync.Cond
+	condemned        []*Session // end when the socket is next found empty
 
 	// These belong to the reader.
 	message rds.Message
@@ -50,6 +35,7 @@ type reader struct {
 type Waiter struct {
 	woken, asleep bool
 	cond          sync.Cond
+	mux           *Mux
 }
 
 // Wait returns once w has been woken since its last Wait. It reads the socket
@@ -57,6 +43,10 @@ type Waiter struct {
 func (m *Mux) Wait(w *Waiter) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.wait(w)
+}
+
+func (m *Mux) wait(w *Waiter) {
 	leads := !w.woken && !m.reading && m.waking == 0
 	if leads {
 		m.reading, m.leader = true, w
@@ -86,6 +76,19 @@ func (m *Mux) Wait(w *Waiter) {
 	w.woken = false
 }
 
+// await is wait until the ticket, of a queue that is woken only under mu, is stale.
+func (m *Mux) await(ticket wait.Ticket, w *Waiter) {
+	w.mux = m
+	entry := wait.Entry{Waker: (*waker)(w)}
+	ticket.Add(&entry)
+	m.wait(w)
+	entry.Remove()
+}
+
+type waker Waiter
+
+func (w *waker) Wake() { w.mux.wake((*Waiter)(w)) }
+
 // Wake ends the present or next Wait of w.
 func (m *Mux) Wake(w *Waiter) {
 	m.mu.Lock()
@@ -101,14 +104,6 @@ func (m *Mux) WakeOn(ctx context.Context, w *Waiter) (stop func() bool) {
 	return context.AfterFunc(ctx, func() { m.Wake(w) })
 }
 
-// waker puts a Waiter in a queue that is woken only with Mux.mu held.
-type waker struct {
-	mux    *Mux
-	waiter *Waiter
-}
-
-func (k waker) Wake() { k.mux.wake(k.waiter) }
-
 func (m *Mux) wake(w *Waiter) {
 	w.woken = true
 	if w.asleep {
@@ -116,40 +111,44 @@ func (m *Mux) wake(w *Waiter) {
 		m.sleeping--
 		m.waking++
 		w.cond.Signal()
-	} else if m.leader == w && m.receiving {
+	} else if m.leader == w {
+		m.rouse()
+	}
+}
+
+// rouse sees to it that there is a reader, and that it looks up.
+func (m *Mux) rouse() {
+	if m.receiving {
 		m.interrupt()
 		m.readCtx, m.interrupt = context.WithCancel(context.Background())
+	} else if !m.reading {
+		m.reading = true
+		go m.readInBackground()
 	}
 }
 
 func (m *Mux) stopReading() {
-	m.turns++
 	m.reading = false
 	switch {
 	case m.waking > 0 || m.stopped.Err() != nil:
-	case m.sleeping > 0:
-		m.reading = true
-		go m.readInBackground()
-	case m.standbyTimer == nil:
-		m.standingBy, m.turnsSeen, m.standbyTimer = true, m.turns, time.AfterFunc(standby, m.endStandby)
-	case !m.standingBy:
-		m.standingBy, m.turnsSeen = true, m.turns
-		m.standbyTimer.Reset(standby)
+	case m.sleeping > 0 || len(m.condemned) > 0:
+		m.rouse()
+	default:
+		m.vacant.Signal()
 	}
 }
 
-func (m *Mux) endStandby() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	switch {
-	case m.reading:
-		m.standingBy = false
-	case m.turns != m.turnsSeen:
-		m.turnsSeen = m.turns
-		m.standbyTimer.Reset(standby)
-	default:
-		m.standingBy, m.reading = false, true
-		go m.readInBackground()
+func (m *Mux) standBy() {
+	for peek := (rds.Message{Flags: rds.Peek | rds.Standby}); m.stopped.Err() == nil; {
+		_ = m.socket.RecvMsg(m.stopped, &peek) // the reader meets the error again
+		m.mu.Lock()
+		if !m.reading && m.waking == 0 {
+			m.rouse()
+		}
+		if m.stopped.Err() == nil {
+			m.vacant.Wait()
+		}
+		m.mu.Unlock()
 	}
 }
 
@@ -157,50 +156,56 @@ func (m *Mux) endStandby() {
 // its own reading from then on.
 func (m *Mux) readInBackground() {
 	m.mu.Lock()
-	defer m.mu.Unlock()
 	for {
 		work, ok := m.receive()
 		if work == nil && ok && (m.sleeping > 0 || m.waking == 0) {
 			continue
 		}
 		m.stopReading()
+		m.mu.Unlock()
 		if work == nil {
 			return
 		}
-		m.do(work)
+		work.Run()
+		m.mu.Lock()
 		if m.reading {
+			m.mu.Unlock()
 			return
 		}
 		m.reading = true
 	}
 }
 
-// do runs work without mu. It takes mu again even if work ends the goroutine.
-func (m *Mux) do(work Work) {
-	m.mu.Unlock()
-	defer m.mu.Lock()
-	work.Run()
-}
-
-// receive handles at most one datagram, and reports whether to go on reading.
-// It is called with mu held, and releases it meanwhile.
+// receive handles at most one datagram, and reports whether to go on reading. It releases mu meanwhile.
 func (m *Mux) receive() (work Work, ok bool) {
+	ctx, condemned := m.readCtx, len(m.condemned)
 	m.message.Data, m.message.Flags = m.in.Buffer, 0
-	if m.waking > 0 {
+	if m.waking > 0 || condemned > 0 {
 		m.message.Flags = rds.DontWait
 	}
-	ctx := m.readCtx
 	m.receiving = true
 	m.mu.Unlock()
 	err := m.socket.RecvMsg(ctx, &m.message)
-	interrupted := err != nil && ctx.Err() != nil && errors.Is(err, context.Canceled)
-	if err != nil && !interrupted && !errors.Is(err, syscall.EAGAIN) {
-		m.fail(err)
-	}
 	m.mu.Lock()
-	m.receiving = false
-	if err != nil {
-		return nil, interrupted
+	m.receiving, ok = false, err == nil || errors.Is(err, context.Canceled)
+	switch {
+	case err == nil:
+		work = m.dispatch()
+	case errors.Is(err, syscall.EAGAIN):
+		for _, s := range m.condemned[:condemned] {
+			s.giveUp(s.verdict)
+		}
+		m.condemned = m.condemned[condemned:]
+	case errors.Is(err, rds.ErrNodeRestarted):
+		for _, p := range m.peers {
+			p.drop(errRestarted)
+		}
+	case !ok:
+		m.later(func() { m.fail(err) })
 	}
-	return m.dispatch(), true
+	if len(m.deferred) > 0 {
+		m.unlock()
+		m.mu.Lock()
+	}
+	return work, ok
 }

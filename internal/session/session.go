@@ -2,17 +2,24 @@ package session
 
 import (
 	"cmp"
-	"errors"
+	"crypto/x509"
 	"math/rand/v2"
 	"sync/atomic"
+	"time"
 
-	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/rds"
 )
 
 // Session is a time during which two sockets both remember each other. Only the
 // side that dialled it opens exchanges.
 type Session struct {
+	// These are the peer's, and are set before the first exchange.
+	Revision    uint64
+	Certificate *x509.Certificate
+	// Skew is that of its hello. [Protocol.Open] may lower it.
+	Skew time.Duration
+
+	mux      *Mux
 	peer     *peer
 	envelope envelope // of what we send
 	ended    atomic.Bool
@@ -22,20 +29,17 @@ type Session struct {
 	// unconfirmed is about how many bytes PostData has taken since all had last arrived.
 	unconfirmed atomic.Int64
 
-	// Guarded by Mux.mu.
-	confirmed bool  // the peer has the session too
-	err       error // why it ended
-	exchanges map[uint64]Exchange
-	lastID    uint64
-	received  uint64 // datagrams of exchanges
-	health
-
-	arrived    Position // as far as the peer has confirmed
-	progressAt int      // when that last grew
-	// deliveries are being waited for. Asking has those whose answer is still to come,
-	// in the order of their questions.
-	deliveries map[*Delivery]struct{}
-	asking     []*Delivery
+	greeted, confirmed bool  // we have told the peer of it, and know that the peer has it
+	verdict            error // why it will end, once what has arrived is read
+	err                error // why it ended
+	exchanges          map[uint64]Exchange
+	lastID             uint64
+	received           uint64   // datagrams of exchanges
+	arrived            Position // as far as the peer has confirmed
+	deliveries         map[uint64]*Delivery
+	// These are ticks: of the peer's last datagram, the last life of an exchange, the last
+	// growth of arrived, our last heartbeat, and the verdict.
+	heardAt, activeAt, progressAt, beatAt, condemnedAt int
 }
 
 func randomSession() uint64 { return rand.Uint64() &^ 1 }
@@ -43,11 +47,19 @@ func randomSession() uint64 { return rand.Uint64() &^ 1 }
 // Remote returns the peer's address.
 func (s *Session) Remote() rds.Addr { return s.peer.addr }
 
-// Open adds x under a new ID, which it returns. The caller then posts a datagram of
-// KindOpen.
+var epoch = time.Now()
+
+// Now reads this process's clock, as a hello has it.
+func Now() time.Duration { return time.Since(epoch) }
+
+// SkewOf returns our clock less a reading of the peer's. Ours runs a little slow here,
+// so that the least skew is always a recent one, however the clocks drift.
+func SkewOf(sent time.Duration) time.Duration { return Now()/1024*1023 - sent }
+
+// Open adds x under a new ID, which it returns. The caller then posts a KindOpen.
 func (s *Session) Open(x Exchange) (id uint64, err error) {
-	s.peer.mux.mu.Lock()
-	defer s.peer.mux.mu.Unlock()
+	s.mux.mu.Lock()
+	defer s.mux.mu.Unlock()
 	if s.err != nil {
 		return 0, ErrNotOpened
 	}
@@ -58,148 +70,99 @@ func (s *Session) Open(x Exchange) (id uint64, err error) {
 
 // Accept adds x under the ID that the peer chose, unless the session has ended.
 func (s *Session) Accept(id uint64, x Exchange) bool {
-	s.peer.mux.mu.Lock()
-	defer s.peer.mux.mu.Unlock()
+	s.mux.mu.Lock()
+	defer s.mux.mu.Unlock()
 	if s.err == nil {
 		s.exchanges[id] = x
 	}
 	return s.err == nil
 }
 
-// Remove forgets an exchange. An accepted one posts its last datagram first: when
-// a session ends with none left, the peer takes those without an answer as never
-// taken up.
+// Remove forgets an exchange. An accepted one posts its last datagram first: when a
+// session ends with none left, the peer takes those without an answer as never taken up.
 func (s *Session) Remove(id uint64) {
-	s.peer.mux.mu.Lock()
-	defer s.peer.mux.mu.Unlock()
+	s.mux.mu.Lock()
+	defer s.mux.mu.Unlock()
 	delete(s.exchanges, id)
+	s.activeAt = s.mux.now
 }
 
 // Post sends d, or keeps a copy to send as soon as the socket takes it. Datagrams
 // leave in the order in which calls of Post returned. If one cannot, the session
 // ends. Those who send more than a few bytes first see to [Session.HasRoom].
-func (s *Session) Post(d *Datagram) {
-	if !s.ended.Load() {
-		s.post(d)
+func (s *Session) Post(d *Datagram) bool {
+	if s.ended.Load() {
+		return false
 	}
-}
-
-func (s *Session) post(d *Datagram) {
 	s.begun.Add(1)
-	s.peer.post(s.envelope, d, nil, nil)
+	s.peer.post(s.envelope, d, nil, 0)
 	s.sent.Add(1)
+	return true
 }
 
 // PostAfter carries out op and then sends d. Its failure does not end the session.
 // The memory of op is borrowed until done is called, which must not block.
 func (s *Session) PostAfter(op *rds.RDMA, d *Datagram, done func(error)) {
-	if s.ended.Load() {
-		done(errReset)
+	s.mux.mu.Lock()
+	defer s.mux.unlock()
+	if s.err != nil {
+		s.mux.later(func() { done(errReset) })
 		return
 	}
 	s.begun.Add(1)
-	s.peer.post(s.envelope, d, op, func(err error) {
+	token := s.peer.expect(func(err error) {
 		if err == nil {
 			s.sent.Add(1)
 		} else {
 			s.begun.Add(^uint64(0))
 		}
-		done(err)
+		s.mux.later(func() { done(err) })
 	})
+	s.mux.later(func() { s.peer.post(s.envelope, d, op, token) })
 }
 
 // HasRoom reports whether all that was posted to the peer has gone to the socket.
 func (s *Session) HasRoom() bool { return !s.peer.backlogged.Load() }
 
 // AwaitRoom waits until the session has room or has ended, or w is woken.
-func (s *Session) AwaitRoom(w *Waiter) error { return s.await(w, (*Session).HasRoom) }
-
-// ready reports whether an exchange may begin. One that waits while the peer is in
-// doubt can be failed as never sent.
-func (s *Session) ready() bool { return s.confirmed && !s.inDoubt() && s.HasRoom() }
-
-// await waits once for the peer's state to change, unless done holds.
-func (s *Session) await(w *Waiter, done func(*Session) bool) error {
-	m := s.peer.mux
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if s.err == nil && !done(s) {
-		entry := wait.Entry{Waker: waker{m, w}}
-		s.peer.waiters.Ticket().Add(&entry)
-		m.mu.Unlock()
-		m.Wait(w)
-		m.mu.Lock()
-		entry.Remove()
+func (s *Session) AwaitRoom(w *Waiter) error {
+	s.mux.mu.Lock()
+	defer s.mux.mu.Unlock()
+	if s.err == nil && !s.HasRoom() {
+		s.mux.await(s.peer.waiters.Ticket(), w)
 	}
 	return s.err
 }
 
-// tell posts a datagram of the session's own.
-func (s *Session) tell(kind Kind, value uint64, done func(error)) {
-	d := Datagram{Kind: kind, Value: value}
-	if kind != kindReset {
+// tell posts a datagram of the session's own. Done, unless it is nil, learns its fate.
+func (s *Session) tell(d Datagram, done func(error)) {
+	if d.Kind == kindHeartbeat || d.Kind == kindBye {
 		d.ID = s.sent.Load()
 	}
-	s.peer.post(s.envelope, &d, nil, done)
+	token := s.peer.expect(done)
+	s.mux.later(func() { s.peer.post(s.envelope, &d, nil, token) })
 }
 
-// probe is tell for a peer whose port may refuse the datagram.
-func (s *Session) probe(kind Kind) {
-	s.tell(kind, 0, func(err error) {
-		var ended endings
-		s.peer.mux.mu.Lock()
-		switch {
-		case err == nil || s.err != nil:
-		case s.confirmed:
-			s.suspect(errReset)
-		case errors.Is(err, rds.ErrRefused):
-			s.end(errRefused, &ended)
-		default: // the hello may have gone to a process that has since been replaced
-			s.end(ErrNotOpened, &ended)
-		}
-		s.peer.mux.mu.Unlock()
-		ended.report()
-	})
-}
-
-// end closes the session and takes it from its peer. It is called with Mux.mu held.
-func (s *Session) end(err error, ended *endings) {
-	p := s.peer
-	if p.dialled == s {
+// end closes the session and takes it from its peer.
+func (s *Session) end(err error) {
+	if p := s.peer; p.dialled == s {
 		p.dialled = nil
-	} else {
+	} else if p.accepted == s {
 		p.accepted = nil
 	}
-	s.close(err, ended)
-	for d := range s.deliveries {
+	s.close(err)
+	for _, d := range s.deliveries {
 		d.finish(err)
 	}
-	s.asking = nil
 }
 
-// close fails the exchanges, and admits no more. It is called with Mux.mu held.
-func (s *Session) close(err error, ended *endings) {
+// close fails the exchanges, and admits no more.
+func (s *Session) close(err error) {
 	s.err = cmp.Or(s.err, err)
 	s.ended.Store(true)
 	for _, x := range s.exchanges {
-		*ended = append(*ended, ending{x.Fail, err})
+		s.mux.later(func() { x.Fail(err) })
 	}
 	s.exchanges = nil
 	s.peer.waiters.WakeAll()
 }
-
-// endings are the calls to make once Mux.mu is released.
-type endings []ending
-
-type ending struct {
-	tell func(error)
-	err  error
-}
-
-func (all endings) report() {
-	for _, e := range all {
-		e.tell(e.err)
-	}
-}
-
-func ignore(error) {}

@@ -43,10 +43,13 @@ func buildBoth(t *testing.T) (released, current build) {
 		runIn(t, partial, "tar", "-xf", archive)
 		_ = os.Rename(partial, source) // it fails if another run was first
 	}
+	services, err := filepath.Abs("testdata/services/main.go")
+	check(t, err)
 	released, current = build(filepath.Join(root, "released")), build(filepath.Join(root, "current"))
 	for b, dir := range map[build]string{released: source, current: "../.."} {
 		runIn(t, dir, "go", "build", "-buildvcs=false", "-o", string(b)+"/",
 			"./cmd/rdsd", "./cmd/rds-info", "./cmd/rds-ping", "./cmd/rds-stress")
+		runIn(t, dir, "go", "build", "-buildvcs=false", "-o", string(b)+"/services", services)
 	}
 	return released, current
 }

@@ -47,6 +47,7 @@ func TestReleaseAgainstCurrent(t *testing.T) {
 	}
 	released, current := buildBoth(t)
 	t.Run("names", func(t *testing.T) { checkNames(t, released, current) })
+	t.Run("services", func(t *testing.T) { checkServices(t, released, current) })
 	t.Run("old program", func(t *testing.T) { checkRefusal(t, side{released, current}, "upgrade the program") })
 	t.Run("old rdsd", func(t *testing.T) {
 		checkRefusal(t, side{current, released}, "must be built from one release of gords", "upgrade the older one")

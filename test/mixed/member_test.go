@@ -12,7 +12,6 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"os"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -81,8 +80,8 @@ type member struct {
 	order
 	config  rds.Config
 	node    *rds.Node // nil if attached, or a client
-	streams atomic.Pointer[stream.Endpoint]
-	calls   atomic.Pointer[call.Endpoint]
+	streams *stream.Endpoint
+	calls   *call.Endpoint
 }
 
 // An attempt is one piece of work with a peer. It returns the errors that faults may

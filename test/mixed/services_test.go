@@ -33,10 +33,10 @@ func answer(request []byte) (header, []byte) {
 
 func (h header) reply() []byte { return pattern(^h.ID, int(h.Value)) }
 
-// serveStreams starts again if the endpoint fails.
+// serveStreams needs one endpoint for the whole run, whatever becomes of rdsd.
 func (m *member) serveStreams() {
 	endpoint := stream.New(m.listen(m.seat().FirstPort+streamPort), stream.Config{})
-	m.streams.Store(endpoint)
+	m.streams = endpoint
 	go func() {
 		listener, err := endpoint.Listen()
 		for err == nil {
@@ -45,8 +45,7 @@ func (m *member) serveStreams() {
 				go serveStream(conn)
 			}
 		}
-		endpoint.Close()
-		m.serveStreams()
+		violation("the listener has ended: %v", err)
 	}()
 }
 
@@ -88,7 +87,7 @@ func readConfirmed(conn net.Conn) ([]byte, error) {
 
 func (m *member) stream(peer seat) attempt {
 	return func(ctx context.Context, random *rand.Rand) error {
-		conn, err := m.streams.Load().Dial(ctx, peer.addr(streamPort).String())
+		conn, err := m.streams.Dial(ctx, peer.addr(streamPort).String())
 		if err != nil {
 			return err
 		}
@@ -106,7 +105,6 @@ func (m *member) stream(peer seat) attempt {
 	}
 }
 
-// serveCalls starts again if the endpoint fails.
 func (m *member) serveCalls() {
 	handler := func(_ context.Context, _ string, request []byte) ([]byte, error) {
 		h, reply := answer(request)
@@ -114,18 +112,14 @@ func (m *member) serveCalls() {
 		return reply, nil
 	}
 	endpoint := call.New(m.listen(m.seat().FirstPort+callPort), call.Config{Handler: handler})
-	m.calls.Store(endpoint)
-	go func() {
-		_ = endpoint.Wait() // its calls report it
-		endpoint.Close()
-		m.serveCalls()
-	}()
+	m.calls = endpoint
+	go func() { violation("the endpoint for calls has ended: %v", endpoint.Wait()) }()
 }
 
 func (m *member) call(peer seat) attempt {
 	return func(ctx context.Context, random *rand.Rand) error {
 		h, message := request(random)
-		reply, err := m.calls.Load().Call(ctx, peer.addr(callPort), "answer", message)
+		reply, err := m.calls.Call(ctx, peer.addr(callPort), "answer", message)
 		if errors.Is(err, call.ErrNotRun) {
 			fmt.Println(eventNotRun, h.ID)
 		}
