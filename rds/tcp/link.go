@@ -27,7 +27,6 @@ type link struct {
 	reducedMSS    int
 	local, remote netip.AddrPort
 	reads, writes vectors
-	paced         *pacedReader // nil unless the socket uses BBR
 	window        receiveWindow
 }
 
@@ -45,7 +44,6 @@ func (l *listener) newLink(conn *net.TCPConn) (*link, error) {
 	if err = errors.Join(err, os.NewSyscallError("dup", dupErr)); err != nil {
 		return nil, err
 	}
-	taken.paced = newPacedReader(taken.fd)
 	return taken, nil
 }
 
@@ -65,13 +63,6 @@ func (l *link) Local() netip.AddrPort { return l.local }
 func (l *link) Descriptor() int { return l.fd }
 
 func (l *link) Read(bufs [][]byte) (int, error) {
-	if l.paced != nil {
-		return l.paced.read(l, bufs)
-	}
-	return l.readOnce(bufs)
-}
-
-func (l *link) readOnce(bufs [][]byte) (int, error) {
 	n, _, errno := l.reads.call(l.fd, unix.SYS_RECVFROM, unix.SYS_RECVMSG, 0, bufs)
 	switch {
 	case errno == unix.EAGAIN:
