@@ -71,7 +71,7 @@ func TestLinuxGivesTheRecordedResults(t *testing.T) {
 	const recorded, later = "bad buffer: EAGAIN\n", "bad buffer: EFAULT\n"
 	for name, lines := range cases() {
 		t.Run(name, func(t *testing.T) {
-			p := prepare(t, conformance(t, name, addresses)...).start()
+			p := prepare(t, static.command(t, name, addresses)...).start()
 			got, want := p.rest(), strings.Join(lines, "\n")+"\n"
 			if got != want && got != strings.Replace(want, recorded, later, 1) {
 				t.Errorf("the case printed:\n%s\nwant:\n%s", got, want)
@@ -81,11 +81,13 @@ func TestLinuxGivesTheRecordedResults(t *testing.T) {
 	}
 }
 
-func TestConformance(t *testing.T) { conform(t, false) }
+func TestConformance(t *testing.T)                     { conform(t, static, false) }
+func TestConformanceThroughRDSD(t *testing.T)          { conform(t, static, true) }
+func TestPreloadedConformance(t *testing.T)            { conform(t, preloaded, false) }
+func TestPreloadedConformanceThroughRDSD(t *testing.T) { conform(t, preloaded, true) }
+func TestConformanceUnderSanitizers(t *testing.T)      { conform(t, sanitized, false) }
 
-func TestConformanceThroughRDSD(t *testing.T) { conform(t, true) }
-
-func conform(t *testing.T, shared bool) {
+func conform(t *testing.T, b build, shared bool) {
 	t.Parallel()
 	for name, lines := range cases() {
 		for i, line := range lines {
@@ -104,7 +106,7 @@ func conform(t *testing.T, shared bool) {
 				// rdsd does not list what is in the memory that it shares with a socket.
 				lines = slices.DeleteFunc(lines, func(line string) bool { return line == "unread datagram: 7" })
 			}
-			expectTranscript(run(t, append(flags, conformance(t, name, addresses)...)...), lines)
+			expectTranscript(run(t, b.arguments(t, name, addresses, flags...)...), lines)
 		})
 	}
 }
@@ -118,7 +120,7 @@ func TestAtomics(t *testing.T) {
 			serveShared(t, addresses[0])
 			serveShared(t, addresses[1])
 		}
-		expectTranscript(run(t, conformance(t, "atomics", addresses)...), []string{
+		expectTranscript(run(t, static.command(t, "atomics", addresses)...), []string{
 			"add: status 0, was 0x64, is 0x69",
 			"swap that misses: status 0, was 0x69, is 0x69",
 			"swap: status 0, was 0x69, is 0x1ff80ff",
@@ -153,15 +155,18 @@ func freePort(t *testing.T) string {
 	}
 }
 
-func TestStreamUnderSignals(t *testing.T) {
+func TestStreamUnderSignals(t *testing.T)          { streamUnderSignals(t, static) }
+func TestPreloadedStreamUnderSignals(t *testing.T) { streamUnderSignals(t, preloaded) }
+
+func streamUnderSignals(t *testing.T, b build) {
 	t.Parallel()
 	addresses, flags := testnet.Addrs(t, 3), []string{"--linger=1m"}
 	if afrds.Loaded() {
 		flags = append(flags, "--node-port", freePort(t))
 	}
-	receiver := run(t, append(flags, conformance(t, "receive_under_signals", addresses)...)...)
+	receiver := run(t, b.arguments(t, "receive_under_signals", addresses, flags...)...)
 	receiver.expect("bound")
-	sender := underRun(t, append(flags, conformance(t, "send_under_signals", addresses)...)...)
+	sender := underRun(t, b.arguments(t, "send_under_signals", addresses, flags...)...)
 	sender.Env = append(sender.Env, fmt.Sprint("DATAGRAMS=", *datagrams))
 	sender.start()
 	receiver.expect(fmt.Sprint("in order: ", *datagrams))
@@ -180,7 +185,7 @@ func TestFirstThreadEndsOnAnOlderKernel(t *testing.T) {
 	for caseName, lines := range cases() {
 		if caseName == "first_thread_ends" {
 			older := []string{self(t, "deny"), fmt.Sprint(unix.SYS_PIDFD_OPEN, unix.O_EXCL), self(t, name)}
-			expectTranscript(prepare(t, append(older, conformance(t, caseName, testnet.Addrs(t, 3))...)...).start(), lines)
+			expectTranscript(prepare(t, append(older, static.command(t, caseName, testnet.Addrs(t, 3))...)...).start(), lines)
 		}
 	}
 }

@@ -10,22 +10,25 @@ import (
 )
 
 // BenchmarkOtherSockets shows what the filter costs a call on an empty UDP socket.
-// It traps recv, and lets read through.
+// It lets read through, and traps recv unless the library makes the call.
 func BenchmarkOtherSockets(b *testing.B) {
 	for _, call := range []string{"read", "recv"} {
-		b.Run(call, func(b *testing.B) {
-			program := conformance(b, "repeat_"+call, testnet.Addrs(b, 3))
-			timeUnder := func(wrapper string) (nanoseconds float64) {
-				command := exec.Command(wrapper, program...)
-				command.Env = append(os.Environ(), fmt.Sprint("CALLS=", b.N))
-				output, err := command.Output()
-				check(b, err)
-				_, err = fmt.Sscan(string(output), &nanoseconds)
-				check(b, err)
-				return nanoseconds / float64(b.N)
-			}
-			b.ReportMetric(timeUnder("env"), "plain-ns/op")
-			b.ReportMetric(timeUnder(self(b, name)), "ns/op")
-		})
+		for _, program := range []build{static, preloaded} {
+			b.Run(call+"/"+program.name, func(b *testing.B) {
+				name, addresses := "repeat_"+call, testnet.Addrs(b, 3)
+				b.ReportMetric(timeCalls(b, "env", program.command(b, name, addresses)), "plain-ns/op")
+				b.ReportMetric(timeCalls(b, self(b, "rds-run"), program.arguments(b, name, addresses)), "ns/op")
+			})
+		}
 	}
+}
+
+func timeCalls(b *testing.B, wrapper string, args []string) (nanoseconds float64) {
+	command := exec.Command(wrapper, args...)
+	command.Env = append(os.Environ(), fmt.Sprint("CALLS=", b.N))
+	output, err := command.Output()
+	check(b, err)
+	_, err = fmt.Sscan(string(output), &nanoseconds)
+	check(b, err)
+	return nanoseconds / float64(b.N)
 }

@@ -74,24 +74,6 @@ func self(t testing.TB, as string) string {
 	return path
 }
 
-var compile = sync.OnceValue(func() error {
-	output, err := exec.Command("gcc", "-static", "-pthread", "-o", folder+"/conformance", "testdata/conformance.c").CombinedOutput()
-	if err != nil {
-		return fmt.Errorf("%w: %s", err, output)
-	}
-	return nil
-})
-
-// conformance returns the command line of a case of the static C program.
-func conformance(t testing.TB, name string, addresses []netip.Addr) []string {
-	t.Helper()
-	if _, err := exec.LookPath("gcc"); err != nil {
-		testnet.Skip(t, "it needs gcc")
-	}
-	check(t, compile())
-	return []string{folder + "/conformance", name, addresses[0].String(), addresses[1].String(), addresses[2].String(), "::1"}
-}
-
 // python returns the command line of a script, in which rds(ip, port) binds a socket.
 func python(t *testing.T, script string, args ...any) []string {
 	t.Helper()

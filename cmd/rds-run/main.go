@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"strings"
 	"time"
 
 	"go.uber.org/zap"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/cmd/internal/run/emulate"
+	"github.com/gords/gords/cmd/internal/run/preload"
 	"github.com/gords/gords/cmd/internal/run/seccomp"
 	"github.com/gords/gords/cmd/internal/run/supervise"
 	"github.com/gords/gords/internal/logqueue"
@@ -50,6 +52,7 @@ func serve(supervisor *supervise.Supervisor, args []string) (status int, err err
 	config := emulate.Config{Linger: 3 * time.Second}
 	cli.NodeFlags(c, &config.Node)
 	cli.Duration(c, &config.Linger, "linger", "", 0, 24*time.Hour, "how long a closed socket waits for its datagrams to be acknowledged (default 3s)")
+	library := c.String("preload", "", "the library that spares dynamically linked programs most traps: a `FILE`, or none (default: the installed one)")
 	verbose := c.BoolP("verbose", "v", false, "log what the program asks for and is not supported, and changes of links")
 	switch status, ok := c.Parse(args); {
 	case !ok && status == 0:
@@ -66,6 +69,9 @@ func serve(supervisor *supervise.Supervisor, args []string) (status int, err err
 	if config.Log, s.log = logqueue.Wrap(newLogger(*verbose)); *verbose {
 		config.Node.Logger = config.Log
 	}
+	if err := enableLibrary(*library, config.Log); err != nil {
+		return supervise.Failed, err
+	}
 	config.Node.BurstGap = time.Millisecond // a trap alone takes longer than the default
 	if !config.Node.BusyPoll {              // calls come one at a time, and waking another thread costs more than serving one
 		runtime.GOMAXPROCS(1)
@@ -77,13 +83,29 @@ func serve(supervisor *supervise.Supervisor, args []string) (status int, err err
 	if err := supervisor.Prepare(); err != nil {
 		return supervise.Failed, err
 	}
-	listener, err := seccomp.Start(emulate.Rules(), func() error { return supervisor.Spawn(c.Args()) })
+	listener, err := seccomp.Start(emulate.Rules(), preload.Exempt, func() error { return supervisor.Spawn(c.Args()) })
 	if err != nil {
 		return supervise.Failed, err
 	}
 	s.Serve(listener)
 	supervisor.Run(s)
 	return 0, nil
+}
+
+// enableLibrary takes the value of --preload. Only the default may be missing.
+func enableLibrary(path string, log *zap.Logger) error {
+	switch {
+	case strings.EqualFold(path, "none"):
+	case path != "":
+		if err := preload.Enable(path); err != nil {
+			return fmt.Errorf("cannot preload %s (%w); name librds-run.so, or none", path, err)
+		}
+	default:
+		if err := preload.Enable(preload.Installed()); err != nil {
+			log.Info(fmt.Sprintf("no library is preloaded (%v), so all socket calls are trapped and slow; make install builds it", err))
+		}
+	}
+	return nil
 }
 
 func newLogger(verbose bool) *zap.Logger {

@@ -3,6 +3,7 @@
 //	conformance CASE HERE THERE NOWHERE HERE6
 #include "check.h"
 #include "cost.h"
+#include "library.h"
 #include "rdma.h"
 #include "rdma_atomic.h"
 #include "sharing.h"
@@ -24,6 +25,7 @@ static const struct {
 	CASE(rdma_write), CASE(rdma_read), CASE(rdma_reuse), CASE(rdma_fork), CASE(rdma_refusals), CASE(rdma_get_region),
 	CASE(rdma_real_memory), CASE(rdma_completion_first), CASE(rdma_bad_key), CASE(atomic_refusals), CASE(atomics),
 	CASE(send_under_signals), CASE(receive_under_signals), CASE(repeat_read), CASE(repeat_recv),
+	CASE(calls_under_signals),
 };
 
 int main(int argc, char **argv)

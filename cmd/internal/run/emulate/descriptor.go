@@ -1,19 +1,19 @@
 package emulate
 
 import (
+	"crypto/rand"
 	"errors"
 	"math"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/run/preload"
 	"github.com/gords/gords/cmd/internal/run/seccomp"
 )
 
-// New sockets get numbers from this range, which select can still take.
 const (
-	firstReserved = 800
-	lastReserved  = 1023
+	firstReserved, lastReserved = preload.FirstReserved, preload.LastReserved
 	// A program that has this one open could be given a reserved number by the
 	// kernel while we choose it too.
 	crowded = firstReserved - 32
@@ -50,6 +50,7 @@ func newDescriptor(nonblocking bool) (d descriptor, theirs int, err error) {
 	for ; d.ballasts < firstBallasts && err == nil; d.ballasts++ {
 		err = sendNow(ends[1], []byte{0})
 	}
+	err = errors.Join(err, unix.Bind(ends[0], &unix.SockaddrUnix{Name: "@" + preload.NamePrefix + rand.Text()[:preload.IDSize]}))
 	var stat unix.Stat_t
 	err = errors.Join(err, unix.Shutdown(ends[1], unix.SHUT_WR), unix.Fstat(ends[1], &stat), unix.SetNonblock(ends[1], nonblocking))
 	if err == nil {

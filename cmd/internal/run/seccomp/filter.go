@@ -36,7 +36,7 @@ const (
 var auditArch = map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}
 
 // compile returns a filter that lets all else through, 32-bit programs too.
-func compile(rules []Rule) []unix.SockFilter {
+func compile(rules []Rule, exempt uint32) []unix.SockFilter {
 	load := func(offset int) unix.SockFilter {
 		return unix.SockFilter{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: uint32(offset)}
 	}
@@ -48,24 +48,26 @@ func compile(rules []Rule) []unix.SockFilter {
 
 	program := []unix.SockFilter{load(archOffset), jump(unix.BPF_JEQ, auditArch[runtime.GOARCH], 1, 0), allow}
 	for _, rule := range rules {
-		left := 3*len(rule.When) + 1 // instructions up to the next rule
+		left := 3*len(rule.When) + 3 // instructions up to the next rule
 		program = append(program, load(syscallOffset), jump(unix.BPF_JEQ, uint32(rule.Syscall), 0, left))
 		for _, c := range rule.When {
 			left -= 3
 			program = append(program, load(argsOffset+8*c.Arg), jump(unix.BPF_JGE, c.Low, 0, left+1), jump(unix.BPF_JGT, c.High, left, 0))
 		}
-		program = append(program, trap)
+		// This comes last, since the kernel skips the filter for calls whose number alone decides.
+		program = append(program, load(argsOffset+4), jump(unix.BPF_JEQ, exempt, 1, 0), trap)
 	}
 	return append(program, allow)
 }
 
 // Start calls spawn on a new thread that has the filter, which the processes
-// that it starts inherit. They gain no privileges from set-user-ID files.
-func Start(rules []Rule, spawn func() error) (l *Listener, err error) {
+// that it starts inherit. They gain no privileges from set-user-ID files. A call
+// is never trapped if the high half of its first argument is exempt.
+func Start(rules []Rule, exempt uint32, spawn func() error) (l *Listener, err error) {
 	done := make(chan struct{})
 	go func() {
 		runtime.LockOSThread()
-		if l, err = install(compile(rules)); err == nil {
+		if l, err = install(compile(rules, exempt)); err == nil {
 			err = spawn()
 		}
 		close(done)

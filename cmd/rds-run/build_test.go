@@ -1,0 +1,81 @@
+package main
+
+import (
+	"fmt"
+	"net/netip"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/gords/gords/test/testnet"
+)
+
+// build is a way to compile the C program of the cases, and to run it.
+type build struct {
+	name    string
+	compile func() error
+	// preloads says that rds-run is to preload the library.
+	preloads bool
+}
+
+var (
+	static    = newBuild("static", false, "-static")
+	preloaded = newBuild("preloaded", true)
+	// This one has the library linked in, since rds-run's own processes load a preloaded one too.
+	sanitized = newBuild("sanitized", false, append(librarySources(), "-fsanitize=address,undefined", "-fno-sanitize-recover=all")...)
+)
+
+func librarySources() []string {
+	sources, _ := filepath.Glob("../internal/run/preload/library/*.c") // the pattern is valid
+	return sources
+}
+
+func newBuild(name string, preloads bool, flags ...string) build {
+	return build{name, sync.OnceValue(func() error {
+		return tool("gcc", append(flags, "-pthread", "-o", filepath.Join(folder, name), "testdata/conformance.c")...)
+	}), preloads}
+}
+
+func tool(name string, args ...string) error {
+	if output, err := exec.Command(name, args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w: %s", name, err, output)
+	}
+	return nil
+}
+
+func need(t testing.TB, tools ...string) {
+	t.Helper()
+	for _, name := range tools {
+		if _, err := exec.LookPath(name); err != nil {
+			testnet.Skip(t, "it needs %s", name)
+		}
+	}
+}
+
+var installLibrary = sync.OnceValue(func() error { return tool("make", "-C", "../..", "install-library", "DESTDIR=", "PREFIX="+folder) })
+
+// preloadFlag returns the flag with which rds-run preloads the library.
+func preloadFlag(t testing.TB) string {
+	t.Helper()
+	need(t, "gcc", "make")
+	check(t, installLibrary())
+	return "--preload=" + folder + "/lib/gords/librds-run.so"
+}
+
+// command returns the command line of a case.
+func (b build) command(t testing.TB, name string, addresses []netip.Addr) []string {
+	t.Helper()
+	need(t, "gcc")
+	check(t, b.compile())
+	return []string{filepath.Join(folder, b.name), name, addresses[0].String(), addresses[1].String(), addresses[2].String(), "::1"}
+}
+
+// arguments returns those with which rds-run runs a case.
+func (b build) arguments(t testing.TB, name string, addresses []netip.Addr, flags ...string) []string {
+	t.Helper()
+	if b.preloads {
+		flags = append([]string{preloadFlag(t)}, flags...)
+	}
+	return append(flags[:len(flags):len(flags)], b.command(t, name, addresses)...)
+}
