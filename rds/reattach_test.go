@@ -97,8 +97,10 @@ func TestSocketOutlivesItsNodeWithAnExactReport(t *testing.T) {
 	expect(t, peer, s.Addr(), []byte("again"))
 	send(t, peer, s.Addr(), []byte("after"))
 	expect(t, s, peer.Addr(), nil)
-	wantError(t, s.RecvMsg(ctx, &rds.Message{Flags: rds.Peek}), rds.ErrNodeRestarted)
-	wantError(t, s.RecvMsg(ctx, &rds.Message{}), syscall.ENETRESET)
+	err := s.RecvMsg(ctx, &rds.Message{Flags: rds.Peek})
+	wantError(t, err, rds.ErrNodeRestarted)
+	wantError(t, err, syscall.ENETRESET)
+	must(t, s.RecvMsg(ctx, &rds.Message{Flags: rds.Peek}))
 	expect(t, s, peer.Addr(), []byte("after"))
 	stranger := daemon.socket()
 	send(t, stranger, s.Addr(), nil)
@@ -162,6 +164,31 @@ func TestStoppedNodeHasHandedOverAllThatItAcknowledged(t *testing.T) {
 	}
 }
 
+func TestStoppedNodeHasHandedOverItsNotifications(t *testing.T) {
+	t.Parallel()
+	ips, ctx := testnet.Addrs(t, 2), patient(t)
+	daemon, peer := daemonHost(t, ips[0], &rds.Config{}), embeddedHost(t, ips[1], nil).socket()
+	s := daemon.socket()
+	must(t, s.SetLinger(50*time.Millisecond))
+	fates := []rds.Notification{
+		{Kind: rds.Completed, Addr: peer.Addr(), Token: 1},
+		{Kind: rds.Completed, Addr: rds.Addr{IP: ips[1], Port: 9}, Token: 2, Err: rds.ErrRefused},
+		{Kind: rds.Completed, Addr: nowhere(t), Token: 3, Err: rds.ErrUndelivered},
+	}
+	for _, fate := range fates {
+		testnet.WaitFor(t, "the last fate", func() bool { return daemon.node.State(rds.StateQuery{}).Sockets[0].Unacknowledged == 0 })
+		must(t, s.SendMsg(ctx, &rds.Message{Addr: fate.Addr, Flags: rds.Notify, Token: fate.Token}))
+	}
+	_ = daemon.node.Close() // it has the same to report
+	for _, want := range fates {
+		if got, err := s.RecvNotification(ctx, 0); err != nil || got != want {
+			t.Fatalf("got %+v, %v, want %+v", got, err, want)
+		}
+	}
+	_, err := s.RecvNotification(ctx, 0)
+	wantError(t, err, syscall.ENETDOWN)
+}
+
 func wantNotification(t *testing.T, s *rds.Socket, kind rds.NotificationKind, ip netip.Addr) {
 	t.Helper()
 	if n, err := s.RecvNotification(patient(t), 0); err != nil || n.Kind != kind || n.Addr.IP != ip {
@@ -200,6 +227,33 @@ func TestNewsOfPeersOutlivesTheNode(t *testing.T) {
 		state := daemon.node.State(rds.StateQuery{})
 		return len(state.Sockets) > 0 && len(state.Connections) > 0 && state.Connections[0].State == "up"
 	})
+	must(t, peer.node.Close())
+	wantNotification(t, s, rds.PeerDown, ips[1])
+}
+
+func TestPeerThatRestartsWhileTheNodeIsAwayIsNews(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	daemon, peer := lastingHost(t, ips[0], &rds.Config{}), embeddedHost(t, ips[1], nil)
+	s := daemon.socket()
+	must(t, s.SetPeerMonitor(true))
+	send(t, peer.socket(), s.Addr(), nil)
+	wantNotification(t, s, rds.PeerUp, ips[1])
+	for _, restarts := range []bool{true, false, true} {
+		must(t, daemon.node.Close())
+		if restarts {
+			must(t, peer.node.Close())
+			peer = embeddedHost(t, ips[1], nil)
+		}
+		daemon = lastingHost(t, ips[0], &rds.Config{})
+		send(t, s, peer.socket().Addr(), nil)
+		must(t, s.Flush(patient(t)))
+		if restarts {
+			wantNotification(t, s, rds.PeerRestarted, ips[1])
+		}
+		_, err := s.RecvNotification(patient(t), rds.DontWait)
+		wantError(t, err, syscall.EAGAIN)
+	}
 	must(t, peer.node.Close())
 	wantNotification(t, s, rds.PeerDown, ips[1])
 }

@@ -30,7 +30,7 @@ type sharing struct {
 // rdsd. It matches ENETRESET, and comes
 //   - in a [DeliveryError] or a [Notification], for datagrams that may or may not have arrived;
 //   - in a [RegionLost] notification for each region;
-//   - from one receive, at the place where datagrams may be missing. The next one works again.
+//   - from one receive, even a [Peek], at the place where datagrams may be missing. The next one works again.
 var ErrNodeRestarted = client.ErrRestarted
 
 // RegionLost says that a region has ended with rdsd, and that its memory is free.

@@ -32,6 +32,25 @@ type watched struct {
 	at   time.Time
 	// inherited means that the present node does not know what the program was told.
 	inherited bool
+	// incarnation is the peer's, or 0. With unchecked, it comes from an earlier node.
+	incarnation uint64
+	unchecked   bool
+	// announced is an incarnation whose start the port has told of by itself.
+	announced uint64
+}
+
+// check takes the incarnation in news of the peer, and reports whether the peer has
+// restarted with no node there to see it.
+func (w *watched) check(incarnation uint64) (missed bool) {
+	if incarnation == 0 {
+		return false
+	}
+	missed = w.unchecked && incarnation != w.incarnation
+	w.incarnation, w.unchecked = incarnation, false
+	if missed {
+		w.announced = incarnation
+	}
+	return missed
 }
 
 // note takes a call that the node has answered with err.
@@ -75,25 +94,37 @@ func (x *expectations) forgetDown(since time.Duration) {
 	maps.DeleteFunc(x.peers, func(_ address.Node, w watched) bool { return w.last.News == endpoint.Down && time.Since(w.at) >= since })
 }
 
-// hear takes a notification, and reports whether it is news to the program.
-func (x *expectations) hear(n endpoint.Notification) bool {
+// hear takes a notification, and passes to tell whatever is news to the program.
+func (x *expectations) hear(n endpoint.Notification, tell func(endpoint.Notification)) {
 	if n.Uncongested {
 		delete(x.congested, shm.Pack(n.Peer))
 	}
-	if n.News != endpoint.Up && n.News != endpoint.Down {
-		return true
+	if n.News == 0 {
+		tell(n)
+		return
 	}
 	peer := shm.Pack(n.Peer).Unpack("").Node()
-	before := x.peers[peer]
-	x.watch(peer, watched{last: n, at: time.Now()})
-	return !before.inherited || before.last.News != n.News
+	w := x.peers[peer]
+	missed := w.check(n.Value)
+	if missed {
+		tell(endpoint.Notification{Peer: n.Peer, News: endpoint.Restarted})
+	}
+	known := w.announced != 0 && w.announced == n.Value
+	if n.News != endpoint.Restarted {
+		known = w.inherited && w.last.News == n.News
+		w.last, w.at, w.inherited = n, time.Now(), false
+	}
+	x.watch(peer, w)
+	if !known {
+		tell(n)
+	}
 }
 
 // inherit returns the peers for the next node to watch.
 func (x *expectations) inherit() []address.Node {
 	x.forgetDown(watchDownFor)
 	for peer, w := range x.peers {
-		w.inherited = true
+		w.inherited, w.unchecked = true, w.incarnation != 0
 		x.peers[peer] = w
 	}
 	return slices.Collect(maps.Keys(x.peers))

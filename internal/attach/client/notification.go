@@ -41,19 +41,20 @@ func (p *Port) seekNotification(a *attachment, w patience, wait bool) (n endpoin
 	if err := p.interrupted(w); err != nil {
 		return n, false, err
 	}
+	settled := a.settled.Load() // first, since the node's last notifications come before it
 	n, err = p.ledger.reports.NextNotification()
 	if err == nil {
 		return n, true, nil
 	}
 	switch down := a.down.Load(); {
-	case down && p.failure(a) != nil:
+	case settled && p.failure(a) != nil:
 		err = p.failure(a)
 	case !down && a.hasNews():
 		err = a.collect(w)
 	case !wait:
 		err = endpoint.ErrEmpty
 	case down:
-		err = a.awaitPort(w, func() bool { return p.ledger.reports.HasNotification() || p.superseded(a) })
+		err = a.awaitPort(w, func() bool { return p.ledger.reports.HasNotification() || a.settled.Load() && p.superseded(a) })
 	default:
 		err = a.await(w, shm.TopicNotification, func() bool { return a.hasNews() || p.ledger.reports.HasNotification() })
 	}
@@ -93,10 +94,11 @@ func (a *attachment) collectAll(w patience) (err error) {
 func (p *Port) recordNotifications(entries []shm.Entry) {
 	for _, e := range entries {
 		n := e.Notification(p.zone())
-		if p.options.Reattach && !p.expected.hear(n) {
-			continue
+		if p.options.Reattach {
+			p.expected.hear(n, p.ledger.record)
+		} else {
+			p.ledger.record(n)
 		}
-		p.ledger.record(n)
 	}
 	if len(entries) > 0 {
 		p.wake(shm.TopicNotification)

@@ -86,6 +86,8 @@ func (p *Port) settle(a *attachment) {
 			p.ledger.fail(blameRestart(farewell.List())...)
 		}
 		p.ledger.fail(a.lost(farewell != nil)...)
+	} else if farewell != nil && !p.closed.Load() {
+		p.recordNotifications(shm.View[shm.Entry](a.lastNotices))
 	}
 	p.ledger.settle(released, report)
 }

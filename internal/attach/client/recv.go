@@ -121,7 +121,7 @@ func (p *Port) take(batch []endpoint.Incoming, flags endpoint.Flags) (n int, err
 		return 0, a.reason()
 	case !settled:
 		return 0, nil
-	case flags&(endpoint.Peek|Following) == 0:
+	case flags&Following == 0: // a peek takes the error too, as with Linux
 		p.unread = slices.Delete(p.unread, 0, 1)
 		a.leave()
 	}

@@ -203,9 +203,18 @@ func (s *session) listNotifications(answer *shm.Reply) error {
 			return err
 		}
 		delete(s.atomics, n.Token)
-		answer.Entries[i], answer.Listed = shm.EntryOf(n), uint16(i+1)
+		answer.Entries[i], answer.Listed = s.entryOf(n), uint16(i+1)
 	}
 	return nil
+}
+
+// entryOf adds the incarnation to news of a peer. A client that outlives this node
+// compares it with the one that the next node finds.
+func (s *session) entryOf(n endpoint.Notification) shm.Entry {
+	if n.News != 0 {
+		n.Value = s.proxy.Incarnation(n.Peer.Node())
+	}
+	return shm.EntryOf(n)
 }
 
 // flush lists the failures so far, whether or not the flush has finished.

@@ -55,7 +55,7 @@ func (s *session) stop(farewell *shm.Reply) []endpoint.Failure {
 	unread, failures := s.proxy.Release()
 	var entries []byte
 	for _, n := range unread {
-		entries = append(entries, shm.BytesOf(new(shm.EntryOf(n)))...)
+		entries = append(entries, shm.BytesOf(new(s.entryOf(n)))...)
 	}
 	s.handOver(shm.NoticesMark, entries)
 	farewell.AddFailures(0, failures)

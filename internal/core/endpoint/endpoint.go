@@ -179,7 +179,9 @@ type Notification struct {
 	// RegionLost means that the region whose cookie is Token has ended with its node.
 	RegionLost bool
 	News       News
-	Value      uint64 // that an atomic operation found
+	// Value is what an atomic operation found. With News for another process, it is the
+	// incarnation that the peer has by then, or 0 if that is not known.
+	Value uint64
 }
 
 // News is what has become of a peer.

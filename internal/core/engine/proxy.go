@@ -194,6 +194,11 @@ func (x *Proxy) Watch(peer address.Node) error {
 	return err
 }
 
+// Incarnation returns that of a peer, or 0 if it is not known. It also works after Release.
+func (x *Proxy) Incarnation(peer address.Node) uint64 {
+	return x.Port.node.peers.Incarnation(x.Port.narrowed(), peer)
+}
+
 // A proxy closes in steps: Evacuate if the owner is to get what is queued, then
 // Shut, Disown if the owner has gone, Linger, and Release. Only the last is a must.
 

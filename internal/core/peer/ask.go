@@ -22,6 +22,12 @@ func (t *Table) Describe(local netip.Addr, name address.Node) (state endpoint.Pe
 	return state
 }
 
+// Incarnation returns that of the process which was last met as a peer, or 0.
+func (t *Table) Incarnation(local netip.Addr, name address.Node) (incarnation uint64) {
+	t.ifKnown(ends{local, name}, func(p *Peer) { incarnation = p.process.incarnation })
+	return incarnation
+}
+
 func (p *Peer) describe() (state endpoint.Peer) {
 	p.review() // a datagram may have overtaken the news of its link
 	if p.forgotten {

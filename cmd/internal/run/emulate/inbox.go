@@ -134,7 +134,7 @@ func (s *socket) refreshHead() {
 		s.awaitPreceding()
 	case errors.Is(err, rds.ErrNodeRestarted):
 		s.noteRestart()
-		s.dropHead()
+		s.refreshHead()
 	case errors.Is(err, unix.EAGAIN):
 		select {
 		case s.emptied <- struct{}{}:
@@ -170,7 +170,10 @@ func (s *socket) startReceiving() {
 	s.refreshHead()
 	s.workers.Go(func() {
 		for range s.emptied {
-			_ = s.port.RecvMsg(context.Background(), &rds.Message{Flags: rds.Peek}) // refreshHead meets the same error
+			err := s.port.RecvMsg(context.Background(), &rds.Message{Flags: rds.Peek})
+			if errors.Is(err, rds.ErrNodeRestarted) { // refreshHead meets any other error again
+				s.noteRestart()
+			}
 			s.mu.Lock()
 			if !s.closed {
 				s.refreshHead()
