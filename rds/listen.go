@@ -3,6 +3,7 @@ package rds
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
 	"strings"
@@ -150,7 +151,11 @@ func (c *Config) attachOnly() (setting string, err error) {
 func (c *Config) checkOwnNode(addr Addr) error {
 	setting, err := c.attachOnly()
 	if setting != "" {
-		return syserr.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; start rdsd on it, and use Listen", setting, addr.IP)
+		remedy := "start rdsd on it, and use Listen"
+		if dir := os.Getenv(controlDirEnv); dir != "" {
+			remedy += fmt.Sprintf("; if it runs already, check that %q is a mount of its --control-dir", dir)
+		}
+		return syserr.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; %s", setting, addr.IP, remedy)
 	}
 	for place, last := range everAttached.Range {
 		if overlap(place.(netip.AddrPort), c.place(addr)) && !c.maySucceed(last.(control.Settings)) {

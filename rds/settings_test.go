@@ -141,9 +141,14 @@ func TestASharedAddressChangesHandsOnlyWithItsAllowList(t *testing.T) {
 
 func TestAControlDirectoryLeavesAddressesToRdsd(t *testing.T) {
 	ip := testnet.Addr(t)
-	t.Setenv("GORDS_CONTROL_DIR", t.TempDir())
-	wantError(t, listenAndClose(rds.Config{}, ip, false), syscall.ENETDOWN)
-	_, err := rds.NewNode(ip.String(), nil)
+	dir := t.TempDir()
+	t.Setenv("GORDS_CONTROL_DIR", dir)
+	err := listenAndClose(rds.Config{}, ip, false)
+	wantError(t, err, syscall.ENETDOWN)
+	if !strings.Contains(err.Error(), dir) {
+		t.Errorf("%v does not name the directory", err)
+	}
+	_, err = rds.NewNode(ip.String(), nil)
 	wantError(t, err, syscall.ENETDOWN)
 	t.Setenv("GORDS_ATTACH_ONLY", "0")
 	must(t, listenAndClose(rds.Config{}, ip, false))
