@@ -82,6 +82,10 @@ func readPEM(flag, path string) (*pemFile, error) {
 	if begun := max(bytes.Count(f.text, []byte("-BEGIN ")), bytes.Count(f.text, []byte("-END "))); begun != len(f.blocks) {
 		return nil, fmt.Errorf("%s: only %d of its %d PEM blocks are whole; copy the file anew", f.name, len(f.blocks), begun)
 	}
+	// Text around the blocks is a comment, but DER and UTF-16 have zero bytes.
+	if len(f.blocks) > 0 && bytes.IndexByte(bytes.TrimRight(f.text, "\x00\n"), 0) >= 0 {
+		return nil, fmt.Errorf("%s has binary data beside its PEM blocks; convert each part to PEM in UTF-8 before you join them", f.name)
+	}
 	return f, nil
 }
 

@@ -77,6 +77,7 @@ func TestTLSFlagsLoadFilesOrSayWhatIsWrong(t *testing.T) {
 		`kind "PUBLIC KEY"`:           files(cert, with(key, as("PUBLIC KEY")), ca),
 		"other than the node's":       files(cert, with(key, read(otherKey)), ca),
 		"would go unused":             files(cert, with(key, read(otherCert)), ca),
+		"binary data":                 files(cert, key, with(ca, strings.Join(strings.Split(read(ca), ""), "\x00"))),
 		"larger than 4 MiB":           files(cert, key, "/dev/zero"),
 		"give all of":                 {"--tls-cert", cert},
 		"TLS, which is off":           {"--plaintext", "10.0.0.0/8"},
