@@ -142,9 +142,6 @@ func (w *world) receive() {
 		err := w.pastRestarts(func() error {
 			n, err := w.subject.RecvBatch(w.ctx, batch[filled:])
 			filled += n
-			if peek && errors.Is(err, rds.ErrNodeRestarted) { // a peek leaves even that in the queue
-				return w.subject.RecvMsg(w.ctx, &rds.Message{Flags: rds.DontWait})
-			}
 			return err
 		})
 		if err != nil {
