@@ -250,3 +250,15 @@ func TestWildcardFollowsANewAddressOfItsHost(t *testing.T) {
 	})
 	wantError(t, wildcard.Flush(patient(t)), rds.ErrUnreachable)
 }
+
+func TestWildcardThatStartsBeforeTheNetworkServesBothFamilies(t *testing.T) {
+	if !testnet.Isolated(t) {
+		return
+	}
+	testnet.Shell(t, "ip link set lo down; ip address flush dev lo")
+	server := bound(t, nil, ":4000@20001")
+	testnet.Shell(t, "ip link set lo up")
+	for _, text := range []string{"127.0.0.1:4000@20001", "[::1]:4000@20001"} {
+		ask(t, bound(t, nil, ":0"), server, resolved(t, text))
+	}
+}

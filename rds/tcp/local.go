@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -34,15 +35,32 @@ func openSocket(address netip.AddrPort) (*net.TCPListener, netip.Addr, error) {
 			return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_FREEBIND, 1) })
 		}
 	}
-	text := netip.AddrPortFrom(bound, address.Port()).String()
-	if bound.IsUnspecified() { // with no host, it works without IPv6 too
-		text = fmt.Sprint(":", address.Port())
+	var socket net.Listener
+	if bound.IsUnspecified() {
+		socket, err = listenEverywhere(options, address.Port())
+	} else {
+		socket, err = options.Listen(context.Background(), "tcp", netip.AddrPortFrom(bound, address.Port()).String())
 	}
-	socket, err := options.Listen(context.Background(), "tcp", text)
 	if err != nil {
 		return nil, bound, explainListen(address, err)
 	}
 	return socket.(*net.TCPListener), bound, nil
+}
+
+// listenEverywhere serves both families. Left to itself, package net would settle for
+// IPv4 whenever loopback is down, as it is in a new network namespace.
+func listenEverywhere(options net.ListenConfig, port uint16) (net.Listener, error) {
+	dual := options
+	dual.Control = func(_, _ string, raw syscall.RawConn) error {
+		var optionErr error
+		err := raw.Control(func(fd uintptr) { optionErr = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 0) })
+		return errors.Join(err, optionErr)
+	}
+	socket, err := dual.Listen(context.Background(), "tcp6", fmt.Sprint(":", port))
+	if errors.Is(err, unix.EAFNOSUPPORT) { // the kernel has no IPv6
+		return options.Listen(context.Background(), "tcp4", fmt.Sprint(":", port))
+	}
+	return socket, err
 }
 
 // FreePort returns a port on which nothing listened at ip a moment ago.
