@@ -239,21 +239,25 @@ func TestAServerReachesAClientWithAnyTypeOfService(t *testing.T) {
 	expect(t, c, server.Addr(), nil)
 }
 
-func TestTheClientsOfOneHostLeaveRoomForOthers(t *testing.T) {
+func TestTheNodesOfOneHostLeaveRoomForOthers(t *testing.T) {
 	t.Parallel()
-	ips := testnet.Addrs(t, 2)
-	h := embeddedHost(t, ips[0], &rds.Config{MaxPeers: 8})
-	server := h.socket()
-	for range 4 {
-		hear(t, newClient(t, ":0", rds.Config{}), server, server.Addr())
-	}
-	late := newClient(t, ":0", rds.Config{})
-	must(t, late.SetPeerMonitor(true))
-	send(t, late, server.Addr(), nil)
-	skipTo(t, late, rds.PeerDown)
-	hear(t, embeddedHost(t, ips[1], nil).socket(), server, server.Addr())
-	if len(h.connections()) != 5 || h.counter("conn_drop_peer_limit") == 0 {
-		t.Errorf("the connections are %+v", h.connections())
+	ips := testnet.Addrs(t, 4)
+	for i, crowd := range []string{":0", ips[2].String() + ":0@0"} {
+		t.Run(crowd, func(t *testing.T) {
+			h := embeddedHost(t, ips[i], &rds.Config{MaxPeers: 8})
+			server := h.socket()
+			for range 4 {
+				hear(t, newClient(t, crowd, rds.Config{}), server, server.Addr())
+			}
+			late := newClient(t, crowd, rds.Config{})
+			must(t, late.SetPeerMonitor(true))
+			send(t, late, server.Addr(), nil)
+			skipTo(t, late, rds.PeerDown)
+			hear(t, embeddedHost(t, ips[3], nil).socket(), server, server.Addr())
+			if len(h.connections()) != 5 || h.counter("conn_drop_peer_limit") == 0 {
+				t.Errorf("the connections are %+v", h.connections())
+			}
+		})
 	}
 }
 

@@ -3,17 +3,14 @@ package peer
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"syscall"
 
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/presence"
-	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
-	"github.com/gords/gords/internal/syserr"
 )
 
 // A client is a peer that is known by its token alone, and is never dialled. Its name is
@@ -27,9 +24,7 @@ var errNoClients = fmt.Errorf("%w: %w", transport.ErrRefused, endpoint.ErrNoClie
 
 // client is what a node knows of such a peer in particular. It does not change.
 type client struct {
-	// host is where its first link came from.
-	host netip.Prefix
-	// cameFrom is the node that it had last met then, if any.
+	// cameFrom is the node that it had last met before its first link, if any.
 	cameFrom wire.Name
 }
 
@@ -38,13 +33,12 @@ func (p *Peer) isClient() bool { return p.client != nil }
 // addClient is called with the table's lock.
 func (t *Table) addClient(n *newcomer) *Peer {
 	ip := n.Link.Peer()
-	host, _ := ip.Prefix(min(ip.BitLen(), 64)) // one host may have all of an IPv6 subnet
 	name, alias := address.Node{IP: ip, ID: address.Drawn(t.random.Uint64())}, address.Node{}
 	if t.config.Wildcard && ip.Zone() != "" {
 		alias = address.Node{IP: ip.WithZone(""), ID: name.ID}
 	}
 	p := t.add(ends{n.local, name}, alias)
-	p.client = &client{host: host, cameFrom: n.introduction.Knows}
+	p.client = &client{cameFrom: n.introduction.Knows}
 	t.setCredential(p, n.credential)
 	return p
 }
@@ -55,45 +49,13 @@ func (c *client) hasLeftFor(knows, own wire.Name) bool {
 	return knows != own && knows != c.cameFrom && knows != wire.Name{}
 }
 
-// room returns how many more connections there may be in all, and how many the client's host has.
-func (c *client) room(t *Table) (free, held int) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.config.MaxPeers - int(t.connections.Load()), t.clientsAt[c.host]
-}
-
-// checkShare keeps the clients of one host to half of the room that all others leave.
-// Like count, it does nothing for a peer that is no client.
-func (c *client) checkShare(t *Table) error {
-	if c == nil {
-		return nil
-	}
-	if free, held := c.room(t); held == 0 || held < free {
-		return nil
-	}
-	t.env.Counters.Inc(stats.ConnDropPeerLimit)
-	return syserr.Errorf(syscall.EMFILE, "the clients at %v have their share of the node's %d connections; raise Config.MaxPeers", c.host, t.config.MaxPeers)
-}
-
-func (c *client) count(t *Table, delta int) {
-	if c == nil {
-		return
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.clientsAt[c.host] += delta
-	if t.clientsAt[c.host] == 0 {
-		delete(t.clientsAt, c.host)
-	}
-}
-
 // reviewClient dismisses one that has left.
 func (p *Peer) reviewClient() {
 	if p.linked() {
 		return
 	}
 	patience := uint32(clientTicks)
-	if free, held := p.client.room(p.table); 2*held > free {
+	if free, held := p.room(); 2*held > free {
 		patience = hurriedTicks
 	}
 	if errors.Is(p.lossReason, path.ErrPeerStopped) || p.env.Ticks.Load()-p.linkedAt > patience {

@@ -125,8 +125,8 @@ func TestAClientThatVanishesIsNotDialledAndSoonForgotten(t *testing.T) {
 			t.Fatalf("after %d ticks the paths are %+v", patience, states)
 		}
 		server.tick(1)
-		if len(server.all())+len(server.proven)+len(server.clientsAt)+int(server.connections.Load()) != 0 {
-			t.Errorf("the table still has %v, %v and %v", server.all(), server.proven, server.clientsAt)
+		if len(server.all())+len(server.proven)+len(server.heldBy)+int(server.connections.Load()) != 0 {
+			t.Errorf("the table still has %v, %v and %v", server.all(), server.proven, server.heldBy)
 		}
 	}
 }

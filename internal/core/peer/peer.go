@@ -323,7 +323,7 @@ func (p *Peer) forget() {
 		s.stopDials()
 		if s.key.Index == 0 {
 			p.table.connections.Add(-1)
-			p.client.count(p.table, -1)
+			p.addToShare(-1)
 		}
 	}
 	p.presence.Forget()

@@ -121,7 +121,7 @@ func (p *Peer) addConnection(tos uint8) error {
 		p.env.Counters.Inc(stats.ConnDropServiceLimit)
 		return syserr.Errorf(syscall.EMFILE, "%v has its limit of %d types of service besides 0; use fewer", p.addr, maxServices)
 	}
-	err := p.client.checkShare(t)
+	err := p.checkShare()
 	if err != nil {
 		return err
 	}
@@ -131,7 +131,7 @@ func (p *Peer) addConnection(tos uint8) error {
 		p.env.Counters.Inc(stats.ConnDropPeerLimit)
 		return syserr.Errorf(syscall.EMFILE, "the node has its limit of %d connections; raise Config.MaxPeers", t.config.MaxPeers)
 	}
-	p.client.count(t, 1)
+	p.addToShare(1)
 	return nil
 }
 
@@ -189,8 +189,10 @@ func (s *slot) awaited() bool {
 func (s *slot) wanted() bool {
 	p := s.peer
 	hopeful := !p.absence.Down || p.asClient && !p.absence.Gone // the peer may have replies that it cannot bring
+	// A kernel takes each dial of a client for the node at its address, so curiosity is no reason.
+	watched := p.presence.IsWatched() && !errors.Is(p.lossReason, errNoClients)
 	return slices.ContainsFunc(s.members, func(m *member) bool { return m.Status().Wanted }) ||
-		s.restoring && hopeful || s == p.slots[0] && p.presence.IsWatched() && (s.linked() || !p.linked())
+		s.restoring && hopeful || s == p.slots[0] && watched && (s.linked() || !p.linked())
 }
 
 func (s *slot) linkEnded(m *member) {

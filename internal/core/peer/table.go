@@ -83,7 +83,7 @@ type Table struct {
 	list       []*Peer              // the same, in an order that does not depend on chance
 	aliased    map[ends]*Peer       // those that are in peers under an alias
 	proven     map[credential]*Peer // those that have tokens
-	clientsAt  map[netip.Prefix]int // the connections of each host's clients
+	heldBy     map[netip.Prefix]int // the connections in each host's share
 	handshakes []*handshake
 	refusals   []snapshot.Refusal // oldest first
 }
@@ -92,7 +92,7 @@ type Table struct {
 func NewTable(config Config, env *path.Env, seed uint64, needTicks func()) *Table {
 	t := &Table{config: config, env: env, needTicks: needTicks, random: rand.New(rand.NewPCG(seed, 0)), peers: map[address.Node]*Peer{}}
 	t.aliased = map[ends]*Peer{}
-	t.proven, t.clientsAt = map[credential]*Peer{}, map[netip.Prefix]int{}
+	t.proven, t.heldBy = map[credential]*Peer{}, map[netip.Prefix]int{}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	for rank, kind := range config.Transports {
 		t.networks = append(t.networks, &network{Kind: kind, table: t, rank: rank})
