@@ -266,13 +266,19 @@ func TestGuestClientIsToldThatAKernelTakesNone(t *testing.T) {
 	if os.Getenv("GORDS_GUEST") == "" {
 		testnet.Skip(t, "it needs the guests of the kernel suite")
 	}
-	for _, own := range []string{"192.0.2.1", "192.0.2.101"} {
+	for i, own := range []string{"192.0.2.1", "192.0.2.101"} {
 		other, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(linkPortOf(netip.MustParseAddr(own))))
 		must(t, err)
 		t.Cleanup(func() { must(t, other.Close()) })
-		c, began := newClient(t, own+":0", rds.Config{Transport: rds.TransportTCP}), time.Now()
-		send(t, c, rds.Addr{IP: netip.MustParseAddr("192.0.2.2")}, nil)
-		wantError(t, c.Flush(patient(t)), syscall.EOPNOTSUPP)
-		t.Logf("%s was told after %v", own, time.Since(began))
+		c := newClient(t, own+":0", rds.Config{Transport: rds.TransportTCP})
+		for round := range 3 {
+			began := time.Now()
+			send(t, c, rds.Addr{IP: netip.MustParseAddr("192.0.2.2")}, nil)
+			wantError(t, c.Flush(patient(t)), syscall.EOPNOTSUPP)
+			t.Logf("%s was told after %v", own, time.Since(began))
+			if round+i > 0 && time.Since(began) > 5*time.Second { // at first the kernel may still be loading its module
+				t.Error("that is not prompt")
+			}
+		}
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"syscall"
 
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/protocol"
@@ -61,7 +60,7 @@ func (a *attempt) dial(ctx context.Context) (*newcomer, error) {
 	} else {
 		link, err = t.Dial(ctx, a.route, a.key.TOS)
 	}
-	if a.knock && !a.peer.needsToken() && (errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)) {
+	if a.knock && !a.peer.needsToken() && isAbort(err) {
 		return nil, nil // it may be aborted before connect has returned
 	} else if err != nil {
 		return nil, err

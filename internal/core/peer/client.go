@@ -3,7 +3,6 @@ package peer
 import (
 	"errors"
 	"fmt"
-	"syscall"
 
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
@@ -107,10 +106,10 @@ func (p *Peer) routeToClient(f *path.Flow, present *member) *path.Path {
 func (d *dialer) meansNoClients(err error) bool {
 	const enoughHangUps = 8
 	p := d.slot.peer
-	d.hangUps++
-	hungUp := errors.Is(err, errNoGreeting) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
-	if !hungUp || errors.Is(err, errHungUp) {
+	if errors.Is(err, errHungUp) || !errors.Is(err, errNoGreeting) && !isAbort(err) {
 		d.hangUps = 0
+	} else {
+		d.hangUps++
 	}
 	return !p.linked() && (errors.Is(err, errNoClients) || p.needsToken() && !p.greeted && d.hangUps >= enoughHangUps)
 }

@@ -28,12 +28,18 @@ var (
 	errHasNoTLS   = errors.New("the peer began a TLS handshake, and this node has TLS off; set Config.TLS")
 )
 
+// isAbort reports whether the other end has reset a stream. A kernel shuts it down first,
+// which changes the error.
+func isAbort(err error) bool {
+	return errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+}
+
 // readFirstFrame reads a greeting or, unless proof is 0, a frame with that op in its place.
 func readFirstFrame(ctx context.Context, link transport.Link, proof wire.Op) (*path.Greeting, error) {
 	g := &path.Greeting{Link: link, Frame: make([]byte, wire.HeaderLen)}
 	n, err := readFull(ctx, link, g.Frame)
 	switch {
-	case n == 0 && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)):
+	case n == 0 && (errors.Is(err, io.EOF) || isAbort(err)):
 		return nil, errNoGreeting
 	case errors.Is(err, transport.ErrRefused):
 		return nil, err
