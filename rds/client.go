@@ -1,8 +1,11 @@
 package rds
 
 import (
+	"errors"
 	"maps"
 	"net/netip"
+
+	"github.com/gords/gords/internal/control"
 )
 
 // A client is a node that takes no links. Its place has the link port 0, and a process
@@ -15,6 +18,13 @@ func isClient(place netip.AddrPort) bool { return place.Port() == 0 }
 func (c *Config) mayBeClient(addr Addr) bool {
 	only, _ := c.attachOnly() // listen reports the error
 	return addr.Port == 0 && addr.Node == 0 && only == "" && !c.Shared && !c.AttachEmbedded
+}
+
+// hasDaemon reports whether an rdsd may serve a place. A program that could not attach to it
+// must hear why, since as a client it would silently do without rdsd's TLS and allow-list.
+func hasDaemon(place netip.AddrPort) bool {
+	node, err := control.Find(place)
+	return node.Daemon && !errors.Is(err, control.ErrNoNode)
 }
 
 // bindClient binds a free port of a client, which it starts if the process has none that

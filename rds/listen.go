@@ -28,7 +28,7 @@ import (
 //
 // ":0" binds a client: it can send to any address, and takes no TCP port. Peers can
 // answer it, but cannot send to it first, and kernels cannot talk to it. "10.0.0.1:0"
-// is a client too if another process has that address.
+// is a client too if a process other than rdsd has that address.
 //
 // Otherwise it shares the node that this process has for the IP address, or attaches to an
 // rdsd that serves it, or starts a node that stops again with its last socket. A
@@ -95,7 +95,7 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 		return nil, err
 	}
 	s, err := c.startAndBind(c.place(addr), addr)
-	if errors.Is(err, syscall.EADDRINUSE) && c.mayBeClient(addr) {
+	if errors.Is(err, syscall.EADDRINUSE) && c.mayBeClient(addr) && !hasDaemon(c.place(addr)) {
 		return c.bindClient(addr.IP)
 	}
 	return s, nameOwner(c.place(addr), err)

@@ -16,7 +16,7 @@ func ListenFor(peer Addr) (*Socket, error) {
 	c, local := &Config{}, Addr{IP: ip}
 	own := c.lockNodes(local) != nil
 	running.mu.Unlock()
-	if own {
+	if own || hasDaemon(c.place(local)) {
 		return c.Listen(local.String())
 	}
 	s, err := c.attach(local)

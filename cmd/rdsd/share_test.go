@@ -163,8 +163,11 @@ func TestSecondProgramIsToldOfTheOwnerOrAttaches(t *testing.T) {
 	address := netip.AddrPortFrom(ip, 0).String()
 
 	owner.freeze(t)
-	_, err := rds.Listen(address)
-	wantError(t, err, syscall.EADDRINUSE, fmt.Sprintf("pid %d; use another address, or run rdsd", node.PID))
+	client, err := rds.Listen(address)
+	check(t, err)
+	check(t, client.Close())
+	_, err = rds.Listen(netip.AddrPortFrom(ip, 4001).String())
+	wantError(t, err, syscall.EADDRINUSE, fmt.Sprintf("pid %d; use another address or link port, or run rdsd", node.PID))
 	owner.signal(t, syscall.SIGCONT)
 
 	s, err := (&rds.Config{AttachEmbedded: true}).Listen(address)
