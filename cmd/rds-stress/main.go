@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/cmd/internal/stack"
 	"github.com/gords/gords/cmd/internal/stress"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 )
 
@@ -41,6 +43,9 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	config := stress.Config{Options: stress.DefaultOptions(), Stdout: stdout, Stderr: stderr}
 	var outlier uint32
 	var reset bool
+	var own, passive address.Node
+	cli.Node(c, &own, "recv-addr", "r", "local address, or 0.0.0.0 for all (default: that of the control connection)")
+	cli.Node(c, &passive, "send-addr", "s", "address of the passive side; makes this side active")
 	addLoadFlags(c, &config)
 	addRDMAFlags(c, &config.Options)
 	addOutputFlags(c, &config)
@@ -58,9 +63,13 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		config.Outlier = max(1, time.Duration(outlier)*time.Microsecond)
 	}
 
+	config.Active, config.Passive, config.LinkPort = own.IP, passive.IP, cmp.Or(own.ID, passive.ID)
+
 	err := checkArguments(c)
 	switch {
 	case err != nil:
+	case own.ID != 0 && passive.IP.IsValid():
+		err = errors.New("only the passive side can have a link port of its own; leave the @ out of -r, or give both sides --node-port")
 	case stress.IsLocalPeer():
 		err = stress.ServeLocal(ctx, stderr)
 	case reset:
@@ -90,8 +99,6 @@ func checkArguments(c *cli.Command) error {
 }
 
 func addLoadFlags(c *cli.Command, config *stress.Config) {
-	cli.Host(c, &config.Active, "recv-addr", "r", "local address, or 0.0.0.0 for all (default: that of the control connection)")
-	cli.Host(c, &config.Passive, "send-addr", "s", "address of the passive side; makes this side active")
 	c.BoolVar(&config.Local, "local", false, "run both sides here, as two processes on loopback addresses")
 	cli.Int(c, &config.Port, "port", "p", 1, math.MaxUint16, "TCP control port; the tasks bind the RDS ports after it")
 	cli.Int(c, &config.RequestSize, "req-bytes", "q", 0, rds.MaxDatagram, "size of a request, with its header of 63 bytes (IPv6: 96)")

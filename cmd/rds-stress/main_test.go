@@ -204,6 +204,7 @@ func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
 		{"--local --transport rdma", 1, "no RDMA device serves"},
 		{"--local --always-bursty", 1, "needs the JSON exchange"},
 		{"--local --peer-version new", 1, "such as 2.0.7"},
+		{"-r 127.0.0.1@20001 -s 127.0.0.2", 1, "only the passive side"},
 		{"--local --allow everyone", 1, "such as 10.0.0.0/8"},
 		{"--local " + ends, 1, "leave out -r and -s"},
 		{"--local peer", 1, "name the peer with -s"},
@@ -217,5 +218,17 @@ func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
 		if status := run(t.Context(), strings.Fields(c.args), &stdout, &stderr); status != c.status || !strings.Contains(stderr.String(), c.text) {
 			t.Errorf("%s: status %d and %q; want %d and %q", c.args, status, &stderr, c.status, c.text)
 		}
+	}
+}
+
+func TestPassiveSideOnALinkPortOfTheSameAddress(t *testing.T) {
+	t.Parallel()
+	ip := testnet.Addr(t).String()
+	passive := start(t, "-r "+ip+"@20001")
+	passive.expect(t, "waiting")
+	active := start(t, "-r "+ip+" -s "+ip+"@20001 -T 1 -v")
+	for _, p := range []*process{active, passive} {
+		p.expect(t, average)
+		p.expectExit(t, 0)
 	}
 }

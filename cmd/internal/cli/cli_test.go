@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 )
 
@@ -34,7 +35,7 @@ type sample struct {
 	depth       int
 	fence, tidy bool
 	color       string
-	host        netip.Addr
+	host        address.Node
 	out, errs   strings.Builder
 }
 
@@ -45,7 +46,7 @@ func newSample() *sample {
 	Int(s.Command, &s.depth, "depth", "d", 1, 4096, "depth")
 	Switch(s.Command, &s.fence, "depth-fence", "fence")
 	Choice(s.Command, &s.color, "color", []string{"red", "blue"}, "color")
-	Host(s.Command, &s.host, "host", "", "host")
+	Node(s.Command, &s.host, "host", "", "host")
 	s.BoolVarP(&s.tidy, "tidy", "t", false, "tidy")
 	return s
 }

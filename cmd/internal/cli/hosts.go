@@ -12,16 +12,6 @@ import (
 	"github.com/gords/gords/internal/hostaddr"
 )
 
-// Host adds a flag that takes an IP address or a host name: see [Command.SetHost].
-func Host(c *Command, p *netip.Addr, name, shorthand, usage string) {
-	c.VarP(funcValue{"ADDR", func(text string) error {
-		if strings.Contains(text, "@") {
-			return errors.New("this flag takes no link port; give the host alone, and the port of both sides with --node-port")
-		}
-		return c.SetHost(p, text)
-	}}, name, shorthand, usage)
-}
-
 // Node adds a flag that takes a host, and perhaps a link port: see [Command.SetNode].
 func Node(c *Command, p *address.Node, name, shorthand, usage string) {
 	c.VarP(funcValue{"ADDR", func(text string) error { return c.SetNode(p, text) }}, name, shorthand, usage)

@@ -65,7 +65,7 @@ func Run(ctx context.Context, c Config) (err error) {
 	if !c.Source.IP.IsUnspecified() && c.Source.IP.Is6() != c.Destination.IP.Is6() {
 		return fmt.Errorf("%v and %v are of different families; give -I an address like the destination's", c.Source, c.Destination)
 	}
-	s, err := stack.OpenAt(c.Source, c.Node)
+	s, err := stack.Open(c.Source, c.Node)
 	if err != nil {
 		return err
 	}

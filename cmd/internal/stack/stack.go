@@ -92,12 +92,7 @@ type Socket interface {
 
 // Open starts to use RDS on a local address. If a gords node runs there, in
 // rdsd or in another program, sockets attach to it.
-func Open(ip netip.Addr, config rds.Config) (Stack, error) {
-	return OpenAt(address.Node{IP: ip}, config)
-}
-
-// OpenAt is Open for an address that may have a link port.
-func OpenAt(local address.Node, config rds.Config) (Stack, error) {
+func Open(local address.Node, config rds.Config) (Stack, error) {
 	if config.Transport == TransportKernel {
 		if local.ID != 0 {
 			return nil, ErrKernelLinkPort

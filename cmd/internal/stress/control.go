@@ -50,7 +50,7 @@ func runActive(ctx context.Context, c *Config) error {
 	}
 	defer control.Close()
 	c.Active = addrOf(control.LocalAddr()).Addr()
-	if c.Active.WithZone("") == c.Passive.WithZone("") {
+	if c.Active.WithZone("") == c.Passive.WithZone("") && c.LinkPort == 0 {
 		return fmt.Errorf("both sides would bind the same ports of %v; give this side another address with -r, or use --local", c.Active)
 	}
 	return lead(ctx, c, control)

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/cmd/internal/stack"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 )
 
@@ -65,9 +66,12 @@ func openSession(c *Config, control controlConn, active bool) (*session, error) 
 	if c.atomics() && c.Node.Transport == stack.TransportKernel {
 		return nil, fmt.Errorf("-M %d needs gords on both sides; choose another --transport", c.Mode)
 	}
+	if c.LinkPort != 0 && c.Node.Transport == stack.TransportKernel {
+		return nil, stack.ErrKernelLinkPort
+	}
 	l := &load{
 		Options: &c.Options, requesting: active || !c.OneWay, epoch: time.Now(), outlier: c.Outlier,
-		local: rds.Addr{IP: c.Passive, Port: c.Port + 1}, remote: rds.Addr{IP: c.Active, Port: c.Port + 1},
+		local: rds.Addr{IP: c.Passive, Port: c.Port + 1, Node: c.LinkPort}, remote: rds.Addr{IP: c.Active, Port: c.Port + 1},
 		log: log.New(c.Stderr, "", 0),
 	}
 	if active {
@@ -80,7 +84,7 @@ func openSession(c *Config, control controlConn, active bool) (*session, error) 
 		// Keys that await a lazy flush count too.
 		c.Node.MaxRegions = max(defaultRegions, 2*c.slots())
 	}
-	opened, err := stack.Open(cmp.Or(c.wildcard, l.local.IP), c.Node)
+	opened, err := stack.Open(address.Node{IP: cmp.Or(c.wildcard, l.local.IP), ID: l.local.Node}, c.Node)
 	if err != nil {
 		return nil, err
 	}
@@ -139,7 +143,7 @@ func (s *session) run(ctx context.Context) error {
 	// A ping brings the link up during the delay. Linux reorders datagrams that
 	// are sent before it knows how many TCP paths there are. If the ping fails,
 	// so will the tasks, and they report it.
-	_, _ = s.tasks[0].socket.SendBatch(ctx, []rds.Message{{Addr: rds.Addr{IP: s.load.remote.IP}, Flags: rds.DontWait}})
+	_, _ = s.tasks[0].socket.SendBatch(ctx, []rds.Message{{Addr: rds.Addr{IP: s.load.remote.IP, Node: s.load.remote.Node}, Flags: rds.DontWait}})
 
 	var running sync.WaitGroup
 	taskCtx, endTasks := context.WithCancel(context.Background())

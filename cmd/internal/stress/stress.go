@@ -24,6 +24,9 @@ import (
 type Config struct {
 	Options
 	Node rds.Config
+	// LinkPort is that of the passive side, if it is not the default. The options have no
+	// room to tell it one of the active side.
+	LinkPort rds.NodeID
 	// Local runs both sides on loopback addresses: see [ServeLocal].
 	Local bool
 	// PeerVersion is the version to claim towards a passive C tool.

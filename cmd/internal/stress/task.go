@@ -99,7 +99,7 @@ func newTask(l *load, socket stack.Socket, index uint16) (*task, error) {
 	self := rds.Addr{IP: l.local.IP, Port: t.port}
 	for i := range t.peers {
 		p := &t.peers[i]
-		p.addr = rds.Addr{IP: l.remote.IP, Port: l.remote.Port + uint16(i)}
+		p.addr = rds.Addr{IP: l.remote.IP, Port: l.remote.Port + uint16(i), Node: l.remote.Node}
 		p.outward, p.inward = newRoute(self, p.addr, l.headerLen()), newRoute(p.addr, self, l.headerLen())
 		p.slots = make([]slot, l.Depth)
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/cmd/internal/stack"
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -20,7 +21,7 @@ func newLoneTask(t *testing.T, change func(*Options)) *task {
 	o := DefaultOptions()
 	o.Passive, o.Depth, o.AckSize, o.Verify = testnet.Addr(t), 4, 100, true
 	change(&o)
-	s, err := stack.Open(o.Passive, rds.Config{})
+	s, err := stack.Open(address.Node{IP: o.Passive}, rds.Config{})
 	if err != nil {
 		t.Fatal(err)
 	}
