@@ -4,6 +4,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -41,7 +42,14 @@ func observe(t *testing.T, active *process, pause time.Duration) *observer {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return &observer{T: t, node: node, pause: pause}
+	o := &observer{T: t, node: node, pause: pause}
+	t.Cleanup(func() {
+		if t.Failed() {
+			maps.DeleteFunc(o.state.Counters, func(_ string, value uint64) bool { return value == 0 })
+			t.Logf("the node was last seen as %+v", o.state)
+		}
+	})
+	return o
 }
 
 // look reports whether the node has answered, for which an emulated guest can be too busy.
