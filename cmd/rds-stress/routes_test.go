@@ -193,19 +193,23 @@ func TestOperationsMoveBetweenCards(t *testing.T) {
 	}
 	const first, second = "192.0.2.2", "198.51.100.2"
 	testnet.Shell(t, "echo 1 >/proc/sys/net/ipv6/conf/eth0/keep_addr_on_down")
-	t.Cleanup(func() { testnet.Shell(t, "ip link set eth0 up") })
+	t.Cleanup(func() { testnet.Shell(t, "ip link set eth0 up state up") })
 	active := startFor(t, 10*time.Minute, verifiedRun+" -s "+first)
 	o := observe(t, active, 100*time.Millisecond)
 	o.awaitOperations(first, "rdma")
 	o.awaitRoute(second, "up")
-	for _, fault := range [][2]string{
-		{"ip link set eth0 down", "ip link set eth0 up"},
-		{"tc qdisc add dev eth0 root netem loss 100%", "tc qdisc delete dev eth0 root"},
+	const drop, pass = "tc qdisc add dev eth0 root netem loss 100%", "tc qdisc delete dev eth0 root"
+	for _, fault := range []struct{ name, lose, mend string }{
+		{"silent drop", drop, pass},
+		// A guest cannot pull its cable, but a dormant card gives the same news.
+		{"carrier", drop + "; ip link set eth0 state dormant", pass + "; ip link set eth0 state up"},
+		// Soft-RoCE leaves its management queue pair in error if that sends while the interface is down.
+		{"interface", "ip link set eth0 down", "ip link set eth0 up; rdma link delete rxe0; soft-roce"},
 	} {
-		testnet.Shell(t, fault[0])
-		t.Logf("%s: on TCP on the other card after a stall of %v", fault[0], o.awaitOperations(second, "tcp"))
-		testnet.Shell(t, fault[1])
-		t.Logf("%s: back on RDMA after a stall of %v", fault[1], o.awaitOperations(first, "rdma"))
+		testnet.Shell(t, fault.lose)
+		away := o.awaitOperations(second, "tcp")
+		testnet.Shell(t, fault.mend)
+		t.Logf("%s: stalls of %v to the other card, and %v back to RDMA", fault.name, away, o.awaitOperations(first, "rdma"))
 	}
 	_ = active.Process.Signal(os.Interrupt) // if it has ended, its status shows why
 	active.expectCleanEnd(t)
