@@ -2,6 +2,7 @@ package rds_test
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"fmt"
 	"log"
 	"net/netip"
@@ -44,7 +45,8 @@ func TestEverySettingHoldsOrListenFails(t *testing.T) {
 		"Transport": {Transport: rds.TransportTCP}, "Port": {Port: 20001}, "Paths": {Paths: 2}, "Logger": {Logger: zap.NewNop()},
 		"PeerTimeout": {PeerTimeout: time.Second}, "Spin": {Spin: -1}, "BusyPoll": {BusyPoll: true}, "BurstGap": {BurstGap: time.Second},
 		"Allow": {Allow: only(ip)}, "TLS": {TLS: secure}, "Plaintext": {TLS: secure, Plaintext: only(ip)},
-		"MaxPeers": {MaxPeers: 5}, "MaxHandshakes": {MaxHandshakes: 5}, "MaxRegions": {MaxRegions: 5}, "MaxPinnedBytes": {MaxPinnedBytes: 5},
+		"VerifyPeer": {TLS: secure, VerifyPeer: func(netip.Addr, *x509.Certificate) error { return nil }},
+		"MaxPeers":   {MaxPeers: 5}, "MaxHandshakes": {MaxHandshakes: 5}, "MaxRegions": {MaxRegions: 5}, "MaxPinnedBytes": {MaxPinnedBytes: 5},
 		"LazyInvalidation": {LazyInvalidation: true}, "RDMASendSlots": {RDMASendSlots: 5}, "RDMARecvSlots": {RDMARecvSlots: 5},
 		"Shared": {Shared: true}, "SharedGroup": {SharedGroup: "5"}, "SharedDir": {Shared: true, SharedDir: t.TempDir()}, "MaxAttached": {MaxAttached: 5},
 	}
