@@ -96,6 +96,7 @@ var workloads = []struct {
 	{"write", lendFor(writeRegion)},
 	{"read", lendFor(readRegion)},
 	{"atomics", lendFor(addToRegion)},
+	{"ranges", lendFor(scatterRegion)},
 	{"stream", (*member).stream},
 	{"call", (*member).call},
 }

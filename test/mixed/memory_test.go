@@ -16,6 +16,7 @@ const (
 	writeRegion = iota
 	readRegion
 	addToRegion
+	scatterRegion // write it in ranges, and read those back
 )
 
 const (
@@ -58,6 +59,8 @@ func lend(ctx context.Context, s *rds.Socket, to rds.Addr, h header, data []byte
 		copy(data, pattern(h.ID, len(data)))
 	case addToRegion:
 		region.Access, region.UseOnce = rds.RemoteAtomic, false
+	case scatterRegion:
+		region.Access, region.UseOnce = rds.RemoteRead|rds.RemoteWrite, false
 	}
 	request := rds.Message{Addr: to, Data: h.encode(), Map: &region}
 	if err := s.SendMsg(ctx, &request); err != nil {
@@ -77,7 +80,7 @@ func lend(ctx context.Context, s *rds.Socket, to rds.Addr, h header, data []byte
 	if h.Value == addToRegion && word.Load() != 1<<32+additions {
 		violation("the word is %#x after one addition by its owner and %d by %v", word.Load(), additions, to)
 	}
-	if h.Value == writeRegion && !bytes.Equal(data, pattern(h.ID, len(data))) {
+	if (h.Value == writeRegion || h.Value == scatterRegion) && !bytes.Equal(data, pattern(h.ID, len(data))) {
 		violation("the write of %d bytes by %v was not in place before its datagram", len(data), to)
 	}
 	return nil
@@ -115,6 +118,15 @@ func (m *member) serveMemory(s *rds.Socket) {
 	}
 }
 
+// rangesOf cuts local into about so many ranges, last first.
+func rangesOf(cookie rds.Cookie, local []byte, count int) (ranges []rds.Range) {
+	for step := len(local)/count + 1; len(local) > 0; {
+		at := max(len(local)-step, 0)
+		ranges, local = append(ranges, rds.Range{Cookie: cookie, Offset: uint64(at), Local: local[at:]}), local[:at]
+	}
+	return ranges
+}
+
 func operate(ctx context.Context, s *rds.Socket, request rds.Message) error {
 	h, _ := decode(request.Data)
 	want := pattern(h.ID, int(h.Size))
@@ -125,6 +137,13 @@ func operate(ctx context.Context, s *rds.Socket, request rds.Message) error {
 		reply.RDMA = &rds.RDMA{Op: rds.RemoteWrite, Cookie: request.Cookie, Local: [][]byte{want}}
 	case readRegion:
 		reply.RDMA = &rds.RDMA{Op: rds.RemoteRead, Cookie: request.Cookie, Local: [][]byte{local}}
+	case scatterRegion:
+		if err := s.WriteRemote(ctx, request.Addr, rangesOf(request.Cookie, want, 7)...); err != nil {
+			return err
+		}
+		if err := s.ReadRemote(ctx, request.Addr, rangesOf(request.Cookie, local, 11)...); err != nil {
+			return err
+		}
 	case addToRegion:
 		for i := range uint32(additions) {
 			old, err := s.FetchAdd(ctx, request.Addr, request.Cookie, 0, 1)
@@ -142,7 +161,7 @@ func operate(ctx context.Context, s *rds.Socket, request rds.Message) error {
 	if err := s.Flush(ctx); err != nil {
 		return err
 	}
-	if h.Value == readRegion && !bytes.Equal(local, want) {
+	if (h.Value == readRegion || h.Value == scatterRegion) && !bytes.Equal(local, want) {
 		violation("a read of %d bytes from %v succeeded with wrong ones", h.Size, request.Addr)
 	}
 	return nil

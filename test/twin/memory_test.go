@@ -137,6 +137,37 @@ func (w *world) ownTransfer() {
 	w.note("the peer's receive: %s", outcome(w.peer.RecvMsg(w.ctx, &rds.Message{Flags: rds.DontWait})))
 }
 
+// moveRanges reads or writes parts of local, at their own offsets in a region of the given size.
+// What a call that fails has moved is left open, so then all ranges but the bad one are empty.
+func (w *world) moveRanges(caller *rds.Socket, owner rds.Addr, cookie rds.Cookie, size int, local []byte) {
+	var ranges []rds.Range
+	for at, end := 0, min(size, len(local)); at < end; at += w.size(end) {
+		length := w.size(end-at+1) - 1
+		ranges = append(ranges, rds.Range{Cookie: cookie, Offset: uint64(at), Local: local[at : at+length]})
+		at += length
+	}
+	if w.chance(6) {
+		ranges = append(make([]rds.Range, len(ranges)), rds.Range{Cookie: cookie, Offset: uint64(size), Local: local})
+	}
+	w.random.Shuffle(len(ranges), func(i, j int) { ranges[i], ranges[j] = ranges[j], ranges[i] })
+	move, verb := caller.WriteRemote, "write"
+	if w.chance(2) {
+		move, verb = caller.ReadRemote, "read"
+	}
+	w.note("%s of %d ranges: %s", verb, len(ranges), outcome(move(w.ctx, owner, ranges...)))
+	w.note("local is %08x", sum(local))
+}
+
+func (w *world) ownRanges() {
+	w.moveRanges(w.subject, w.addr(w.peer), w.peerCookie, memorySize, w.memory(1))
+}
+
+func (w *world) peerRanges() {
+	r := w.someRegion()
+	caller := w.other()
+	w.moveRanges(caller, w.subjectFor(caller), r.cookie, len(r.Data), w.content(len(r.Data)))
+}
+
 func (w *world) atomic(caller *rds.Socket, owner rds.Addr, cookie rds.Cookie, size int) {
 	offset := uint64(w.size(size) - 1)
 	if !w.chance(10) {

@@ -66,6 +66,8 @@ var steps = []struct {
 	{"peer's atomic", 6, (*world).peerAtomic},
 	{"racing additions", 2, (*world).racingAdditions},
 	{"own transfer", 8, (*world).ownTransfer},
+	{"own ranges", 4, (*world).ownRanges},
+	{"peer's ranges", 4, (*world).peerRanges},
 	{"own atomic", 3, (*world).ownAtomic},
 	{"reset", 1, (*world).reset},
 	{"restart", 1, (*world).restart},
@@ -110,6 +112,9 @@ func outcome(err error) string {
 	}
 	if failed, ok := errors.AsType[*rds.DeliveryError](err); ok {
 		text = fmt.Sprintf("%d times %s", failed.Count, text)
+	}
+	if failed, ok := errors.AsType[*rds.RangeError](err); ok {
+		text = fmt.Sprintf("range %d: %s", failed.Index, text)
 	}
 	return text
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 )
 
-// outcome is that of an atomic operation. The ledger fills it in.
+// outcome is that of an atomic operation or a batch. The ledger fills it in.
 type outcome struct {
 	old    uint64
 	status endpoint.Status

@@ -50,7 +50,7 @@ type send struct {
 	epoch uint32
 	// weight is 0 unless it has an operation.
 	weight int
-	// outcome is set for an atomic operation.
+	// outcome is set for an atomic operation or a batch.
 	outcome *outcome
 }
 

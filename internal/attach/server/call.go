@@ -116,6 +116,10 @@ func (s *session) carryOut(c *shm.Call, rest []byte, answer *shm.Reply) (err err
 }
 
 func (s *session) send(c *shm.Call, to address.Socket, payload []byte) error {
+	if c.Traits&shm.Scattered != 0 && c.Op == shm.OpSend {
+		s.targets = append(s.targets[:0], shm.View[shm.Target](payload)...) // or the client could change what was checked
+		return s.proxy.StartBatch(to, &endpoint.Batch{Op: c.Access, Local: s.buffers, Targets: s.targets}, c.Value)
+	}
 	if c.Traits&shm.AtomicOp != 0 && c.Op == shm.OpSend {
 		withdraw, err := s.proxy.StartAtomic(endpoint.Atomic{
 			To: to, Cookie: c.Remote, Offset: c.Offset, Operand: c.Operand, Compare: c.Compare, Swap: c.Traits&shm.Swaps != 0,
@@ -158,6 +162,10 @@ func (s *session) register(c *shm.Call, to address.Socket) (cookie mr.Cookie, er
 }
 
 func (s *session) cancel(c *shm.Call, to address.Socket) error {
+	if c.Traits&shm.Scattered != 0 {
+		s.proxy.WithdrawBatch(c.Value)
+		return nil
+	}
 	if c.Traits&shm.AtomicOp == 0 {
 		return s.port.Cancel(to)
 	}

@@ -67,6 +67,7 @@ type session struct {
 	// These are reused from call to call.
 	transfer endpoint.Transfer
 	buffers  [][]byte
+	targets  []endpoint.Target
 }
 
 func newSession(server *Server, conn *net.UnixConn, port *engine.Port, pid int, owner control.Process) *session {

@@ -210,6 +210,9 @@ const (
 	// makes an OpCancel withdraw only the one whose token is the value.
 	AtomicOp
 	Swaps
+	// Scattered makes an OpSend move a batch, with a [Target] for each place as its payload.
+	// It makes an OpCancel withdraw only the batch whose token is the value.
+	Scattered
 )
 
 // Plain reports whether nothing but its destination and size could make the node refuse
@@ -220,6 +223,9 @@ func Plain(m *endpoint.Outgoing) bool {
 
 // Place is a buffer in one of the client's arenas.
 type Place struct{ Arena, Offset, Size uint64 }
+
+// Target is where in a peer's region the place of a batch goes.
+type Target = endpoint.Target
 
 // Arrival starts a datagram to the client. One from it starts with its destination.
 type Arrival struct {
@@ -275,7 +281,7 @@ type Reply struct {
 // Entry is a notification, or a count of failures.
 type Entry struct {
 	Token uint64
-	// Value is the count, or what an atomic operation found.
+	// Value is the count, what an atomic operation found, or the place of a batch that was refused.
 	Value uint64
 	// Epoch is that of the datagrams that failed.
 	Epoch  uint32
@@ -328,8 +334,13 @@ func Overlay[T Socket | Call | Address | Arrival | Direct | DirectHeader](memory
 }
 
 // View is Overlay for as many as the memory holds.
-func View[T Place | Spending | Entry](memory []byte) []T {
+func View[T Place | Target | Spending | Entry](memory []byte) []T {
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(memory))), len(memory)/int(unsafe.Sizeof(*new(T))))
+}
+
+// BytesOfTargets views them as they lie in memory.
+func BytesOfTargets(targets []Target) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(targets))), len(targets)*int(unsafe.Sizeof(Target{})))
 }
 
 // BytesOf views a value as it lies in memory.

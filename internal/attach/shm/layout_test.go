@@ -31,7 +31,7 @@ func TestLayoutIsThatOfItsSpecification(t *testing.T) {
 	}
 	spec := string(text)
 	for _, structure := range []any{
-		Address{}, (*Socket)(nil), Call{}, Reply{}, Entry{}, Arrival{}, Place{}, Spending{}, (*Operation)(nil),
+		Address{}, (*Socket)(nil), Call{}, Reply{}, Entry{}, Arrival{}, Place{}, Target{}, Spending{}, (*Operation)(nil),
 		DirectNotice{}, (*Direct)(nil), DirectHeader{}, Permit{},
 	} {
 		s := reflect.TypeOf(structure)

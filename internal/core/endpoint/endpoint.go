@@ -56,6 +56,8 @@ type Port interface {
 	FlushRegions() error
 	// Atomic returns the value that the word had, if the status is Delivered.
 	Atomic(ctx context.Context, a Atomic) (old uint64, status Status, err error)
+	// NewMover begins a call that moves batches. After an error of its Start or Finish, only Close may follow.
+	NewMover(ctx context.Context, owner address.Socket) (Mover, error)
 }
 
 // Flags modify one call.
@@ -179,8 +181,8 @@ type Notification struct {
 	// RegionLost means that the region whose cookie is Token has ended with its node.
 	RegionLost bool
 	News       News
-	// Value is what an atomic operation found. With News for another process, it is the
-	// incarnation that the peer has by then, or 0 if that is not known.
+	// Value is what an atomic operation found, or the segment of a batch that was refused.
+	// With News for another process, it is the incarnation that the peer has by then, or 0 if that is not known.
 	Value uint64
 }
 

@@ -7,17 +7,16 @@ import (
 
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/presence"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/syserr"
 )
 
 // flowTo returns the flow to a destination, which it opens if need be.
 func (p *Port) flowTo(to address.Socket) (*path.Flow, error) {
-	if to == (address.Socket{}) {
-		to = *p.remote.Load()
-		if !to.IsValid() {
-			return nil, syserr.Errorf(syscall.ENOTCONN, "no destination; set Message.Addr, or Connect the socket")
-		}
+	to, err := p.orConnected(to)
+	if err != nil {
+		return nil, err
 	}
 	if f := p.latest.Load(); f != nil && f.To == to {
 		return f, nil
@@ -26,7 +25,6 @@ func (p *Port) flowTo(to address.Socket) (*path.Flow, error) {
 	defer p.mu.Unlock()
 	f := p.flows[to]
 	if f == nil {
-		var err error
 		f, err = p.openFlow(to)
 		if err != nil {
 			return nil, err
@@ -34,6 +32,18 @@ func (p *Port) flowTo(to address.Socket) (*path.Flow, error) {
 	}
 	p.latest.Store(f)
 	return f, nil
+}
+
+// orConnected puts the connected peer in place of the zero value.
+func (p *Port) orConnected(to address.Socket) (address.Socket, error) {
+	if to != (address.Socket{}) {
+		return to, nil
+	}
+	to = *p.remote.Load()
+	if !to.IsValid() {
+		return to, syserr.Errorf(syscall.ENOTCONN, "no destination; give an address, or Connect the socket")
+	}
+	return to, nil
 }
 
 // knownFlow is flowTo for the fast paths, which leave opening and errors to Send.
@@ -63,15 +73,12 @@ func (p *Port) openFlow(to address.Socket) (*path.Flow, error) {
 		return p.flows[to], err
 	}
 	f := p.newFlow(to)
-	if p.isOwn(to.Node()) {
-		p.loopbackAt(to.Node()).Add(f)
-		p.node.clock.keepRunning()
-	} else {
-		presence, err := p.node.peers.AddFlow(f)
-		if err != nil {
-			return nil, err
-		}
-		p.inbox.Monitor.Add(presence)
+	news, err := p.place(f)
+	if err != nil {
+		return nil, err
+	}
+	if news != nil {
+		p.inbox.Monitor.Add(news)
 	}
 	if to.Port == wire.PingPort {
 		p.inbox.ExpectPongs()
@@ -87,6 +94,17 @@ func (p *Port) newFlow(to address.Socket) *path.Flow {
 	f := path.NewFlow(&p.account, p.number, to, p.tos)
 	f.Local = p.narrowed()
 	return f
+}
+
+// place gives a new flow its path, and returns the presence of its peer if that is another
+// node. It is called with the lock.
+func (p *Port) place(f *path.Flow) (*presence.Presence, error) {
+	if !p.isOwn(f.To.Node()) {
+		return p.node.peers.AddFlow(f)
+	}
+	p.loopbackAt(f.To.Node()).Add(f)
+	p.node.clock.keepRunning()
+	return nil, nil
 }
 
 // loopback is a port's path to its own node, at one address.
@@ -124,5 +142,5 @@ func (p *Port) tick() bool {
 		}
 		return unused
 	})
-	return len(p.flows) > 0
+	return len(p.flows) > 0 || len(p.loopbacks) > 0
 }

@@ -36,6 +36,8 @@ type Proxy struct {
 	// allowance is what the owner may still send without asking.
 	allowance int
 	pace      pace.Pace
+	// batches has, by token, those whose notification has not been taken.
+	batches map[uint64]*batch
 
 	mu sync.Mutex // a leaf
 	// failures are kept by the epoch of their datagrams, by which the owner tells
@@ -46,6 +48,7 @@ type Proxy struct {
 // Proxy diverts what the port receives to m. It comes before any other call.
 func (p *Port) Proxy(m Mailbox) *Proxy {
 	x := &Proxy{Port: p, mailbox: m, pace: pace.New(p.node.config.Spin, p.node.config.BusyPoll), failures: map[uint32][]endpoint.Failure{}}
+	x.batches = map[uint64]*batch{}
 	p.account.RevokeAllowance, p.account.Divert = m.Revoke, x.fail
 	p.retry = func(t wait.Ticket) { m.Defer(t, t.Queue() == &p.account.Notified) }
 	p.inbox.Forward(m)
@@ -167,7 +170,11 @@ func (x *Proxy) Flush(awaited, present uint32) error {
 
 // NextNotification takes a notification, or fails with ErrEmpty.
 func (x *Proxy) NextNotification() (endpoint.Notification, error) {
-	return x.Port.RecvNotification(context.Background(), 0)
+	n, err := x.Port.RecvNotification(context.Background(), 0)
+	if err == nil {
+		x.forgetBatch(&n)
+	}
+	return n, err
 }
 
 // Refill finds out what the owner has read, and hands it more.
@@ -235,10 +242,14 @@ func (x *Proxy) Linger(ctx context.Context, limit time.Duration) int {
 func (x *Proxy) Release() (unread []endpoint.Notification, failures []endpoint.Failure) {
 	p := x.Port
 	p.beginClose()
+	x.endBatches()
 	p.release()
 	for p.account.HasNotification() {
 		n, _ := p.account.NextNotification()
-		unread = append(unread, n)
+		wasBatch := x.forgetBatch(&n) // whose call has failed with the port
+		if !wasBatch {
+			unread = append(unread, n)
+		}
 	}
 	x.TakeFailures(func(_ uint32, some []endpoint.Failure) bool {
 		failures = endpoint.AddFailures(failures, some...)

@@ -80,8 +80,12 @@ func (p *Port) FlushRegions() error {
 	return nil
 }
 
-// EndRegions frees all of the port's regions, and returns when their keys are dead.
-func (x *Proxy) EndRegions() { x.Port.endRegions() }
+// EndRegions frees all of the port's regions and withdraws its batches. It returns when
+// nothing touches the memory of either.
+func (x *Proxy) EndRegions() {
+	x.endBatches()
+	x.Port.endRegions()
+}
 
 // CheckSend says why a send with an RDMA operation would fail or wait, and queues nothing.
 func (x *Proxy) CheckSend(m *endpoint.Outgoing) error {

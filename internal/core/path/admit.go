@@ -151,11 +151,19 @@ func (p *Path) SetAbsence(a Absence) {
 	p.scheduleAt(a.GiveUpAt, p.env.Now())
 	for _, queued := range p.queue.Flows() {
 		f := flowOf(queued)
-		if a.Down && f.share.Excessive() {
+		oldest := queued.Oldest()
+		if a.Down && (f.share.Excessive() || oldest != nil && oldest.Batch != nil) { // a batch has its flow to itself
 			p.withdraw(queued, endpoint.Unreachable, everything)
 		}
 		f.share.Waiters.WakeAll()
 	}
+}
+
+// PeerIsDown reports whether the flow's peer has been found to be.
+func (f *Flow) PeerIsDown() bool {
+	p := f.lock()
+	defer p.mu.Unlock()
+	return p.waiting.absence.Down
 }
 
 // watchAbsence wakes the senders when it is time for them to give up.

@@ -134,6 +134,8 @@ func (f *Flow) Settled(e *sendq.Entry, status endpoint.Status) {
 			n.Value = e.Result.Old
 		}
 		a.Notify(n)
+	case e.Batch != nil:
+		e.Batch.Done(status)
 	case e.Result != nil:
 		a.CountFailures(status, 1)
 		e.Result.Done(status)

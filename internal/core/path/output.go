@@ -32,7 +32,8 @@ type output struct {
 	tail    buffer.Span     // the frames at the end of bufs, if that is frames
 	spliced []int           // the places in vector of payloads that are to be spliced
 
-	replies []reply // not yet in a batch
+	replies    []reply // not yet in a batch
+	replyBytes int     // of their data
 }
 
 // reply is the answer to a read.
@@ -144,6 +145,7 @@ func (o *output) addReplies(limit int) bool {
 			o.leases = append(o.leases, r.lease)
 		}
 		o.addControl(c, r.data)
+		o.replyBytes -= len(r.data)
 	}
 	o.replies = slices.Delete(o.replies, 0, added)
 	return len(o.replies) > 0
@@ -153,7 +155,7 @@ func (o *output) addReplies(limit int) bool {
 func (o *output) queueReply(r reply) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if len(o.replies) == sendq.MaxReads {
+	if len(o.replies) == sendq.MaxReads || o.replyBytes+len(r.data) > sendq.MaxReadBytes {
 		return false
 	}
 	revoked := r.lease != nil && !r.lease.Hold(o)
@@ -161,6 +163,7 @@ func (o *output) queueReply(r reply) bool {
 		r = reply{seq: r.seq, code: wire.ReadRefused}
 	}
 	o.replies = append(o.replies, r)
+	o.replyBytes += len(r.data)
 	return true
 }
 
@@ -245,12 +248,15 @@ func (o *output) release() {
 	o.vector, o.scratch, o.blocks, o.spliced = o.vector[:0], o.scratch[:0], o.blocks[:0], o.spliced[:0]
 }
 
-// shrink takes the lock, and gives up scratch memory that a congestion map has grown.
+// shrink takes the lock, and gives up memory that a congestion map or many reads have grown.
 func (o *output) shrink() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if cap(o.scratch) >= cong.Size {
 		o.scratch = nil
+	}
+	if len(o.replies) == 0 {
+		o.replies = nil
 	}
 }
 

@@ -168,7 +168,7 @@ func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome
 	}
 	queued := l.writer.out.queueReply(r)
 	if !queued {
-		l.Violate("it asked for more than %d reads at once", sendq.MaxReads)
+		l.Violate("it asked for more than %d reads or %d bytes at once", sendq.MaxReads, sendq.MaxReadBytes)
 		return
 	}
 	l.path.schedule()

@@ -21,6 +21,9 @@ const (
 	burstGap = 5 * time.Microsecond
 	// slowCopy is the bytes that go to cold memory in a nanosecond.
 	slowCopy = 4
+	// returnPatience is how long a batch waits for a peer that was down already. That covers
+	// the longest pause between dials.
+	returnPatience = 2 * time.Second
 )
 
 // burst is what senders have queued since the last write.
@@ -207,6 +210,9 @@ func (p *Path) enqueue(f *Flow, m *endpoint.Outgoing, frame buffer.Span, t sendq
 	if moved > 0 {
 		p.count(stats.SendRDMA)
 		p.env.Counters.Add(stats.SendRDMABytes, moved)
+	}
+	if t.Batch != nil && p.waiting.absence.Down {
+		t.Expiry = p.env.Now() + returnPatience
 	}
 	t.Epoch, t.Tick = a.Epoch.Load(), p.env.Ticks.Load()
 	p.queue.Push(&f.queue, frame, t, m.Transfer)

@@ -63,12 +63,14 @@ func (p *Peer) whyDown() error {
 	return syserr.Errorf(syscall.ETIMEDOUT, "the peer's node does not answer: %v", p.lossReason)
 }
 
-// Redial makes the next attempt on a peer that is down immediate, and has the monitor
-// told of the outcome.
+// Redial makes the next attempt on a peer that is down immediate, and has the monitor,
+// unless that is nil, told of the outcome.
 func (t *Table) Redial(local netip.Addr, name address.Node, m *presence.Monitor) {
 	t.ifKnown(ends{local, name}, func(p *Peer) {
 		p.review()
-		p.presence.Ask(m)
+		if m != nil {
+			p.presence.Ask(m)
+		}
 		if p.absence.Down && !p.isClient() {
 			p.redial()
 		}

@@ -104,7 +104,7 @@ func (q *Queue) InFlight() bool {
 			return true
 		}
 	}
-	return len(q.moving) > 0
+	return q.moving.Len() > 0
 }
 
 // Judge keeps the peer's verdict until the acknowledgement that covers it.
@@ -176,7 +176,7 @@ func (q *Queue) conclude(e *Entry, s *slot, v sequence.Verdict) {
 	case e.own != 0:
 		q.dropOwn(e)
 	case v.Reason == sequence.RemoteError || e.Result != nil && v.Reason != sequence.Answered:
-		q.settle(e, endpoint.RemoteError)
+		q.refuse(e, s.offset)
 	case s.piece:
 	case e.Result != nil:
 		e.Result.Old = v.Value
@@ -300,8 +300,8 @@ func (q *Queue) Link(rules Rules, domain uint8) {
 // Unlink is for when the link has closed, and its device has let go of all memory.
 // Without replay, an operation that it cut off fails, because its key may be spent.
 func (q *Queue) Unlink() {
-	for len(q.moving) > 0 {
-		q.Complete(q.moving[0].ID, CutOff)
+	for q.moving.Len() > 0 {
+		q.Complete((*q.moving.At(0)).ID, CutOff)
 	}
 	if e := q.fragmenting; e != nil {
 		q.watchExpiry(e)

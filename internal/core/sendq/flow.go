@@ -25,6 +25,8 @@ type Ticket struct {
 	Token       uint64
 	// Result is set for an atomic operation, whose frame is a control frame.
 	Result *Result
+	// Batch is set for a silent operation with many targets.
+	Batch  *Batch
 	Cookie mr.Cookie
 	// Borrowed, unless it is nil, stands in for the payload in the frame, which is not filled in.
 	Borrowed []byte
@@ -219,7 +221,7 @@ func (q *Queue) Push(f *Flow, frame buffer.Span, t Ticket, op *endpoint.Transfer
 	e := q.newEntry(frame, 1)
 	e.Ticket, e.sealed = t, true
 	if op != nil {
-		e.Op = q.newOperation(op)
+		e.Op = q.newOperation(op, t.Batch)
 	}
 	if op != nil || t.Borrowed != nil {
 		e.Lease = q.spareLeases.get()

@@ -31,7 +31,7 @@ func (q *Queue) Shared(now time.Duration) bool { return now < q.sharedUntil }
 
 func (q *Queue) observe(f *Flow, cost int, now time.Duration) {
 	switch {
-	case cost > buffer.MaxPacked:
+	case cost > buffer.MaxPacked || f.head != nil && f.head.Batch != nil && f.head.Op.Size > buffer.MaxPacked:
 		q.bulk = f
 	case f.head == f.tail && q.bulk != nil && q.bulk != f && q.bulk.head != nil:
 		if gap := now - q.sparseAt; q.sparseAt != 0 && gap < maxSparseGap {

@@ -35,6 +35,8 @@ type Rules struct {
 	Device, OwnerRDMA bool
 	// Postpones means that the owner hands back an operation that it cannot take yet.
 	Postpones bool
+	// ManyReads means that the owner takes up to MaxReads at once.
+	ManyReads bool
 }
 
 // Queue is ready for use after Init.
@@ -178,7 +180,8 @@ func (q *Queue) Shrink() {
 	if q.entries == 0 && q.flight.Len() == 0 {
 		q.flight.Shrink()
 		q.verdicts.Shrink()
+		q.moving.Shrink()
 		q.packer.Release()
-		q.spareEntries.list, q.spareOperations.list, q.spareLeases.list = nil, nil, nil
+		q.spareEntries.list, q.spareOperations.list, q.spareLeases.list, q.sparePieces.list = nil, nil, nil, nil
 	}
 }

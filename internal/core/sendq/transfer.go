@@ -1,11 +1,10 @@
 package sendq
 
 import (
-	"math"
-	"slices"
 	"time"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/sequence"
 	"github.com/gords/gords/internal/core/stats"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
@@ -22,8 +21,10 @@ import (
 // none, and its datagram waits until the data is here.
 
 const (
-	// MaxReads is how many reads one link may have asked the owner for.
-	MaxReads = 16
+	// MaxReads is how many reads one link may have asked the owner for, and MaxReadBytes how
+	// much in all. An owner without [Rules.ManyReads] takes only fewReads.
+	MaxReads, fewReads = 1024, 16
+	MaxReadBytes       = fewReads * wire.MaxPayload
 	// maxOnDevice and maxOnSharedDevice bound what a small message may find ahead
 	// of it in a queue pair.
 	maxOnDevice, maxOnSharedDevice = 4 << 20, 512 << 10
@@ -34,7 +35,8 @@ const (
 // Operation is the state of an RDMA operation.
 type Operation struct {
 	endpoint.Transfer
-	Size int
+	Size    int
+	targets []target
 	progress
 }
 
@@ -45,8 +47,9 @@ type progress struct {
 	// moving counts the pieces whose reply or completion is awaited, and onDevice
 	// those of them for which the device has the memory.
 	moving, onDevice int
+	located          int // the target that was last looked up
+	checked          int // the stop of a target that the owner has allowed in whole, or 0
 	begun            bool
-	checked          bool // the owner has said that all of it is allowed
 	byOwner          bool // the device has failed it once
 }
 
@@ -74,8 +77,9 @@ type piece struct {
 type transfers struct {
 	synced                bool
 	ownDomain, peerDomain uint8
-	moving                []*piece
-	reads, deviceBytes    int
+	moving                sequence.Ring[*piece]
+	reads, readBytes      int
+	deviceBytes           int
 	spareOperations       spares[Operation]
 	sparePieces           spares[piece]
 	lastOwnerWrite        uint64 // the number of the latest piece that the owner is to write
@@ -87,24 +91,25 @@ type transfers struct {
 type handover struct{ lastRead, lastWrite uint64 }
 
 func (q *Queue) awaitsHandover() bool {
-	return q.handover.lastWrite > q.acked || len(q.moving) > 0 && q.moving[0].ID <= q.handover.lastRead
+	return q.handover.lastWrite > q.acked || q.moving.Len() > 0 && (*q.moving.At(0)).ID <= q.handover.lastRead
 }
 
 // PeerHasNoDevice reports whether the peer has said so on the present link.
 func (q *Queue) PeerHasNoDevice() bool { return q.synced && q.peerDomain == 0 }
 
-func (q *Queue) newOperation(t *endpoint.Transfer) *Operation {
+func (q *Queue) newOperation(t *endpoint.Transfer, b *Batch) *Operation {
 	op := q.spareOperations.get()
 	local := op.Local
 	op.Transfer, op.Size = *t, (&endpoint.Payload{More: t.Local}).Len()
 	local = append(local, t.Local...)
 	op.Local = local
+	op.aim(b)
 	return op
 }
 
 func (q *Queue) recycleOperation(op *Operation) {
 	clear(op.Local)
-	op.Local, op.progress = op.Local[:0], progress{}
+	op.Local, op.targets, op.progress = op.Local[:0], op.targets[:0], progress{}
 	q.spareOperations.put(op)
 }
 
@@ -118,12 +123,15 @@ func (op *Operation) finished() bool {
 	return !op.Silent && op.issued == op.Size && (op.writes() || op.moving == 0)
 }
 
-// appendLocal adds size bytes of Local, from offset on, to segments.
+// appendLocal adds size bytes of Local, from offset on, to segments. They have one target.
 func (op *Operation) appendLocal(segments [][]byte, offset, size int) [][]byte {
-	for _, segment := range op.Local {
-		skipped := min(offset, len(segment))
-		segment, offset = segment[skipped:], offset-skipped
-		if size > 0 && len(segment) > 0 {
+	first := op.locate(offset)
+	offset -= op.targets[first].start
+	for i := first; size > 0; i++ {
+		skipped := min(offset, len(op.Local[i]))
+		segment := op.Local[i][skipped:]
+		offset -= skipped
+		if len(segment) > 0 {
 			segments = append(segments, segment[:min(size, len(segment))])
 			size -= len(segment)
 		}
@@ -134,6 +142,9 @@ func (op *Operation) appendLocal(segments [][]byte, offset, size int) [][]byte {
 // Supports returns the fate of a send that the present link cannot carry, and
 // otherwise Delivered. Size is that of its RDMA operation, or 0.
 func (q *Queue) Supports(t *Ticket, size int) endpoint.Status {
+	if t.Batch != nil {
+		size = t.Batch.longest
+	}
 	switch d := &q.rules; {
 	case !q.linked || t.Cookie == 0 && size == 0 && t.Result == nil:
 	case !d.OwnerRDMA && (!d.Device || t.Cookie != 0 && (q.ownDomain == 0 || t.Cookie.Domain() != q.ownDomain)):
@@ -171,29 +182,30 @@ func (q *Queue) nextPiece(e *Entry, now time.Duration, it *Item) int {
 // issue starts the next piece of an operation, if it can.
 func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 	d, f, op := &q.rules, e.flow, e.Op
-	device := d.Device && (!d.OwnerRDMA || !op.byOwner && q.peerDomain != 0 && op.Cookie.Domain() == q.peerDomain)
+	t := &op.targets[op.locate(op.issued)]
+	device := d.Device && (!d.OwnerRDMA || !op.byOwner && q.peerDomain != 0 && t.Cookie.Domain() == q.peerDomain)
 	// A device would also pass an earlier write to a region whose key it does not hold.
 	if device && e.prev != nil && f.lastOwnerWrite > q.acked || op.Silent && !op.begun && q.couldOvertake(e, device) {
 		return q.awaitEarlier(f)
 	}
-	offset, size := op.issued, min(op.Size-op.issued, wire.MaxPayload)
+	offset, size, whole := op.issued, min(t.stop-op.issued, wire.MaxPayload), int(t.End-t.Offset)
 	switch {
-	case device && size < op.Size && !op.checked:
+	case device && size < whole && op.checked != t.stop:
 		// A device would carry out the first pieces of an operation that ends out
 		// of range, so an empty read asks the owner first.
 		device, size = false, 0
 	case !device && q.Shared(now):
 		size = min(size, Piece-wire.HeaderLen)
 	}
-	reads, last, inPieces := size == 0 || !op.writes(), offset+size == op.Size, size < op.Size || op.Offset > wire.MaxOffset
+	reads, last, inPieces := size == 0 || !op.writes(), offset+size == op.Size, size < whole || t.Offset > wire.MaxOffset
 
 	switch {
-	case d.Device && d.OwnerRDMA && !q.synced, size == 0 && op.moving > 0, !device && reads && q.reads == MaxReads,
+	case d.Device && d.OwnerRDMA && !q.synced, size == 0 && op.moving > 0, !device && reads && !q.mayRead(size, now),
 		device && (q.awaitsHandover() || q.deviceBytes >= maxOnDevice || q.deviceBytes >= maxOnSharedDevice && q.Shared(now)):
 		q.block(f)
 		return 0
-	case !device && inPieces && (!d.OwnerRDMA || op.Offset > math.MaxUint32-uint64(op.Size)): // no region reaches there
-		q.settle(e, endpoint.RemoteError)
+	case !device && inPieces && (!d.OwnerRDMA || t.End > endpoint.MaxEnd):
+		q.refuse(e, offset)
 		return q.nextOf(f, now, it)
 	case !device && !reads && last && !q.spendGrant(e):
 		return q.request(f, it)
@@ -201,9 +213,9 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 	q.unwatchExpiry(e)
 	op.begun, op.issued = true, offset+size
 	if device {
-		q.post(q.await(e, offset, size), it)
+		q.post(q.await(e, offset, size), t, it)
 	} else {
-		q.askOwner(e, offset, size, inPieces, it)
+		q.askOwner(e, t, offset, size, inPieces, it)
 	}
 	switch {
 	case reads:
@@ -216,21 +228,34 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 	return wire.HeaderLen + size
 }
 
-func (q *Queue) post(p *piece, it *Item) {
+// mayRead reports whether the owner may be asked for that much more. On a shared path,
+// another flow's read finds little ahead of it.
+func (q *Queue) mayRead(size int, now time.Duration) bool {
+	if q.reads < fewReads {
+		return q.readBytes+size <= MaxReadBytes
+	}
+	limit := MaxReadBytes
+	if q.Shared(now) {
+		limit = fewReads * Piece
+	}
+	return q.rules.ManyReads && q.reads < MaxReads && q.readBytes+size <= limit
+}
+
+func (q *Queue) post(p *piece, t *target, it *Item) {
 	op := p.entry.Op
-	p.device, p.Write, p.Key = true, op.writes(), op.Cookie.Key()
-	p.Offset = uint64(op.Cookie.Offset()) + min(op.Offset, 1<<62) + uint64(p.offset)
+	p.device, p.Write, p.Key = true, op.writes(), t.Cookie.Key()
+	p.Offset = uint64(t.Cookie.Offset()) + t.Offset + uint64(p.offset-t.start)
 	p.Local, it.Post = op.appendLocal(p.Local, p.offset, p.size), &p.Transfer
 	op.onDevice++
 	q.deviceBytes += p.size
 }
 
-func (q *Queue) askOwner(e *Entry, offset, size int, inPieces bool, it *Item) {
+func (q *Queue) askOwner(e *Entry, t *target, offset, size int, inPieces bool, it *Item) {
 	op, c := e.Op, &it.Control
-	*c = wire.Control{Seq: q.lastSeq + 1, Port: e.flow.To, Value: uint64(op.Cookie), Offset: op.Offset + uint64(offset), Length: size}
+	*c = wire.Control{Seq: q.lastSeq + 1, Port: e.flow.To, Value: uint64(t.Cookie), Offset: t.Offset + uint64(offset-t.start), Length: size}
 	read, write := wire.OpRead, wire.OpWrite
 	if inPieces {
-		read, write, c.End = wire.OpReadPiece, wire.OpWritePiece, op.Offset+uint64(op.Size)
+		read, write, c.End = wire.OpReadPiece, wire.OpWritePiece, t.End
 	}
 	if op.writes() && size > 0 {
 		c.Op = write
@@ -247,28 +272,34 @@ func (q *Queue) askOwner(e *Entry, offset, size int, inPieces bool, it *Item) {
 	}
 	q.await(e, offset, size)
 	q.reads++
+	q.readBytes += size
 }
 
 func (q *Queue) await(e *Entry, offset, size int) *piece {
 	p := q.sparePieces.get()
 	p.ID, p.entry, p.generation, p.offset, p.size = q.lastSeq+1, e, e.generation, offset, size
 	e.Op.moving++
-	q.moving = append(q.moving, p)
+	*q.moving.Push() = p
 	return p
 }
 
-func (q *Queue) findMoving(id uint64) int {
-	return slices.IndexFunc(q.moving, func(p *piece) bool { return p.ID == id })
+// findMoving returns nil if there is no such piece. Most often it is the first.
+func (q *Queue) findMoving(id uint64) *piece {
+	for i := range q.moving.Len() {
+		if p := *q.moving.At(i); p.ID == id {
+			return p
+		}
+	}
+	return nil
 }
 
 // ReplySink looks up the read that a reply names. It adds the memory for its data to
 // sink, and returns the lease of that, which is nil if the data is not wanted.
 func (q *Queue) ReplySink(id uint64, sink [][]byte) (_ [][]byte, l *lease.Lease, size int, asked bool) {
-	i := q.findMoving(id)
-	if i < 0 || q.moving[i].device {
+	p := q.findMoving(id)
+	if p == nil || p.device {
 		return sink, nil, 0, false
 	}
-	p := q.moving[i]
 	if e := p.entry; e.generation == p.generation && !e.decided {
 		sink, l = e.Op.appendLocal(sink, p.offset, p.size), e.Lease
 	}
@@ -278,12 +309,16 @@ func (q *Queue) ReplySink(id uint64, sink [][]byte) (_ [][]byte, l *lease.Lease,
 // endPiece returns a copy of a piece that is awaited no more, whose entry is nil
 // if that is gone.
 func (q *Queue) endPiece(id uint64) (ended piece) {
-	i := q.findMoving(id)
-	if i < 0 {
+	p := q.findMoving(id)
+	switch {
+	case p == nil:
 		return ended
+	case p == *q.moving.At(0):
+		q.moving.Pop()
+	default:
+		q.moving.Filter(func(other **piece) bool { return *other != p })
 	}
-	p := q.moving[i]
-	q.moving, ended = slices.Delete(q.moving, i, i+1), *p
+	ended = *p
 	clear(p.Local)
 	*p = piece{Transfer: transport.Transfer{Local: p.Local[:0]}}
 	q.sparePieces.put(p)
@@ -294,6 +329,7 @@ func (q *Queue) endPiece(id uint64) (ended piece) {
 		ended.entry.Op.onDevice--
 	} else {
 		q.reads--
+		q.readBytes -= ended.size
 	}
 	if e := ended.entry; e.generation != ended.generation {
 		ended.entry = nil
@@ -312,7 +348,7 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 	}
 	switch e, op := p.entry, p.entry.Op; {
 	case e.decided || outcome == Refused:
-		q.settle(e, endpoint.RemoteError)
+		q.refuse(e, p.offset)
 	case outcome == CutOff && !q.rules.OwnerRDMA:
 		q.settle(e, endpoint.Dropped)
 	case outcome == CutOff:
@@ -328,7 +364,7 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 		e.flow.postponed = true
 		q.deferFlow(e.flow)
 	case p.size == 0:
-		op.checked = true
+		op.checked = op.targets[op.locate(p.offset)].stop
 	default:
 		if op.writes() {
 			op.confirmed = max(op.confirmed, p.offset+p.size)

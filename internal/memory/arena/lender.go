@@ -243,6 +243,16 @@ func (r *Lender) RevokeRegion(cookie mr.Cookie) error {
 	return nil
 }
 
+// RevokeOperation is RevokeRegion for the local memory of an operation.
+func (r *Lender) RevokeOperation(id uint64) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if l := r.operations[id]; l != nil {
+		return revoke([]*Loan{l})
+	}
+	return nil
+}
+
 // RevokeAll is RevokeRegion for all loans.
 func (r *Lender) RevokeAll() error {
 	r.mu.Lock()

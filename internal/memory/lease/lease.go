@@ -52,8 +52,11 @@ func (l *Lease) Use(f func()) bool {
 func (l *Lease) Drop(h Holder) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if i := slices.Index(l.holders, h); i >= 0 {
-		l.holders = slices.Delete(l.holders, i, i+1)
+	for i, holder := range slices.Backward(l.holders) { // from the end, as one holder may be there very often
+		if holder == h {
+			l.holders = slices.Delete(l.holders, i, i+1)
+			return
+		}
 	}
 }
 

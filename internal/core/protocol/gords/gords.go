@@ -21,7 +21,10 @@ const (
 )
 
 // Offer is what this release announces.
-var Offer = ext.Offer{Version: 0x0301, Revision: 2, Features: ext.FeatureReliable | ext.FeatureRDMA | ext.FeaturePostpone | ext.FeatureTokens}
+var Offer = ext.Offer{
+	Version: 0x0301, Revision: 2,
+	Features: ext.FeatureReliable | ext.FeatureRDMA | ext.FeaturePostpone | ext.FeatureTokens | ext.FeatureManyReads,
+}
 
 // Protocol implements [protocol.Protocol].
 type Protocol struct {
@@ -43,6 +46,7 @@ func (p Protocol) Terms() protocol.Terms {
 			Grants: true, Fragments: true,
 			Device: p.QueuePair, OwnerRDMA: p.Agreement.Features&ext.FeatureRDMA != 0,
 			Postpones: p.Agreement.Features&ext.FeaturePostpone != 0,
+			ManyReads: p.Agreement.Features&ext.FeatureManyReads != 0,
 		},
 	}
 }
