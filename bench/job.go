@@ -128,6 +128,8 @@ func (j job) run(goAhead <-chan struct{}) (sample, error) {
 		return j.runRegister()
 	case w == localPairs || w == linkedPairs:
 		return j.runPairs()
+	case w.movesRanges():
+		return j.runRanges()
 	case w == idleStreams:
 		return j.runIdleStreams()
 	case w == incast && j.Role == roleServer:

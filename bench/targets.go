@@ -99,6 +99,8 @@ func (r results) targets() []target {
 		rival("1 MiB one way", largeStream, zeroMQ, 1.3),
 		rival("1 MiB one way, Borrow", largeStream.with(gordsBorrow), ucx, unbounded),
 		rival("1 MiB RDMA writes", largeStream.with(gordsRDMA), plainTCP, 0.9),
+		r.compare("ReadRemote of 20,000 ranges of 4 KiB", "one range", scatteredReads, scatteredReads.with(gordsOneRange), 0.6),
+		r.compare("WriteRemote of 20,000 ranges of 4 KiB", "one range", scatteredWrites, scatteredWrites.with(gordsOneRange), 0.6),
 		rival("1 MiB one way, TLS", largeStream.with(gordsTLS), plainTLS, 0.9),
 		rival("64 KiB one way, veth", vethStream, plainTCP, 0.9),
 		rival("64 KiB one way, 1 ms of delay", delayedStream, plainTCP, 0.9),

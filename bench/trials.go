@@ -30,10 +30,14 @@ const (
 	herd        work = "CPU of attached receivers"
 	localStress work = "rds-stress on one host"
 	openLoop    work = "open loop"
+	rangeReads  work = "20,000 ranges of 4 KiB, read"
+	rangeWrites work = "20,000 ranges of 4 KiB, written"
 )
 
 // slow work is measured in the first round only.
 func (w work) slow() bool { return w == idle || w == longRun || w == idleStreams || w == incast }
+
+func (w work) movesRanges() bool { return w == rangeReads || w == rangeWrites }
 
 // peer is a library, or a way to use one.
 type peer string
@@ -66,8 +70,9 @@ const (
 	unixDatagram        peer = "Unix datagram socket"
 	ucxShared           peer = "UCX, shared memory"
 
-	gordsApart peer = "gords, on separate nodes"
-	gordsHerd  peer = "gords, 1,024 receivers"
+	gordsApart    peer = "gords, on separate nodes"
+	gordsOneRange peer = "gords, as one range"
+	gordsHerd     peer = "gords, 1,024 receivers"
 )
 
 func (p peer) isGords() bool { return strings.HasPrefix(string(p), string(gords)) }
@@ -93,6 +98,8 @@ const (
 	large  = 1 << 20
 
 	manyPeers = 200
+
+	manyRanges, rangeSize = 20_000, 4 << 10
 )
 
 var sizeNames = map[int]string{
@@ -125,7 +132,7 @@ func newTrial(w work, size int, c condition) trial {
 
 // group is the part of the name that trials which are compared share.
 func (t trial) group() string {
-	group := sizeNames[t.Size] + " " + string(t.Work)
+	group := strings.TrimSpace(sizeNames[t.Size] + " " + string(t.Work))
 	if t.Condition != "" {
 		group += ", " + string(t.Condition)
 	}
@@ -147,7 +154,7 @@ func (t trial) atBase() trial { t.Base = true; return t }
 // hasBase reports whether the trial is compared with the library of an earlier commit.
 func (t trial) hasBase() bool {
 	newer := []peer{gordsStream, gordsCall, gordsBorrow, gordsClient}
-	return t.Peer.isGords() && !slices.Contains(newer, t.Peer) && t.Work != openLoop && t.Work != incast
+	return t.Peer.isGords() && !slices.Contains(newer, t.Peer) && t.Work != openLoop && t.Work != incast && !t.Work.movesRanges()
 }
 
 func (t trial) at(load int) trial { t.Load = load; return t }
@@ -180,6 +187,8 @@ var (
 	echoCost        = newTrial(pacedEcho, small, "")
 	receiverCost    = newTrial(herd, small, "")
 	stressTail      = newTrial(localStress, 1<<10, "")
+	scatteredReads  = newTrial(rangeReads, manyRanges*rangeSize, "")
+	scatteredWrites = newTrial(rangeWrites, manyRanges*rangeSize, "")
 	offered         = newTrial(openLoop, small, "")
 )
 
@@ -206,6 +215,8 @@ func allTrials() []trial {
 	add(mediumStream, rivals...)
 	add(largeStream, append([]peer{gordsBorrow, gordsClient, gordsRDMA, gordsStream, gordsTLS, plainTLS}, rivals...)...)
 	add(renoStream, ucx)
+	add(scatteredReads, gordsOneRange)
+	add(scatteredWrites, gordsOneRange)
 	add(registration)
 	add(longStream)
 	add(idleNode)
