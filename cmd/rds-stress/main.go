@@ -119,9 +119,9 @@ func addLoadFlags(c *cli.Command, config *stress.Config) {
 
 func addRDMAFlags(c *cli.Command, o *stress.Options) {
 	cli.Int(c, &o.RDMASize, "rdma-bytes", "D", 0, rds.MaxDatagram, "bytes of RDMA for each request and buffer")
-	cli.Int(c, &o.Vector, "rdma-buffers", "I", 1, stress.MaxVector, "local buffers for each RDMA operation")
-	cli.Int(c, &o.Mode, "rdma-mode", "M", stress.ModeAlternate, stress.ModeCompareSwap,
-		"0 alternates, 1 only reads, 2 only writes; without -D, 3 does FetchAdd and 4 CompareSwap")
+	cli.Int(c, &o.Vector, "rdma-buffers", "I", 1, stress.MaxRanges, "local buffers for each RDMA operation, or ranges with -M 5")
+	cli.Int(c, &o.Mode, "rdma-mode", "M", stress.ModeAlternate, stress.ModeRanges,
+		"0 alternates, 1 only reads, 2 only writes; without -D, 3 does FetchAdd and 4 CompareSwap; 5 writes and reads -I scattered ranges")
 	cli.Switch(c, &o.UseOnce, "rdma-use-once", "let the ack free the key")
 	cli.Switch(c, &o.GetMR, "rdma-use-get-mr", "register before the send, not during it")
 	cli.Switch(c, &o.CacheKeys, "rdma-cache-mrs", "keep one key for each slot; needs --rdma-use-get-mr 1")

@@ -180,12 +180,16 @@ func (s *kernelSocket) CancelSentTo(to rds.Addr) error { return s.socket.CancelS
 
 func (s *kernelSocket) Close() error { return s.socket.Close() }
 
-var errKernelAtomics = errors.New("atomics are not driven on the kernel's RDS; choose another transport")
+var errOnlyGords = errors.New("atomics and ranges are not driven on the kernel's RDS; choose another transport")
 
 func (*kernelSocket) FetchAdd(context.Context, rds.Addr, rds.Cookie, uint64, uint64) (uint64, error) {
-	return 0, errKernelAtomics
+	return 0, errOnlyGords
 }
 
 func (*kernelSocket) CompareSwap(context.Context, rds.Addr, rds.Cookie, uint64, uint64, uint64) (uint64, error) {
-	return 0, errKernelAtomics
+	return 0, errOnlyGords
 }
+
+func (*kernelSocket) ReadRemote(context.Context, rds.Addr, ...rds.Range) error { return errOnlyGords }
+
+func (*kernelSocket) WriteRemote(context.Context, rds.Addr, ...rds.Range) error { return errOnlyGords }

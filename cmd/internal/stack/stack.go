@@ -86,6 +86,8 @@ type Socket interface {
 	Unregister(cookie rds.Cookie) error
 	FetchAdd(ctx context.Context, to rds.Addr, c rds.Cookie, offset, delta uint64) (old uint64, err error)
 	CompareSwap(ctx context.Context, to rds.Addr, c rds.Cookie, offset, compare, swap uint64) (old uint64, err error)
+	ReadRemote(ctx context.Context, owner rds.Addr, ranges ...rds.Range) error
+	WriteRemote(ctx context.Context, owner rds.Addr, ranges ...rds.Range) error
 	CancelSentTo(to rds.Addr) error
 	Close() error
 }

@@ -33,7 +33,7 @@ const (
 	atRouteTwo = 64 // two IPv6 addresses
 )
 
-// The values of op, and of rdma.op, which may also be an atomic mode.
+// The values of op, and of rdma.op, which may also be an atomic mode or ModeRanges.
 const (
 	opRequest = 1
 	opAck     = 2

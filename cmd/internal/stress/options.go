@@ -27,6 +27,7 @@ const (
 	ModeWrite
 	ModeFetchAdd
 	ModeCompareSwap
+	ModeRanges
 )
 
 // Options describe a run. The active side sends them to the passive one.
@@ -91,6 +92,9 @@ func (o *Options) validate() error {
 		return err
 	}
 	perSlot := float64(slotOverhead + 2*int(o.RequestSize+o.AckSize) + 2*o.bufferSize())
+	if o.Mode == ModeRanges {
+		perSlot += float64(o.Vector) * rangeOverhead
+	}
 	if need := float64(o.slots()) * perSlot; need > maxMemory {
 		return fmt.Errorf("%d tasks at depth %d could take %.1f GiB, and the limit is %d; lower -t, -d or the sizes",
 			o.Tasks, o.Depth, need/(1<<30), maxMemory>>30)
@@ -104,6 +108,10 @@ func (o *Options) validateRDMA() error {
 		return errors.New("--rdma-cache-mrs keeps keys for reuse, so it needs --rdma-use-get-mr 1 and --rdma-use-once 0")
 	case o.atomics() && o.RDMASize > 0:
 		return fmt.Errorf("-M %d works on one word, and moves no other bytes; leave out -D", o.Mode)
+	case o.Alignment > MaxAlignment && o.RDMASize > 0:
+		return fmt.Errorf("an alignment of %d is more than a page; give --rdma-alignment up to %d", o.Alignment, MaxAlignment)
+	case o.Mode == ModeRanges:
+		return o.validateRanges()
 	case o.RDMASize == 0:
 		return nil
 	case o.Vector == 0 || o.Vector > MaxVector:
@@ -111,9 +119,7 @@ func (o *Options) validateRDMA() error {
 	case o.regionSize() > rds.MaxDatagram:
 		return fmt.Errorf("an RDMA operation of %d bytes is too large; keep -D times -I within 1m", o.regionSize())
 	case o.Mode > ModeWrite:
-		return fmt.Errorf("RDMA mode %d is unknown; give -M 0 to alternate, 1 to read or 2 to write", o.Mode)
-	case o.Alignment > MaxAlignment:
-		return fmt.Errorf("an alignment of %d is more than a page; give --rdma-alignment up to %d", o.Alignment, MaxAlignment)
+		return fmt.Errorf("RDMA mode %d is unknown; give -M 0 to alternate, 1 to read, 2 to write or 5 for ranges", o.Mode)
 	case o.Async && !o.Fence && o.Mode != ModeWrite:
 		return errors.New("--async needs fenced reads; leave out --rdma-use-fence 0, or give -M 2")
 	}

@@ -51,22 +51,32 @@ func (o *Options) bufferSize() int {
 	return max(o.regionSize()+int(o.Alignment), os.Getpagesize())
 }
 
+// allocate returns memory for one operation, which lasts as long as the task.
+func (t *task) allocate() ([]byte, error) {
+	memory, err := rds.Alloc(t.bufferSize())
+	if err != nil {
+		return nil, err
+	}
+	t.memory = append(t.memory, memory)
+	clear(memory) // pages that were never written would all be the kernel's one page of zeros
+	return memory[t.Alignment:][:t.regionSize()], nil
+}
+
 func (t *task) allocateRDMA() error {
 	if t.RDMASize == 0 {
 		return nil
+	}
+	if t.Mode == ModeRanges {
+		return t.openRanges()
 	}
 	for i := range t.peers {
 		for j := range t.peers[i].slots {
 			var halves [2][]byte
 			for k := range halves {
-				memory, err := rds.Alloc(t.bufferSize())
-				if err != nil {
+				var err error
+				if halves[k], err = t.allocate(); err != nil {
 					return err
 				}
-				t.memory = append(t.memory, memory)
-				halves[k] = memory[t.Alignment:][:t.regionSize()]
-				// Pages that were never written would all be the kernel's one page of zeros.
-				clear(halves[k])
 			}
 			s := &rdmaSlot{local: halves[1]}
 			s.region = rds.Region{Data: halves[0], Access: rds.RemoteRead | rds.RemoteWrite, UseOnce: t.UseOnce}
@@ -234,6 +244,11 @@ func (t *task) freeRegions() error {
 		return t.socket.Unregister(t.wordKey)
 	}
 	for i := range t.peers {
+		if key := t.peers[i].rangesKey; key != 0 {
+			if err := t.socket.Unregister(key); err != nil {
+				return err
+			}
+		}
 		for _, s := range t.peers[i].slots {
 			if s.rdmaSlot == nil || s.cookie == 0 {
 				continue

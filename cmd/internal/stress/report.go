@@ -140,7 +140,12 @@ func (r *reporter) printJSON(res *result) {
 }
 
 // rdmaKiB converts a rate for the tables, which count one buffer of each operation.
-func (r *reporter) rdmaKiB(rate float64) float64 { return rate / 1024 / float64(max(1, r.Vector)) }
+func (r *reporter) rdmaKiB(rate float64) float64 {
+	if r.Mode == ModeRanges { // which the C tool does not have
+		return rate / 1024
+	}
+	return rate / 1024 / float64(max(1, r.Vector))
+}
 
 func (r *reporter) printRow(res *result, tail string) {
 	cpu := -1.0

@@ -118,6 +118,8 @@ func (t *task) planPeer(index, n int) (int, hold, error) {
 		m := t.planMessage(n, p, s, opRequest, t.RequestSize)
 		if t.atomics() {
 			h.rdma = rdmaFields{op: t.Mode, key: t.wordKey}
+		} else if t.Mode == ModeRanges {
+			h.rdma, m.Cookie = rdmaFields{op: t.Mode, key: p.rangesKey}, p.rangesKey // so that a device lets the peer in
 		}
 		// The first messages are plain, so that a link is up before a region needs it.
 		if s.rdmaSlot != nil && (seq > lastPlainSeq || number > lastPlainSeq) {

@@ -63,7 +63,7 @@ func openSession(c *Config, control controlConn, active bool) (*session, error) 
 	if c.Async && c.Node.Transport == stack.TransportKernel {
 		return nil, errors.New("--async on the kernel's RDS needs an Oracle kernel and the C tool; leave it out, or use gords")
 	}
-	if c.atomics() && c.Node.Transport == stack.TransportKernel {
+	if c.Mode >= ModeFetchAdd && c.Node.Transport == stack.TransportKernel {
 		return nil, fmt.Errorf("-M %d needs gords on both sides; choose another --transport", c.Mode)
 	}
 	if c.LinkPort != 0 && c.Node.Transport == stack.TransportKernel {

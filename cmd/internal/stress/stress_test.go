@@ -90,6 +90,7 @@ func TestSidesAgreeOnEveryKindOfLoad(t *testing.T) {
 		"software fence":   func(o *Options) { o.RDMASize, o.Fence, o.Depth = 8<<10, false, 4 },
 		"fetch and add":    func(o *Options) { o.Mode, o.Tasks, o.Depth = ModeFetchAdd, 3, 2 },
 		"compare and swap": func(o *Options) { o.Mode, o.Tasks, o.OneWay = ModeCompareSwap, 3, true },
+		"ranges":           func(o *Options) { o.Mode, o.Tasks, o.RDMASize, o.Vector = ModeRanges, 2, 100, 700 },
 		"beyond the pool":  func(o *Options) { o.RDMASize, o.Tasks, o.Depth = 8, 2, 600 },
 	} {
 		t.Run(name, func(t *testing.T) {

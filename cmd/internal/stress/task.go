@@ -61,6 +61,7 @@ type task struct {
 	// memory is what the task has from [rds.Alloc].
 	memory  [][]byte
 	wordKey rds.Cookie
+	ranges  []rds.Range
 
 	// recent gathers what has yet to reach the meter.
 	recent sample
@@ -76,6 +77,7 @@ type peer struct {
 	requested, acked  uint64 // our requests
 	received, replied uint64 // its requests
 	slots             []slot
+	rangesKey         rds.Cookie // of the region that it may use with ModeRanges
 	// full lasts for one round of sends, and congested until a notification.
 	full, congested bool
 }
@@ -227,6 +229,9 @@ func (t *task) receive(ctx context.Context, m *rds.Message, now time.Duration) e
 		if t.atomics() {
 			return t.addToWord(ctx, p, h.rdma)
 		}
+		if t.Mode == ModeRanges {
+			return t.moveRanges(ctx, p, &h)
+		}
 		return t.acceptRDMA(s, h.rdma, m.Cookie)
 	}
 	p.acked++
@@ -234,6 +239,10 @@ func (t *task) receive(ctx context.Context, m *rds.Message, now time.Duration) e
 	t.recent.roundTrips = append(t.recent.roundTrips, rtt)
 	if t.outlier > 0 && rtt > t.outlier {
 		t.log.Printf("Found RTT = %#x", rtt.Microseconds())
+	}
+	if t.Mode == ModeRanges {
+		t.countRanges()
+		return nil
 	}
 	return t.finishRDMA(s, h.rdma)
 }
