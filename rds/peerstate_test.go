@@ -79,6 +79,31 @@ func TestPeersAreKnownByName(t *testing.T) {
 	}
 }
 
+func TestClientAndWildcardAreKnownByName(t *testing.T) {
+	t.Parallel()
+	ca := testcert.New(t)
+	listen := func(address, own, peer string) *rds.Socket {
+		config := named(ca, ca, own, nil)
+		config.VerifyPeer = func(_ netip.Addr, c *x509.Certificate) error { return c.VerifyHostname(peer) }
+		s, err := config.Listen(address)
+		must(t, err)
+		t.Cleanup(func() { s.Close() })
+		return s
+	}
+	server, client := listen(":4000@0", "server.test", "client.test"), listen(":0", "client.test", "server.test")
+	to, request := server.Addr(), rds.Message{}
+	to.IP = testnet.Addr(t)
+	send(t, client, to, nil)
+	must(t, server.RecvMsg(patient(t), &request))
+	for name, state := range map[string]rds.PeerState{"client.test": peerState(t, server, request.Addr), "server.test": peerState(t, client, to)} {
+		if !state.Up || !state.LinkIP.IsLoopback() || state.Certificate == nil || state.Certificate.DNSNames[0] != name {
+			t.Errorf("%s is %+v", name, state)
+		}
+	}
+	must(t, client.Close())
+	testnet.WaitFor(t, "the client to be down", func() bool { return errors.Is(peerState(t, server, request.Addr).Err, syscall.ECONNREFUSED) })
+}
+
 func TestNameAndChainMustBothHold(t *testing.T) {
 	for why, spoil := range map[string]func(ca *testcert.Authority, own, peer *rds.Config){
 		"valid for other.test": func(ca *testcert.Authority, _, peer *rds.Config) { peer.TLS = named(ca, ca, "other.test", nil).TLS },

@@ -25,6 +25,7 @@ var differences = map[string]struct{ tcp, stream string }{
 	"close with unread bytes/the peer reads": {`"bye", then reset`, `"bye", then EOF`},
 	// EOF is the promise that the peer has finished, which a kernel cannot make for it.
 	"exit without close/the end": {"EOF", "reset"},
+	"killed client/the end":      {"EOF", "reset"},
 	"killed peer/the end":        {"EOF", "reset"},
 	// The program answers, and not its kernel.
 	"stopped peer/dial":  {"ok", "timeout"},
@@ -150,6 +151,13 @@ var scripts = map[string]func(*world){
 		w.see("dial", w.tryDial(w.address(), testnet.Patience))
 		w.spawn("echo")
 		w.see("dial after the restart", w.tryDial(w.address(), testnet.Patience))
+	},
+	"killed client": func(w *world) {
+		l := w.listen(w.address())
+		peer, c := w.spawn("dial"), w.accept(l)
+		must(w.t, errors.Join(peer.Kill(), c.SetDeadline(time.Now().Add(9*time.Second)))) // before the node would give it up anyway
+		_, err := c.Read(make([]byte, 1))
+		w.see("the end", err)
 	},
 	"stopped peer": func(w *world) {
 		peer, c, closing := w.spawn("echo"), w.echoed(), w.echoed()

@@ -104,7 +104,7 @@ func (w *world) keep(c net.Conn, err error) net.Conn {
 
 const peerEnv = "GORDS_TWIN_PEER"
 
-// spawn has another process listen at the world's address.
+// spawn has another process listen at the world's address, or dial it.
 func (w *world) spawn(role string) *os.Process {
 	cmd := exec.Command(os.Args[0])
 	cmd.Env = append(os.Environ(), fmt.Sprint(peerEnv, "=", w.network, " ", w.address(), " ", role), "GORACE=atexit_sleep_ms=0")
@@ -128,6 +128,14 @@ func becomePeerIfAsked() {
 	words := strings.Fields(os.Getenv(peerEnv))
 	if len(words) == 0 {
 		return
+	}
+	if words[2] == "dial" {
+		c, err := twins[words[0]].dial(context.Background(), words[1])
+		if err == nil {
+			fmt.Println("ready")
+			_, err = c.Read(make([]byte, 1))
+		}
+		log.Fatal(err)
 	}
 	l, err := twins[words[0]].bind(words[1])
 	for fmt.Println("ready"); err == nil; {

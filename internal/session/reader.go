@@ -193,7 +193,9 @@ func (m *Mux) receive() (work Work, ok bool) {
 		work = m.dispatch()
 	case errors.Is(err, syscall.EAGAIN):
 		for _, s := range m.condemned[:condemned] {
-			s.giveUp(s.verdict)
+			if s == s.peer.dialled || s == s.peer.accepted {
+				s.giveUp(s.verdict)
+			}
 		}
 		m.condemned = m.condemned[condemned:]
 	case errors.Is(err, rds.ErrNodeRestarted):

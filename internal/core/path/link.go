@@ -46,10 +46,10 @@ const (
 var (
 	ErrReset       = errors.New("reset on request")
 	ErrPeerStopped = errors.New("the peer stopped its node")
+	ErrPeerClosed  = errors.New("closed by the peer")
 	ErrSilent      = errors.New("nothing was heard from the peer")
 
 	errReplaced          = errors.New("replaced by a newer link")
-	errPeerClosed        = errors.New("closed by the peer")
 	errDisowned          = errors.New("the peer keeps asking for a new link, and is silent on this one")
 	errTransferWithdrawn = errors.New("reset to stop an RDMA operation that was canceled or whose socket closed")
 	errTransferCutOff    = errors.New("the device cut off an RDMA operation")
@@ -123,7 +123,7 @@ func (p *Path) Adopt(g *Greeting) {
 	p.lock()
 	defer p.mu.Unlock()
 	terms := g.Protocol.Terms()
-	l := &link{path: p, state: Up, io: g.Link, ending: ending{atEOF: errPeerClosed, closed: g.Closed}}
+	l := &link{path: p, state: Up, io: g.Link, ending: ending{atEOF: ErrPeerClosed, closed: g.Closed}}
 	l.verbs, _ = g.Link.(transport.Verbs)
 	if waker, ok := g.Link.(transport.Waker); ok {
 		l.ending.stopWaking = waker.OnStop(p.task.MarkReady)

@@ -27,6 +27,7 @@ type Status struct {
 	// Useful and DropReason are of the last link.
 	Useful     bool
 	DropReason error
+	RoundTrip  time.Duration
 	// These only count: links that have closed, that have met their peer, and that
 	// found it restarted, and signs that the link is alive.
 	Drops, Meetings, Restarts, Proofs uint32
@@ -64,6 +65,7 @@ func (p *Path) Status() Status {
 		Wanted:   p.queue.Busy() || p.waiting.stalls > 0 || p.env.Ticks.Load() < p.waiting.wantedUntil,
 		InFlight: p.queue.InFlight(), HasFlows: len(p.queue.Flows()) > 0, Useful: p.history.wasUseful, DropReason: p.history.dropReason,
 		Drops: p.history.drops, Meetings: p.history.Meetings, Restarts: p.history.Restarts, Proofs: p.history.Proofs,
+		RoundTrip: p.history.RoundTrip,
 		Addresses: p.history.Addresses,
 	}
 	if l := p.link; l != nil {

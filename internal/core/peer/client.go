@@ -53,6 +53,7 @@ func (p *Peer) reviewClient() {
 	if p.linked() {
 		return
 	}
+	p.reviewHangUp()
 	patience := uint32(clientTicks)
 	if free, held := p.room(); 2*held > free {
 		patience = hurriedTicks

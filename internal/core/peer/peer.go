@@ -76,6 +76,8 @@ type Peer struct {
 	lossReason error
 	// linkedAt is the last tick with a link, and contentAt the last with one or no need of one.
 	linkedAt, contentAt uint32
+	// relinkDue is when a client that has closed its link must have a new one.
+	relinkDue time.Duration
 }
 
 // process names a peer's software and, if its protocol can, the process that runs it.
