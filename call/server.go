@@ -174,13 +174,16 @@ func (c *incoming) Run() {
 
 // prepare returns nil once the call has its whole request and a slot.
 func (c *incoming) prepare() error {
+	if c.inDoubt.Load() {
+		c.post(kindAsk, 0, nil)
+	}
 	if len(c.body) < c.size {
 		if err := c.fetchRequest(); err != nil {
 			return err
 		}
 	}
 	if c.inDoubt.Load() {
-		c.confirm()
+		c.awaitConfirmation()
 	}
 	if err := c.server.slots.take(&c.ctx, c.session.Remote()); err != nil {
 		return err
@@ -189,10 +192,9 @@ func (c *incoming) prepare() error {
 	return c.ctx.Err()
 }
 
-// confirm returns when the client has said that it still waits, or the call has ended.
-func (c *incoming) confirm() {
+// awaitConfirmation returns when the client has said that it still waits, or the call has ended.
+func (c *incoming) awaitConfirmation() {
 	defer c.mux.WakeOn(&c.ctx, &c.waiter)()
-	c.post(kindAsk, 0, nil)
 	for c.inDoubt.Load() && c.ctx.Err() == nil {
 		c.mux.Wait(&c.waiter)
 	}

@@ -3,6 +3,7 @@ package session
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -145,9 +146,9 @@ func (m *Mux) Dial(ctx context.Context, to rds.Addr, w *Waiter) (*Session, error
 			}
 		}
 		m.await(change, w)
-		if alias, ok := s.err.(aliasError); ok { //nolint:errorlint // none of these is wrapped
+		if alias, ok := errors.AsType[aliasError](s.err); ok {
 			to = alias.addr
-		} else if s.err == errSilent || !s.confirmed && s.err != nil && s.err != ErrNotOpened { //nolint:errorlint
+		} else if errors.Is(s.err, errSilent) || !s.confirmed && s.err != nil && !errors.Is(s.err, ErrNotOpened) {
 			return nil, s.err
 		}
 	}
