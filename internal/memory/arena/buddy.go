@@ -38,10 +38,12 @@ func (b buddy) take(order int) (unit int, ok bool) {
 	return node<<order - b.units(), true
 }
 
-// find returns the first unit of the allocated block that holds unit, if there is one.
+// find returns the first unit of the allocated block that holds unit, if there is one. It
+// looks from the root down, so that many lookups in one large block touch little memory.
 func (b buddy) find(unit int) (first int, ok bool) {
-	for node, order := b.units()+unit, 0; node > 0; node, order = node/2, order+1 {
-		if b[node] == 0 {
+	for order := b.topOrder(); order >= 0; order-- {
+		node := (b.units() + unit) >> order
+		if b[node] == 0 && (order == 0 || b[2*node] != 0) { // or its halves are full, each by itself
 			return node<<order - b.units(), true
 		}
 	}
