@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/call"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 	"github.com/gords/gords/test/verbstest"
@@ -96,10 +97,11 @@ func TestRangesAreExactThroughResets(t *testing.T) {
 }
 
 func TestGuestRangesAreExactThroughResets(t *testing.T) {
-	rig := verbstest.Guest(t)
+	rig, config := verbstest.Guest(t), rds.Config{Transport: rds.TransportRDMA, Port: 17100}
 	for name, newHost := range map[string]func(*testing.T, netip.Addr, *rds.Config) *host{"embedded": embeddedHost, "attached": daemonHost} {
 		t.Run(name, func(t *testing.T) {
-			near, far := newHost(t, rig.A, &rds.Config{Transport: rds.TransportRDMA}), newHost(t, rig.B, &rds.Config{Transport: rds.TransportRDMA})
+			config.Port++ // or this process, having been attached, could start no node
+			near, far := newHost(t, rig.A, new(config)), newHost(t, rig.B, new(config))
 			s, owner, region := near.socket(), far.socket(), memory(t, make([]byte, 8192))
 			cookie := register(t, owner, rds.Region{Data: region, Access: readWrite})
 			must(t, owner.SendMsg(patient(t), &rds.Message{Addr: s.Addr(), Cookie: cookie})) // which opens the device to it
@@ -215,6 +217,28 @@ func TestRangesPassACongestedPort(t *testing.T) {
 		must(t, owner.SetReadBuffer(4096))
 		congest(t, s, owner.Addr(), 1024)
 		must(t, moveBothWays(patient(t), testnet.Rand(t), s, owner, make([]byte, 1<<16), make([]byte, 1<<16), 4096))
+	})
+}
+
+func TestRangesBesideCalls(t *testing.T) {
+	socketSuite(t, func(t *testing.T, start hosts) {
+		s, owner := pair(start)
+		ctx, random, request := patient(t), testnet.Rand(t), pattern(2<<20, 1)
+		echo := func(_ context.Context, _ string, request []byte) ([]byte, error) { return request, nil }
+		client, server := call.New(s, call.Config{}), call.New(owner, call.Config{Handler: echo})
+		defer server.Close()
+		defer client.Close()
+		var calling sync.WaitGroup
+		defer calling.Wait()
+		for range 5 {
+			calling.Go(func() {
+				if reply, err := client.Call(ctx, owner.Addr(), "echo", request); err != nil || !bytes.Equal(reply, request) {
+					t.Errorf("a call brought %d bytes and %v", len(reply), err)
+				}
+			})
+			must(t, moveBothWays(ctx, random, s, owner, make([]byte, 1<<18), make([]byte, 1<<18), 32<<10))
+			wantError(t, s.WriteRemote(ctx, owner.Addr(), rds.Range{Cookie: 1, Local: request}), rds.ErrRemoteAccess)
+		}
 	})
 }
 

@@ -370,3 +370,26 @@ func TestDeviceDoesNotOvertakeAWriteWithAKeyInSoftware(t *testing.T) {
 		t.Error("the device never got the second write")
 	}
 }
+
+func TestReadsStayWithinWhatTheOwnerTakes(t *testing.T) {
+	many := current
+	many.ManyReads = true
+	for _, c := range []struct {
+		rules      Rules
+		size, want int
+	}{{current, 4096, fewReads}, {many, 4096, MaxReads}, {many, 100_000, MaxReadBytes / 100_000}, {many, wire.MaxPayload, fewReads}} {
+		x := newFixture(t, c.rules)
+		for range 3 {
+			batch := NewBatch(slices.Repeat([]endpoint.Target{{Cookie: 1, End: uint64(c.size)}}, 500), nil)
+			read := &endpoint.Transfer{Op: mr.RemoteRead, Local: slices.Repeat([][]byte{make([]byte, c.size)}, 500), Silent: true}
+			x.send(x.flowTo(1), 0, Ticket{Batch: &batch}, read)
+		}
+		if got := len(x.take(2000)); got != c.want {
+			t.Errorf("%d reads of %d bytes have left, want %d", got, c.size, c.want)
+		}
+		x.Complete(1, Moved)
+		if got := len(x.take(2000)); got != 1 {
+			t.Errorf("%d reads of %d bytes have followed one reply", got, c.size)
+		}
+	}
+}
