@@ -32,8 +32,9 @@ func (j job) runCalls() (sample, error) {
 	case j.Trial.Work == roundTrip || j.Trial.Work == timedCall:
 		return j.timeRoundTrips(c)
 	}
-	return j.timeLoops(callers, func(int) func() (int, error) {
-		request := make([]byte, j.Trial.Size)
+	requests := make([]byte, callers*j.Trial.Size) // the warm-up takes its page faults
+	return j.timeLoops(callers, func(i int) func() (int, error) {
+		request := requests[i*j.Trial.Size:][:j.Trial.Size:j.Trial.Size]
 		return func() (int, error) { return 1, c(request) }
 	})
 }

@@ -161,6 +161,22 @@ func TestBuffersAreUsedAgain(t *testing.T) {
 	}
 }
 
+// It is not parallel, since it counts what the whole process allocates.
+func TestCallsAllocateLittle(t *testing.T) {
+	client, server := pair(t, Config{Handler: echo, ReuseRequests: true})
+	body := noise(1 << 10)
+	count := func(ctx context.Context) float64 {
+		return testing.AllocsPerRun(200, func() {
+			_, err := client.Do(ctx, server.Addr(), Request{Method: "echo", Body: body, ReplyBuffer: body})
+			must(t, err)
+		})
+	}
+	// The race detector makes pools lose some of what they are given.
+	if plain, timed := count(context.Background()), count(sessiontest.Context(t)); plain > 12 || timed > plain+4 {
+		t.Errorf("a call makes %v allocations at both ends together, and %v with a deadline", plain, timed)
+	}
+}
+
 func TestLateRequestRunsOnlyIfItsCallerStillWaits(t *testing.T) {
 	t.Parallel()
 	server := start(t, sessiontest.Node(t), 0, Config{Handler: echo})
