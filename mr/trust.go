@@ -138,7 +138,8 @@ func (t *Table) screen(peer netip.Addr, right bool) bool {
 	s.allMisses++
 	switch {
 	case s.allMisses == maxMisses:
-		t.config.Logger.Warn("peers are guessing cookies, so third parties can no longer use a device's; list the true peers in Config.Allow")
+		t.config.Logger.Warn("peers are guessing cookies, so third parties can no longer use a device's; " +
+			"list the true peers in Config.Allow (--allow)")
 	case s.misses[peer] == maxMissesOfOne:
 		t.config.Logger.Warn("a peer is guessing cookies, and can use none of the device's until it is sent one", zap.Stringer("peer", peer))
 	}

@@ -154,7 +154,8 @@ func (c *Config) validate(ip netip.Addr) error {
 		return syserr.Errorf(syscall.EINVAL, "Config.Paths is %d; choose from 1 to %d", c.Paths, wire.MaxPaths)
 	}
 	if c.PeerTimeout != 0 && c.PeerTimeout < minPeerTimeout {
-		return syserr.Errorf(syscall.EINVAL, "Config.PeerTimeout is %v, in which no peer can answer; give at least %v, such as 10s",
+		return syserr.Errorf(syscall.EINVAL,
+			"Config.PeerTimeout (--peer-timeout) is %v, in which no peer can answer; give at least %v, such as 10s",
 			c.PeerTimeout, minPeerTimeout)
 	}
 	if c.SharedDir != "" && !c.Shared {

@@ -98,7 +98,16 @@ func spell(value reflect.Value) string {
 	return text
 }
 
+// flagOf has, for the fields that the commands pass to Listen, the flag that sets each.
+var flagOf = map[string]string{
+	"Transport": "--transport", "Port": "--node-port", "Paths": "--paths", "BusyPoll": "--busy-poll", "LazyInvalidation": "--lazy-invalidation",
+	"Allow": "--allow", "TLS": "--tls-cert", "VerifyPeer": "--tls-names", "Plaintext": "--plaintext",
+}
+
 func errDiffers(field, difference string) error {
+	if flag := flagOf[field]; flag != "" {
+		field += " (" + flag + ")"
+	}
 	return syserr.Errorf(syscall.EADDRINUSE, "the address has a node already, on which Config.%s would not hold: %s; "+
 		"set it where that node is started, and leave it out here", field, difference)
 }

@@ -169,13 +169,13 @@ func TestExpiringCertificateIsAFinding(t *testing.T) {
 	expect(t, only+" --health --json --expiry-warning 8h", 0, `"tls_expires_at".*"findings":\[\]`)
 }
 
-func TestAdviceNamesFlagsForRdsdAndFieldsForAProgram(t *testing.T) {
-	for want, shared := range map[string]bool{"--allow": true, "Config.Allow": false} {
+func TestAdviceNamesTheFieldAndTheFlag(t *testing.T) {
+	for _, shared := range []bool{true, false} {
 		addrs := testnet.Addrs(t, 2)
 		listen(t, addrs[1], &rds.Config{Shared: shared, Allow: []netip.Prefix{netip.PrefixFrom(addrs[1], 32)}})
 		_, stranger := listen(t, addrs[0], nil)
 		must(t, stranger.SendMsg(t.Context(), &rds.Message{Addr: rds.Addr{IP: addrs[1]}}))
-		eventually(t, "--why --only "+addrs[1].String(), "^refused .* "+want)
+		eventually(t, "--why --only "+addrs[1].String(), `^refused .* Config.Allow \(--allow\)`)
 		expect(t, "--health --only "+addrs[1].String(), 0, "^healthy")
 	}
 }

@@ -11,7 +11,6 @@ import (
 	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/internal/logqueue"
 )
 
@@ -24,16 +23,8 @@ func newLogger(w io.Writer, level, format string) *zap.Logger {
 		encoder = zapcore.NewJSONEncoder(encoding)
 	}
 	least, _ := zapcore.ParseLevel(level) // the flag allows only valid ones
-	logger, _ := logqueue.Wrap(zap.New(zapcore.NewCore(encoder, zapcore.AddSync(flagNamer{w}), least)))
+	logger, _ := logqueue.Wrap(zap.New(zapcore.NewCore(encoder, zapcore.AddSync(w), least)))
 	return logger
-}
-
-// flagNamer takes whole lines.
-type flagNamer struct{ io.Writer }
-
-func (w flagNamer) Write(line []byte) (int, error) {
-	_, err := io.WriteString(w.Writer, cli.NameFlags(string(line)))
-	return len(line), err
 }
 
 // duplicateStderr returns another descriptor for standard error. A write to it

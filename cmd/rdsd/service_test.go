@@ -108,7 +108,7 @@ func TestEveryLineHasTheChosenFormat(t *testing.T) {
 		"wildcard":       {"--log-format", "json", ip + ",0.0.0.0"},
 	} {
 		output, err := spawn(t, "rdsd", nil, args...).wait()
-		if err == nil || !strings.Contains(output, want) || strings.Contains(output, "Config.") {
+		if err == nil || !strings.Contains(output, want) {
 			t.Errorf("%q: %v, and wrote %q; want %q", args, err, output, want)
 		}
 		for line := range strings.Lines(output) {

@@ -52,7 +52,8 @@ func listenIn(dir string, node Node) (*listener, error) {
 	}
 	l, err := listenAt(path)
 	if err != nil {
-		return nil, fmt.Errorf("%w; Config.SharedDir must be a directory of this node alone that it may write to, with a path of under 50 bytes", err)
+		return nil, fmt.Errorf("%w; Config.SharedDir (--control-dir) must be a directory of this node alone "+
+			"that it may write to, with a path of under 50 bytes", err)
 	}
 	l.path = path
 	// The credentials of a caller decide, as they do for the abstract name.

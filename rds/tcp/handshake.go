@@ -37,7 +37,7 @@ func (p pending) Handshake(ctx context.Context) (transport.Link, error) {
 		return nil, fmt.Errorf("no TLS handshake came: %w", err)
 	}
 	_, _ = p.Write([][]byte{transport.Rejection(wire.RejectNeedsTLS).Frame()})
-	return nil, fmt.Errorf("%w: it speaks plain text; give it a certificate, or list it in Config.Plaintext", transport.ErrUntrusted)
+	return nil, fmt.Errorf("%w: it speaks plain text; give it a certificate, or list it in Config.Plaintext (--plaintext)", transport.ErrUntrusted)
 }
 
 // Plain implements [transport.Pending].
@@ -96,7 +96,7 @@ func (l *link) handshake(ctx context.Context, side func(net.Conn, *tls.Config) *
 	case errors.Is(err, errBlackHole):
 		return nil, fmt.Errorf("TLS handshake: %w", err)
 	case network || ctx.Err() != nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
-		return nil, fmt.Errorf("TLS handshake: %w (a kernel has no TLS, and must be in Config.Plaintext)", err)
+		return nil, fmt.Errorf("TLS handshake: %w; a kernel has no TLS, and must be in Config.Plaintext (--plaintext)", err)
 	}
 	return nil, fmt.Errorf("%w: %w; it needs a valid certificate for %v from an authority that this node trusts",
 		transport.ErrUntrusted, err, l.Peer())
@@ -111,7 +111,7 @@ func explainPlainAnswer(frame []byte) error {
 			return rejection
 		}
 	}
-	return fmt.Errorf("%w: it speaks plain text; if it is a kernel, list it in Config.Plaintext", transport.ErrUntrusted)
+	return fmt.Errorf("%w: it speaks plain text; if it is a kernel, list it in Config.Plaintext (--plaintext)", transport.ErrUntrusted)
 }
 
 func isAlert(err error) bool {

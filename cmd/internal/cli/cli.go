@@ -177,14 +177,14 @@ func (c *Command) Fail(err error) int {
 	return 1
 }
 
-// Describe returns the text of err, through [NameFlags]. If err has an errno, the
-// text ends as the C tools' does, in ", errno: 111 (Connection refused)".
+// Describe returns the text of err. If err has an errno, the text ends as the
+// C tools' does, in ", errno: 111 (Connection refused)".
 func Describe(err error) string {
 	var errno syscall.Errno
 	if !errors.As(err, &errno) || errno == 0 {
-		return NameFlags(err.Error())
+		return err.Error()
 	}
 	cause := errno.Error()
-	text := strings.TrimSuffix(NameFlags(err.Error()), ": "+cause)
+	text := strings.TrimSuffix(err.Error(), ": "+cause)
 	return fmt.Sprintf("%s, errno: %d (%s)", text, int(errno), strings.ToUpper(cause[:1])+cause[1:])
 }

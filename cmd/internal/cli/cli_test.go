@@ -107,8 +107,7 @@ func TestLongHelpGoesToStandardOutputAndFitsATerminal(t *testing.T) {
 
 func TestErrorsEndInTheirErrno(t *testing.T) {
 	for want, err := range map[string]error{
-		"add it to --allow": errors.New("add it to Config.Allow"),
-		"plain":             errors.New("plain"),
+		"plain": errors.New("plain"),
 		"connect, errno: 111 (Connection refused)": os.NewSyscallError("connect", syscall.ECONNREFUSED),
 	} {
 		if got := Describe(err); got != want {

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"math"
-	"strings"
 
 	"github.com/gords/gords/rds"
 )
@@ -25,19 +24,3 @@ func NodeFlags(c *Command, config *rds.Config, further ...rds.Transport) {
 	c.BoolVar(&config.BusyPoll, "busy-poll", false, "poll and never sleep: the lowest latency, for a whole core")
 	c.BoolVar(&config.LazyInvalidation, "lazy-invalidation", false, "invalidate freed RDMA keys in batches, as Linux does")
 }
-
-// flagNames holds the flag for each field that the library's messages may name.
-var flagNames = strings.NewReplacer(
-	"(Config.Port, --node-port)", "(--node-port)",
-	"Config.Allow", "--allow", "Config.Plaintext", "--plaintext", "Config.TLS", "--tls-cert", "Config.VerifyPeer", "--tls-names",
-	"Config.Port", "--node-port", "Config.Transport", "--transport", "Config.Paths", "--paths",
-	"Config.PeerTimeout", "--peer-timeout", "Config.Spin", "--spin", "Config.BusyPoll", "--busy-poll",
-	"Config.MaxPeers", "--max-peers", "Config.MaxHandshakes", "--max-handshakes", "Config.MaxAttached", "--max-attached",
-	"Config.MaxRegions", "--max-regions", "Config.MaxPinnedBytes", "--max-pinned-bytes",
-	"Config.LazyInvalidation", "--lazy-invalidation", "Config.SharedGroup", "--group", "Config.SharedDir", "--control-dir",
-	"Config.AttachOnly", "GORDS_ATTACH_ONLY", "Allow, TLS or Plaintext", "--allow, --tls-cert or --plaintext",
-)
-
-// NameFlags rewrites a message of the library for the user of a command, who sets
-// flags and not the fields of [rds.Config].
-func NameFlags(text string) string { return flagNames.Replace(text) }

@@ -12,7 +12,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/internal/afrds"
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/rds"
@@ -112,31 +111,9 @@ type answer struct {
 	err    error
 }
 
-// commands are the programs, beside rdsd, whose users set flags, and not the fields of a Config.
-var commands = []string{"rds-ping", "rds-stress", "rds-run"}
-
 func (r *Report) addNode(node control.Node, a *answer, q *Query, known processes) {
-	if node.Daemon || slices.Contains(commands, known.get(node.PID).Comm) {
-		nameFlags(&a.state)
-	}
 	r.Nodes = append(r.Nodes, describeNode(node, &a.state, a.err, known))
 	r.add(Origin{node.Name(), node.Addr.Addr()}, &a.state, q, known)
-}
-
-func nameFlags(state *rds.NodeState) {
-	rename := func(texts ...*string) {
-		for _, text := range texts {
-			*text = cli.NameFlags(*text)
-		}
-	}
-	rename(&state.RDMAError)
-	for i := range state.Refusals {
-		rename(&state.Refusals[i].Reason)
-	}
-	for i := range state.Connections {
-		c := &state.Connections[i]
-		rename(&c.TransportReason, &c.DropReason, &c.ConnectError)
-	}
 }
 
 // ask does not sit out the control socket's patience with a stopped process.

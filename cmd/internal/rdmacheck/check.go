@@ -158,7 +158,7 @@ func (h *host) judgeLockedMemory(r *Result) {
 }
 
 func (h *host) judgePorts(r *Result) {
-	const otherPort = ", or give all nodes another port (Config.Port, --node-port)"
+	const otherPort = ", or give all nodes another Config.Port (--node-port)"
 	if h.kernelRDMA && h.port == rds.DefaultPort {
 		r.add(Fail, "conflict", "the kernel's rds_rdma holds the RDMA ports 18634 and 16385", "blacklist rds_rdma and reboot"+otherPort)
 	} else {

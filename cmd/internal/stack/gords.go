@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/rds"
@@ -119,7 +118,7 @@ func (g gordsStack) State() (State, error) {
 	}
 	state := State{Counters: node.Counters, Regions: map[uint16]int{}}
 	for _, c := range node.Connections {
-		state.Links = append(state.Links, Link{c.Peer, c.TOS, control.Printable(c.Transport), cli.NameFlags(control.Printable(c.ConnectError))})
+		state.Links = append(state.Links, Link{c.Peer, c.TOS, control.Printable(c.Transport), control.Printable(c.ConnectError)})
 	}
 	for _, region := range node.Regions {
 		if region.State != "dirty" {

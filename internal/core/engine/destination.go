@@ -59,7 +59,7 @@ func (p *Port) destination(to address.Socket) (_ address.Socket, err error) {
 		to.IP, err = reachFrom(p.local, to.IP)
 	}
 	if err == nil && !n.config.Peers.Allows(to.IP) && !p.isOwn(to.Node()) {
-		err = syserr.Errorf(syscall.EACCES, "%v is not in the node's allow-list; add it to Config.Allow", to.IP)
+		err = syserr.Errorf(syscall.EACCES, "%v is not in the node's allow-list; add it to Config.Allow (--allow)", to.IP)
 	}
 	return to, err
 }

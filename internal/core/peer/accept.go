@@ -15,7 +15,7 @@ import (
 
 var (
 	errDialRace   = errors.New("both ends dialled at once, and the lower address wins")
-	errDisplaced  = errors.New("too many links are in their handshake; raise Config.MaxHandshakes if they are all real peers")
+	errDisplaced  = errors.New("too many links are in their handshake; raise Config.MaxHandshakes (--max-handshakes) if they are all real peers")
 	errOwnAddress = errors.New("it comes from this node's own address")
 )
 

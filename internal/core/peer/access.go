@@ -20,10 +20,10 @@ import (
 const maxRefusals = 32
 
 var (
-	errOnlyTLS = errors.New("TLS is on, and RDMA is used only with peers in Config.Plaintext")
+	errOnlyTLS = errors.New("TLS is on, and RDMA is used only with peers in Config.Plaintext (--plaintext)")
 	// The peer gets this text, in the few bytes that a refusal on RDMA has.
-	errUnprotected = syserr.Errorf(syscall.EACCES, "TLS is on, and the dialling node is not in Config.Plaintext")
-	errNotAllowed  = syserr.Errorf(syscall.EACCES, "the dialling node is not in the allow-list; add it to Config.Allow")
+	errUnprotected = syserr.Errorf(syscall.EACCES, "TLS is on, and the dialling node is not in Config.Plaintext (--plaintext)")
+	errNotAllowed  = syserr.Errorf(syscall.EACCES, "the dialling node is not in the allow-list; add it to Config.Allow (--allow)")
 )
 
 // Allows reports whether an address may be a peer.

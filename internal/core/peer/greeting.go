@@ -25,7 +25,7 @@ const silenceTime = 200 * time.Millisecond
 
 var (
 	errNoGreeting = errors.New("the peer closed the link without a word")
-	errHasNoTLS   = errors.New("the peer began a TLS handshake, and this node has TLS off; set Config.TLS")
+	errHasNoTLS   = errors.New("the peer began a TLS handshake, and this node has TLS off; set Config.TLS (--tls-cert)")
 )
 
 // isAbort reports whether the other end has reset a stream. A kernel shuts it down first,

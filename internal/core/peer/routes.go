@@ -31,8 +31,8 @@ const (
 var (
 	errRouteDown       = errors.New("its route is down, and another is up")
 	errRouteIsOurs     = errors.New("this host has the same address")
-	errRouteNotAllowed = errors.New("the address is not in this node's allow-list; add it to Config.Allow")
-	errRouteOtherTLS   = errors.New("this node's Config.Plaintext must hold all of a peer's addresses, or none")
+	errRouteNotAllowed = errors.New("the address is not in this node's allow-list; add it to Config.Allow (--allow)")
+	errRouteOtherTLS   = errors.New("this node's Config.Plaintext (--plaintext) must hold all of a peer's addresses, or none")
 )
 
 // linkRoute is where a path's link runs.

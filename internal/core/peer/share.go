@@ -34,7 +34,7 @@ func (p *Peer) checkShare() error {
 	}
 	p.env.Counters.Inc(stats.ConnDropPeerLimit)
 	return syserr.Errorf(syscall.EMFILE,
-		"the nodes at %v have their share of this node's %d connections; raise Config.MaxPeers", p.addr, p.table.config.MaxPeers)
+		"the nodes at %v have their share of this node's %d connections; raise Config.MaxPeers (--max-peers)", p.addr, p.table.config.MaxPeers)
 }
 
 func (p *Peer) addToShare(connections int) {

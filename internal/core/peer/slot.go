@@ -129,7 +129,7 @@ func (p *Peer) addConnection(tos uint8) error {
 	if int(connections) > t.config.MaxPeers {
 		t.connections.Add(-1)
 		p.env.Counters.Inc(stats.ConnDropPeerLimit)
-		return syserr.Errorf(syscall.EMFILE, "the node has its limit of %d connections; raise Config.MaxPeers", t.config.MaxPeers)
+		return syserr.Errorf(syscall.EMFILE, "the node has its limit of %d connections; raise Config.MaxPeers (--max-peers)", t.config.MaxPeers)
 	}
 	p.addToShare(1)
 	return nil

@@ -45,11 +45,11 @@ func (r Rejection) Error() string {
 	case wire.RejectNotAllowed:
 		why = ", because this address is not in its allow-list"
 	case wire.RejectTooManyPeers:
-		why = ", because it has its limit of connections; raise its Config.MaxPeers, or use fewer types of service"
+		why = ", because it has its limit of connections; raise its Config.MaxPeers (--max-peers), or use fewer types of service"
 	case wire.RejectNeedsTLS:
-		why = ", because it demands TLS; set Config.TLS here, or list this address in its Config.Plaintext"
+		why = ", because it demands TLS; set Config.TLS (--tls-cert) here, or list this address in its Config.Plaintext (--plaintext)"
 	case wire.RejectHasNoTLS:
-		why = ", because it has TLS off; set Config.TLS there, or list it in Config.Plaintext here"
+		why = ", because it has TLS off; set Config.TLS (--tls-cert) there, or list it in Config.Plaintext (--plaintext) here"
 	case wire.RejectAddressInUse:
 		why = ", because another node reaches it from the same address, as through NAT; upgrade it, or give each node an address of its own"
 	case wire.RejectOtherNode:
