@@ -31,7 +31,7 @@ func (s *Socket) RefuseClients() error { return s.set(endpoint.RefuseIDs, 1) }
 // unregistered.
 func (s *Socket) Registered(cookie Cookie) (bool, error) {
 	if s.embedded != nil {
-		return s.regions.Owns(s.local.Port, cookie), nil
+		return s.embedded.Owns(cookie), nil
 	}
 	err := s.set(endpoint.CheckRegion, int64(cookie))
 	if errors.Is(err, mr.ErrUnknownKey) {

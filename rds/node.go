@@ -9,7 +9,6 @@ import (
 
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/logqueue"
-	"github.com/gords/gords/internal/memory/lending"
 )
 
 // Node is the RDS stack for one local IP address, or for all. Most programs need none of
@@ -148,9 +147,7 @@ func (n *Node) bind(ip netip.Addr, number uint16) (*Socket, error) {
 		return nil, err
 	}
 	n.sockets++
-	s := newSocket(lending.New(port, n.engine.Regions()), n.socketClosed)
-	s.regions = n.engine.Regions()
-	return s, nil
+	return newSocket(port, n.socketClosed), nil
 }
 
 func (n *Node) socketClosed() {

@@ -10,8 +10,6 @@ import (
 	"github.com/gords/gords/internal/attach/client"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
-	"github.com/gords/gords/internal/memory/lending"
-	"github.com/gords/gords/mr"
 )
 
 // Socket is a bound RDS port. It is a [net.PacketConn], and a [net.Conn] once
@@ -20,8 +18,6 @@ type Socket struct {
 	port endpoint.Port
 	// embedded is port, if its node is in this process.
 	embedded *engine.Port
-	// regions is the table of that node.
-	regions *mr.Table
 	// attached is port, if its node is in another.
 	attached *client.Port
 	local    Addr
@@ -45,8 +41,8 @@ var (
 func newSocket(port endpoint.Port, release func()) *Socket {
 	s := &Socket{port: port, local: addrFrom(port.Addr()), release: sync.OnceFunc(release)}
 	switch port := port.(type) {
-	case *lending.Port:
-		s.embedded = port.Port
+	case *engine.Port:
+		s.embedded = port
 	case *client.Port:
 		s.attached = port
 	}

@@ -18,7 +18,7 @@ var layers = [][]string{
 	{"call", "stream"},
 	{"internal/session"},
 	{"rds"},
-	{"internal/attach/client", "internal/attach/server", "internal/memory/lending"},
+	{"internal/attach/client", "internal/attach/server"},
 	{"internal/attach/direct"},
 	{"internal/attach/shm"},
 	{"internal/core/engine"},

@@ -18,7 +18,7 @@ import (
 
 func (p *Port) initLender() {
 	p.lender.Remote = true
-	p.lender.RecallRegion, p.lender.RecallOperation = p.recallRegion, p.recallOperation
+	p.lender.RecallRegion, p.lender.RecallOperations = p.recallRegion, p.recallOperations
 	p.lender.Moved, p.lender.Lost = p.tellMoved, p.loseRegion
 }
 
@@ -184,8 +184,8 @@ func (p *Port) tellMoved(some bool) {
 	shm.SetFlag(&a.shared.Moved, some)
 }
 
-// recallOperation ends those that have completed, since the program frees the memory of one.
-func (p *Port) recallOperation(uint64) {
+// recallOperations ends those that have completed, since the program frees the memory of one.
+func (p *Port) recallOperations() {
 	if a, err := p.enter(); err == nil {
 		defer a.leave()
 		if a.hasNews() {

@@ -180,7 +180,7 @@ func (s *session) set(option endpoint.Option, value int64) error {
 	case endpoint.Owner:
 		port.SetPID(int(value))
 	case endpoint.CheckRegion:
-		if !s.server.node.Regions().Owns(port.Addr().Port, mr.Cookie(value)) {
+		if !port.Owns(mr.Cookie(value)) {
 			return mr.ErrUnknownKey
 		}
 	case endpoint.ReadBuffer, endpoint.Timestamps:

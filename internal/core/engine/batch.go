@@ -35,8 +35,13 @@ func (p *Port) startBatch(to address.Socket, of *endpoint.Batch, report func(*ba
 	if err := p.checkRDMA(&m, 0); err != nil {
 		return nil, err
 	}
+	loan, err := p.lend(m.Transfer)
+	if err != nil {
+		return nil, err
+	}
 	f, err := p.openOwnFlow(to)
 	if err != nil {
+		loan.Withdraw()
 		return nil, err
 	}
 	b := &batch{flow: f}
@@ -49,7 +54,9 @@ func (p *Port) startBatch(to address.Socket, of *endpoint.Batch, report func(*ba
 		b.done.Store(true)
 		b.waiters.WakeAll()
 	})
-	if err := f.Send(&m, sendq.Ticket{Batch: &b.Batch}, path.Mode{Prepaid: true}); err != nil {
+	err = f.Send(&m, sendq.Ticket{Batch: &b.Batch, Loan: loan}, path.Mode{Prepaid: true})
+	if err != nil {
+		loan.Withdraw()
 		f.Retire()
 		return nil, err
 	}

@@ -47,11 +47,13 @@ type Port struct {
 	// flush last found busy.
 	latest, unflushed atomic.Pointer[path.Flow]
 
-	// lending is held to read around calls on the port's regions, and to write
+	// regionsMu is held to read around calls on the port's regions, and to write
 	// while it ends them all. It may be held while a device works.
-	lending    sync.RWMutex
+	regionsMu  sync.RWMutex
 	hasRegions atomic.Bool
 	release    func()
+
+	loans
 
 	// mu guards the fields below, and comes before the locks of peers and paths.
 	mu        sync.Mutex
@@ -73,6 +75,7 @@ func newPort(n *Node, local netip.Addr, number uint16) *Port {
 	p.remote.Store(new(address.Socket))
 	p.reads.Wake, p.writes.Wake = p.reads.Interrupts.WakeAll, p.writes.Interrupts.WakeAll
 	p.release = sync.OnceFunc(p.giveUpAll)
+	p.initLoans()
 	return p
 }
 

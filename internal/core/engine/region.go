@@ -9,6 +9,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/stats"
+	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/mr"
@@ -16,8 +17,11 @@ import (
 
 // Register implements [endpoint.Port].
 func (p *Port) Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, error) {
-	p.lending.RLock()
-	defer p.lending.RUnlock()
+	if arena.Holds(buf) {
+		return p.RegisterRegion(arena.Region{Data: buf, Size: len(buf), Access: access, UseOnce: useOnce})
+	}
+	p.regionsMu.RLock()
+	defer p.regionsMu.RUnlock()
 	if p.closed() {
 		return 0, net.ErrClosed
 	}
@@ -25,10 +29,13 @@ func (p *Port) Register(buf []byte, access mr.Access, useOnce bool) (mr.Cookie, 
 	return p.node.Regions().Register(p.number, buf, access, useOnce)
 }
 
+// Owns reports whether a cookie is that of a live region of the port.
+func (p *Port) Owns(cookie mr.Cookie) bool { return p.node.Regions().Owns(p.number, cookie) }
+
 // SetKeeper names the way to the port's owner. It comes before RegisterForeign.
 func (p *Port) SetKeeper(k *lease.Keeper) {
-	p.lending.RLock()
-	defer p.lending.RUnlock()
+	p.regionsMu.RLock()
+	defer p.regionsMu.RUnlock()
 	if !p.closed() {
 		p.hasRegions.Store(true)
 		p.node.env.Regions.SetKeeper(p.number, k)
@@ -38,8 +45,8 @@ func (p *Port) SetKeeper(k *lease.Keeper) {
 // RegisterForeign is Register for memory that only the port's owner can touch, and that
 // has the given address there.
 func (p *Port) RegisterForeign(address uintptr, size int, access mr.Access, useOnce bool) (mr.Cookie, error) {
-	p.lending.RLock()
-	defer p.lending.RUnlock()
+	p.regionsMu.RLock()
+	defer p.regionsMu.RUnlock()
 	if p.closed() {
 		return 0, net.ErrClosed
 	}
@@ -58,8 +65,9 @@ func (p *Port) NeedsDeviceKey(to address.Socket) bool {
 
 // Unregister implements [endpoint.Port]. It ends the region even while the port lingers.
 func (p *Port) Unregister(cookie mr.Cookie) (err error) {
-	p.lending.RLock()
-	defer p.lending.RUnlock()
+	defer p.lender.EndRegion(cookie)
+	p.regionsMu.RLock()
+	defer p.regionsMu.RUnlock()
 	if p.hasRegions.Load() || !p.closed() { // or the number may be another port's
 		err = p.node.env.Regions.Free(p.number, cookie, p.closed())
 	}
@@ -96,15 +104,17 @@ func (x *Proxy) CheckSend(m *endpoint.Outgoing) error {
 }
 
 func (p *Port) endRegions() {
-	p.lending.Lock()
-	defer p.lending.Unlock()
+	p.regionsMu.Lock()
+	defer p.regionsMu.Unlock()
 	if p.hasRegions.Swap(false) {
 		p.node.env.Regions.FreeAll(p.number)
+		p.node.Regions().OnSpend(p.number, nil) // while the number is still ours
+		p.lender.EndRegions()
 	}
 }
 
 func (p *Port) checkRDMA(m *endpoint.Outgoing, payload int) error {
-	if m.Cookie != 0 && !p.node.Regions().Owns(p.number, m.Cookie) {
+	if m.Cookie != 0 && !p.Owns(m.Cookie) {
 		return syserr.Errorf(syscall.EINVAL,
 			"cookie %#x is not a live one of this socket; clear Message.Cookie, or pass another's in the payload", uint64(m.Cookie))
 	}

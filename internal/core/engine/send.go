@@ -85,12 +85,18 @@ func (h *heldFlows) push() {
 
 // send queues one datagram or, with a result, an atomic operation. Unless held is
 // nil, it leaves the write to that.
-func (p *Port) send(ctx context.Context, m *endpoint.Outgoing, result *sendq.Result, held *heldFlows) (*path.Flow, error) {
+func (p *Port) send(ctx context.Context, m *endpoint.Outgoing, result *sendq.Result, held *heldFlows) (flow *path.Flow, err error) {
 	t := sendq.Ticket{Result: result}
+	if m.Transfer != nil {
+		t.Loan, err = p.lend(m.Transfer)
+		if err != nil {
+			return nil, err
+		}
+	}
 	if !m.Expiry.IsZero() {
 		t.Expiry = cmp.Or(p.node.shards.Now()+min(time.Until(m.Expiry), 1<<62), -1)
 	}
-	return p.admit(ctx, m, m.Len(), func(f *path.Flow, mode path.Mode) error {
+	flow, err = p.admit(ctx, m, m.Len(), func(f *path.Flow, mode path.Mode) error {
 		mode.Held = held != nil
 		err := f.Send(m, t, mode)
 		if held != nil && err == nil {
@@ -100,6 +106,10 @@ func (p *Port) send(ctx context.Context, m *endpoint.Outgoing, result *sendq.Res
 		}
 		return err
 	})
+	if err != nil {
+		t.Loan.Withdraw()
+	}
+	return flow, err
 }
 
 // admit checks a datagram of the given size, and waits until its flow takes it through queue.

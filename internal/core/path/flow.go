@@ -124,6 +124,9 @@ func (f *Flow) Settled(e *sendq.Entry, status endpoint.Status) {
 		e.Lease.Revoke()
 		e.Lease.Renew()
 	}
+	if e.Loan != nil {
+		e.Loan.End()
+	}
 	if status == endpoint.Refused {
 		a.Counters.Refused.NoteRemote(f.To, e.Frames)
 	}

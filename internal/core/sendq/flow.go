@@ -5,6 +5,7 @@ import (
 
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/internal/memory/buffer"
 	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
@@ -19,10 +20,11 @@ type Owner interface {
 
 // Ticket is what goes with a send besides its bytes.
 type Ticket struct {
-	// Epoch, Tick, Notify and Token are for the owner.
+	// Epoch, Tick, Notify, Token and Loan are for the owner.
 	Epoch, Tick uint32
 	Notify      bool
 	Token       uint64
+	Loan        *arena.Loan
 	// Result is set for an atomic operation, whose frame is a control frame.
 	Result *Result
 	// Batch is set for a silent operation with many targets.

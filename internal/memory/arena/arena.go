@@ -13,6 +13,7 @@ package arena
 import (
 	"fmt"
 	"math/bits"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -160,8 +161,8 @@ func (a *Arena) freeUnlessLent(offset int) ([]recall, error) {
 		case l.revoked:
 		case l.isRegion:
 			regions = append(regions, recall{lender: l.lender, region: true, cookie: l.cookie})
-		default:
-			operations = append(operations, recall{lender: l.lender, id: l.id})
+		case !slices.Contains(operations, recall{lender: l.lender}):
+			operations = append(operations, recall{lender: l.lender})
 		}
 	}
 	switch {

@@ -32,17 +32,17 @@ type Region struct {
 }
 
 // Lender is the record of what one socket has lent, wherever its node is. A loan is a
-// region, which is known by its cookie, or the local memory of an operation, which is
-// known by an ID. It is safe for concurrent use.
+// region, which is known by its cookie, or the local memory of an operation, which a
+// remote node knows by an ID. It is safe for concurrent use.
 //
 // Its lock comes before the allocator's. The exported fields are set before its first use.
 type Lender struct {
 	// Remote means that the node is in another process, and sees only the arenas' files.
 	Remote bool
-	// RecallRegion and RecallOperation are called by [Free], with no lock held, to end
-	// a loan if that is possible.
-	RecallRegion    func(mr.Cookie)
-	RecallOperation func(id uint64)
+	// RecallRegion and RecallOperations are called by [Free], with no lock held, to end
+	// a region, and the loans of the operations that are over.
+	RecallRegion     func(mr.Cookie)
+	RecallOperations func()
 	// Moved is told whether any region has pages that the node's file no longer shows.
 	// It is called under locks, before the first such page moves. It may be nil.
 	Moved func(some bool)
@@ -75,8 +75,12 @@ func (r *Lender) Offer(region Region, asCopy bool) (*Loan, Place, error) {
 	return l, place, nil
 }
 
-// Withdraw ends a loan that has no name, and of which no peer can know.
-func (l *Loan) Withdraw() { l.release(false) }
+// Withdraw ends a loan that has no name, and of which no peer can know. It may be nil.
+func (l *Loan) Withdraw() {
+	if l != nil {
+		l.release(false)
+	}
+}
 
 // Name enters a region under its cookie. The serial numbers of a remote node's regions
 // must grow, since word that one is spent may come when another has its cookie.
@@ -185,8 +189,27 @@ func applyByCalls(op *lease.Operation, memory Memory) lease.Outcome {
 	}
 }
 
-// Lend adds buf to the local memory of an operation, which has to be ended even if that
-// fails. What a remote node cannot see gets a copy, which stays untouched until Fill.
+// LendLocal begins the loan of an operation's memory to a node in this process, which ends
+// it. It returns nil if none of that is the allocator's. It does not take the lender's lock.
+func (r *Lender) LendLocal(local [][]byte, writable bool) (*Loan, error) {
+	if !slices.ContainsFunc(local, Holds) {
+		return nil, nil
+	}
+	l := newLoan(r, writable)
+	for _, buf := range local {
+		if _, err := l.add(buf, false); err != nil {
+			l.Withdraw()
+			return nil, err
+		}
+	}
+	return l, nil
+}
+
+// End is for a loan from LendLocal, of which the node has let go.
+func (l *Loan) End() { l.release(l.copiesBack()) }
+
+// Lend adds buf to the local memory of a remote node's operation, which has to be ended even
+// if that fails. What the node cannot see gets a copy, which stays untouched until Fill.
 func (r *Lender) Lend(id uint64, buf []byte, writable bool) (Place, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -199,7 +222,7 @@ func (r *Lender) Lend(id uint64, buf []byte, writable bool) (Place, error) {
 		l.id, r.operations[id] = id, l
 		r.count.Add(1)
 	}
-	return l.add(buf, r.Remote)
+	return l.add(buf, true)
 }
 
 // Fill brings the copies of an operation up to date.

@@ -70,15 +70,17 @@ func write(r *Lender, cookie mr.Cookie, offset uint64, data []byte) lease.Outcom
 
 func TestFreeRecallsRegionsAndYieldsToOperations(t *testing.T) {
 	buf, r := mustAlloc(t, 1000), &Lender{Remote: true}
-	var recalled []uint64
-	r.RecallOperation = func(id uint64) { recalled = append(recalled, id) }
+	recalls := 0
+	r.RecallOperations = func() { recalls++ }
 	r.RecallRegion = r.EndRegion
 	offer(t, r, 1, Region{Data: buf[904:]}, false)
 	lendTo(t, r, 2, buf[10:20])
-	if err := Free(buf); !errors.Is(err, unix.EBUSY) || len(recalled) != 1 || recalled[0] != 2 || !r.HasRegion(1) {
-		t.Fatalf("Free = %v after recalling %v", err, recalled)
+	lendTo(t, r, 3, buf[30:40])
+	if err := Free(buf); !errors.Is(err, unix.EBUSY) || recalls != 1 || !r.HasRegion(1) {
+		t.Fatalf("Free = %v after %d recalls", err, recalls)
 	}
 	r.End(2, false)
+	r.End(3, false)
 	mustFree(t, buf)
 	if _, _, err := r.Offer(Region{Data: buf}, false); !errors.Is(err, unix.EFAULT) || r.Lending() {
 		t.Errorf("lending freed memory = %v, and lending is %v", err, r.Lending())

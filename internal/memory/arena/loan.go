@@ -19,10 +19,11 @@ type Place struct {
 	Copied bool
 }
 
-// Loan is a region, or the local memory of an operation. Its lender's lock guards it.
+// Loan is a region, or the local memory of an operation. Its lender's lock guards it,
+// unless it is from LendLocal and so has one user at a time.
 type Loan struct {
 	lender   *Lender
-	id       uint64 // of an operation
+	id       uint64 // of a remote node's operation
 	writable bool   // by the node
 	parts    []*part
 
@@ -280,35 +281,19 @@ func (r *Lender) countMoved(change int) {
 	}
 }
 
-// recall names a loan to Free, which holds no lock when it acts.
+// recall names a region, or a lender's operations, to Free, which holds no lock when it acts.
 type recall struct {
 	lender *Lender
 	region bool
 	cookie mr.Cookie
-	id     uint64
 }
 
 func (c recall) do() {
 	if c.region {
 		c.lender.RecallRegion(c.cookie)
 	} else {
-		c.lender.RecallOperation(c.id)
+		c.lender.RecallOperations()
 	}
-}
-
-// Block returns a number that names the buffer from [Alloc] of which buf is a
-// part, or 0 if there is none.
-func Block(buf []byte) uint64 {
-	a, offset, ok := locate(buf)
-	if !ok || len(buf) == 0 {
-		return 0
-	}
-	mu.Lock()
-	defer mu.Unlock()
-	if start, allocated := a.blockAt(offset); allocated {
-		offset = start
-	}
-	return uint64(address(a.memory[offset:]))
 }
 
 // Address returns that of a region's memory, as far as its alignment goes.
