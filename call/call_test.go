@@ -115,8 +115,8 @@ func testBodies(t *testing.T, clientNode, serverNode *rds.Node, sizes ...int) (b
 
 func TestLargeBodiesGoByRDMA(t *testing.T) {
 	t.Parallel()
-	got := testBodies(t, sessiontest.Node(t), sessiontest.Node(t), 0, 1, firstInline+1, maxInline, maxInline+1, 2*pieceLen, MaxBody)
-	if want := uint64(2 * (maxInline + 1 + 2*pieceLen + MaxBody)); got != want {
+	got := testBodies(t, sessiontest.Node(t), sessiontest.Node(t), 0, 1, firstInline+1, maxInline, maxInline+1, minRDMA-1, minRDMA, minRDMA+1, MaxBody)
+	if want := uint64(2 * (2*minRDMA + 1 + MaxBody)); got != want {
 		t.Errorf("%d bytes went by RDMA, want %d", got, want)
 	}
 }
@@ -458,7 +458,7 @@ func FuzzClient(f *testing.F) {
 		ctx, cancel := context.WithCancel(t.Context())
 		var calling sync.WaitGroup
 		calling.Go(func() {
-			_, _ = client.Call(ctx, socket.Addr(), "", make([]byte, map[bool]int{true: pieceLen + 1}[large]))
+			_, _ = client.Call(ctx, socket.Addr(), "", make([]byte, map[bool]int{true: minRDMA}[large]))
 		})
 		p := sessiontest.Accept(t, socket)
 		p.Expect(kindRequest)

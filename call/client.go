@@ -92,8 +92,8 @@ func (c *outgoing) Receive(d *session.Datagram) {
 		c.session.Post(&session.Datagram{Kind: kindStill, ID: d.ID})
 	case d.Kind == kindReply && d.Value == uint64(len(d.Payload)):
 		c.mu.Lock()
-		reply := append(c.buffer[:0], d.Payload...)
-		c.buffer = nil
+		reply := c.buffer[:0]
+		reply, c.buffer = append(reply, d.Payload...), nil
 		c.mu.Unlock()
 		c.push(event{d.Kind, d.Value, reply})
 	default:
@@ -208,7 +208,7 @@ type transfer struct {
 
 func (t *transfer) offer(ctx context.Context, number uint64) error {
 	// rdsd would copy the memory all the same, and one that is stopped would keep it past ctx.
-	if t.socket.Attached() {
+	if t.socket.Attached() || len(t.body) < minRDMA {
 		return t.offerPlain(ctx, number)
 	}
 	key, err := t.socket.Register(rds.Region{Data: pieceOf(t.body, number), Access: t.access, UseOnce: true})

@@ -21,12 +21,15 @@ const (
 	maxMethod    = 255
 	maxErrorText = 4 << 10
 	// maxInline is the longest body that travels in the datagram that announces it.
-	// Below it, copying costs less than the further round trips of RDMA.
+	// Below it, copying costs less than the further round trip of pieces.
 	maxInline = 512 << 10
 	// firstInline is the same for a peer of revision 0.
 	firstInline = 128 << 10
 	// maxPayload has room for a request's method and metadata too.
 	maxPayload = maxInline + 2*MaxMetadata
+	// minRDMA is the shortest body whose pieces go by RDMA, which saves copies and costs two
+	// more round trips. Coming in two steps, the round trips never make a call much slower.
+	minRDMA = 2 * pieceLen
 	// pieceLen is how much of a longer body one key or datagram carries.
 	pieceLen = 512 << 10
 	// window is how many pieces of a body may be on their way.

@@ -128,7 +128,7 @@ func (m *Mux) reject(from rds.Addr, e envelope, reason uint64) {
 
 // hangUp ends a session at the peer's word, or because its count shows a loss.
 func (s *Session) hangUp(d *Datagram) {
-	p, err := s.peer, error(errReset)
+	p, err := s.peer, errReset
 	switch x := s.exchanges[d.ID]; {
 	case !s.confirmed && d.Value == tooManyPeers:
 		err = errCrowded
