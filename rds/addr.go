@@ -68,7 +68,7 @@ func resolveAddr(text string) (Addr, error) {
 	case suffix != "" && node == 0:
 		return Addr{}, syserr.Errorf(syscall.EINVAL, "@0 can only be bound; give the link port that the node has picked")
 	}
-	ip, err := resolveHost(host)
+	ip, err := hostaddr.Resolve(host)
 	return Addr{ip, port, node}, err
 }
 
@@ -104,8 +104,6 @@ func parseNodeID(suffix string) (NodeID, error) {
 	}
 	return id, nil
 }
-
-func resolveHost(host string) (netip.Addr, error) { return hostaddr.Resolve(host, netip.Addr{}) }
 
 // toAddr accepts the addresses of this package and those of UDP.
 func toAddr(addr net.Addr) (Addr, error) {

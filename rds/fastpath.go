@@ -3,7 +3,8 @@ package rds
 import (
 	"context"
 
-	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/sendq"
 )
 
 // A socket of a node in this process first offers each datagram to the engine's
@@ -22,7 +23,7 @@ func (s *Socket) sendPlain(ctx context.Context, batch []Message) (sent int) {
 		return 0
 	}
 	to := batch[0].Addr
-	s.embedded.SendRun(to.socket(), len(batch[0].Data), func(run *engine.Run) {
+	s.embedded.SendRun(to.socket(), len(batch[0].Data), func(run *sendq.Run) {
 		i := 0
 		for i < len(batch) && batch[i].Addr == to && batch[i].sendsPlain() && run.Add(batch[i].Data) {
 			i++
@@ -36,7 +37,7 @@ func (s *Socket) sendPlain(ctx context.Context, batch []Message) (sent int) {
 // to fill, and whether datagrams are left.
 func (s *Socket) recvPlain(batch []Message, next int) (filled int, more bool) {
 	filled = next
-	more = s.embedded.RecvRuns(func(run *engine.Arrived) {
+	more = s.embedded.RecvRuns(func(run *inbox.Arrived) {
 		from, i := run.From.AddrPort(), filled
 		for ; i < len(batch) && len(batch[i].More) == 0 && run.Size() >= 0; i++ {
 			m, size := &batch[i], run.Size()

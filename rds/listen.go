@@ -71,9 +71,7 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 		defer running.mu.Unlock()
 		return c.bindClient(addr.IP)
 	}
-	own := c.lockNodes(addr) != nil
-	running.mu.Unlock()
-	if !own || only != "" { // a frozen rdsd must not hold up the other addresses
+	if !c.hasNode(addr) || only != "" { // a frozen rdsd must not hold up the other addresses
 		s, err := c.attach(addr)
 		if s != nil || err != nil {
 			return s, err
@@ -119,10 +117,7 @@ func (c *Config) startAndBind(place netip.AddrPort, addr Addr) (*Socket, error) 
 	return s, nil
 }
 
-const (
-	attachOnlyEnv = "GORDS_ATTACH_ONLY"
-	controlDirEnv = "GORDS_CONTROL_DIR"
-)
+const attachOnlyEnv = "GORDS_ATTACH_ONLY"
 
 // everAttached has the settings of the nodes that this process has been attached
 // to, by place. Their owner may keep peers out, which a node started in its absence would not.
@@ -135,8 +130,8 @@ func (c *Config) attachOnly() (setting string, err error) {
 		setting = attachOnlyEnv
 	case "0", "false", "no", "off":
 	case "":
-		if os.Getenv(controlDirEnv) != "" {
-			setting = controlDirEnv
+		if os.Getenv(control.DirEnv) != "" {
+			setting = control.DirEnv
 		}
 	default:
 		return "", syserr.Errorf(syscall.EINVAL, "%s is %q; set it to 1 or 0", attachOnlyEnv, value)
@@ -152,7 +147,7 @@ func (c *Config) checkOwnNode(addr Addr) error {
 	setting, err := c.attachOnly()
 	if setting != "" {
 		remedy := "start rdsd on it, and use Listen"
-		if dir := os.Getenv(controlDirEnv); dir != "" {
+		if dir := os.Getenv(control.DirEnv); dir != "" {
 			remedy += fmt.Sprintf("; if it runs already, check that %q is a mount of its --control-dir", dir)
 		}
 		return syserr.Errorf(syscall.ENETDOWN, "%s leaves %v to rdsd; %s", setting, addr.IP, remedy)

@@ -29,7 +29,7 @@ func resolveLocal(host string, port uint16, suffix string) (l local, err error) 
 	l.Node, err = parseNodeID(suffix)
 	l.freeLinkPort = suffix != "" && l.Node == 0
 	if err == nil && strings.TrimSpace(host) != "" {
-		l.IP, err = resolveHost(host)
+		l.IP, err = hostaddr.Resolve(host)
 	}
 	if l.IP.IsUnspecified() {
 		l.IP = hostaddr.Wildcard
@@ -118,6 +118,13 @@ func (c *Config) lockNodes(addr Addr) *Node {
 		running.mu.Unlock()
 		<-stopping.stopped
 	}
+}
+
+// hasNode reports whether a node of this process serves addr.
+func (c *Config) hasNode(addr Addr) bool {
+	n := c.lockNodes(addr)
+	running.mu.Unlock()
+	return n != nil
 }
 
 // checkVacant returns an error if a node of this process is in the way. It is called with running.mu.

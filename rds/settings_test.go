@@ -24,7 +24,8 @@ import (
 )
 
 func listenAndClose(config rds.Config, ip netip.Addr, attach bool) error {
-	s, err := (*rds.Socket)(nil), error(nil)
+	var s *rds.Socket
+	var err error
 	if attach {
 		s, err = config.Attach(rds.Addr{IP: ip})
 	} else {

@@ -14,9 +14,7 @@ func ListenFor(peer Addr) (*Socket, error) {
 		return nil, opError("listen", Addr{}, peer, err)
 	}
 	c, local := &Config{}, Addr{IP: ip}
-	own := c.lockNodes(local) != nil
-	running.mu.Unlock()
-	if own || hasDaemon(c.place(local)) {
+	if c.hasNode(local) || hasDaemon(c.place(local)) {
 		return c.Listen(local.String())
 	}
 	s, err := c.attach(local)

@@ -31,7 +31,7 @@ var (
 	// ErrUntrusted means that the caller will not attach to a node of that user.
 	ErrUntrusted = syserr.Errorf(syscall.EACCES,
 		"a program attaches only to a node of its own user, of root, or of a system account whose group it is in; "+
-			"name another user in "+trustEnv+", or the directory of rdsd --control-dir in "+dirEnv)
+			"name another user in "+trustEnv+", or the directory of rdsd --control-dir in "+DirEnv)
 )
 
 func frozen(node Node) error { return fmt.Errorf("%v %w", node, ErrFrozen) }

@@ -48,7 +48,7 @@ func knownID(id uint32, overflow int) int {
 type credentials struct {
 	pid, uid int
 	groups   []int // the primary one first
-	// inControlDir means that it is a node which was reached through dirEnv.
+	// inControlDir means that it is a node which was reached through DirEnv.
 	inControlDir bool
 }
 

@@ -86,7 +86,7 @@ func Discover() ([]Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	files, _ := os.ReadDir(os.Getenv(dirEnv)) // there may be none
+	files, _ := os.ReadDir(os.Getenv(DirEnv)) // there may be none
 	for _, file := range files {
 		if addr, err := netip.ParseAddrPort(file.Name()); err == nil && Printable(file.Name()) == file.Name() {
 			listeners[Node{Addr: addr, Daemon: true}] += "" // it may be listed already
@@ -145,7 +145,7 @@ func identify(node Node) (Node, error) {
 }
 
 func connect(node Node) (*net.UnixConn, credentials, error) {
-	if dir := os.Getenv(dirEnv); dir != "" && node.Daemon {
+	if dir := os.Getenv(DirEnv); dir != "" && node.Daemon {
 		if conn, peer, err := connectTo(node.pathIn(dir), node); !errors.Is(err, ErrNoNode) {
 			peer.inControlDir = true
 			return conn, peer, err

@@ -19,9 +19,9 @@ import (
 const (
 	// trustEnv lists further users whose nodes a program may attach to.
 	trustEnv = "GORDS_TRUST"
-	// dirEnv names a directory with the sockets of an rdsd. The operator chose it,
+	// DirEnv names a directory with the sockets of an rdsd. The operator chose it,
 	// so whoever listens there is trusted.
-	dirEnv = "GORDS_CONTROL_DIR"
+	DirEnv = "GORDS_CONTROL_DIR"
 
 	// firstOrdinaryUser is where the accounts of people start, by convention. Only
 	// root can make one below it.

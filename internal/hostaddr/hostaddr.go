@@ -14,17 +14,17 @@ import (
 	"github.com/gords/gords/internal/syserr"
 )
 
-// Resolve returns the address of a host. Of a name's addresses it prefers the
-// first of the family of like, or IPv4 if like is the zero value.
-func Resolve(host string, like netip.Addr) (netip.Addr, error) {
+// Resolve returns the address of a host. Of a name's addresses it prefers IPv4.
+func Resolve(host string) (netip.Addr, error) {
 	ips, err := Lookup(host)
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	return Pick(ips, like), nil
+	return Pick(ips, netip.Addr{}), nil
 }
 
-// Pick chooses among a name's addresses as [Resolve] does.
+// Pick chooses among a name's addresses. It prefers the first of the family of like,
+// or IPv4 if like is the zero value.
 func Pick(ips []netip.Addr, like netip.Addr) netip.Addr {
 	return ips[max(0, slices.IndexFunc(ips, func(ip netip.Addr) bool { return ip.Is6() == like.Is6() }))]
 }

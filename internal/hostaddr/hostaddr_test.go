@@ -16,7 +16,7 @@ func TestEverySpellingGivesOneAddress(t *testing.T) {
 		"fe80::1%gone": {"fe80::1%gone"},
 	} {
 		for _, text := range spellings {
-			if ip, err := Resolve(text, netip.Addr{}); err != nil || ip.String() != want {
+			if ip, err := Resolve(text); err != nil || ip.String() != want {
 				t.Errorf("%q gave %v, %v; want %s", text, ip, err, want)
 			}
 		}

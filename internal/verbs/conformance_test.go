@@ -52,7 +52,7 @@ func TestPortHasOneListenerAtATime(t *testing.T) {
 
 func TestHandshakeCarriesPrivateDataAndRoutes(t *testing.T) {
 	verbstest.EachMode(t, func(t *testing.T, rig verbstest.Rig) {
-		question := bytes.Repeat([]byte("?"), verbs.MaxRequestData)
+		question := bytes.Repeat([]byte("?"), softdev.MaxRequestData)
 		a, b, seen, replies := request(t, rig, question)
 		must(t, b.Accept(patiently(t), []byte("answer")))
 		got := <-replies
@@ -65,8 +65,8 @@ func TestHandshakeCarriesPrivateDataAndRoutes(t *testing.T) {
 			x.LocalGID != y.RemoteGID || x.RemoteGID != y.LocalGID || x.RemoteQP != b.Number() || y.RemoteQP != a.Number() {
 			t.Errorf("the routes disagree:\n%+v\n%+v", x, y)
 		}
-		if roce := x.LocalGID.Unmap() == rig.A; roce && (x.AckTimeout != verbs.RoCEAckTimeout || y.AckTimeout != x.AckTimeout) {
-			t.Errorf("the ends resend after %v and %v, want %v", x.AckTimeout, y.AckTimeout, verbs.RoCEAckTimeout)
+		if roce := x.LocalGID.Unmap() == rig.A; roce && (x.AckTimeout != softdev.AckTimeout || y.AckTimeout != x.AckTimeout) {
+			t.Errorf("the ends resend after %v and %v, want %v", x.AckTimeout, y.AckTimeout, softdev.AckTimeout)
 		}
 	})
 }

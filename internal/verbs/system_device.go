@@ -155,7 +155,7 @@ func (d *device) handle(e event) {
 		d.lose(true)
 	case C.G_RDMA_CM_EVENT_ADDR_CHANGE:
 		d.renew(func() error {
-			next, err := d.origin.bind(d.anchor, 0)
+			next, err := d.bind(d.anchor, 0)
 			if err == nil {
 				d.anchor.replaceID(next)
 			}

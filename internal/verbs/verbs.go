@@ -106,11 +106,8 @@ type Listener interface {
 	Close() error
 }
 
-// The most private data that each message of a handshake carries.
-const (
-	MaxRequestData = 56
-	MaxRejectData  = 148
-)
+// MaxRejectData is the most private data that a refusal carries.
+const MaxRejectData = 148
 
 // Endpoint is one end of a connection.
 //
@@ -159,9 +156,6 @@ type Route struct {
 // roceAckTimeout encodes 0.54 s, as Oracle's RDS sets it. Linux 6.1 would wait
 // four times as long for each lost packet.
 const roceAckTimeout = 17
-
-// RoCEAckTimeout is the [Route.AckTimeout] of connections over Ethernet.
-const RoCEAckTimeout = ackTimeoutUnit << roceAckTimeout
 
 const ackTimeoutUnit = 4096 * time.Nanosecond
 

@@ -211,7 +211,7 @@ func TestRefusalCarriesTheEnginesReason(t *testing.T) {
 			b.mu.Lock()
 			b.refusal = reason
 			b.mu.Unlock()
-			_, err := a.Dial(patiently(t), transport.To(rig.B), 0)
+			_, err := a.Dial(patiently(t), routeTo(rig.B), 0)
 			wantError(t, err, want, reason.Error())
 		}
 	})
@@ -219,7 +219,7 @@ func TestRefusalCarriesTheEnginesReason(t *testing.T) {
 
 func TestDeviceWithNoListenerRefusesTheConnection(t *testing.T) {
 	rig, _, _ := softRig(t)
-	_, err := startHost(t, Config{Addr: rig.A, Provider: rig.Provider}).Dial(patiently(t), transport.To(rig.B), 0)
+	_, err := startHost(t, Config{Addr: rig.A, Provider: rig.Provider}).Dial(patiently(t), routeTo(rig.B), 0)
 	wantError(t, err, unix.ECONNREFUSED, "nothing listens", rig.B.String())
 }
 
@@ -231,7 +231,7 @@ func TestUnansweredDialEndsWithItsContextOrTheTransport(t *testing.T) {
 	errs := make(chan error)
 	for _, ctx := range []context.Context{ctx, t.Context()} {
 		go func() {
-			_, err := a.Dial(ctx, transport.To(netip.MustParseAddr("192.0.2.9")), 0)
+			_, err := a.Dial(ctx, routeTo(netip.MustParseAddr("192.0.2.9")), 0)
 			errs <- err
 		}()
 	}
@@ -256,4 +256,8 @@ func TestListenSaysWhyItCannot(t *testing.T) {
 	wantError(t, err, verbs.ErrUnavailable)
 	_, err = Listen(Config{}, newHost())
 	wantError(t, err, unix.EINVAL)
+}
+
+func routeTo(peer netip.Addr) transport.Route {
+	return transport.Route{Remote: netip.AddrPortFrom(peer, 0)}
 }

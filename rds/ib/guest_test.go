@@ -15,7 +15,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/test/testnet"
@@ -79,7 +78,7 @@ func TestLinksResumeWhenTheAddressMovesInTheGIDTable(t *testing.T) {
 	before := gidIndex(rig)
 	must(t, shell(t.Context(), fmt.Sprintf("ip addr del %v/24 dev eth0", rig.B)))
 	testnet.WaitFor(t, "the GID to go", func() bool { return gidIndex(rig) < 0 })
-	if _, err := b.Dial(patiently(t), transport.To(rig.A), 0); err == nil {
+	if _, err := b.Dial(patiently(t), routeTo(rig.A), 0); err == nil {
 		t.Error("dialled from an address that is gone")
 	}
 	t.Cleanup(func() { must(t, shell(context.Background(), "ip addr del 192.0.2.222/24 dev eth0")) })

@@ -143,7 +143,7 @@ func newEnd(t testing.TB, l *link) *end {
 
 func connect(t testing.TB, from, to *host) (near, far *end) {
 	t.Helper()
-	l, err := from.Dial(patiently(t), transport.To(to.local), 0)
+	l, err := from.Dial(patiently(t), routeTo(to.local), 0)
 	must(t, err)
 	return newEnd(t, l.(*link)), newEnd(t, receive(t, to.accepted))
 }

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/test/testnet"
 	"github.com/gords/gords/test/verbstest"
@@ -70,7 +69,7 @@ func TestBothDirectionsAtOnceNeverDeadlock(t *testing.T) {
 func TestLinkStateDescribesBothEnds(t *testing.T) {
 	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := startHosts(t, rig, 16)
-		l, err := a.Dial(patiently(t), transport.To(rig.B), 40)
+		l, err := a.Dial(patiently(t), routeTo(rig.B), 40)
 		must(t, err)
 		near, far := newEnd(t, l.(*link)), newEnd(t, receive(t, b.accepted))
 		if near.Peer() != rig.B || far.Peer() != rig.A || near.TOS() != 40 || far.TOS() != 40 {

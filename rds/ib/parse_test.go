@@ -11,6 +11,7 @@ import (
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/verbs"
+	"github.com/gords/gords/test/softdev"
 )
 
 func TestVersionsAreSettledAsLinuxDoes(t *testing.T) {
@@ -52,7 +53,7 @@ func FuzzPrivateData(f *testing.F) {
 			return
 		}
 		encoded := h.encode()
-		if again, err := parseHello(encoded, ipv4); err != nil || again != h || len(encoded) > verbs.MaxRequestData {
+		if again, err := parseHello(encoded, ipv4); err != nil || again != h || len(encoded) > softdev.MaxRequestData {
 			t.Errorf("%+v came back as %+v, error %v", h, again, err)
 		}
 	})

@@ -115,14 +115,14 @@ func TestEachFailedSetupStepIsNamedCountedAndUndone(t *testing.T) {
 			near, far := connect(t, a, b)
 			before := adapter.Usage()
 			failCall(adapter, call, unix.ENOMEM)
-			_, err := a.Dial(patiently(t), transport.To(rig.B), 1)
+			_, err := a.Dial(patiently(t), routeTo(rig.B), 1)
 			wantError(t, err, unix.ENOMEM, "refused by the peer", c.phrase, "may help")
 			wantError(t, receive(t, b.failures), unix.ENOMEM, c.phrase)
 			if c.counter != "" && b.count(c.counter) != 1 {
 				t.Errorf("%s is %d", c.counter, b.count(c.counter))
 			}
 			if call != softdev.CallAccept {
-				_, err = b.Dial(patiently(t), transport.To(rig.A), 1)
+				_, err = b.Dial(patiently(t), routeTo(rig.A), 1)
 				wantError(t, err, unix.ENOMEM, c.phrase)
 			}
 			if after := adapter.Usage(); after != before {
@@ -154,7 +154,7 @@ func TestFailedRouteNamesDevicePortAndGID(t *testing.T) {
 	rig, adapter, _ := softRig(t)
 	a, _ := startHosts(t, rig, 0)
 	failCall(adapter, softdev.CallConnect, unix.EHOSTUNREACH)
-	_, err := a.Dial(patiently(t), transport.To(rig.B), 0)
+	_, err := a.Dial(patiently(t), routeTo(rig.B), 0)
 	wantError(t, err, unix.EHOSTUNREACH, "soft0 port 1", "GID ::ffff:192.0.2.1", "192.0.2.2")
 }
 

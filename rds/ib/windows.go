@@ -68,8 +68,8 @@ func (w *windows) find(buf []byte) (key uint32, n int) {
 // of the regions, and leave the rest to links and to the program.
 func (w *windows) mayOpen() bool {
 	limits := w.domain.attributes
-	budget := min(maxWindows, limits.LockedMemory/4/windowSize, uint64(limits.MaxRegions/4))
-	return !w.opening && !w.stopped && uint64(len(w.byPlace)) < budget && !time.Now().Before(w.resume)
+	most := min(maxWindows, limits.LockedMemory/4/windowSize, uint64(limits.MaxRegions/4))
+	return !w.opening && !w.stopped && uint64(len(w.byPlace)) < most && !time.Now().Before(w.resume)
 }
 
 func (w *windows) open(at place) {

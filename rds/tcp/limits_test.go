@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -36,7 +37,7 @@ func TestPathsAreDialledFromPortsThatTheOperatorAllows(t *testing.T) {
 	_, accepted := listen(t, addrs[1])
 	var ports []uint16
 	for range 3 {
-		near, err := dialer.(transport.PathDialer).DialPath(t.Context(), transport.To(addrs[1]), 3)
+		near, err := dialer.(transport.PathDialer).DialPath(t.Context(), routeTo(addrs[1]), 3)
 		must(t, err)
 		far := <-accepted.links
 		t.Cleanup(func() { must(t, errors.Join(near.Close(), far.Close())) })
@@ -66,7 +67,7 @@ func connectSecurely(t *testing.T) (ctx context.Context, near, far transport.Lin
 		far, err = (<-accepted.links).(transport.Pending).Handshake(ctx)
 		heard <- err
 	}()
-	near, err := dialer.Dial(ctx, transport.To(addrs[1]), 0)
+	near, err := dialer.Dial(ctx, routeTo(addrs[1]), 0)
 	must(t, err)
 	must(t, <-heard)
 	t.Cleanup(func() { _, _ = near.Close(), far.Close() })
@@ -92,4 +93,8 @@ func TestALinkEndsBeforeItsKeyIsWornOut(t *testing.T) {
 			t.Errorf("%+v: after %d bytes came the error %v", c, moved, err)
 		}
 	}
+}
+
+func routeTo(peer netip.Addr) transport.Route {
+	return transport.Route{Remote: netip.AddrPortFrom(peer, 0)}
 }

@@ -43,17 +43,17 @@ func TestAddressWorksInEveryStateOrNamesIt(t *testing.T) {
 
 	early, _ := listen(t, tentative)
 	old, accepted := listen(t, deprecated)
-	if _, err := early.Dial(t.Context(), transport.To(deprecated), 0); err == nil || !strings.Contains(err.Error(), "tentative") {
+	if _, err := early.Dial(t.Context(), routeTo(deprecated), 0); err == nil || !strings.Contains(err.Error(), "tentative") {
 		t.Errorf("a dial from a tentative address gave %v", err)
 	}
 	testnet.Shell(t, "echo 0 >/proc/sys/net/ipv6/conf/idle/accept_dad; ip link set idle-peer up")
 	testnet.WaitFor(t, "the address to be usable", func() bool { return hostaddr.StateOf(tentative) == hostaddr.Usable })
-	link, err := early.Dial(t.Context(), transport.To(deprecated), 0)
+	link, err := early.Dial(t.Context(), routeTo(deprecated), 0)
 	must(t, err)
 	must(t, errors.Join(link.Close(), (<-accepted.links).Close()))
 
 	testnet.Shell(t, "ip address delete fd01::1/64 dev near")
-	if _, err := old.Dial(t.Context(), transport.To(tentative), 0); err == nil || !strings.Contains(err.Error(), "not an address of this host") {
+	if _, err := old.Dial(t.Context(), routeTo(tentative), 0); err == nil || !strings.Contains(err.Error(), "not an address of this host") {
 		t.Errorf("a dial from a removed address gave %v", err)
 	}
 }
@@ -84,7 +84,7 @@ func TestLinkLocalListenerFollowsAnInterfaceThatIsMadeAnew(t *testing.T) {
 	must(t, first.Close())
 	_, accepted := listen(t, local)
 	dialer, _ := listen(t, peer)
-	link, err := dialer.Dial(t.Context(), transport.To(local), 0)
+	link, err := dialer.Dial(t.Context(), routeTo(local), 0)
 	must(t, err)
 	far := <-accepted.links
 	if link.Peer() != local || far.Peer() != peer {
@@ -105,7 +105,7 @@ func TestLinkAfterAnMTUBlackHoleUsesSmallSegments(t *testing.T) {
 	_, accepted := listen(t, addrs[1])
 	data := [][]byte{make([]byte, 8000)}
 	dial := func() (near, far transport.Link) {
-		near, err := dialer.Dial(t.Context(), transport.To(addrs[1]), 0)
+		near, err := dialer.Dial(t.Context(), routeTo(addrs[1]), 0)
 		must(t, err)
 		_, err = near.Write(data)
 		must(t, err)

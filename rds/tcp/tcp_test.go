@@ -51,7 +51,7 @@ func connect(t *testing.T) (ctx context.Context, near, far transport.Link) {
 	addrs := testnet.Addrs(t, 2)
 	dialer, _ := listen(t, addrs[0])
 	_, accepted := listen(t, addrs[1])
-	near, err := dialer.Dial(ctx, transport.To(addrs[1]), 0)
+	near, err := dialer.Dial(ctx, routeTo(addrs[1]), 0)
 	must(t, err)
 	far = <-accepted.links
 	t.Cleanup(func() { _, _ = near.Close(), far.Close() })
@@ -158,7 +158,7 @@ func TestErrorsNameCauseAndRemedy(t *testing.T) {
 	dialer, accepted := listen(t, addrs[0])
 	_, inUse := tcp.Listen(tcp.Config{Addr: addrs[0]}, accepted)
 	_, foreign := tcp.Listen(tcp.Config{Addr: netip.MustParseAddr("203.0.113.77")}, accepted)
-	_, refused := dialer.Dial(t.Context(), transport.To(addrs[1]), 0)
+	_, refused := dialer.Dial(t.Context(), routeTo(addrs[1]), 0)
 	for _, c := range []struct {
 		got, want error
 		text      string

@@ -11,8 +11,10 @@ import (
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/peer"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
 )
 
@@ -45,7 +47,8 @@ func (c *Config) SetHost(peers *peer.Config) {
 // New returns a node that has yet to be started.
 func New(c Config) (*engine.Node, error) {
 	peers := peer.Config{
-		Client: c.Client, Allow: c.Allow, TLS: c.TLS, Plaintext: c.Plaintext, MaxPeers: c.MaxPeers, MaxHandshakes: c.MaxHandshakes, Paths: c.Paths,
+		Client: c.Client, Allow: c.Allow, TLS: c.TLS, Plaintext: c.Plaintext, DefaultLinkPort: wire.DefaultLinkPort,
+		MaxPeers: cmp.Or(c.MaxPeers, 16384), MaxHandshakes: cmp.Or(c.MaxHandshakes, 1024), Paths: cmp.Or(c.Paths, 1),
 	}
 	c.SetHost(&peers)
 	if c.RDMA != nil {
@@ -60,6 +63,7 @@ func New(c Config) (*engine.Node, error) {
 		platform.NewPoller = func(bool) (transport.Poller, error) { return c.Poller, nil }
 	}
 	return engine.New(engine.Config{
-		Addr: c.Addr, Peers: peers, Regions: c.Regions, PeerTimeout: c.PeerTimeout, Spin: c.Spin, BusyPoll: c.BusyPoll, Logger: c.Logger,
+		Addr: c.Addr, Peers: peers, Regions: c.Regions, BusyPoll: c.BusyPoll, Logger: cmp.Or(c.Logger, zap.NewNop()),
+		PeerTimeout: cmp.Or(c.PeerTimeout, 10*time.Second), Spin: cmp.Or(c.Spin, pace.DefaultSpin),
 	}, platform)
 }

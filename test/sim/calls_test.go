@@ -5,7 +5,8 @@ import (
 
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/sendq"
 )
 
 // The ways to send and to receive. As in the public package, a fast path comes
@@ -40,7 +41,7 @@ func sendPlain(ctx context.Context, p port, out []endpoint.Outgoing) (int, error
 
 func sendRun(ctx context.Context, p port, out []endpoint.Outgoing) (int, error) {
 	sent := 0
-	p.SendRun(out[0].To, len(out[0].Data), func(run *engine.Run) {
+	p.SendRun(out[0].To, len(out[0].Data), func(run *sendq.Run) {
 		for sent < len(out) && isPlain(&out[sent]) && out[sent].To == out[0].To && run.Add(out[sent].Data) {
 			sent++
 		}
@@ -82,7 +83,7 @@ func receivePlain(ctx context.Context, p port, batch []endpoint.Incoming, flags 
 func receiveRuns(ctx context.Context, p port, batch []endpoint.Incoming, flags endpoint.Flags) (int, error) {
 	got := 0
 	if flags&endpoint.Peek == 0 {
-		p.RecvRuns(func(run *engine.Arrived) {
+		p.RecvRuns(func(run *inbox.Arrived) {
 			for ; got < len(batch) && run.Size() >= 0; got++ {
 				in := &batch[got]
 				in.From, in.Size = run.From, run.Size()

@@ -2,7 +2,6 @@ package sim
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/netip"
 	"slices"
@@ -11,7 +10,6 @@ import (
 	"github.com/gords/gords/internal/core/account"
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/sendq"
@@ -110,10 +108,6 @@ func (p *loopPort) waitFor(deadline time.Time, alarm *waitq.Queue, condition fun
 	}
 }
 
-func wouldWait(err error) bool {
-	return errors.Is(err, endpoint.ErrEmpty) || errors.Is(err, endpoint.ErrFull) || errors.Is(err, endpoint.ErrCongested)
-}
-
 func (p *loopPort) await(ctx context.Context, flags endpoint.Flags, try func(alarm *waitq.Queue) (waitq.Ticket, error)) (err error) {
 	deadline, _ := ctx.Deadline() // a timer of its own ends the context, which the loop does not order
 	var alarm waitq.Queue
@@ -121,7 +115,7 @@ func (p *loopPort) await(ctx context.Context, flags endpoint.Flags, try func(ala
 		if err = net.ErrClosed; !p.account.Closed.Load() {
 			ticket, err = try(&alarm)
 		}
-		return ticket, !wouldWait(err) || flags&endpoint.DontWait != 0
+		return ticket, !endpoint.WouldWait(err) || flags&endpoint.DontWait != 0
 	}) {
 		return context.DeadlineExceeded
 	}
@@ -166,7 +160,7 @@ func (p *loopPort) SendPlain(to netip.AddrPort, id address.ID, payload []byte) b
 	return f != nil && f.SendPlain(payload)
 }
 
-func (p *loopPort) SendRun(to address.Socket, size int, fill func(*engine.Run)) {
+func (p *loopPort) SendRun(to address.Socket, size int, fill func(*sendq.Run)) {
 	if f := p.knownFlow(to); f != nil {
 		f.SendRun(size, path.Mode{}, fill)
 	}
@@ -206,7 +200,7 @@ func (p *loopPort) send(ctx context.Context, m *endpoint.Outgoing, result *sendq
 			p.push()
 		}
 		switch {
-		case !expires || !wouldWait(err):
+		case !expires || !endpoint.WouldWait(err):
 		case time.Until(m.Expiry) <= 0:
 			p.node.counters.Inc(stats.SendFailExpired)
 			return ticket, endpoint.ErrExpired
@@ -282,7 +276,7 @@ func (p *loopPort) RecvPlain(buf []byte) (netip.AddrPort, address.ID, int) {
 	return p.inbox.TakePlain(buf)
 }
 
-func (p *loopPort) RecvRuns(take func(*engine.Arrived)) bool { return p.inbox.TakeRuns(take) }
+func (p *loopPort) RecvRuns(take func(*inbox.Arrived)) bool { return p.inbox.TakeRuns(take) }
 
 func (p *loopPort) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (r endpoint.Receipt, err error) {
 	var taken, posted bool
@@ -326,7 +320,7 @@ func (p *loopPort) Close() ([]endpoint.Failure, error) {
 	p.beginClose()
 	p.drain(time.Now().Add(p.linger))
 	p.release()
-	failures, _ := p.account.TakeFailures(true)
+	failures := p.account.TakeFailures()
 	return failures, nil
 }
 

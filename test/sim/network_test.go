@@ -182,7 +182,7 @@ func (n *network) connect(d *dial) bool {
 	if to == nil || !alive {
 		err = syscall.ECONNREFUSED
 	} else if to.verbs {
-		err = to.handler.Admit(transport.To(source), d.tos)
+		err = to.handler.Admit(routeTo(source), d.tos)
 	}
 	if err != nil {
 		d.done(nil, err)
@@ -372,4 +372,8 @@ func (n *network) checkClosed() {
 	for name := range n.stations {
 		n.history.failf("leak: %v left a transport open", name.addr)
 	}
+}
+
+func routeTo(peer netip.Addr) transport.Route {
+	return transport.Route{Remote: netip.AddrPortFrom(peer, 0)}
 }

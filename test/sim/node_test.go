@@ -7,6 +7,8 @@ import (
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/inbox"
+	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/mr"
 )
 
@@ -29,7 +31,7 @@ type port interface {
 	Send(context.Context, endpoint.Outgoing) error
 	SendBatch(context.Context, []endpoint.Outgoing) (int, error)
 	SendPlain(netip.AddrPort, address.ID, []byte) bool
-	SendRun(address.Socket, int, func(*engine.Run))
+	SendRun(address.Socket, int, func(*sendq.Run))
 	Atomic(context.Context, endpoint.Atomic) (uint64, endpoint.Status, error)
 	Flush(context.Context) ([]endpoint.Failure, error)
 	Cancel(address.Socket) error
@@ -37,7 +39,7 @@ type port interface {
 	Recv(context.Context, endpoint.Payload, endpoint.Flags) (endpoint.Receipt, error)
 	RecvBatch(context.Context, []endpoint.Incoming, endpoint.Flags) (int, error)
 	RecvPlain([]byte) (netip.AddrPort, address.ID, int)
-	RecvRuns(func(*engine.Arrived)) bool
+	RecvRuns(func(*inbox.Arrived)) bool
 	RecvNotification(context.Context, endpoint.Flags) (endpoint.Notification, error)
 
 	Register([]byte, mr.Access, bool) (mr.Cookie, error)

@@ -3,10 +3,17 @@ package softdev
 import (
 	"context"
 	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/verbs"
+)
+
+// What a real connection over Ethernet has too.
+const (
+	MaxRequestData = 56 // the most private data that a request carries
+	AckTimeout     = 4096 * time.Nanosecond << 17
 )
 
 const maxReplyData = 196
@@ -94,7 +101,7 @@ func (d *device) newEndpoint(local, peer netip.AddrPort) *endpoint {
 	return &endpoint{
 		resource: d.child("endpoint", &d.usage.Endpoints), device: d,
 		route: verbs.Route{
-			Local: local, Remote: peer, Port: 1, AckTimeout: verbs.RoCEAckTimeout,
+			Local: local, Remote: peer, Port: 1, AckTimeout: AckTimeout,
 			LocalGID: netip.AddrFrom16(local.Addr().As16()), RemoteGID: netip.AddrFrom16(peer.Addr().As16()),
 		},
 	}
@@ -138,7 +145,7 @@ func (e *endpoint) sendRequest(data []byte) error {
 		return err
 	}
 	defer e.unlock()
-	if e.qp == nil || len(data) > verbs.MaxRequestData {
+	if e.qp == nil || len(data) > MaxRequestData {
 		return unix.EINVAL
 	}
 	far := e.fabric.adapters[e.route.Remote.Addr()]
@@ -150,7 +157,7 @@ func (e *endpoint) sendRequest(data []byte) error {
 		return &verbs.RejectError{Reason: verbs.RejectNoListener}
 	}
 	e.peer = l.device.newEndpoint(l.local, e.route.Local)
-	e.peer.peer, e.peer.request, e.peer.route.RemoteQP = e, padded(data, verbs.MaxRequestData), e.qp.number
+	e.peer.peer, e.peer.request, e.peer.route.RemoteQP = e, padded(data, MaxRequestData), e.qp.number
 	l.requests <- e.peer
 	return nil
 }

@@ -157,6 +157,9 @@ func (a *attachment) setDown() {
 	a.port.wake(shm.TopicPort)
 }
 
+// released reports whether the node can touch no region and no batch of the port any more.
+func (a *attachment) released() bool { return a.regionsEnded.Load() || a.settled.Load() }
+
 func (a *attachment) expelled() bool { return a.shared.Expelled.Load() != 0 }
 
 // reason explains why the attachment is down.

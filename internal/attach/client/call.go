@@ -67,7 +67,7 @@ func (a *attachment) prepare(w patience, r *request) (abandoned bool, err error)
 // insist repeats a call for as long as the node says that it would have to wait.
 func (a *attachment) insist(w patience, flags endpoint.Flags, r *request) error {
 	err := a.call(w, r)
-	if !wouldWait(err) || flags&endpoint.DontWait != 0 {
+	if !endpoint.WouldWait(err) || flags&endpoint.DontWait != 0 {
 		return err
 	}
 	if r.Op != shm.OpFlush {
@@ -78,7 +78,7 @@ func (a *attachment) insist(w patience, flags endpoint.Flags, r *request) error 
 		}
 		defer route.asking.give()
 	}
-	for wouldWait(err) {
+	for endpoint.WouldWait(err) {
 		err = a.awaitEvent(w, r.topic, r.events)
 		if err == nil {
 			err = a.call(w, r)
@@ -98,17 +98,12 @@ func (a *attachment) countBlocked(to shm.Address, change int) *route {
 	return r
 }
 
-// TopicNotification waits until the count of events on a topic is no longer the given one.
+// awaitEvent waits until the count of events on a topic is no longer the given one.
 func (a *attachment) awaitEvent(w patience, what shm.Topic, events uint32) error {
 	if err := a.await(w, what, func() bool { return a.shared.Events[what].Load() != events }); err != nil {
 		return err
 	}
 	return a.port.interrupted(w)
-}
-
-func wouldWait(err error) bool {
-	//nolint:errorlint // the node gives these bare
-	return err == error(endpoint.ErrFull) || err == error(endpoint.ErrCongested) || err == error(endpoint.ErrEmpty)
 }
 
 // complete posts r and waits for the answer. It is called with calling, which
@@ -174,7 +169,7 @@ func (a *attachment) apply(r *request, answer *shm.Reply) error {
 		a.recordSend(r, err)
 	case shm.OpNotification:
 		p.recordNotifications(answer.List())
-		if wouldWait(err) { // which comes with the last of them
+		if endpoint.WouldWait(err) { // which comes with the last of them
 			a.quietAt.Store(uint64(r.events) + 1)
 		}
 	case shm.OpFlush:

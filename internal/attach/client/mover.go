@@ -106,7 +106,7 @@ func (m *mover) Close() {
 		return
 	}
 	// A node withdraws all batches before it says that the regions have ended.
-	released := a.awaitPort(w.pastClose(), func() bool { return a.regionsEnded.Load() || a.settled.Load() }) == nil
+	released := a.awaitPort(w.pastClose(), a.released) == nil
 	for _, b := range left {
 		if released {
 			p.lender.End(b.id, true)

@@ -5,11 +5,9 @@ import (
 	"errors"
 
 	"github.com/gords/gords/internal/attach/shm"
+	"github.com/gords/gords/internal/core/account"
 	"github.com/gords/gords/internal/core/endpoint"
 )
-
-// maxNotifications is how many a node holds for one port.
-const maxNotifications = 1 << 16
 
 // RecvNotification implements [endpoint.Port].
 func (p *Port) RecvNotification(ctx context.Context, flags endpoint.Flags) (n endpoint.Notification, err error) {
@@ -72,7 +70,7 @@ func (a *attachment) hasNews() bool {
 // collect moves some of the node's notifications to the ledger.
 func (a *attachment) collect(w patience) error {
 	err := a.call(w, &request{Call: shm.Call{Op: shm.OpNotification}})
-	if wouldWait(err) {
+	if endpoint.WouldWait(err) {
 		return nil
 	}
 	return err
@@ -81,10 +79,10 @@ func (a *attachment) collect(w patience) error {
 // collectAll ends the loans of all operations that have completed.
 func (a *attachment) collectAll(w patience) (err error) {
 	// The node holds no more than this, and others may keep adding to it.
-	for left := maxNotifications; err == nil && left > 0 && a.port.ledger.awaitsOperations(); left -= len(a.shared.Reply.Entries) {
+	for left := account.MaxNotifications; err == nil && left > 0 && a.port.ledger.awaitsOperations(); left -= len(a.shared.Reply.Entries) {
 		err = a.call(w, &request{Call: shm.Call{Op: shm.OpNotification}})
 	}
-	if wouldWait(err) {
+	if endpoint.WouldWait(err) {
 		return nil
 	}
 	return err

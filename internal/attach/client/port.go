@@ -19,7 +19,6 @@ import (
 )
 
 const (
-	defaultLinger = 3 * time.Second
 	// dialPatience is how long a node may take to accept the shared memory.
 	dialPatience = 10 * time.Second
 	// exitPatience is how long a node that hung up with no farewell may take to exit.
@@ -101,7 +100,7 @@ func Dial(options Options) (*Port, error) {
 	p.readDeadline.Wake, p.writeDeadline.Wake = p.readDeadline.passed.WakeAll, p.writeDeadline.passed.WakeAll
 	p.initLender()
 	p.ledger.init(p.zone(), &p.lender)
-	p.linger.Store(int64(defaultLinger))
+	p.linger.Store(int64(endpoint.DefaultLinger))
 	a, err := p.dial(options.Port)
 	if err != nil {
 		return nil, err
@@ -275,8 +274,7 @@ func (p *Port) Close() ([]endpoint.Failure, error) {
 	p.wake(shm.TopicPort)
 
 	err := p.closeAttachment(a)
-	failures, _ := p.ledger.reports.TakeFailures(true)
-	return failures, err
+	return p.ledger.reports.TakeFailures(), err
 }
 
 // closeAttachment returns when the node can touch no lent memory any more.

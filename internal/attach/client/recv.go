@@ -4,13 +4,11 @@ import (
 	"context"
 	"net/netip"
 	"slices"
-	"syscall"
 
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/syserr"
 )
 
 // returnBytes is how much of the ring a busy receiver holds back at most.
@@ -31,7 +29,7 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 // acknowledged, so it is handed over even when the node has gone.
 func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags endpoint.Flags) (n int, err error) {
 	if flags&^(endpoint.DontWait|endpoint.Peek|endpoint.Standby|Following) != 0 {
-		return 0, syserr.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait, Peek and Standby")
+		return 0, endpoint.ErrRecvFlags
 	}
 	w, hasTurn := p.forReads(ctx).pastDown(), false
 	w.standsBy = flags&endpoint.Standby != 0

@@ -130,11 +130,10 @@ func (p *Port) Unregister(cookie mr.Cookie) error {
 	case errors.Is(err, errDown):
 		err = p.failure(a)
 	}
-	released := func() bool { return a.regionsEnded.Load() || a.settled.Load() }
 	if !known {
 		return err
 	}
-	if a.awaitPort(w.pastClose(), released) == nil {
+	if a.awaitPort(w.pastClose(), a.released) == nil {
 		p.lender.EndRegion(cookie)
 		return err
 	}

@@ -15,7 +15,8 @@ import (
 	"github.com/gords/gords/internal/syserr"
 )
 
-const maxNotifications = 1 << 16
+// MaxNotifications is how many may be unread or still to come.
+const MaxNotifications = 1 << 16
 
 // Account is safe for concurrent use. Its lock comes before only those of wait queues.
 type Account struct {
@@ -56,11 +57,11 @@ func (a *Account) Unacknowledged() int { return int(a.total.Load()) }
 func (a *Account) CheckPromise() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.promised+a.notifications.Len() < maxNotifications {
+	if a.promised+a.notifications.Len() < MaxNotifications {
 		return nil
 	}
 	return syserr.Errorf(syscall.ENOSPC,
-		"%d notifications are unread or still to come; read them with RecvNotification", maxNotifications)
+		"%d notifications are unread or still to come; read them with RecvNotification", MaxNotifications)
 }
 
 // Promise records that a notification will come through Notify.

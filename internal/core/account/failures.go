@@ -81,7 +81,7 @@ func (a *Account) BeginFlush() *Flush {
 }
 
 // EndFlush returns what f has heard of. Once the account is closed, that is left
-// for its last taker.
+// for TakeFailures.
 func (a *Account) EndFlush(f *Flush) (failures []endpoint.Failure, open bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -97,24 +97,21 @@ func (a *Account) EndFlush(f *Flush) (failures []endpoint.Failure, open bool) {
 	return f.heard, true
 }
 
-// TakeFailures returns all that no flush has returned. Once the account is closed
-// they go only to its last taker, who gets those in notifications too.
-func (a *Account) TakeFailures(last bool) (failures []endpoint.Failure, open bool) {
+// TakeFailures is for Close. It returns all that no flush has returned, and those in
+// unread notifications.
+func (a *Account) TakeFailures() (failures []endpoint.Failure) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.Closed.Load() && !last {
-		return nil, false
-	}
 	for _, f := range a.flushes {
 		failures = endpoint.AddFailures(failures, f.unreported...)
 		f.unreported = nil
 	}
 	failures = endpoint.AddFailures(failures, a.failures...)
 	a.failures = nil
-	for ; last && a.notifications.Len() > 0; a.notifications.Pop() {
+	for ; a.notifications.Len() > 0; a.notifications.Pop() {
 		if n := a.notifications.At(0); n.Status != endpoint.Delivered && !n.RegionLost {
 			failures = endpoint.AddFailures(failures, endpoint.Failure{To: n.Peer, Status: n.Status, Count: 1})
 		}
 	}
-	return failures, true
+	return failures
 }

@@ -75,7 +75,7 @@ func TestAFlushHearsOfAllThatItWaitedForAndOfNothingLater(t *testing.T) {
 				t.Fatalf("a flush of a closed account got %v", got)
 			}
 		}
-		got, _ := a.TakeFailures(true)
+		got := a.TakeFailures()
 		check(got, unreturned())
 	})
 }

@@ -3,7 +3,6 @@
 package address
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
@@ -89,11 +88,6 @@ func (n Node) Socket(port uint16) Socket { return Socket{n.IP, port, n.ID} }
 
 // String returns a form such as 10.0.0.1 or 10.0.0.1@20001.
 func (n Node) String() string { return n.IP.String() + n.ID.suffix() }
-
-// Compare orders nodes by their IP addresses, and then by their IDs.
-func (n Node) Compare(other Node) int {
-	return cmp.Or(n.IP.Compare(other.IP), cmp.Compare(n.ID, other.ID))
-}
 
 // Peer is a node at the other end of a connection.
 //

@@ -60,6 +60,9 @@ type Port interface {
 	NewMover(ctx context.Context, owner address.Socket) (Mover, error)
 }
 
+// DefaultLinger is how long Close waits for acknowledgements, unless that is set.
+const DefaultLinger = 3 * time.Second
+
 // Flags modify one call.
 type Flags uint32
 

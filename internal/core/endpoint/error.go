@@ -16,6 +16,9 @@ var (
 		"destination port is congested; try again when its owner has read more (see SetCongestionMonitor)")
 )
 
+// ErrRecvFlags is the answer to a receive with a flag of sends.
+var ErrRecvFlags = syserr.New(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait, Peek and Standby")
+
 // ErrNoRDMA is the answer to an RDMA operation or a cookie for a peer that could
 // do nothing with it.
 var ErrNoRDMA = syserr.New(syscall.EOPNOTSUPP, "the peer is a kernel, which does RDMA only on a device and with keys that "+
@@ -40,3 +43,8 @@ var ErrClientGone = syserr.New(syscall.EHOSTUNREACH, "the client has left, and i
 var ErrNoClients = syserr.New(syscall.EOPNOTSUPP, "this socket is a client or on another link port, and the peer knows of neither: "+
 	"it is a kernel, a program under rds-run, an older gords, or a proxy with no node behind it; "+
 	"bind an address of this host that no other process has, with the peer's link port, or run rdsd here, or upgrade the peer")
+
+// WouldWait reports whether err is that of a call which would have had to wait.
+func WouldWait(err error) bool {
+	return err == ErrEmpty || err == ErrFull || err == ErrCongested //nolint:errorlint // they come bare
+}

@@ -39,8 +39,7 @@ func (p *Port) beginClose() bool {
 
 func (p *Port) finishClose(ctx context.Context) []endpoint.Failure {
 	p.lingerAndRelease(ctx)
-	failures, _ := p.account.TakeFailures(true)
-	return failures
+	return p.account.TakeFailures()
 }
 
 func (p *Port) lingerAndRelease(ctx context.Context) {

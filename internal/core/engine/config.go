@@ -10,16 +10,15 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/ext"
-	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/peer"
 	"github.com/gords/gords/internal/core/poll"
 	"github.com/gords/gords/internal/core/protocol/gords"
 	"github.com/gords/gords/internal/core/transport"
-	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/mr"
 )
 
-// Config holds a node's settings. The public Config documents those it shares.
+// Config holds a node's settings. The public Config documents those it shares,
+// and supplies their defaults.
 type Config struct {
 	// Addr is unspecified if the node has no single one.
 	Addr        netip.Addr
@@ -33,15 +32,9 @@ type Config struct {
 	Logger *zap.Logger
 }
 
-func (c *Config) setDefaults() {
-	c.Logger = cmp.Or(c.Logger, zap.NewNop())
-	c.PeerTimeout = cmp.Or(c.PeerTimeout, 10*time.Second)
-	c.Spin = cmp.Or(c.Spin, pace.DefaultSpin)
-	c.Peers.MaxPeers = cmp.Or(c.Peers.MaxPeers, 16384)
-	c.Peers.MaxHandshakes = cmp.Or(c.Peers.MaxHandshakes, 1024)
-	c.Peers.DefaultLinkPort = cmp.Or(c.Peers.DefaultLinkPort, wire.DefaultLinkPort)
+// complete fills in the settings that follow from others.
+func (c *Config) complete() {
 	c.Peers.LinkPort = cmp.Or(c.Peers.LinkPort, c.Peers.DefaultLinkPort)
-	c.Peers.Paths = cmp.Or(c.Peers.Paths, 1)
 	c.Peers.Allow = slices.Clone(c.Peers.Allow)
 	c.Regions.TrustAll = len(c.Peers.Allow) > 0 || c.Peers.TLS
 	c.Regions.Logger = c.Logger.With(zap.Stringer("node", c.Addr))

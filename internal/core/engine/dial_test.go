@@ -147,7 +147,7 @@ func TestNoQueuePairIsDialledWhileAnAcceptedOneComesUp(t *testing.T) {
 			s := startSocket(t, enginetest.Config{Addr: from, Poller: tcp, TCP: tcp.open, RDMA: rdma.open, Seed: testnet.Seed(t)})
 			s.send(address.Socket{IP: to, Port: 4000}, nil)
 			before := len(rdma.dialsWithin(time.Second))
-			must(t, rdma.handler.Admit(transport.To(to), 0))
+			must(t, rdma.handler.Admit(routeTo(to), 0))
 			during := len(rdma.dialsWithin(1900 * time.Millisecond))
 			after := len(rdma.dialsWithin(time.Second)) // the accepted one never came up
 			if before == 0 || during != before || after == during {
@@ -173,4 +173,8 @@ func TestManyNodesReturnToAPeerAfterItsOutage(t *testing.T) {
 		client.flush()
 	}
 	s.host.wantCounter("recv_queued", uint64(len(clients)))
+}
+
+func routeTo(peer netip.Addr) transport.Route {
+	return transport.Route{Remote: netip.AddrPortFrom(peer, 0)}
 }

@@ -61,7 +61,7 @@ func New(config Config, platform Platform) (*Node, error) {
 	if err := checkAddr(config.Addr); err != nil && !config.Addr.IsUnspecified() {
 		return nil, err
 	}
-	config.setDefaults()
+	config.complete()
 	shards, err := shard.NewGroup(shard.Config{Spin: config.Spin, BusyPoll: config.BusyPoll, NewPoller: platform.NewPoller})
 	if err != nil {
 		return nil, err

@@ -23,7 +23,6 @@ const (
 	// One destination gets half of this, which must cover the 4 MiB that TCP has in
 	// flight and what has arrived but is not yet acknowledged.
 	defaultWriteBuffer = 12 << 20
-	defaultLinger      = 3 * time.Second
 	maxBuffer          = 1 << 30
 )
 
@@ -67,7 +66,7 @@ type Port struct {
 var _ endpoint.Port = (*Port)(nil)
 
 func newPort(n *Node, local netip.Addr, number uint16) *Port {
-	p := &Port{node: n, local: local, number: number, linger: defaultLinger, inbox: inbox.New(number, defaultReadBuffer, &n.inboxes, &n.counters)}
+	p := &Port{node: n, local: local, number: number, linger: endpoint.DefaultLinger, inbox: inbox.New(number, defaultReadBuffer, &n.inboxes, &n.counters)}
 	p.account.Counters, p.inbox.Monitor.Account = &n.counters, &p.account
 	p.inbox.BindTo(p.narrowed())
 	p.account.Limit.Store(defaultWriteBuffer)

@@ -116,7 +116,7 @@ func cost(m *endpoint.Outgoing) int { return wire.HeaderLen + len(m.Data) }
 func (x *Proxy) sendRun(batch []endpoint.Outgoing, held *heldFlows) (queued int) {
 	to := batch[0].To
 	if f := x.Port.knownFlow(to); f != nil {
-		f.SendRun(len(batch[0].Data), path.Mode{Prepaid: true, Held: true}, func(run *Run) {
+		f.SendRun(len(batch[0].Data), path.Mode{Prepaid: true, Held: true}, func(run *sendq.Run) {
 			for ; queued < len(batch) && batch[queued].To == to && x.allowance >= cost(&batch[queued]) && run.Add(batch[queued].Data); queued++ {
 				x.allowance -= cost(&batch[queued])
 			}

@@ -3,17 +3,12 @@ package engine
 import (
 	"context"
 	"net/netip"
-	"syscall"
 
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/wait"
-	"github.com/gords/gords/internal/syserr"
 )
-
-// Arrived is the plain datagrams from one source at the front of a port's queue.
-type Arrived = inbox.Arrived
 
 // RecvPlain implements [endpoint.Port].
 func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, id address.ID, size int) {
@@ -25,12 +20,12 @@ func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, id address.ID, size i
 }
 
 // RecvRuns is [inbox.Inbox.TakeRuns].
-func (p *Port) RecvRuns(take func(*Arrived)) bool { return p.inbox.TakeRuns(take) }
+func (p *Port) RecvRuns(take func(*inbox.Arrived)) bool { return p.inbox.TakeRuns(take) }
 
 // Recv implements [endpoint.Port].
 func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (r endpoint.Receipt, err error) {
 	if flags&^(endpoint.DontWait|endpoint.Peek|endpoint.Standby) != 0 {
-		return r, syserr.Errorf(syscall.EOPNOTSUPP, "a receive takes no flags but DontWait, Peek and Standby")
+		return r, endpoint.ErrRecvFlags
 	}
 	p.node.shards.Receiving()
 	in, taken, posted := p.inbox, false, false

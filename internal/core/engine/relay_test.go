@@ -256,7 +256,7 @@ type detour struct {
 }
 
 func (d detour) Dial(ctx context.Context, route transport.Route, tos uint8) (transport.Link, error) {
-	link, err := d.Transport.Dial(ctx, transport.To(d.front), tos)
+	link, err := d.Transport.Dial(ctx, routeTo(d.front), tos)
 	if err != nil {
 		return nil, err
 	}

@@ -20,9 +20,6 @@ import (
 	"github.com/gords/gords/internal/syserr"
 )
 
-// Run lays small datagrams into a flow's queue.
-type Run = sendq.Run
-
 // SendPlain implements [endpoint.Port].
 func (p *Port) SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool {
 	f := p.latest.Load()
@@ -34,7 +31,7 @@ func (p *Port) SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool 
 
 // SendRun is SendPlain for as many datagrams as fill can add, of which the first
 // has the given size. It calls fill under a lock, or not at all.
-func (p *Port) SendRun(to address.Socket, size int, fill func(*Run)) {
+func (p *Port) SendRun(to address.Socket, size int, fill func(*sendq.Run)) {
 	if f := p.knownFlow(to); f != nil {
 		f.SendRun(size, path.Mode{}, fill)
 	}
@@ -131,7 +128,7 @@ func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int, queue 
 		}
 		switch {
 		case err == nil || errors.Is(err, net.ErrClosed):
-		case !wouldWait(err):
+		case !endpoint.WouldWait(err):
 			counters.Inc(stats.SendRejected)
 		case !m.Expiry.IsZero() && time.Until(m.Expiry) <= 0:
 			counters.Inc(stats.SendFailExpired)

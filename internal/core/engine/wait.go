@@ -24,10 +24,6 @@ func (p *Port) shard() *shard.Shard {
 	return p.node.shards.First()
 }
 
-func wouldWait(err error) bool {
-	return err == endpoint.ErrEmpty || err == endpoint.ErrFull || err == endpoint.ErrCongested //nolint:errorlint // they come bare
-}
-
 // attempt is one try of a call. If it would have to wait, it returns a ticket for
 // what it lacks, which it took before it looked.
 type attempt func(again bool) (wait.Ticket, error)
@@ -43,7 +39,7 @@ func (p *Port) await(ctx context.Context, c *calls, flags endpoint.Flags, expiry
 		}
 		event, err := try(again)
 		switch {
-		case !wouldWait(err) || again && flags&endpoint.DontWait != 0:
+		case !endpoint.WouldWait(err) || again && flags&endpoint.DontWait != 0:
 			return err
 		case flags&endpoint.DontWait != 0:
 			p.shard().Poll(event)

@@ -296,7 +296,7 @@ func (w *pair) expectEnd(h *host, failed ...endpoint.Status) {
 	if taken, _ := h.inbox.Take(new(endpoint.Payload), false, false, new(endpoint.Receipt)); taken {
 		w.t.Error("one more datagram came")
 	}
-	failures, _ := w.a.account.TakeFailures(false)
+	failures := w.a.account.TakeFailures()
 	var got []endpoint.Status
 	for _, f := range failures {
 		got = append(got, f.Status)

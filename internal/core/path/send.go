@@ -184,7 +184,7 @@ func (p *Path) enqueue(f *Flow, m *endpoint.Outgoing, frame buffer.Span, t sendq
 	a, moved := f.share.Account, 0
 	t.Notify, t.Token, t.Cookie = m.Flags&endpoint.Notify != 0, m.Token, m.Cookie
 	if m.Transfer != nil {
-		moved = (&endpoint.Payload{More: m.Transfer.Local}).Len()
+		moved = m.Transfer.Size()
 	}
 	if err := p.check(f, &t, moved, mode); err != nil {
 		return err

@@ -21,9 +21,8 @@ type Status struct {
 	Transport int
 	// Wanted says that something waits for a link.
 	Wanted, InFlight, HasFlows bool
-	// Paused means that the link is not read, and Answered that the peer has
-	// answered a ping of the protocol's on it.
-	Paused, Answered bool
+	// Answered means that the peer has answered a ping of the protocol's on the link.
+	Answered bool
 	// Useful and DropReason are of the last link.
 	Useful     bool
 	DropReason error
@@ -69,7 +68,7 @@ func (p *Path) Status() Status {
 		Addresses: p.history.Addresses,
 	}
 	if l := p.link; l != nil {
-		s.State, s.Paused, s.Answered = l.state, l.reader.paused, l.shared.Answered
+		s.State, s.Answered = l.state, l.shared.Answered
 	}
 	return s
 }

@@ -63,12 +63,19 @@ func (p *Peer) reviewClient() {
 	}
 }
 
+// abandon ends the connection for good. What its paths hold, or are sent later, gets the fate.
+func (p *Peer) abandon(fate endpoint.Status, reason error) {
+	p.dropLinks(anyTransport, reason)
+	for m := range p.members() {
+		m.Abandon(fate)
+	}
+}
+
+func anyTransport(int) bool { return true }
+
 // dismiss ends a client for good. Flows that are on its paths stay there until they are idle.
 func (p *Peer) dismiss() {
-	p.dropLinks(func(int) bool { return true }, errOtherNode)
-	for m := range p.members() {
-		m.Abandon(endpoint.ClientGone)
-	}
+	p.abandon(endpoint.ClientGone, errOtherNode)
 	p.presence.Tell(endpoint.Gone)
 	p.forget()
 }

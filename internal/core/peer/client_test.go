@@ -76,7 +76,7 @@ func (c *caller) dial() (transport.Link, wire.Name) {
 	dialler, err := tcp.Listen(tcp.Config{Addr: c.from, DialOnly: true}, c.server.networks[0])
 	must(c.t, err)
 	defer dialler.Close()
-	link, err := dialler.Dial(ctx, transport.To(c.server.env.Addr), 0)
+	link, err := dialler.Dial(ctx, routeTo(c.server.env.Addr), 0)
 	must(c.t, err)
 	hello, _ := c.server.env.Inboxes.AppendMap((&wire.Header{Seq: c.incarnation, Len: 8192, Flags: wire.FlagMap, Ext: c.server.env.Offer.Encode()}).Append(nil))
 	must(c.t, writeAll(ctx, link, hello))
@@ -129,4 +129,8 @@ func TestAClientThatVanishesIsNotDialledAndSoonForgotten(t *testing.T) {
 			t.Errorf("the table still has %v, %v and %v", server.all(), server.proven, server.heldBy)
 		}
 	}
+}
+
+func routeTo(peer netip.Addr) transport.Route {
+	return transport.Route{Remote: netip.AddrPortFrom(peer, 0)}
 }

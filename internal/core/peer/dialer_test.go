@@ -104,10 +104,10 @@ func TestTheLowerAddressWinsARaceOfRequests(t *testing.T) {
 		a.ping(higher, 0)
 		b.ping(lower, 0)
 		synctest.Wait()
-		if err := ofLower.handler.Admit(transport.To(higher), 0); !errors.Is(err, errDialRace) {
+		if err := ofLower.handler.Admit(routeTo(higher), 0); !errors.Is(err, errDialRace) {
 			t.Errorf("the lower address answered %v", err)
 		}
-		must(t, ofHigher.handler.Admit(transport.To(lower), 0))
+		must(t, ofHigher.handler.Admit(routeTo(lower), 0))
 		a.wantState(higher, path.Key{}, 0, dialling)
 		b.wantState(lower, path.Key{}, 0, planned)
 		pass(acceptPause)

@@ -2,7 +2,6 @@ package peer
 
 import (
 	"errors"
-	"syscall"
 	"time"
 
 	"github.com/gords/gords/internal/core/path"
@@ -20,7 +19,7 @@ const (
 // reviewHangUp is for a client that has no link.
 func (p *Peer) reviewHangUp() {
 	why := p.lossReason
-	if p.absence.Down || !errors.Is(why, path.ErrPeerClosed) && !errors.Is(why, syscall.ECONNRESET) && !errors.Is(why, syscall.EPIPE) {
+	if p.absence.Down || !errors.Is(why, path.ErrPeerClosed) && !isAbort(why) {
 		return
 	}
 	var due time.Duration

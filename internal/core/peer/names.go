@@ -103,7 +103,7 @@ func (t *Table) add(e ends, alias address.Node) *Peer {
 func (p *Peer) key() address.Node { return *p.presence.Addr.NameFor(netip.Addr{}) }
 
 // isStranded reports whether the host has lost the address from which a wildcard talked
-// to the peer, and now reaches it from another, as after a new lease from DHCP.
+// to the peer, and now reaches it from another, as after DHCP has given it a new one.
 func (p *Peer) isStranded() bool {
 	if !p.table.config.Wildcard || p.key() != p.name || !p.absence.Down || !errors.Is(p.lossReason, syscall.EADDRNOTAVAIL) {
 		return false
@@ -114,10 +114,7 @@ func (p *Peer) isStranded() bool {
 
 // vacateName ends the connection, so that the next flows begin one from the new address.
 func (p *Peer) vacateName() {
-	p.dropLinks(func(int) bool { return true }, p.lossReason)
-	for m := range p.members() {
-		m.Abandon(endpoint.Unreachable)
-	}
+	p.abandon(endpoint.Unreachable, p.lossReason)
 	p.forget()
 }
 

@@ -244,7 +244,7 @@ func (a *attempt) take(r *route) {
 // startProbe has both ends prove their tokens on a stream of its own, which then ends.
 func (p *Peer) startProbe(r *route) {
 	t := p.table
-	rank := slices.IndexFunc(t.networks, func(w *network) bool { return w.Streams })
+	rank := t.streamRank()
 	err := p.checkRoute(r)
 	if rank < 0 {
 		err = errors.New("further routes need TCP, which this node has turned off")

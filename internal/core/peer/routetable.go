@@ -221,7 +221,7 @@ func (t *routeTable) pick(index uint8) *route {
 			own = append(own, r)
 		}
 	}
-	if up := append(own, shared...); len(up) > 0 {
+	if up := slices.Concat(own, shared); len(up) > 0 {
 		return up[int(index)%len(up)]
 	}
 	return t.first()

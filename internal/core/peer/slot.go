@@ -282,6 +282,5 @@ func (v view) Stream(index uint8) protocol.PathState {
 	if s == nil {
 		return protocol.PathState{}
 	}
-	rank := slices.IndexFunc(v.table.networks, func(w *network) bool { return w.Streams })
-	return s.memberOn(v.peering, v.process.stack, rank).describe()
+	return s.memberOn(v.peering, v.process.stack, v.table.streamRank()).describe()
 }

@@ -128,6 +128,11 @@ func (t *Table) Start() error {
 	return nil
 }
 
+// streamRank returns that of the transport that has streams, or -1.
+func (t *Table) streamRank() int {
+	return slices.IndexFunc(t.networks, func(w *network) bool { return w.Streams })
+}
+
 func (t *Table) all() []*Peer {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -260,7 +265,7 @@ func (t *Table) Close() {
 	t.supervisors.wait(t.scheduler)
 	t.each((*Peer).stop)
 	stopTimer := t.scheduler.After(farewell, func() {
-		t.each(func(p *Peer) { p.dropLinks(func(int) bool { return true }, net.ErrClosed) })
+		t.each(func(p *Peer) { p.dropLinks(anyTransport, net.ErrClosed) })
 	})
 	defer stopTimer()
 	for _, w := range t.networks {

@@ -100,7 +100,7 @@ func (q *Queue) PeerHasNoDevice() bool { return q.synced && q.peerDomain == 0 }
 func (q *Queue) newOperation(t *endpoint.Transfer, b *Batch) *Operation {
 	op := q.spareOperations.get()
 	local := op.Local
-	op.Transfer, op.Size = *t, (&endpoint.Payload{More: t.Local}).Len()
+	op.Transfer, op.Size = *t, t.Size()
 	local = append(local, t.Local...)
 	op.Local = local
 	op.aim(b)

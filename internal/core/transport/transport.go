@@ -63,9 +63,6 @@ type Route struct {
 	ByToken bool
 }
 
-// To returns the default route to a peer.
-func To(peer netip.Addr) Route { return Route{Remote: netip.AddrPortFrom(peer, 0)} }
-
 // Transport opens a node's links. It is safe for concurrent use.
 type Transport interface {
 	// Dial opens a link, or fails with the cause, at the latest when ctx ends.
