@@ -106,8 +106,11 @@ func (m *Message) receivedPlain(from netip.AddrPort, node NodeID, n, size int) {
 // nothing was queued. A datagram to port 0 is a ping: the peer's node answers it with an
 // empty datagram from port 0.
 func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
-	if m.sendsPlain() && ctx.Err() == nil && s.port.SendPlain(netip.AddrPortFrom(m.Addr.IP, m.Addr.Port), m.Addr.Node, m.Data) {
-		return nil
+	if m.sendsPlain() && ctx.Err() == nil {
+		sent := s.port.SendPlain(netip.AddrPortFrom(m.Addr.IP, m.Addr.Port), m.Addr.Node, m.Data)
+		if sent {
+			return nil
+		}
 	}
 	if m.Map != nil {
 		return s.sendMapped(ctx, m)

@@ -57,7 +57,8 @@ func (s *Socket) WriteTo(p []byte, addr net.Addr) (int, error) {
 func (s *Socket) Write(p []byte) (int, error) { return s.write(p, Addr{}) }
 
 func (s *Socket) write(p []byte, to Addr) (int, error) {
-	if s.port.SendPlain(netip.AddrPortFrom(to.IP, to.Port), to.Node, p) {
+	sent := s.port.SendPlain(netip.AddrPortFrom(to.IP, to.Port), to.Node, p)
+	if sent {
 		return len(p), nil
 	}
 	out := endpoint.Outgoing{Payload: endpoint.Payload{Data: p}, To: to.socket()}

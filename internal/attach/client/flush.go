@@ -68,7 +68,8 @@ func (a *attachment) keepConfirming() {
 		}
 		sent := a.unconfirmed()
 		epoch := a.port.ledger.reports.Epoch.Add(1)
-		if a.flush(untilClose(), epoch, sent) != nil {
+		err := a.flush(untilClose(), epoch, sent)
+		if err != nil {
 			return
 		}
 	}

@@ -19,7 +19,8 @@ func (a *attachment) listen() {
 	conn := a.bell.NewReader()
 	defer conn.Close()
 	for messages := bufio.NewReaderSize(conn, 256); a.farewell.Load() == nil; {
-		if a.hear(messages, conn) != nil {
+		err := a.hear(messages, conn)
+		if err != nil {
 			return
 		}
 		a.serveOperation()

@@ -152,7 +152,8 @@ func (p *Port) reattach(old *attachment) *attachment {
 func (p *Port) resume(a *attachment) bool {
 	congested := p.expected.congested
 	p.expected.congested = nil
-	if !p.install(a) {
+	installed := p.install(a)
+	if !installed {
 		return false
 	}
 	for to := range congested {

@@ -176,7 +176,8 @@ func (p *Port) loseRegion(cookie mr.Cookie) {
 
 func (p *Port) tellMoved(some bool) {
 	a := p.current.Load()
-	if !a.enter() {
+	entered := a.enter()
+	if !entered {
 		return
 	}
 	defer a.leave()

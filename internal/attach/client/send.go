@@ -28,12 +28,15 @@ func (p *Port) SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool 
 	if a.goesDirect(r, size) {
 		return r.direct.Write(&endpoint.Payload{Data: payload}, size)
 	}
-	if !a.hasAllowance(r, size) || !a.write(r, &endpoint.Payload{Data: payload}, size) {
+	if !a.hasAllowance(r, size) {
 		return false
 	}
-	a.out.Publish()
-	a.rouse()
-	return true
+	written := a.write(r, &endpoint.Payload{Data: payload}, size)
+	if written {
+		a.out.Publish()
+		a.rouse()
+	}
+	return written
 }
 
 // goesDirect reports whether a datagram has to take the route's direct ring. It is called with sendMu.
@@ -125,10 +128,12 @@ func (a *attachment) sendOnAllowance(batch []endpoint.Outgoing, next int) (int, 
 			next += n
 		case !a.hasAllowance(r, size):
 			return next, noAllowance
-		case a.write(r, &m.Payload, size):
-			next++
 		default:
-			return next, noRoom
+			written := a.write(r, &m.Payload, size)
+			if !written {
+				return next, noRoom
+			}
+			next++
 		}
 	}
 	return next, noAllowance
@@ -241,11 +246,15 @@ func (a *attachment) useAdmission(r *request, granted shm.Permit, err error) err
 	route.allowance, route.revocations = int(uint32(r.result)), uint32(r.result>>32)
 	a.routes.allowance = route.allowance
 	route.direct.Allow(granted)
-	if a.goesDirect(route, size) && route.direct.Write(&r.payload, size) {
-		return nil
+	if a.goesDirect(route, size) {
+		written := route.direct.Write(&r.payload, size)
+		if written {
+			return nil
+		}
 	}
 	// The node has emptied the ring to get to the call.
-	if !a.write(route, &r.payload, size) {
+	written := a.write(route, &r.payload, size)
+	if !written {
 		return a.corrupt()
 	}
 	a.out.Publish()

@@ -100,7 +100,10 @@ func (s *session) drain() {
 	for end := s.in.Position + shm.RingSize; s.in.Position < end; {
 		if k, body, _ := s.in.Peek(); k == shm.KindCall {
 			s.in.Skip(body)
-		} else if s.forward() != nil {
+			continue
+		}
+		err := s.forward()
+		if err != nil {
 			return
 		}
 	}

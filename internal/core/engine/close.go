@@ -14,7 +14,8 @@ func (p *Port) Close() ([]endpoint.Failure, error) { return p.close(context.Back
 // close stops lingering when ctx ends. A caller that is not the first waits for the
 // same end, since its return too gives lent memory back.
 func (p *Port) close(ctx context.Context) ([]endpoint.Failure, error) {
-	if p.beginClose() {
+	wasOpen := p.beginClose()
+	if wasOpen {
 		return p.finishClose(ctx), nil
 	}
 	p.lingerAndRelease(ctx)

@@ -128,7 +128,8 @@ func (p *Port) tick() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for to, f := range p.flows {
-		if f.Tick() {
+		retired := f.Tick()
+		if retired {
 			delete(p.flows, to)
 			p.latest.Store(nil)
 			p.unflushed.Store(nil)

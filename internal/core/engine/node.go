@@ -181,7 +181,14 @@ func (n *Node) tick() (busy bool) {
 
 // ClosePorts closes all ports, which linger together, and returns their failures.
 func (n *Node) ClosePorts() (failures []endpoint.Failure) {
-	for _, p := range slices.DeleteFunc(n.allPorts(), func(p *Port) bool { return !p.beginClose() }) {
+	var closing []*Port
+	for _, p := range n.allPorts() {
+		wasOpen := p.beginClose()
+		if wasOpen {
+			closing = append(closing, p)
+		}
+	}
+	for _, p := range closing {
 		failures = append(failures, p.finishClose(context.Background())...)
 	}
 	return failures

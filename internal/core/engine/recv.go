@@ -29,16 +29,18 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 	}
 	p.node.shards.Receiving()
 	in, taken, posted := p.inbox, false, false
-	unpost := func() bool {
-		taken, posted = taken || posted && in.Unpost(&r), false
-		return taken
+	unpost := func() {
+		if posted {
+			taken, posted = in.Unpost(&r), false
+		}
 	}
 	err = p.await(ctx, &p.reads, flags, never, func(bool) (wait.Ticket, error) {
 		asReader, asPoster := in.Readers.Ticket(), in.Poster.Ticket()
 		if flags&endpoint.Standby != 0 {
 			asReader = in.StandBy()
 		}
-		if !unpost() {
+		unpost()
+		if !taken {
 			taken, posted = in.Take(&into, flags&endpoint.Peek != 0, flags == 0, &r)
 		}
 		switch {
@@ -49,7 +51,8 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 		}
 		return asReader, endpoint.ErrEmpty
 	})
-	if unpost() {
+	unpost()
+	if taken {
 		return r, nil
 	}
 	in.PassOn()

@@ -227,10 +227,13 @@ func (in *Inbox) Claim(h lease.Holder, from *Source, port uint16, size int) *Pos
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	p := &in.posted
-	if len(p.Buf) < size || p.claimed || in.arrivals.Len() > 0 || in.closed || !in.takesFrom(from, port) || in.cannotAnswer(from) || !p.Lease.Hold(h) {
+	if len(p.Buf) < size || p.claimed || in.arrivals.Len() > 0 || in.closed || !in.takesFrom(from, port) || in.cannotAnswer(from) {
 		return nil
 	}
-	p.claimed = true
+	p.claimed = p.Lease.Hold(h)
+	if !p.claimed {
+		return nil
+	}
 	return p
 }
 

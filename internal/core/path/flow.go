@@ -176,7 +176,8 @@ func (f *Flow) AskAck() bool {
 
 // Flushed reports whether all that was queued before an epoch has its fate.
 func (f *Flow) Flushed(epoch uint32) bool {
-	defer f.lock().mu.Unlock()
+	p := f.lock()
+	defer p.mu.Unlock()
 	oldest := f.queue.Oldest()
 	return oldest == nil || int32(oldest.Epoch-epoch) >= 0
 }

@@ -39,7 +39,8 @@ func (s *Shard) park(ctx context.Context, w *waiter) {
 		return
 	}
 	g.handOver(s)
-	if s.becomeWatcher(w) {
+	watches := s.becomeWatcher(w)
+	if watches {
 		w.watching.Store(s)
 		w.watchContext(ctx)
 		s.watch(done)
@@ -91,7 +92,11 @@ func (s *Shard) endSpin() {
 func (s *Shard) spin(ctx context.Context, w *waiter) {
 	g, busy := s.group, s.group.busyPoll
 	start, idle := g.Now(), time.Duration(0)
-	if w.isWoken() || !s.beginSpin(func() bool { return busy || s.links.Load() > 0 && s.spins.Grant(start) }) {
+	if w.isWoken() {
+		return
+	}
+	spins := s.beginSpin(func() bool { return busy || s.links.Load() > 0 && s.spins.Grant(start) })
+	if !spins {
 		return
 	}
 	for round := 1; ctx.Err() == nil; round++ {
@@ -132,7 +137,8 @@ func (s *Shard) Poll(event wait.Ticket) {
 	s.Flush()
 	// Two idle steps, because one may have been a wrong guess beside a spinner.
 	for i, idle := 0, int32(0); i < maxSteps && idle < min(2, s.links.Load()) && !event.Stale(); i++ {
-		if !s.step() {
+		progress := s.step()
+		if !progress {
 			idle++
 		}
 	}
@@ -150,7 +156,8 @@ func (s *Shard) readInPassing() {
 	if !free {
 		return
 	}
-	for i := 0; i < maxSteps && s.step(); i++ {
+	for i, progress := 0, true; i < maxSteps && progress; i++ {
+		progress = s.step()
 	}
 	s.handOver()
 	s.postponeTimer()
@@ -164,7 +171,11 @@ func (s *Shard) Idle(p *pace.Pace, served func() uint32, hasWork func() bool, sl
 	g := s.group
 	s.waits.Add(1)
 	s.Flush()
-	if s.beginSpin(p.Begin) && s.spinPolitely(p, served, hasWork) {
+	spins, found := s.beginSpin(p.Begin), false
+	if spins {
+		found = s.spinPolitely(p, served, hasWork)
+	}
+	if found {
 		// We will be back in microseconds, so even sleepers can do with the timer.
 		s.mu.Lock()
 		defer s.mu.Unlock()

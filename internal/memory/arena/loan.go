@@ -98,7 +98,8 @@ func (l *Loan) add(buf []byte, mayCopy bool) (Place, error) {
 		return Place{}, nil
 	}
 	var err error
-	if p.copy, err = alloc(len(buf), true); err != nil {
+	p.copy, err = alloc(len(buf), true)
+	if err != nil {
 		return Place{}, err
 	}
 	a, offset, _ = locate(p.copy)
