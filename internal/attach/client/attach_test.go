@@ -245,7 +245,7 @@ func TestSendingWithoutAllowanceIsBounded(t *testing.T) {
 	m := datagram(receiver, make([]byte, 952), 0)
 	for range 100 {
 		a := cheat.current.Load()
-		a.write(a.routes.to(new(shm.Pack(m.To))), &m.Payload, m.Len())
+		a.write(a.destinations.to(new(shm.Pack(m.To))), &m.Payload, m.Len())
 	}
 	failures, err := cheat.Flush(ctx)
 	if want := []endpoint.Failure{{To: m.To, Status: endpoint.Undelivered, Count: 89}}; err != nil || !slices.Equal(failures, want) {

@@ -70,8 +70,8 @@ type attachment struct {
 	closed bool
 
 	// These are guarded by the port's sendMu.
-	out    shm.Producer
-	routes routes
+	out          shm.Producer
+	destinations destinations
 
 	// These are guarded by the port's recvMu.
 	_        shm.Gap
@@ -97,7 +97,7 @@ func (p *Port) dial(number uint16) (*attachment, error) {
 		hungUp: make(chan struct{}), calling: newTurn(), arenas: map[*arena.Arena]bool{}, process: -1,
 	}
 	a.incoming.Retired, a.incoming.Rung = a.reportReading, func() { p.wake(shm.TopicDatagram) }
-	a.routes = routes{each: map[shm.Address]*route{}, unconfirmed: make(chan struct{}, 1)}
+	a.destinations = destinations{each: map[shm.Address]*destination{}, unconfirmed: make(chan struct{}, 1)}
 	if err := a.share(); err != nil {
 		conn.Close()
 		return nil, fmt.Errorf("attach to %v: %w", node, err)
@@ -200,7 +200,7 @@ func (a *attachment) leave() {
 	if users > 0 {
 		return
 	}
-	for _, r := range a.routes.each {
+	for _, r := range a.destinations.each {
 		r.setDirect(nil)
 	}
 	a.incoming.KeepOnly(shm.Address{})

@@ -71,12 +71,12 @@ func (a *attachment) insist(w patience, flags endpoint.Flags, r *request) error 
 		return err
 	}
 	if r.Op != shm.OpFlush {
-		route := a.countBlocked(r.To, 1)
+		destination := a.countBlocked(r.To, 1)
 		defer a.countBlocked(r.To, -1)
-		if err := route.asking.take(a, w); err != nil {
+		if err := destination.asking.take(a, w); err != nil {
 			return err
 		}
-		defer route.asking.give()
+		defer destination.asking.give()
 	}
 	for endpoint.WouldWait(err) {
 		err = a.awaitEvent(w, r.topic, r.events)
@@ -87,10 +87,10 @@ func (a *attachment) insist(w patience, flags endpoint.Flags, r *request) error 
 	return err
 }
 
-func (a *attachment) countBlocked(to shm.Address, change int) *route {
+func (a *attachment) countBlocked(to shm.Address, change int) *destination {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
-	r := a.routes.to(&to)
+	r := a.destinations.to(&to)
 	r.blocked += change
 	if r.asking == nil {
 		r.asking = newTurn()
@@ -242,13 +242,13 @@ func (a *attachment) post(r *request) bool {
 	body = body[len(r.memory)*shm.PlaceSize:]
 	switch r.Op {
 	case shm.OpAdmit, shm.OpSet: // nothing may pass between the node's reckoning and ours
-		a.routes.allowance = 0
+		a.destinations.allowance = 0
 	case shm.OpCheckSend:
 		r.payload.Gather(body)
 	case shm.OpSend:
 		r.payload.Gather(body)
-		a.routes.allowance -= shm.Cost(len(body))
-		a.routes.to(&r.To).direct.Allow(shm.Permit{})
+		a.destinations.allowance -= shm.Cost(len(body))
+		a.destinations.to(&r.To).direct.Allow(shm.Permit{})
 	}
 	a.out.Publish()
 	return true

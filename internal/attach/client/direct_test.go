@@ -42,7 +42,7 @@ func permitted(from, to *Port) *direct.Sender {
 
 func permittedLocked(from, to *Port) *direct.Sender {
 	a := from.current.Load()
-	if r := a.routes.to(new(shm.Pack(to.Addr()))); a.goesDirect(r, 0) {
+	if r := a.destinations.to(new(shm.Pack(to.Addr()))); a.goesDirect(r, 0) {
 		return r.direct
 	}
 	return nil

@@ -38,7 +38,7 @@ func (p *Port) Flush(ctx context.Context) ([]endpoint.Failure, error) {
 // flush waits until all that was sent before an epoch has its fate, and brings the
 // ledger up to date even if the wait is cut short. It confirms sent, which was taken
 // before the epoch began.
-func (a *attachment) flush(w patience, epoch uint32, sent map[*route]int) error {
+func (a *attachment) flush(w patience, epoch uint32, sent map[*destination]int) error {
 	r := request{Call: shm.Call{Op: shm.OpFlush, Value: uint64(epoch)}}
 	err := a.insist(w, 0, &r)
 	if err == nil {
@@ -57,7 +57,7 @@ func (a *attachment) flush(w patience, epoch uint32, sent map[*route]int) error 
 func (a *attachment) keepConfirming() {
 	for {
 		select {
-		case <-a.routes.unconfirmed:
+		case <-a.destinations.unconfirmed:
 		case <-a.hungUp:
 			return
 		}
@@ -75,15 +75,15 @@ func (a *attachment) keepConfirming() {
 	}
 }
 
-// unconfirmed returns the routes with datagrams that no flush has covered, and how many each has sent.
-func (a *attachment) unconfirmed() map[*route]int {
+// unconfirmed returns the destinations with datagrams that no flush has covered, and how many each has sent.
+func (a *attachment) unconfirmed() map[*destination]int {
 	if !a.port.options.Reattach {
 		return nil
 	}
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
-	sent := map[*route]int{}
-	for _, r := range a.routes.each {
+	sent := map[*destination]int{}
+	for _, r := range a.destinations.each {
 		if r.sent > r.confirmed {
 			sent[r] = r.sent
 		}
@@ -91,13 +91,13 @@ func (a *attachment) unconfirmed() map[*route]int {
 	return sent
 }
 
-func (a *attachment) confirm(sent map[*route]int) {
+func (a *attachment) confirm(sent map[*destination]int) {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
 	for r, count := range sent {
 		r.confirmed = max(r.confirmed, count)
 		if r.sent > r.confirmed {
-			wait.Kick(a.routes.unconfirmed)
+			wait.Kick(a.destinations.unconfirmed)
 		}
 	}
 }

@@ -71,9 +71,9 @@ func (a *attachment) hearDirect(n shm.DirectNotice, conn *shm.Reader) {
 	case shm.OfferToReceiver:
 		a.incoming.Accept(n.ID, other, &a.shared.Slots[n.Slot%shm.MaxSocketRings], conn.Descriptors())
 	case shm.OfferToSender:
-		a.routes.to(new(shm.Pack(other))).setDirect(direct.NewSender(n.ID, conn.Descriptors()))
+		a.destinations.to(new(shm.Pack(other))).setDirect(direct.NewSender(n.ID, conn.Descriptors()))
 	case shm.DirectEnded:
-		if r := a.routes.each[shm.Pack(other)]; r != nil && r.direct != nil && r.direct.ID == n.ID {
+		if r := a.destinations.each[shm.Pack(other)]; r != nil && r.direct != nil && r.direct.ID == n.ID {
 			r.setDirect(nil)
 		}
 		a.incoming.Seal(n.ID)

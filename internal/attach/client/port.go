@@ -42,7 +42,7 @@ type Options struct {
 
 // Port is a port of a node in another process.
 //
-// Locks are taken in this order: the turn of a route or of those who receive, the
+// Locks are taken in this order: the turn of a destination or of those who receive, the
 // calling turn, sendMu, recvMu, the ledger's, the lender's. Only turns are held while
 // waiting for the node. Ringing a bell, which never blocks, is done under any of them.
 type Port struct {

@@ -108,7 +108,7 @@ func (a *attachment) lost(farewell bool) (failures []shm.Entry) {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
 	if !farewell {
-		for _, r := range a.routes.each {
+		for _, r := range a.destinations.each {
 			if r.sent > r.confirmed {
 				failures = append(failures, shm.Entry{Value: uint64(r.sent - r.confirmed), To: r.to, Status: endpoint.NodeRestarted})
 			}

@@ -24,7 +24,7 @@ func (p *Port) SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool 
 	if p.closed.Load() || a.down.Load() || p.writeDeadline.Passed() || !p.target.addr.Is(to, id) {
 		return false
 	}
-	r := a.routes.to(&p.target.packed)
+	r := a.destinations.to(&p.target.packed)
 	if a.goesDirect(r, size) {
 		return r.direct.Write(&endpoint.Payload{Data: payload}, size)
 	}
@@ -39,23 +39,23 @@ func (p *Port) SendPlain(to netip.AddrPort, id address.ID, payload []byte) bool 
 	return written
 }
 
-// goesDirect reports whether a datagram has to take the route's direct ring. It is called with sendMu.
-func (a *attachment) goesDirect(r *route, size int) bool {
+// goesDirect reports whether a datagram has to take the destination's direct ring. It is called with sendMu.
+func (a *attachment) goesDirect(r *destination, size int) bool {
 	return r.direct.Takes(size) && r.revocations == a.shared.Revocations.Load()
 }
 
 // hasAllowance is called with sendMu.
-func (a *attachment) hasAllowance(r *route, size int) bool {
-	return size <= wire.MaxPayload && min(r.allowance, a.routes.allowance) >= shm.Cost(size) && r.revocations == a.shared.Revocations.Load()
+func (a *attachment) hasAllowance(r *destination, size int) bool {
+	return size <= wire.MaxPayload && min(r.allowance, a.destinations.allowance) >= shm.Cost(size) && r.revocations == a.shared.Revocations.Load()
 }
 
 // count records a datagram that only a flush reports on. It is called with sendMu.
-func (a *attachment) count(r *route) {
+func (a *attachment) count(r *destination) {
 	if !a.port.options.Reattach {
 		return
 	}
 	if r.sent == r.confirmed {
-		wait.Kick(a.routes.unconfirmed)
+		wait.Kick(a.destinations.unconfirmed)
 	}
 	r.sent++
 }
@@ -119,7 +119,7 @@ func (a *attachment) sendOnAllowance(batch []endpoint.Outgoing, next int) (int, 
 	defer a.out.PublishAny()
 	for next < len(batch) && shm.Plain(&batch[next]) {
 		m := &batch[next]
-		switch r, size := a.routes.to(a.port.aim(m.To)), m.Len(); {
+		switch r, size := a.destinations.to(a.port.aim(m.To)), m.Len(); {
 		case a.goesDirect(r, size):
 			n := r.direct.WriteRun(batch[next:])
 			if n == 0 {
@@ -153,7 +153,7 @@ func (p *Port) aim(to address.Socket) *shm.Address {
 }
 
 // write is called with sendMu and with an allowance for r.
-func (a *attachment) write(r *route, payload *endpoint.Payload, size int) bool {
+func (a *attachment) write(r *destination, payload *endpoint.Payload, size int) bool {
 	body := a.out.Add(shm.KindDatagram, shm.AddressSize+size)
 	if body == nil {
 		return false
@@ -161,7 +161,7 @@ func (a *attachment) write(r *route, payload *endpoint.Payload, size int) bool {
 	*shm.Overlay[shm.Address](body) = r.to
 	payload.Gather(body[shm.AddressSize:])
 	r.allowance -= shm.Cost(size)
-	a.routes.allowance -= shm.Cost(size)
+	a.destinations.allowance -= shm.Cost(size)
 	a.count(r)
 	r.direct.Allow(shm.Permit{})
 	return true
@@ -172,7 +172,7 @@ func (a *attachment) write(r *route, payload *endpoint.Payload, size int) bool {
 func (a *attachment) awaitDirect(w patience, m *endpoint.Outgoing) {
 	p := a.port
 	p.sendMu.Lock()
-	r := a.routes.to(p.aim(m.To))
+	r := a.destinations.to(p.aim(m.To))
 	p.sendMu.Unlock()
 	ready := func() bool {
 		p.sendMu.Lock()
@@ -238,22 +238,22 @@ func (a *attachment) sendByCall(w patience, m *endpoint.Outgoing) (err error) {
 func (a *attachment) useAdmission(r *request, granted shm.Permit, err error) error {
 	a.port.sendMu.Lock()
 	defer a.port.sendMu.Unlock()
-	route, size := a.routes.to(&r.To), int(r.Value)
-	route.allowance = 0
+	destination, size := a.destinations.to(&r.To), int(r.Value)
+	destination.allowance = 0
 	if err != nil || r.abandoned {
 		return err
 	}
-	route.allowance, route.revocations = int(uint32(r.result)), uint32(r.result>>32)
-	a.routes.allowance = route.allowance
-	route.direct.Allow(granted)
-	if a.goesDirect(route, size) {
-		written := route.direct.Write(&r.payload, size)
+	destination.allowance, destination.revocations = int(uint32(r.result)), uint32(r.result>>32)
+	a.destinations.allowance = destination.allowance
+	destination.direct.Allow(granted)
+	if a.goesDirect(destination, size) {
+		written := destination.direct.Write(&r.payload, size)
 		if written {
 			return nil
 		}
 	}
 	// The node has emptied the ring to get to the call.
-	written := a.write(route, &r.payload, size)
+	written := a.write(destination, &r.payload, size)
 	if !written {
 		return a.corrupt()
 	}
@@ -279,7 +279,7 @@ func (a *attachment) recordSend(r *request, err error) {
 	default:
 		p.sendMu.Lock()
 		defer p.sendMu.Unlock()
-		a.count(a.routes.to(&r.To))
+		a.count(a.destinations.to(&r.To))
 	}
 }
 

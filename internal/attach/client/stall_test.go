@@ -137,7 +137,7 @@ func TestStopDeliversWhatWasStillInANeighboursRing(t *testing.T) {
 	testnet.WaitFor(t, "the session to sleep", func() bool { return a.shared.Asleep.Load() != 0 && a.shared.SendTail.Load() == a.out.Position })
 	sender.sendMu.Lock()
 	for range direct.AskSoon - 1 { // without ringing
-		a.write(a.routes.to(new(shm.Pack(receiver.Addr()))), &endpoint.Payload{}, 0)
+		a.write(a.destinations.to(new(shm.Pack(receiver.Addr()))), &endpoint.Payload{}, 0)
 	}
 	a.out.Publish()
 	sender.sendMu.Unlock()

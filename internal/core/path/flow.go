@@ -30,9 +30,9 @@ type Flow struct {
 	To address.Socket
 	// Local is invalid, unless the socket is bound to one address of a wildcard.
 	Local netip.Addr
-	// Route is for the peer, which chooses the path by it.
-	Route Key
-	path  atomic.Pointer[Path]
+	// Assigned is the key that the peer has dealt it, and chooses its path by.
+	Assigned Key
+	path     atomic.Pointer[Path]
 	// skipTicks makes a flow to a peer that is down cheap. Only Tick uses it.
 	skipTicks int
 
@@ -50,7 +50,7 @@ type Flow struct {
 
 // NewFlow returns one that has yet to be added to a path.
 func NewFlow(a *account.Account, from uint16, to address.Socket, tos uint8) *Flow {
-	f := &Flow{To: to, Route: Key{TOS: tos}, share: account.Share{Account: a}}
+	f := &Flow{To: to, Assigned: Key{TOS: tos}, share: account.Share{Account: a}}
 	f.queue = sendq.Flow{Owner: f, From: from, To: to.Port}
 	return f
 }

@@ -93,9 +93,9 @@ func (t *Table) addFlowToDeparted(f *path.Flow) *presence.Presence {
 	return &p.presence
 }
 
-// routeToClient chooses among the links that the client has made, and prefers the flow's own.
-func (p *Peer) routeToClient(f *path.Flow, present *member) *path.Path {
-	for _, key := range []path.Key{f.Route, {TOS: f.Route.TOS}, present.Key} {
+// pathToClient chooses among the links that the client has made, and prefers the flow's own.
+func (p *Peer) pathToClient(f *path.Flow, present *member) *path.Path {
+	for _, key := range []path.Key{f.Assigned, {TOS: f.Assigned.TOS}, present.Key} {
 		if m := p.find(key).best(); m != nil {
 			return m.Path
 		}

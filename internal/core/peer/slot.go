@@ -218,8 +218,8 @@ func (s *slot) stopDials() {
 }
 
 func (p *Peer) addFlow(f *path.Flow) error {
-	f.Route.Index = uint8(p.flows % p.table.config.Paths)
-	first := path.Key{TOS: f.Route.TOS}
+	f.Assigned.Index = uint8(p.flows % p.table.config.Paths)
+	first := path.Key{TOS: f.Assigned.TOS}
 	if p.isClient() { // only it can open paths
 		first = p.slots[0].key
 	}
@@ -228,18 +228,18 @@ func (p *Peer) addFlow(f *path.Flow) error {
 		return err
 	}
 	p.flows++
-	p.route(f, s.members[0]).Add(f)
+	p.pathFor(f, s.members[0]).Add(f)
 	return nil
 }
 
-// route returns the path on which a flow should be, given where it is, and opens its slot.
-func (p *Peer) route(f *path.Flow, present *member) *path.Path {
+// pathFor returns the path on which a flow should be, given where it is, and opens its slot.
+func (p *Peer) pathFor(f *path.Flow, present *member) *path.Path {
 	if p.isClient() {
-		return p.routeToClient(f, present)
+		return p.pathToClient(f, present)
 	}
-	s := p.find(path.Key{TOS: f.Route.TOS})
+	s := p.find(path.Key{TOS: f.Assigned.TOS})
 	best, base := s.best(), p.find(path.Key{}).best()
-	switch p.peering.Route(protocol.Routes{
+	switch p.peering.Choose(protocol.Choices{
 		OnStream: s.onStream, OwnUp: best != nil, BaseUp: base != nil && s.awaitsBase(), OnFurtherPath: present.Index != 0,
 	}) {
 	case protocol.Best:
@@ -249,7 +249,7 @@ func (p *Peer) route(f *path.Flow, present *member) *path.Path {
 	case protocol.Stay:
 		return present.Path
 	case protocol.Assigned:
-		s, _ = p.open(f.Route) // its first is there, so no limit applies
+		s, _ = p.open(f.Assigned) // its first is there, so no limit applies
 	case protocol.First:
 	}
 	return s.members[0].Path
@@ -262,7 +262,7 @@ func (p *Peer) reroute() {
 		return
 	}
 	for m := range p.members() {
-		m.Reroute(func(f *path.Flow) *path.Path { return p.route(f, m) })
+		m.Reroute(func(f *path.Flow) *path.Path { return p.pathFor(f, m) })
 	}
 }
 

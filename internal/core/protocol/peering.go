@@ -8,8 +8,8 @@ type Peering interface {
 	// SequenceSpace returns the same number for the transports whose links take turns
 	// on one path. A transport is known by its rank.
 	SequenceSpace(transport int) int
-	// Route chooses the path of a flow.
-	Route(Routes) Route
+	// Choose picks the path of a flow.
+	Choose(Choices) Choice
 
 	// Needs reports whether a transport should be dialled.
 	Needs(Peer, Demand) bool
@@ -103,8 +103,8 @@ const (
 	Unwanted
 )
 
-// Routes is what a flow can choose from.
-type Routes struct {
+// Choices is what a flow can choose from.
+type Choices struct {
 	// OnStream means that the last link of its type of service was one. OwnUp means
 	// that a link for that is up now, and BaseUp that it waits for a base that is.
 	OnStream, OwnUp, BaseUp bool
@@ -112,14 +112,14 @@ type Routes struct {
 	OnFurtherPath bool
 }
 
-// Route names the path of a flow.
-type Route uint8
+// Choice names the path of a flow.
+type Choice uint8
 
-// The routes.
+// The choices.
 const (
 	// First is the first path of the flow's type of service, and Assigned the one that
 	// the flow was given among Config.Paths.
-	First Route = iota
+	First Choice = iota
 	Assigned
 	// Best is the path that is up on the best transport, and Base that of the base.
 	Best
@@ -156,8 +156,8 @@ type Basic struct{}
 // SequenceSpace implements [Peering].
 func (Basic) SequenceSpace(int) int { return 0 }
 
-// Route implements [Peering]. Only streams gain by having several paths.
-func (Basic) Route(r Routes) Route {
+// Choose implements [Peering]. Only streams gain by having several paths.
+func (Basic) Choose(r Choices) Choice {
 	if r.OnStream {
 		return Assigned
 	}

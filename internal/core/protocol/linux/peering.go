@@ -28,8 +28,8 @@ const (
 // SequenceSpace implements [protocol.Peering].
 func (Protocol) SequenceSpace(transport int) int { return transport }
 
-// Route implements [protocol.Peering]. Datagrams go only on a first path.
-func (Protocol) Route(r protocol.Routes) protocol.Route {
+// Choose implements [protocol.Peering]. Datagrams go only on a first path.
+func (Protocol) Choose(r protocol.Choices) protocol.Choice {
 	switch {
 	case r.OwnUp:
 		return protocol.Best
