@@ -28,7 +28,7 @@ const (
 	// FeatureTokens has both ends prove on each link whose it is, so that a
 	// connection does not depend on addresses.
 	FeatureTokens
-	// FeatureManyReads lets far more small RDMA reads await their replies.
+	// FeatureManyReads lets far more small RDMA reads await their replies, and share one.
 	FeatureManyReads
 )
 

@@ -32,8 +32,9 @@ type output struct {
 	tail    buffer.Span     // the frames at the end of bufs, if that is frames
 	spliced []int           // the places in vector of payloads that are to be spliced
 
-	replies    []reply // not yet in a batch
-	replyBytes int     // of their data
+	replies    []reply  // not yet in a batch
+	replyBytes int      // of their data
+	joined     [][]byte // the data of one frame, while that is added
 }
 
 // reply is the answer to a read.
@@ -42,6 +43,8 @@ type reply struct {
 	data  []byte
 	lease *lease.Lease // nil once data is a copy
 	code  uint8        // of one that has no data
+	// joinable means that it may share a frame with that to the number before.
+	joinable bool
 }
 
 func (o *output) empty() bool { return len(o.bufs) == 0 && !o.unfinished && o.post == nil }
@@ -138,17 +141,32 @@ func (o *output) hold(b *buffer.Block) {
 // addReplies adds them until the batch has the given size, and reports whether any are left.
 func (o *output) addReplies(limit int) bool {
 	added := 0
-	for ; added < len(o.replies) && (added == 0 || o.size < limit); added++ {
-		r := &o.replies[added]
-		c := wire.Control{Op: wire.OpReadReply, Seq: r.seq, Length: len(r.data), Code: r.code}
-		if r.lease != nil {
-			o.leases = append(o.leases, r.lease)
-		}
-		o.addControl(c, r.data)
-		o.replyBytes -= len(r.data)
+	for added < len(o.replies) && (added == 0 || o.size < limit) {
+		added += o.addJoined(o.replies[added:], min(limit-o.size, wire.MaxPayload))
 	}
 	o.replies = slices.Delete(o.replies, 0, added)
 	return len(o.replies) > 0
+}
+
+// addJoined adds one frame with the first reply, and with those that may join it and fit
+// the room. It returns how many it has.
+func (o *output) addJoined(replies []reply, room int) int {
+	c := wire.Control{Op: wire.OpReadReply, Seq: replies[0].seq, Code: replies[0].code}
+	for i, r := range replies {
+		if i > 0 && (!r.joinable || r.seq != c.Seq+uint64(i) || r.code != 0 || c.Code != 0 || c.Length+len(r.data) > room) {
+			break
+		}
+		if r.lease != nil {
+			o.leases = append(o.leases, r.lease)
+		}
+		o.joined = append(o.joined, r.data)
+		c.Value, c.Length = uint64(i), c.Length+len(r.data)
+	}
+	o.addControl(c, o.joined...)
+	o.replyBytes -= c.Length
+	clear(o.joined)
+	o.joined = o.joined[:0]
+	return int(c.Value) + 1
 }
 
 // queueReply takes the lock, and reports whether there was room for another.
@@ -256,7 +274,7 @@ func (o *output) shrink() {
 		o.scratch = nil
 	}
 	if len(o.replies) == 0 {
-		o.replies = nil
+		o.replies, o.joined = nil, nil
 	}
 }
 

@@ -157,7 +157,7 @@ func (l *link) receiveRead(c *wire.Control) {
 }
 
 func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome) {
-	r := reply{seq: c.Seq}
+	r := reply{seq: c.Seq, joinable: c.Code == wire.Joinable}
 	switch outcome {
 	case lease.Done:
 		r.data, r.lease = t.Data, t.Lease
@@ -175,8 +175,9 @@ func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome
 }
 
 func (l *link) beginReply(c *wire.Control, size int) {
-	sink, held, want, asked := l.path.queue.ReplySink(c.Seq, l.reader.segments[:0])
+	sink, held, want, asked := l.path.queue.ReplySink(c.Seq, c.Value, l.reader.segments[:0])
 	if c.Code != 0 {
+		clear(sink)
 		sink, want = sink[:0], 0
 	}
 	if !asked || c.Length != want {
@@ -184,20 +185,22 @@ func (l *link) beginReply(c *wire.Control, size int) {
 		return
 	}
 	l.reader.in.begin(size, buffer.Span{}, held, sink...)
-	l.reader.segments = sink[:cap(sink)]
-	clear(l.reader.segments)
+	clear(sink)
+	l.reader.segments = sink
 }
 
 func (l *link) endReply(c *wire.Control) {
 	l.reader.in.end(false)
 	l.useful = true
+	outcome := sendq.Refused
 	switch c.Code {
 	case 0:
-		l.path.queue.Complete(c.Seq, sendq.Moved)
+		outcome = sendq.Moved
 	case wire.ReadPostponed:
-		l.path.queue.Complete(c.Seq, sendq.Postponed)
-	default:
-		l.path.queue.Complete(c.Seq, sendq.Refused)
+		outcome = sendq.Postponed
+	}
+	for k := range c.Value + 1 {
+		l.path.queue.Complete(c.Seq+k, outcome)
 	}
 }
 

@@ -387,9 +387,11 @@ func TestReadsStayWithinWhatTheOwnerTakes(t *testing.T) {
 		if got := len(x.take(2000)); got != c.want {
 			t.Errorf("%d reads of %d bytes have left, want %d", got, c.size, c.want)
 		}
-		x.Complete(1, Moved)
-		if got := len(x.take(2000)); got != 1 {
-			t.Errorf("%d reads of %d bytes have followed one reply", got, c.size)
+		for id := range c.want / 4 {
+			x.Complete(uint64(1+id), Moved)
+		}
+		if got := len(x.take(2000)); got != c.want/4 {
+			t.Errorf("%d reads of %d bytes have followed %d replies", got, c.size, c.want/4)
 		}
 	}
 }

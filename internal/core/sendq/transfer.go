@@ -30,6 +30,8 @@ const (
 	maxOnDevice, maxOnSharedDevice = 4 << 20, 512 << 10
 	// maxOverlap is how many unfenced reads a later one may pass.
 	maxOverlap = 64
+	// joinedTurns is how many turns' worth a batch reads in one, so that its replies are large.
+	joinedTurns = 8
 )
 
 // Operation is the state of an RDMA operation.
@@ -79,6 +81,7 @@ type transfers struct {
 	ownDomain, peerDomain uint8
 	moving                sequence.Ring[*piece]
 	reads, readBytes      int
+	readsFull             bool // from MaxReads until a good part have ended, so that many go in one write
 	deviceBytes           int
 	spareOperations       spares[Operation]
 	sparePieces           spares[piece]
@@ -220,6 +223,9 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 	switch {
 	case reads:
 		q.lastSeq++ // it names the piece, and stays a gap
+		if e.Batch != nil && !q.Shared(now) {
+			size /= joinedTurns
+		}
 	case last && (op.Silent || !device):
 		q.number(e, offset, op.issued, it)
 	default:
@@ -238,7 +244,7 @@ func (q *Queue) mayRead(size int, now time.Duration) bool {
 	if q.Shared(now) {
 		limit = fewReads * Piece
 	}
-	return q.rules.ManyReads && q.reads < MaxReads && q.readBytes+size <= limit
+	return q.rules.ManyReads && !q.readsFull && q.readBytes+size <= limit
 }
 
 func (q *Queue) post(p *piece, t *target, it *Item) {
@@ -269,10 +275,23 @@ func (q *Queue) askOwner(e *Entry, t *target, offset, size int, inPieces bool, i
 	c.Op, it.Operands.Operand = read, uint64(size)
 	if op.writes() {
 		c.Code = wire.CheckWrite
+	} else if q.continuesRead(e) {
+		c.Code = wire.Joinable
 	}
 	q.await(e, offset, size)
 	q.reads++
 	q.readBytes += size
+	q.readsFull = q.reads == MaxReads
+}
+
+// continuesRead reports whether the last number went to a read by the owner for the same
+// batch. One reply to both goes straight to their memory, where small ones would be copied.
+func (q *Queue) continuesRead(e *Entry) bool {
+	if !q.rules.ManyReads || e.Batch == nil || q.moving.Len() == 0 {
+		return false
+	}
+	last := *q.moving.At(q.moving.Len() - 1)
+	return last.ID == q.lastSeq && last.entry == e && last.generation == e.generation && !last.device
 }
 
 func (q *Queue) await(e *Entry, offset, size int) *piece {
@@ -283,39 +302,48 @@ func (q *Queue) await(e *Entry, offset, size int) *piece {
 	return p
 }
 
-// findMoving returns nil if there is no such piece. Most often it is the first.
-func (q *Queue) findMoving(id uint64) *piece {
+// findMoving returns the place of a piece, which most often is the first, or -1.
+func (q *Queue) findMoving(id uint64) int {
 	for i := range q.moving.Len() {
-		if p := *q.moving.At(i); p.ID == id {
-			return p
+		if (*q.moving.At(i)).ID == id {
+			return i
 		}
 	}
-	return nil
+	return -1
 }
 
-// ReplySink looks up the read that a reply names. It adds the memory for its data to
-// sink, and returns the lease of that, which is nil if the data is not wanted.
-func (q *Queue) ReplySink(id uint64, sink [][]byte) (_ [][]byte, l *lease.Lease, size int, asked bool) {
-	p := q.findMoving(id)
-	if p == nil || p.device {
+// ReplySink looks up the read that a reply names, and so many joined ones. It adds the memory
+// for their data to sink, and returns the lease of that, which is nil if the data is not wanted.
+func (q *Queue) ReplySink(id, joined uint64, sink [][]byte) (_ [][]byte, l *lease.Lease, size int, asked bool) {
+	i := q.findMoving(id)
+	if i < 0 || joined >= uint64(q.moving.Len()-i) {
 		return sink, nil, 0, false
 	}
-	if e := p.entry; e.generation == p.generation && !e.decided {
-		sink, l = e.Op.appendLocal(sink, p.offset, p.size), e.Lease
+	first := *q.moving.At(i)
+	for k := range joined + 1 {
+		p := *q.moving.At(i + int(k))
+		if p.device || p.ID != id+k || p.entry != first.entry || p.generation != first.generation {
+			return sink, nil, 0, false
+		}
+		if e := p.entry; e.generation == p.generation && !e.decided {
+			sink, l = e.Op.appendLocal(sink, p.offset, p.size), e.Lease
+		}
+		size += p.size
 	}
-	return sink, l, p.size, true
+	return sink, l, size, true
 }
 
 // endPiece returns a copy of a piece that is awaited no more, whose entry is nil
 // if that is gone.
 func (q *Queue) endPiece(id uint64) (ended piece) {
-	p := q.findMoving(id)
-	switch {
-	case p == nil:
+	i := q.findMoving(id)
+	if i < 0 {
 		return ended
-	case p == *q.moving.At(0):
+	}
+	p := *q.moving.At(i)
+	if i == 0 {
 		q.moving.Pop()
-	default:
+	} else {
 		q.moving.Filter(func(other **piece) bool { return *other != p })
 	}
 	ended = *p
@@ -330,6 +358,7 @@ func (q *Queue) endPiece(id uint64) (ended piece) {
 	} else {
 		q.reads--
 		q.readBytes -= ended.size
+		q.readsFull = q.readsFull && q.reads > MaxReads*3/4
 	}
 	if e := ended.entry; e.generation != ended.generation {
 		ended.entry = nil

@@ -28,7 +28,8 @@ const (
 	OpWrite
 	// OpRead asks for Length bytes of that region.
 	OpRead
-	// OpReadReply carries them, or has the Code ReadRefused.
+	// OpReadReply carries them, or has the Code ReadRefused. The data of Value further
+	// reads follows, which have the next numbers and the Code Joinable.
 	OpReadReply
 	// OpReject stands in for the first map of a node that will not keep the
 	// link, for the reason in Code.
@@ -60,6 +61,7 @@ const (
 	ReadPostponed = 2 // OpReadReply
 	AwaitOwner    = 1 // OpRequest: it asks to be told when postponed operations may come again
 	CheckWrite    = 1 // OpReadPiece: it asks for the right to write, and for no data
+	Joinable      = 2 // OpRead, OpReadPiece: its reply may be joined to that of the number before
 	Unlimited     = 1 // OpGrant
 	Swap          = 1 // OpAtomic
 	padded        = 0x80
