@@ -194,17 +194,20 @@ func TestOperationsMoveBetweenCards(t *testing.T) {
 	const first, second = "192.0.2.2", "198.51.100.2"
 	testnet.Shell(t, "echo 1 >/proc/sys/net/ipv6/conf/eth0/keep_addr_on_down")
 	t.Cleanup(func() { testnet.Shell(t, "ip link set eth0 up state up") })
+	// Soft-RoCE leaves its management queue pair in error if that sends while the interface
+	// takes no packets, which it also does not while it gets a new queueing discipline.
+	testnet.Shell(t, "tc qdisc add dev eth0 root netem")
+	const newDevice = "rdma link delete rxe0; soft-roce"
 	active := startFor(t, 10*time.Minute, verifiedRun+" -s "+first)
 	o := observe(t, active, 100*time.Millisecond)
 	o.awaitOperations(first, "rdma")
 	o.awaitRoute(second, "up")
-	const drop, pass = "tc qdisc add dev eth0 root netem loss 100%", "tc qdisc delete dev eth0 root"
+	const drop, pass = "tc qdisc change dev eth0 root netem loss 100%", "tc qdisc change dev eth0 root netem loss 0%"
 	for _, fault := range []struct{ name, lose, mend string }{
 		{"silent drop", drop, pass},
 		// A guest cannot pull its cable, but a dormant card gives the same news.
-		{"carrier", drop + "; ip link set eth0 state dormant", pass + "; ip link set eth0 state up"},
-		// Soft-RoCE leaves its management queue pair in error if that sends while the interface is down.
-		{"interface", "ip link set eth0 down", "ip link set eth0 up; rdma link delete rxe0; soft-roce"},
+		{"carrier", drop + "; ip link set eth0 state dormant", pass + "; ip link set eth0 state up; " + newDevice},
+		{"interface", "ip link set eth0 down", "ip link set eth0 up; " + newDevice},
 	} {
 		testnet.Shell(t, fault.lose)
 		away := o.awaitOperations(second, "tcp")

@@ -76,16 +76,27 @@ rdma link add rxe1 type rxe netdev bond0`
 	deleteBond = "for name in bond0 leg0 leg1; do ip link delete $name; done"
 )
 
-func bondRig(t *testing.T) verbstest.Rig {
+// addCard gives the same addresses to an interface that is no bond.
+const (
+	addCard = `modprobe dummy numdummies=0; ip link add card0 type dummy
+ip link set card0 up; ip addr add 203.0.113.1/24 dev card0; ip addr add 203.0.113.2/24 dev card0
+rdma link add rxe1 type rxe netdev card0`
+	deleteCard = "ip link delete card0"
+)
+
+func bondRig(t *testing.T) verbstest.Rig { return secondRig(t, addBond, deleteBond) }
+
+// secondRig has a device of its own, on the interface that add makes.
+func secondRig(t *testing.T, add, remove string) verbstest.Rig {
 	t.Helper()
 	rig := verbstest.Guest(t)
 	rig.A, rig.B = netip.MustParseAddr("203.0.113.1"), netip.MustParseAddr("203.0.113.2")
-	shell(t, addBond)
+	shell(t, add)
 	// The device is deleted while it is open, so that this process lets go of it.
 	witness, err := rig.Provider.Open(rig.A)
 	must(t, err)
 	t.Cleanup(func() {
-		deletion := exec.CommandContext(context.Background(), "sh", "-ec", "rdma link delete rxe1; "+deleteBond)
+		deletion := exec.CommandContext(context.Background(), "sh", "-ec", "rdma link delete rxe1; "+remove)
 		must(t, deletion.Start())
 		<-witness.Removed()
 		must(t, errors.Join(witness.Close(), deletion.Wait()))
@@ -143,10 +154,11 @@ func TestServiceLevelFollowsTheTypeOfService(t *testing.T) {
 	expect(t, b.recvCQ, 0, verbs.Success)
 }
 
+// Linux 7 reports no port events for Soft-RoCE on a bond.
 func TestEveryUserOfADeviceHearsOfItsPort(t *testing.T) {
-	rig := bondRig(t)
+	rig := secondRig(t, addCard, deleteCard)
 	sides := []*side{newSide(t, rig.Provider, rig.A), newSide(t, rig.Provider, rig.B)}
-	shell(t, "ip link set bond0 down; ip link set bond0 up")
+	shell(t, "ip link set card0 down; ip link set card0 up")
 	for _, s := range sides {
 		for _, want := range []verbs.Event{verbs.PortDown, verbs.PortUp} {
 			testnet.WaitFor(t, want.Error(), func() bool { return len(s.device.Events()) > 0 && <-s.device.Events() == want })

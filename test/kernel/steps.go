@@ -31,7 +31,7 @@ const (
 	// wholeStep, as once or extra, leaves out the step unless the command line names it.
 	wholeStep = "."
 	// inProcessDevice matches the subtests that need no guest.
-	inProcessDevice = "./^soft"
+	inProcessDevice = "./^soft|././^soft"
 	// kernelOnRoCE matches the scenarios that load rds_rdma.
 	kernelOnRoCE = "^TestKernel.*RoCE"
 )
