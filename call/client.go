@@ -149,7 +149,9 @@ func (c *outgoing) run(ctx context.Context, to rds.Addr, r *Request) (reply []by
 		c.fill(reply)
 		answer, err = c.transfer(ctx, reply, rds.RemoteWrite)
 		if err == nil && answer.kind == 0 {
-			c.post(kindEnd, 0, nil)
+			if !c.isPushed(reply) {
+				c.post(kindEnd, 0, nil)
+			}
 			return reply, nil
 		}
 	}
@@ -224,7 +226,9 @@ func (t *transfer) offer(ctx context.Context, number uint64) error {
 func (t *transfer) offerPlain(ctx context.Context, number uint64) error {
 	t.keys[number] = 0
 	if t.access == rds.RemoteWrite {
-		t.post(kindKey, number, make([]byte, keyLen))
+		if !t.isPushed(t.body) {
+			t.post(kindKey, number, make([]byte, keyLen))
+		}
 		return nil
 	}
 	err := t.awaitRoom(ctx)
@@ -255,7 +259,8 @@ func (t *transfer) apply(ctx context.Context, e event) error {
 	case e.kind == kindAgain: // the write had arrived after all
 		return nil
 	case e.kind == kindPiece && pending && key == 0 && t.access == rds.RemoteWrite && len(e.payload) == len(piece):
-		return nil // the reader has put it in place
+		e.place(piece)
+		return nil
 	}
 	return t.violation()
 }

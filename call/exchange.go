@@ -19,6 +19,13 @@ type event struct {
 	payload []byte
 }
 
+// place copies a piece that came before there was a body to fill.
+func (e event) place(piece []byte) {
+	if &piece[0] != &e.payload[0] {
+		copy(piece, e.payload)
+	}
+}
+
 // exchange is what both ends of a call have: a way to the other, and a queue of what
 // has come from there for the one goroutine that drives this end.
 type exchange struct {

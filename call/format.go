@@ -21,14 +21,12 @@ const (
 	maxMethod    = 255
 	maxErrorText = 4 << 10
 	// maxInline is the longest body that travels in the datagram that announces it.
-	// Below it, copying costs less than the further round trip of pieces.
 	maxInline = 512 << 10
 	// firstInline is the same for a peer of revision 0.
 	firstInline = 128 << 10
 	// maxPayload has room for a request's method and metadata too.
 	maxPayload = maxInline + 2*MaxMetadata
-	// minRDMA is the shortest body whose pieces go by RDMA, which saves copies and costs two
-	// more round trips. Coming in two steps, the round trips never make a call much slower.
+	// minRDMA is the shortest body whose pieces go by RDMA, which saves copies and costs round trips.
 	minRDMA = 2 * pieceLen
 	// pieceLen is how much of a longer body one key or datagram carries.
 	pieceLen = 512 << 10
@@ -165,7 +163,7 @@ func validBody(size uint64, inline []byte) bool {
 	if len(inline) == 0 && size > firstInline {
 		return size <= MaxBody
 	}
-	return uint64(len(inline)) == size
+	return uint64(len(inline)) == size && size <= maxInline
 }
 
 // inlinePart returns what of body goes in the datagram that announces it.
@@ -175,6 +173,9 @@ func (x *exchange) inlinePart(body []byte) []byte {
 	}
 	return body
 }
+
+// isPushed reports whether the pieces of a reply follow it unasked, which saves a round trip.
+func (x *exchange) isPushed(reply []byte) bool { return len(reply) < minRDMA && x.session.Revision > 0 }
 
 func valid(d *session.Datagram) bool {
 	switch d.Kind {

@@ -67,11 +67,12 @@ func (s *server) open(from *session.Session, d *session.Datagram) session.Work {
 		c.ctx.deadline = time.Now().Add(r.timeout)
 	}
 	c.inDoubt.Store(r.extended && lateness(from, r.sentAt) > maxLateness)
-	if len(r.inline) < r.size {
-		c.piecesDue = r.size
-	} else {
+	if r.size < minRDMA { // clearing more would hold up the reader
 		c.allocate()
 		copy(c.body, r.inline)
+	}
+	if len(r.inline) < r.size {
+		c.inPieces, c.piecesDue, c.filling = true, r.size, c.body
 	}
 	switch {
 	case !from.Accept(d.ID, c):
@@ -108,8 +109,9 @@ type incoming struct {
 	method   string
 	metadata []byte
 	// inDoubt is set until the client has confirmed a request that came late.
-	inDoubt atomic.Bool
-	size    int
+	inDoubt  atomic.Bool
+	size     int
+	inPieces bool
 	// piecesDue is how many more bytes may come in pieces. It is the reader's.
 	piecesDue int
 
@@ -177,7 +179,7 @@ func (c *incoming) prepare() error {
 	if c.inDoubt.Load() {
 		c.post(kindAsk, 0, nil)
 	}
-	if len(c.body) < c.size {
+	if c.inPieces {
 		if err := c.fetchRequest(); err != nil {
 			return err
 		}
@@ -306,8 +308,10 @@ const kindArrived session.Kind = 255
 
 func (c *incoming) fetchRequest() error {
 	defer c.mux.WakeOn(&c.ctx, &c.waiter)()
-	c.allocate()
-	c.fill(c.body)
+	if c.body == nil {
+		c.allocate()
+		c.fill(c.body)
+	}
 	defer c.fill(nil)
 	arrived := make([]bool, countPieces(c.body))
 	for missing := len(arrived); missing > 0; {
@@ -325,9 +329,7 @@ func (c *incoming) fetchRequest() error {
 			}
 			continue
 		case e.kind == kindPiece:
-			if &piece[0] != &e.payload[0] { // it came before there was a body to fill
-				copy(piece, e.payload)
-			}
+			e.place(piece)
 			c.post(kindMoved, e.value, nil)
 		}
 		arrived[e.value] = true
@@ -345,6 +347,12 @@ func (c *incoming) deliver(reply []byte) error {
 	}
 	inline := c.inlinePart(reply)
 	c.answer(kindReply, uint64(len(reply)), inline)
+	if len(inline) < len(reply) && c.isPushed(reply) {
+		for number := range uint64(countPieces(reply)) {
+			c.answer(kindPiece, number, pieceOf(reply, number))
+		}
+		return nil
+	}
 	for len(inline) < len(reply) { // until the client ends the call
 		e, err := c.next(&c.ctx)
 		piece := pieceOf(reply, e.value)
