@@ -11,6 +11,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 
@@ -52,6 +53,10 @@ func Addrs(tb testing.TB, n int) []netip.Addr {
 	return addrs
 }
 
+// drawn has the blocks that this process has tried. One is not given out again while there
+// are others, since a process that has been attached on an address starts no node there.
+var drawn sync.Map
+
 // claimBlock reserves a random 127.x.y.0/24 by binding an abstract Unix socket
 // named after it. Such a name has the scope of loopback addresses, the network
 // namespace, and is released even if the process is killed.
@@ -62,9 +67,13 @@ func claimBlock(tb testing.TB) netip.Addr {
 		tb.Fatalf("claim loopback addresses: %v", err)
 	}
 	tb.Cleanup(func() { _ = unix.Close(fd) })
-	for range 1000 {
+	for try := range 1000 {
 		// 127.0.y.z is left to people and to the commands' defaults.
 		block := netip.AddrFrom4([4]byte{127, byte(1 + rand.N(254)), byte(rand.N(256)), 0})
+		_, again := drawn.LoadOrStore(block, true)
+		if again && try < 100 {
+			continue
+		}
 		err = unix.Bind(fd, &unix.SockaddrUnix{Name: "@gords-testnet/" + block.String()})
 		if err == nil {
 			return block
