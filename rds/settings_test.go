@@ -176,3 +176,16 @@ func TestOnlyWarningsReachTheStandardLogWithNoLogger(t *testing.T) {
 		t.Errorf("the log has %q", got)
 	}
 }
+
+func TestASettingThatWouldNotHoldIsNamedWithItsFlag(t *testing.T) {
+	ip := testnet.Addr(t)
+	node, err := rds.NewNode(ip.String(), nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer node.Close()
+	err = listenAndClose(rds.Config{Paths: 2}, ip, false)
+	if err == nil || !strings.Contains(err.Error(), "Config.Paths (--paths) would not hold") {
+		t.Errorf("got %v, want the field and its flag", err)
+	}
+}
