@@ -5,6 +5,9 @@
 //	go run ./examples/echo         a server written for UDP, moved to RDS
 //	go run ./examples/batch        many datagrams for each call
 //	go run ./examples/blockserver  RDMA with use-once keys
+//	go run ./examples/counter      a shared counter, with remote atomics
+//	go run ./examples/kv           a key-value store, with calls
+//	go run ./examples/publisher    a server whose clients leave or stop reading
 //
 // This one starts processes of its own:
 //
