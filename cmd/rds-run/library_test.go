@@ -14,6 +14,31 @@ func TestLibraryKeepsSignalsFromCallsThatDoNotWait(t *testing.T) {
 	expectTranscript(run(t, preloaded.arguments(t, "calls_under_signals", testnet.Addrs(t, 3))...), []string{"interrupted: 0"})
 }
 
+func TestLibraryNeedsNoTrapForDatagrams(t *testing.T) {
+	t.Parallel()
+	expectTranscript(run(t, preloaded.arguments(t, "without_the_supervisor", testnet.Addrs(t, 3))...), []string{
+		`receive: "queued"`, "nothing: EAGAIN", "readable: 0", "send: 10", `then: "last words"`, "a waiting thread is canceled: 1",
+	})
+}
+
+func TestSocketOutlivesAProcessThatDiesInTheLibrary(t *testing.T) {
+	t.Parallel()
+	expectTranscript(run(t, preloaded.arguments(t, "dying_half_way", testnet.Addrs(t, 3))...), []string{
+		"killed: 1", `first: "of the dead"`, `second: "next"`, "killed: 1", "left: EAGAIN", "readable: 0", `then: "alive"`,
+	})
+}
+
+func TestVerboseSaysThatAStaticProgramIsSlow(t *testing.T) {
+	t.Parallel()
+	for b, want := range map[*build]int{&static: 1, &preloaded: 0} {
+		p := run(t, b.arguments(t, "connecting", testnet.Addrs(t, 3), "--verbose")...)
+		p.expectEnd(success)
+		if got := strings.Count(p.stderr(), "without the preloaded library"); got != want {
+			t.Errorf("a %s program gives %d lines, want %d", b.name, got, want)
+		}
+	}
+}
+
 func TestLibraryComesAfterOthers(t *testing.T) {
 	t.Parallel()
 	flag := preloadFlag(t)

@@ -25,7 +25,8 @@ static const struct {
 	CASE(rdma_write), CASE(rdma_read), CASE(rdma_reuse), CASE(rdma_fork), CASE(rdma_refusals), CASE(rdma_get_region),
 	CASE(rdma_real_memory), CASE(rdma_completion_first), CASE(rdma_bad_key), CASE(atomic_refusals), CASE(atomics),
 	CASE(send_under_signals), CASE(receive_under_signals), CASE(repeat_read), CASE(repeat_recv),
-	CASE(calls_under_signals),
+	CASE(calls_under_signals), CASE(queued_forms), CASE(queued_congestion), CASE(crowd), CASE(killed_in_calls),
+	CASE(copied_in_calls), CASE(without_the_supervisor), CASE(dying_half_way),
 };
 
 int main(int argc, char **argv)

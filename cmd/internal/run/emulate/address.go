@@ -147,6 +147,7 @@ func (s *socket) connect(c *call) (int, error) {
 		return 0, unix.EINVAL
 	}
 	s.peer = peer
+	s.revokeApprovals()
 	return 0, nil
 }
 

@@ -36,6 +36,8 @@ type descriptor struct {
 	// exposed means that the program may have it under a number whose reads are
 	// not trapped. The tokens are then the datagrams themselves.
 	exposed bool
+	// wakes means that the library wakes our end, which is always readable.
+	wakes bool
 
 	ballasts   int
 	unwritable bool
@@ -65,11 +67,14 @@ func newDescriptor(nonblocking bool) (d descriptor, theirs int, err error) {
 	return d, ends[1], nil
 }
 
-// watch has epoll report the last close and, once exposed, reads.
+// watch has epoll report the last close, the library's wake-ups and, once exposed, reads.
 func (d *descriptor) watch(epoll, operation int) error {
 	event := unix.EpollEvent{Events: unix.EPOLLET, Fd: int32(d.inode), Pad: int32(d.inode >> 32)}
 	if d.exposed {
 		event.Events |= unix.EPOLLOUT
+	}
+	if d.wakes {
+		event.Events |= unix.EPOLLIN
 	}
 	return unix.EpollCtl(epoll, operation, d.own, &event)
 }

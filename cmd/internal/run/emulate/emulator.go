@@ -86,7 +86,12 @@ func (e *Emulator) watchDescriptors() {
 		for n := len(events); n == len(events); {
 			n, _ = unix.EpollWait(e.epoll, events[:], 0) // cannot fail, as it does not wait
 			for _, event := range events[:n] {
-				if s := e.lookup(inodeOf(event)); s != nil {
+				s := e.lookup(inodeOf(event))
+				if s == nil {
+					continue
+				}
+				s.rouse()
+				if event.Events != unix.EPOLLIN {
 					go s.review() // it may have to wait for a stuck call
 				}
 			}

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/run/preload"
 	"github.com/gords/gords/internal/afrds"
 	"github.com/gords/gords/rds"
 )
@@ -30,8 +31,8 @@ const (
 // inbox is what a socket has for the program. Datagrams stay in the port until
 // the program has them, so that they count towards congestion and survive a fault.
 type inbox struct {
-	// ahead has those that were taken early, to be the tokens of an exposed descriptor.
-	ahead []rds.Message
+	// ahead has those that were taken early, for the library or to be the tokens of an exposed descriptor.
+	ahead []early
 	// head describes the port's first datagram, if hasHead is set.
 	head      rds.Message
 	hasHead   bool
@@ -45,6 +46,26 @@ type inbox struct {
 	hinted           bool
 	// released holds the cookies of zero-copy sends.
 	released []uint32
+}
+
+// early is a datagram that has left the port. If it has a slot, its data is in that.
+type early struct {
+	rds.Message
+	slot preload.Slot
+}
+
+func (b *inbox) bytesAhead() (bytes int) {
+	for i := range b.ahead {
+		bytes += b.ahead[i].Size
+	}
+	return bytes
+}
+
+func (s *socket) dropAhead(i int) {
+	if slot := s.ahead[i].slot; slot != 0 {
+		s.queues.Release(slot)
+	}
+	s.ahead = slices.Delete(s.ahead, i, i+1)
 }
 
 func (b *inbox) next() input {
@@ -68,7 +89,7 @@ func (b *inbox) next() input {
 // first describes the next datagram, of which there must be one.
 func (b *inbox) first() *rds.Message {
 	if len(b.ahead) > 0 {
-		return &b.ahead[0]
+		return &b.ahead[0].Message
 	}
 	return &b.head
 }
@@ -87,7 +108,7 @@ func (s *socket) consume(kind input, count int) {
 		s.released = s.released[count:]
 	case datagram:
 		if len(s.ahead) > 0 {
-			s.ahead = slices.Delete(s.ahead, 0, 1)
+			s.dropAhead(0)
 		} else {
 			s.dropHead()
 		}
@@ -114,7 +135,7 @@ func (s *socket) readAhead() bool {
 	if s.peekHead(m.Data) != nil {
 		return false
 	}
-	s.ahead = append(s.ahead, m)
+	s.ahead = append(s.ahead, early{Message: m})
 	s.dropHead()
 	return true
 }

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/run/preload"
 	"github.com/gords/gords/rds"
 )
 
@@ -42,6 +43,8 @@ type options struct {
 	// The buffers are limits in bytes, which is half of what the program reads back.
 	sendBuffer, receiveBuffer   int
 	sendTimeout, receiveTimeout time.Duration
+	// deducted is the part of the receive buffer that the library's queue takes up.
+	deducted int
 	// timestamp is the option that turned timestamps on, or 0.
 	timestamp int
 	// trace is struct rds_rx_trace_so.
@@ -71,11 +74,13 @@ func (o *options) apply(port *rds.Socket) error {
 	}
 	return cmp.Or(
 		port.SetWriteBuffer(min(2*o.sendBuffer, maxPortBuffer)), // one destination gets half
-		port.SetReadBuffer(min(o.receiveBuffer, maxPortBuffer)),
+		port.SetReadBuffer(o.portReadBuffer()),
 		port.SetTimestamps(o.timed),
 		port.SetTOS(o.tos),
 	)
 }
+
+func (o *options) portReadBuffer() int { return min(max(o.receiveBuffer-o.deducted, 1), maxPortBuffer) }
 
 // optionValue is the argument of setsockopt.
 type optionValue struct {
@@ -310,6 +315,10 @@ func number(flag bool) int {
 
 func (s *socket) ioctl(c *call) (int, error) {
 	switch c.Int(1) {
+	case preload.RequestQueues, preload.RequestRepair:
+		if c.Arg(2) == preload.Version {
+			return s.serveLibrary(c)
+		}
 	case ioctlGetTOS:
 		return 0, c.store(c.Arg(2), []byte{s.tos})
 	case ioctlSetTOS:
@@ -319,7 +328,7 @@ func (s *socket) ioctl(c *call) (int, error) {
 			return 0, err
 		case s.transportInUse() == transportNone:
 			return 0, unix.ENOTTY
-		case s.tos != 0 || s.hasSent:
+		case s.tos != 0 || s.accepted > 0:
 			return 0, unix.EINVAL
 		}
 		s.tos = tos[0]

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gords/gords/cmd/internal/run/preload"
 	"github.com/gords/gords/rds"
 )
 
@@ -21,7 +22,7 @@ const (
 	firstInquiry = 5 * time.Millisecond
 	lastInquiry  = time.Second
 	// headerSize is what a datagram counts for besides its payload.
-	headerSize = 48
+	headerSize = preload.Overhead
 )
 
 var errFull = errors.New("the send buffer is full")
@@ -41,7 +42,8 @@ type outgoing struct {
 // accepted, as Linux lets one overshoot, and the socket is full until that is gone.
 type outbox struct {
 	backlogs map[rds.Addr]*backlog
-	hasSent  bool
+	// accepted is the cost of all that the program has sent.
+	accepted int
 }
 
 // backlog is what waits for one destination. A goroutine sends it.
@@ -60,7 +62,12 @@ type backlog struct {
 func (s *socket) full() bool {
 	bytes := 0
 	for _, b := range s.backlogs {
-		if bytes += b.bytes; b.starved || bytes >= s.sendBuffer {
+		if b.congested { // the library may have accepted a bufferful for it, which must not hold up the others
+			bytes += b.bytes / 2
+		} else {
+			bytes += b.bytes
+		}
+		if b.starved || bytes >= s.sendBuffer {
 			return true
 		}
 	}
@@ -159,6 +166,9 @@ func (s *socket) setObstacle(b *backlog, to rds.Addr, err error) {
 	congested := errors.Is(err, unix.ENOBUFS)
 	if b.congested && !congested {
 		s.uncongested(to.Port)
+	}
+	if congested && !b.congested {
+		s.revokeApprovals()
 	}
 	b.starved, b.congested = errors.Is(err, unix.EAGAIN), congested
 	s.wake()

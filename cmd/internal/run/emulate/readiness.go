@@ -69,10 +69,12 @@ func (s *socket) showReadiness(c *call) {
 	if s.closed {
 		return
 	}
+	s.reviewOffer()
 	if c != nil && (s.next() == nothing || !s.exposed && len(s.tokens) >= maxTokens/2) {
 		_ = s.withdrawTokens(c) // else the next call does it
 	}
 	switch {
+	case s.offerInput():
 	case s.next() == nothing:
 	case s.exposed:
 		s.postInput()
@@ -80,7 +82,9 @@ func (s *socket) showReadiness(c *call) {
 		_ = s.post(token{}) // fails only after the last close
 	}
 	s.news = false
+	s.deductAhead()
 	s.showRoom(c)
+	s.grantCredit()
 }
 
 func (s *socket) showRoom(c *call) {
@@ -184,7 +188,7 @@ func (s *socket) settleTokens(withdrawn [][]byte) {
 		}
 		s.reader = directReader
 		if t.kind == datagram {
-			s.ahead = slices.Delete(s.ahead, position, position+1)
+			s.dropAhead(position)
 		} else {
 			s.consume(t.kind, 1)
 		}
@@ -197,6 +201,7 @@ func (s *socket) passExposed(c *call) (int, error) {
 	if s.exposed {
 		return 0, errPass
 	}
+	s.endOffers(c)
 	s.expose(s.emulator.epoll)
 	return 0, cmp.Or(s.withdrawTokens(c), errPass)
 }

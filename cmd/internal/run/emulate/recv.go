@@ -108,6 +108,14 @@ func (s *socket) receive(c *call, flags int) (r receipt, err error) {
 	if flags&unix.MSG_ERRQUEUE != 0 {
 		return r, unix.EAGAIN
 	}
+	if s.reader == unknownReader {
+		s.noteSlowness()
+	}
+	s.receives = s.receives || flags&unix.MSG_PEEK == 0
+	s.recallInput()
+	if s.queues != nil && s.queues.HasRemovers() {
+		_ = s.repairTokens(c) // else the next call does it
+	}
 	if s.exposed {
 		if err := s.withdrawTokens(c); err != nil {
 			return r, err

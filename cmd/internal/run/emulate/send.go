@@ -104,6 +104,9 @@ func (s *socket) send(c *call, flags int) (int, error) {
 			s.undoRDMA(&m)
 		}
 	}
+	if err != nil && !errors.Is(err, errFull) {
+		s.revokeApprovals()
+	}
 	switch {
 	case errors.Is(err, errFull):
 		return 0, s.block(c, flags, noRoom)
@@ -119,7 +122,11 @@ func (s *socket) send(c *call, flags int) (int, error) {
 	case err != nil:
 		return 0, err
 	}
-	if s.hasSent = true; asked.zeroCopy != nil { // the payload is copied, so its memory is free at once
+	if s.accepted == 0 {
+		s.noteSlowness()
+	}
+	s.accepted += headerSize + len(m.Data)
+	if asked.zeroCopy != nil { // the payload is copied, so its memory is free at once
 		s.released = append(s.released, native.Uint32(asked.zeroCopy))
 		s.news = true
 	}

@@ -48,6 +48,7 @@ type socket struct {
 	staging
 	transfers
 	notifications
+	library
 	// waiters are the calls that block, oldest first.
 	waiters []*call
 
@@ -78,6 +79,7 @@ func (e *Emulator) open(c *call) (int, error) {
 	}
 	defer unix.Close(theirs)
 	s := &socket{emulator: e, creator: caller.PID, network: network, gone: make(chan struct{}), descriptor: d, options: newOptions(theirs)}
+	s.woken = make(chan struct{}, 1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.setWritable(theirs, true)
@@ -139,6 +141,7 @@ func (s *socket) attempt(c *call) bool {
 		c.finish(0, unix.ENETDOWN)
 		return true
 	}
+	s.collectSends()
 	result, err := c.handle(s, c)
 	s.showReadiness(c)
 	if errors.Is(err, errWait) {
@@ -153,6 +156,7 @@ func (s *socket) close() {
 	if s.closed {
 		return
 	}
+	s.closeQueues()
 	s.closed = true
 	s.regions.revoked.Store(true)
 	for len(s.waiters) > 0 {

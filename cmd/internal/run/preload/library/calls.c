@@ -87,7 +87,12 @@ static void announce_passed(const struct msghdr *message)
 
 static ssize_t send_to(int fd, const void *data, size_t size, int flags, const struct sockaddr *name, socklen_t name_size)
 {
-	return route(WAITING_CALL(sendto, flags, fd, (long)data, size, flags, (long)name, name_size));
+	struct call call = WAITING_CALL(sendto, flags, fd, (long)data, size, flags, (long)name, name_size);
+	struct socket_id id;
+	if (!identify(fd, &id))
+		return call_kernel(call);
+	struct iovec part = {(void *)data, size};
+	return send_rds(call, &id, &(struct msghdr){.msg_name = (void *)name, .msg_namelen = name_size, .msg_iov = &part, .msg_iovlen = 1});
 }
 
 EXPORT ssize_t send(int fd, const void *data, size_t size, int flags) { return send_to(fd, data, size, flags, NULL, 0); }
@@ -100,8 +105,9 @@ EXPORT ssize_t sendto(int fd, const void *data, size_t size, int flags, const st
 EXPORT ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
 	struct call call = WAITING_CALL(sendmsg, flags, fd, (long)message, flags);
-	if (is_rds(fd))
-		return call_supervisor(call);
+	struct socket_id id;
+	if (identify(fd, &id))
+		return send_rds(call, &id, message);
 	announce_passed(message);
 	return call_kernel(call);
 }
@@ -121,9 +127,21 @@ EXPORT int sendmmsg(int fd, struct mmsghdr *batch, unsigned count, int flags)
 
 // Receiving.
 
+static ssize_t receive_plain(struct call call, void *data, size_t size, struct sockaddr *name, socklen_t *name_size)
+{
+	struct socket_id id;
+	if (!identify(call.fd, &id))
+		return call_kernel(call);
+	if (name && !can_write(name_size, sizeof *name_size))
+		return call_supervisor(call);
+	struct iovec part = {data, size};
+	struct msghdr message = {.msg_name = name, .msg_namelen = name ? *name_size : 0, .msg_iov = &part, .msg_iovlen = 1};
+	return receive_rds(call, &id, &message, name ? name_size : NULL);
+}
+
 static ssize_t receive_from(int fd, void *data, size_t size, int flags, struct sockaddr *name, socklen_t *name_size)
 {
-	return route(WAITING_CALL(recvfrom, flags, fd, (long)data, size, flags, (long)name, (long)name_size));
+	return receive_plain(WAITING_CALL(recvfrom, flags, fd, (long)data, size, flags, (long)name, (long)name_size), data, size, name, name_size);
 }
 
 EXPORT ssize_t recv(int fd, void *data, size_t size, int flags) { return receive_from(fd, data, size, flags, NULL, NULL); }
@@ -133,7 +151,12 @@ EXPORT ssize_t recvfrom(int fd, void *data, size_t size, int flags, struct socka
 	return receive_from(fd, data, size, flags, name, name_size);
 }
 
-EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags) { return route(WAITING_CALL(recvmsg, flags, fd, (long)message, flags)); }
+EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
+{
+	struct call call = WAITING_CALL(recvmsg, flags, fd, (long)message, flags);
+	struct socket_id id;
+	return identify(fd, &id) ? receive_rds(call, &id, message, NULL) : call_kernel(call);
+}
 
 EXPORT int recvmmsg(int fd, struct mmsghdr *batch, unsigned count, int flags, struct timespec *timeout)
 {
@@ -158,7 +181,10 @@ static void *find_next(void *_Atomic *next, const char *name)
 HAS_NEXT(read)
 EXPORT ssize_t read(int fd, void *data, size_t size)
 {
-	return is_reserved(fd) ? route(WAITING_CALL(read, 0, fd, (long)data, size)) : NEXT(read)(fd, data, size);
+	if (!is_reserved(fd))
+		return NEXT(read)(fd, data, size);
+	struct call call = WAITING_CALL(read, 0, fd, (long)data, size);
+	return size > 0 ? receive_plain(call, data, size, NULL, NULL) : route(call); // a read of nothing takes no datagram
 }
 
 HAS_NEXT(readv)

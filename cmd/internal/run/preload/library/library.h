@@ -1,5 +1,5 @@
 // The library that rds-run preloads. It keeps calls on files and other sockets away
-// from the supervisor.
+// from the supervisor, and moves plain datagrams through memory that it shares with that.
 //
 // It takes no lock, allocates nothing and holds no descriptor. So it is safe in threads,
 // in signal handlers and across fork, and a process may stop or die anywhere in it.
@@ -46,3 +46,15 @@ bool is_nonblocking(int fd, int flags);
 // refuse good memory, so what they refuse is left to the kernel or the supervisor.
 bool can_read(const void *start, size_t size);
 bool can_write(void *start, size_t size);
+
+// These make a send or a receive on an RDS socket, which message describes too. A receive
+// also stores the size of the source's name in name_size, unless that is NULL.
+ssize_t send_rds(struct call call, const struct socket_id *id, const struct msghdr *message);
+ssize_t receive_rds(struct call call, const struct socket_id *id, struct msghdr *message, socklen_t *name_size);
+
+// These return a size or one of the following, and spoil errno. A send that lacks only an
+// approval stores it, for approve to record once the supervisor has taken the datagram.
+enum { EMPTY = -1, DECLINED = -2 };
+ssize_t send_queued(struct memory *shared, int fd, const struct msghdr *message, int flags, uint64_t *approval);
+ssize_t receive_queued(struct memory *shared, int fd, struct msghdr *message, int flags);
+void approve(struct memory *shared, uint64_t approval);
