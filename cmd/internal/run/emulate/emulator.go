@@ -17,6 +17,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
@@ -84,7 +85,9 @@ func (e *Emulator) watchDescriptors() {
 	poller, _ := os.NewFile(uintptr(e.epoll), "descriptors").SyscallConn() // fails only for a nil file
 	err := poller.Read(func(uintptr) (done bool) {
 		for n := len(events); n == len(events); {
-			n, _ = unix.EpollWait(e.epoll, events[:], 0) // cannot fail, as it does not wait
+			// It does not wait, so it cannot fail, and need not wake Go's monitor thread.
+			ready, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(e.epoll), uintptr(unsafe.Pointer(&events)), uintptr(len(events)), 0, 0, 0)
+			n = int(ready)
 			for _, event := range events[:n] {
 				s := e.lookup(inodeOf(event))
 				if s == nil {

@@ -3,7 +3,10 @@ package emulate
 import (
 	"context"
 	"errors"
+	"os"
 	"slices"
+	"strconv"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -47,10 +50,23 @@ func (s *socket) serveLibrary(c *call) (int, error) {
 		}
 		s.queues, s.wakes = queues, true
 		_ = s.watch(s.emulator.epoll, unix.EPOLL_CTL_MOD) // cannot fail on an open socket
+		stopPreempting()
 		go s.followLibrary()
 	}
 	return c.Install(s.queues.File, -1, true)
 }
+
+// stopPreempting keeps this process from taking the CPU of a program that wakes it. Where
+// no CPU is idle, each datagram would otherwise cost two switches and a write of its own.
+var stopPreempting = sync.OnceFunc(func() {
+	threads, _ := os.ReadDir("/proc/self/task") // any failure here only costs speed
+	for _, entry := range threads {
+		thread, _ := strconv.Atoi(entry.Name())
+		if attr, err := unix.SchedGetAttr(thread, 0); err == nil && attr.Policy == unix.SCHED_NORMAL {
+			_ = unix.SchedSetAttr(thread, &unix.SchedAttr{Policy: unix.SCHED_BATCH, Nice: attr.Nice}, 0)
+		}
+	}
+})
 
 func (s *socket) followLibrary() {
 	for closed := false; !closed; {
