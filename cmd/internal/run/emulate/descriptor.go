@@ -85,9 +85,10 @@ func inodeOf(event unix.EpollEvent) uint64 {
 
 func (d *descriptor) expose(epoll int) {
 	d.exposed = true
-	// Neither fails on an open socket. The kernel caps the buffer at wmem_max.
-	_ = unix.SetsockoptInt(d.own, unix.SOL_SOCKET, unix.SO_SNDBUF, math.MaxInt32)
-	_ = d.watch(epoll, unix.EPOLL_CTL_MOD)
+	if err := unix.SetsockoptInt(d.own, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, math.MaxInt32); err != nil {
+		_ = unix.SetsockoptInt(d.own, unix.SOL_SOCKET, unix.SO_SNDBUF, math.MaxInt32) // the kernel caps it at wmem_max
+	}
+	_ = d.watch(epoll, unix.EPOLL_CTL_MOD) // cannot fail on an open socket
 }
 
 func (d *descriptor) hungUp() bool {
