@@ -28,6 +28,29 @@ func TestSocketOutlivesAProcessThatDiesInTheLibrary(t *testing.T) {
 	})
 }
 
+// These are too long for the kernel suite, whose CPUs may be emulated.
+func TestLibraryUnderLoad(t *testing.T) {
+	t.Parallel()
+	const reaped = "child's status: 0"
+	exact := []string{reaped, "lost 0, repeated 0, damaged 0, misordered 0", "left: EAGAIN", "readable: 0", `then: "alive"`}
+	for name, want := range map[string][]string{
+		"crowd": append([]string{reaped, reaped}, exact...), "killed_in_calls": exact, "copied_in_calls": exact,
+		"queued_congestion": {"congested: ENOBUFS", "at about its size: 1", "again: ENOBUFS", "cleared: 1", `then: "x"`},
+	} {
+		for _, b := range []build{preloaded, sanitized} {
+			t.Run(name+"/"+b.name, func(t *testing.T) {
+				t.Parallel()
+				addresses := testnet.Addrs(t, 3)
+				if !b.preloads { // so that each case meets both kinds of node
+					serveShared(t, addresses[0])
+					serveShared(t, addresses[1])
+				}
+				expectTranscript(run(t, b.arguments(t, name, addresses)...), want)
+			})
+		}
+	}
+}
+
 func TestVerboseSaysThatAStaticProgramIsSlow(t *testing.T) {
 	t.Parallel()
 	for b, want := range map[*build]int{&static: 1, &preloaded: 0} {

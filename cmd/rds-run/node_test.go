@@ -98,6 +98,22 @@ func TestTakenAddressIsExplained(t *testing.T) {
 	p.expectEnd(success, "cannot use "+ip.String(), "holds TCP port 16385")
 }
 
+func TestPrivilegedCopyReadsTheLargestDatagram(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	p := run(t, python(t, `
+s = rds("%v", 4000)
+attempt(s.setsockopt, socket.SOL_SOCKET, 32, 1 << 20) # SO_SNDBUFFORCE
+print(len(os.read(os.dup(s.fileno()), 1 << 21)))
+`, ips[0])...)
+	if p.line() != "ok" {
+		testnet.Skip(t, "it needs CAP_NET_ADMIN")
+	}
+	send(t, listen(t, ips[1]), ips[0], strings.Repeat("x", 1<<20))
+	p.expect("1048576")
+	p.expectEnd(success)
+}
+
 func TestVerboseNamesWhatIsUnsupportedOnce(t *testing.T) {
 	t.Parallel()
 	for flag, want := range map[string]int{"--verbose": 1, "--verbose=false": 0} {
