@@ -21,7 +21,7 @@ func Caller(ctx context.Context) rds.Addr {
 // nil without TLS, and for a caller on the server's own node. Do not change it.
 func Certificate(ctx context.Context) *x509.Certificate {
 	if c, ok := ctx.Value(callKey{}).(*incoming); ok {
-		return c.session.Certificate
+		return c.session.Certificate()
 	}
 	return nil
 }

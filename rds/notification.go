@@ -20,7 +20,8 @@ const (
 
 // These are the news of peers: see [Socket.SetPeerMonitor].
 const (
-	// PeerUp says that a link to the peer has come up, after none was known to be.
+	// PeerUp says that a link to the peer has come up, after none was known to be. It is
+	// repeated when the peer shows another certificate.
 	PeerUp NotificationKind = iota + 3
 	// PeerDown says that the peer has stopped or refuses links, or has not been
 	// heard for [Config.PeerTimeout]. A link that breaks and comes back is no news.

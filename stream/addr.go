@@ -68,7 +68,7 @@ func Certificate(c net.Conn) *x509.Certificate {
 		c = wrapped.conn
 	}
 	if c, ok := c.(*conn); ok && c.accepted {
-		return c.session.Certificate
+		return c.session.Certificate()
 	}
 	return nil
 }

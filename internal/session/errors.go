@@ -15,15 +15,16 @@ var (
 	ErrStillSending = syserr.New(syscall.ETIMEDOUT,
 		"the peer is silent, and has not confirmed all that was sent; delivery goes on for as long as this process lives")
 
-	errRefused   = syserr.New(syscall.ECONNREFUSED, "connection refused: no socket is bound to that port")
-	errForeign   = syserr.New(syscall.ECONNREFUSED, "connection refused: the socket there speaks another protocol or version")
-	errClosing   = syserr.New(syscall.ECONNREFUSED, "connection refused: the endpoint there is closing or restarting")
-	errCrowded   = syserr.New(syscall.ECONNREFUSED, "connection refused: the endpoint there has its limit of peers")
-	errReset     = syserr.New(syscall.ECONNRESET, "connection reset: the peer closed its socket, restarted or gave up on us")
-	errLost      = syserr.New(syscall.ECONNRESET, "connection reset: datagrams were lost when a node restarted")
-	errRestarted = syserr.New(syscall.ECONNRESET, "connection reset: this host's rdsd has restarted")
-	errSilent    = syserr.New(syscall.ETIMEDOUT, "the peer has been silent for the whole of Config.Timeout; check that it runs")
-	errNotRead   = syserr.New(syscall.ENOBUFS, "the peer keeps sending but does not read its socket")
+	errRefused     = syserr.New(syscall.ECONNREFUSED, "connection refused: no socket is bound to that port")
+	errForeign     = syserr.New(syscall.ECONNREFUSED, "connection refused: the socket there speaks another protocol or version")
+	errClosing     = syserr.New(syscall.ECONNREFUSED, "connection refused: the endpoint there is closing or restarting")
+	errCrowded     = syserr.New(syscall.ECONNREFUSED, "connection refused: the endpoint there has its limit of peers")
+	errReset       = syserr.New(syscall.ECONNRESET, "connection reset: the peer closed its socket, restarted or gave up on us")
+	errLost        = syserr.New(syscall.ECONNRESET, "connection reset: datagrams were lost when a node restarted")
+	errRestarted   = syserr.New(syscall.ECONNRESET, "connection reset: this host's rdsd has restarted")
+	errOtherHolder = syserr.New(syscall.ECONNRESET, "connection reset: the peer now has a certificate with other names")
+	errSilent      = syserr.New(syscall.ETIMEDOUT, "the peer has been silent for the whole of Config.Timeout; check that it runs")
+	errNotRead     = syserr.New(syscall.ENOBUFS, "the peer keeps sending but does not read its socket")
 )
 
 // aliasError ends a dial of an address that the node spells otherwise.

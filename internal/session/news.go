@@ -2,9 +2,11 @@ package session
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"syscall"
 
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/rds"
 )
@@ -40,7 +42,7 @@ func (m *Mux) takeNotifications() {
 			m.mu.Lock()
 			m.settle(n.Token, n.Err)
 			m.unlock()
-		case rds.PeerDown, rds.PeerRestarted:
+		case rds.PeerUp, rds.PeerDown, rds.PeerRestarted:
 			m.takeNews(n)
 		default:
 		}
@@ -72,13 +74,27 @@ func (m *Mux) takeNews(n rds.Notification) {
 				s.giveUp(node.Err)
 			case node.Err != nil && !s.confirmed:
 				s.end(node.Err)
+			case n.Kind == rds.PeerUp && node.Up:
+				s.followCertificate(node.Certificate)
 			case n.Kind != rds.PeerRestarted:
-			case s.Certificate != nil && !s.Certificate.Equal(node.Certificate):
+			case s.Certificate() != nil && !s.Certificate().Equal(node.Certificate):
 				s.end(errReset) // a heartbeat would tell another party the session's number
 			default:
 				s.probe(Datagram{Kind: kindHeartbeat, Value: s.received})
 			}
 		}
+	}
+}
+
+// followCertificate takes over a renewed certificate. One with other names is another
+// party's, which must not go on with what was begun under the first.
+func (s *Session) followCertificate(shown *x509.Certificate) {
+	switch known := s.Certificate(); {
+	case known == nil:
+	case endpoint.HolderOf(known) == endpoint.HolderOf(shown):
+		s.certificate.Store(shown)
+	default:
+		s.end(errOtherHolder)
 	}
 }
 
@@ -97,7 +113,10 @@ func (s *Session) greet(kind Kind, ask func(context.Context, rds.Addr) (rds.Peer
 	case err == nil && node.Addr != s.peer.addr:
 		s.end(aliasError{node.Addr})
 	default:
-		s.greeted, s.Certificate = true, node.Certificate
+		s.greeted = true
+		if kind == kindWelcome { // before a hello, the node may know only the last process there
+			s.certificate.Store(node.Certificate)
+		}
 		s.probe(Datagram{Kind: kind, ID: uint64(Now()), Value: revision})
 	}
 }
@@ -107,6 +126,8 @@ func (s *Session) probe(d Datagram) {
 	s.tell(d, func(err error) {
 		switch {
 		case err == nil || s.err != nil:
+		case s.confirmed && errors.Is(err, rds.ErrNodeRestarted):
+			s.condemn(errRestarted)
 		case s.confirmed:
 			s.condemn(errReset)
 		case errors.Is(err, rds.ErrRefused):

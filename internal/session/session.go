@@ -13,16 +13,16 @@ import (
 // Session is a time during which two sockets both remember each other. Only the
 // side that dialled it opens exchanges.
 type Session struct {
-	// These are the peer's, and are set before the first exchange.
-	Revision    uint64
-	Certificate *x509.Certificate
+	// Revision is the peer's, and is set before the first exchange.
+	Revision uint64
 	// Skew is that of its hello. [Protocol.Open] may lower it.
 	Skew time.Duration
 
-	mux      *Mux
-	peer     *peer
-	envelope envelope // of what we send
-	ended    atomic.Bool
+	mux         *Mux
+	peer        *peer
+	envelope    envelope // of what we send
+	ended       atomic.Bool
+	certificate atomic.Pointer[x509.Certificate]
 	// Of the datagrams of exchanges, sent counts those that are sure to precede the next
 	// post, and begun those that may. Due is the Position of the last from PostData.
 	sent, begun, due atomic.Uint64
@@ -46,6 +46,9 @@ func randomSession() uint64 { return rand.Uint64() &^ 1 }
 
 // Remote returns the peer's address.
 func (s *Session) Remote() rds.Addr { return s.peer.addr }
+
+// Certificate returns that of the node that dialled an accepted session, or nil.
+func (s *Session) Certificate() *x509.Certificate { return s.certificate.Load() }
 
 var epoch = time.Now()
 

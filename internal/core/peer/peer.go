@@ -2,6 +2,7 @@ package peer
 
 import (
 	"cmp"
+	"crypto/x509"
 	"errors"
 	"iter"
 	"math/rand/v2"
@@ -60,6 +61,8 @@ type Peer struct {
 	greeted  bool // a link has come up, even if it proved nothing
 	origin   origin
 	restarts uint32
+	// certificate is that of the latest link, or nil.
+	certificate *x509.Certificate
 	// undiallable means that only the peer's own links get through.
 	undiallable bool
 	// asClient means that the peer takes us for a client, so that only our links do.
@@ -214,10 +217,16 @@ func (p *Peer) meet(m *member, restarted bool) {
 	if restarted && m.restartsSeen == p.restarts || p.process.incarnation != 0 && p.process != m.process {
 		p.tellRestart()
 	}
+	sameProcess := p.process == m.process
 	p.peering, p.process = m.status.Protocol, m.process
 	p.metAt, m.restartsSeen = p.env.Now(), p.restarts
 	p.setAbsence(path.Absence{})
-	p.presence.Tell(endpoint.Up)
+	before := p.certificate
+	p.certificate = m.FarEnd().Certificate
+	told := p.presence.Tell(endpoint.Up)
+	if !told && sameProcess && !before.Equal(p.certificate) {
+		p.presence.Repeat()
+	}
 }
 
 func (p *Peer) tellRestart() {

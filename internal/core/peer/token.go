@@ -3,12 +3,12 @@ package peer
 import (
 	"crypto/ed25519"
 	"crypto/rand"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
 	"sync"
 
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -64,10 +64,8 @@ func verify(as role, nonce wire.Nonce, payload []byte) (*wire.Introduction, erro
 
 // credential is what a link must prove to belong to a connection.
 type credential struct {
-	name wire.Name
-	// holder is a digest of the names in the certificate, or zero without TLS. The key is
-	// left out, so that a connection outlives a renewal.
-	holder [sha256.Size]byte
+	name   wire.Name
+	holder endpoint.Holder
 }
 
 func credentialOf(link transport.Link, i *wire.Introduction) (c credential) {
@@ -75,8 +73,6 @@ func credentialOf(link transport.Link, i *wire.Introduction) (c credential) {
 		return c
 	}
 	c.name = i.Name
-	if leaf := link.State().Certificate; leaf != nil {
-		c.holder = sha256.Sum256(fmt.Appendf(nil, "%q %q %q %q %q", leaf.RawSubject, leaf.DNSNames, leaf.IPAddresses, leaf.URIs, leaf.EmailAddresses))
-	}
+	c.holder = endpoint.HolderOf(link.State().Certificate)
 	return c
 }

@@ -46,12 +46,23 @@ func (p *Presence) Tell(news endpoint.News) (changed bool) {
 	if news != endpoint.Restarted {
 		p.state = news
 	}
+	p.tellAll(news)
+	return true
+}
+
+// Repeat tells the state again, so that monitors ask what else has changed.
+func (p *Presence) Repeat() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.tellAll(p.state)
+}
+
+func (p *Presence) tellAll(news endpoint.News) {
 	for m, on := range p.monitors {
 		if on {
 			m.Account.Tell(*p.Addr.NameFor(m.Local), news)
 		}
 	}
-	return true
 }
 
 // Ask has m told the next news, even if that only repeats the last.
