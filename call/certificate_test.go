@@ -4,8 +4,14 @@ import (
 	"bytes"
 	"context"
 	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
 	"syscall"
 	"testing"
+
+	"go.uber.org/zap"
 
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/sessiontest"
@@ -67,5 +73,17 @@ func TestServerMayComeBackWithAnotherCertificate(t *testing.T) {
 		wantEcho(t, client, to, 1)
 		must(t, server.Shutdown(sessiontest.Context(t)))
 		wantError(t, <-begin(sessiontest.Context(t), client, to, ""), ErrNotRun, syscall.ECONNREFUSED)
+	}
+}
+
+func TestRefusedNamesAreNotBlamedOnTheAddress(t *testing.T) {
+	t.Parallel()
+	ca, ips := testcert.New(t), testnet.Addrs(t, 2)
+	refuse := func(netip.Addr, *x509.Certificate) error { return errors.New("not a cache") }
+	client := start(t, sessiontest.NodeAt(t, ips[0], rds.Config{TLS: ca.Config(ips[0]), VerifyPeer: refuse, Logger: zap.NewNop()}), 0, Config{})
+	server := start(t, sessiontest.NodeAt(t, ips[1], rds.Config{TLS: ca.Config(ips[1]), Logger: zap.NewNop()}), 0, Config{})
+	err := <-begin(sessiontest.Context(t), client, server.Addr(), "")
+	if !strings.HasSuffix(fmt.Sprint(err), "--tls-names refuses it: not a cache") {
+		t.Errorf("got %v", err)
 	}
 }

@@ -93,6 +93,8 @@ func (l *link) handshake(ctx context.Context, side func(net.Conn, *tls.Config) *
 		return nil, explainPlainAnswer(opening)
 	case isAlert(err):
 		return nil, explainAlert(err)
+	case errors.Is(err, errNames):
+		return nil, fmt.Errorf("%w: %w", transport.ErrUntrusted, err)
 	case errors.Is(err, errBlackHole):
 		return nil, fmt.Errorf("TLS handshake: %w", err)
 	case network || ctx.Err() != nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
@@ -120,7 +122,7 @@ func isAlert(err error) bool {
 }
 
 func explainAlert(err error) error {
-	return fmt.Errorf("%w (%w); check that this node's certificate is valid, names its address, "+
+	return fmt.Errorf("%w (%w); check that this node's certificate is valid, names its address or has a name that the peer accepts, "+
 		"and comes from an authority that the peer trusts", transport.ErrRefused, err)
 }
 
@@ -142,12 +144,17 @@ func (c *Config) strictTLS(user *tls.Config, peer netip.Addr) *tls.Config {
 	return config
 }
 
+var errNames = errors.New("its certificate is valid, but Config.VerifyPeer or --tls-names refuses it")
+
 // verifyName judges a certificate whose chain is verified.
 func (c *Config) verifyName(peer netip.Addr, leaf *x509.Certificate) error {
-	if c.VerifyPeer != nil {
-		return c.VerifyPeer(peer, leaf)
+	if c.VerifyPeer == nil {
+		return leaf.VerifyHostname(peer.WithZone("").String())
 	}
-	return leaf.VerifyHostname(peer.WithZone("").String())
+	if err := c.VerifyPeer(peer, leaf); err != nil {
+		return fmt.Errorf("%w: %w", errNames, err)
+	}
+	return nil
 }
 
 func (c *Config) serverTLS(peer netip.Addr) *tls.Config {
