@@ -3,6 +3,7 @@ package scenario
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -54,8 +55,10 @@ func askedAtALaterAddress(t *testing.T, us, peer *party) {
 		order(t, peer, "Ask", at)
 		check(t, <-answered)
 	}
-	if all := us.state(t).Connections; len(all) != 2 || all[0].LocalIP == all[1].LocalIP {
-		t.Errorf("connections: %+v", all)
+	// Linux 7 opens further paths on each connection.
+	first := slices.DeleteFunc(us.state(t).Connections, func(c rds.ConnectionState) bool { return c.Path != 0 })
+	if len(first) != 2 || first[0].LocalIP == first[1].LocalIP {
+		t.Errorf("connections: %+v", first)
 	}
 }
 
