@@ -91,6 +91,8 @@ func peakGrowth(t *testing.T, work func()) int {
 func TestDeviceMovesLargeOperationsToTheFarEndOfALargeRegion(t *testing.T) {
 	const regionSize, size = 128 << 20, 16 << 20
 	rig, config := verbstest.Real(t), rds.Config{Transport: rds.TransportRDMA}
+	// A worker that is neither allowed by name nor sent the cookie begins in the owner's software.
+	config.Allow = []netip.Prefix{netip.PrefixFrom(rig.A, rig.A.BitLen()), netip.PrefixFrom(rig.B, rig.B.BitLen())}
 	owner, worker := startParty(t, rig.A, config), startParty(t, rig.B, config)
 	worker.reach(t, owner, rds.TransportRDMA)
 	region := make([]byte, regionSize)

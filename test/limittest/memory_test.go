@@ -140,5 +140,5 @@ func TestPeerThatAsksForTooManyReadsIsDropped(t *testing.T) {
 		requests = (&wire.Control{Op: wire.OpRead, Seq: seq + 1, Port: unreadPort, Value: uint64(cookie), Length: rds.MaxDatagram}).Append(requests)
 	}
 	gordsPeer(t, ips[0], ips[1], 0).send(requests)
-	n.awaitViolation("more than 16 reads")
+	n.awaitViolation("more than 1024 reads or 16777216 bytes")
 }

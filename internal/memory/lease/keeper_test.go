@@ -54,8 +54,12 @@ func TestStalledOwnerHoldsLinksUpOnlyOnce(t *testing.T) {
 		for range 1000 {
 			k.Await(&waiter{woken: make(chan struct{}), gone: true})
 		}
-		if !k.Await(w) || len(k.waiters) > 10 {
-			t.Fatalf("the owner has not stalled, or %d links that have closed are kept", len(k.waiters))
+		stalled := k.Await(w)
+		k.mu.Lock()
+		kept := len(k.waiters)
+		k.mu.Unlock()
+		if !stalled || kept > 10 {
+			t.Fatalf("the owner has not stalled, or %d links that have closed are kept", kept)
 		}
 		<-w.woken
 		o.delay = 0

@@ -139,6 +139,9 @@ type site struct {
 
 func newSites(t *testing.T, near, far guest, l layout) (site, site) {
 	t.Helper()
+	if subnets == 0 { // an earlier step on these guests has left an address in each subnet that it used
+		subnets = strings.Count(near.shell(t, "ip -oneline address show dev eth0"), " inet")
+	}
 	subnets = subnets%255 + 1
 	first := netip.MustParseAddr(fmt.Sprintf(l.first, subnets))
 	seed := testnet.Seed(t)
