@@ -73,7 +73,7 @@ var steps = []step{
 	},
 	// Last, because RDS cannot be unloaded after it, and new guests take time.
 	{
-		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep, extra: "UnderSignals", loadsRDMA: true,
+		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep, extra: "PreloadedConformance|UnderSignals", loadsRDMA: true,
 		setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24") + "\nmodprobe -a rds_tcp rds_rdma",
 	},
 }
