@@ -158,10 +158,20 @@ func (w *world) split(b []byte) (segments [][]byte) {
 }
 
 // A silent operation tells the owner nothing, so only the network orders it before the
-// owner's next access, and the race detector cannot see that.
+// owner's next access, and the race detector cannot see that. It watches the built-in copy
+// even here.
 //
 //go:norace
-func copyUnwatched(dst, src []byte) { copy(dst, src) }
+func copyUnwatched(dst, src []byte) {
+	const step = 512
+	size, i := min(len(dst), len(src)), 0
+	for ; i+step <= size; i += step {
+		*(*[step]byte)(dst[i:]) = [step]byte(src[i:])
+	}
+	for ; i < size; i++ {
+		dst[i] = src[i]
+	}
+}
 
 func sum(b []byte) uint32 {
 	var total uint32
