@@ -178,7 +178,7 @@ func (w *world) besiege(mode uint8, b bounds, input []byte) {
 	r := w.generator(0)
 	w.network, w.services = newNetwork(w.history, w.scheduler, w.seed, []int{256 << 10}), []uint8{0}
 	for i := range 2 {
-		w.addHost().destinations = []address.Socket{address.Socket{IP: hostAddr(1 - i), Port: firstPort}}
+		w.addHost().destinations = []address.Socket{{IP: hostAddr(1 - i), Port: firstPort}}
 	}
 	for _, h := range w.hosts {
 		w.launch(r, h, nil)
