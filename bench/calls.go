@@ -16,9 +16,10 @@ func (caller) recv(buf []byte) ([]byte, error) { return buf, nil }
 
 func (j job) runCalls() (sample, error) {
 	serve, dial := serveCalls, dialCalls
-	if j.Trial.Peer == grpcUnary {
+	switch j.Trial.Peer {
+	case grpcUnary:
 		serve, dial = serveUnary, dialUnary
-	} else if j.Trial.Peer == netRPC {
+	case netRPC:
 		serve, dial = serveNetRPC, dialNetRPC
 	}
 	if j.Role == roleServer {

@@ -61,7 +61,7 @@ func (a *Account) CheckPromise() error {
 		return nil
 	}
 	return syserr.Errorf(syscall.ENOSPC,
-		"%d notifications are unread or still to come; read them with RecvNotification", MaxNotifications)
+		"%d notifications are unread or still to come; read them with RecvNotification, or have fewer operations under way", MaxNotifications)
 }
 
 // Promise records that a notification will come through Notify.

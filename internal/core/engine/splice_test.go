@@ -104,6 +104,7 @@ func TestPagesOfACanceledDatagramStayAsTheyAreUntilThePeerReadsThem(t *testing.T
 			var frozen sync.RWMutex
 			a, b := startUnticked(t), startFreezable(t, &frozen)
 			sendBulk(t, a, b)
+			testnet.WaitFor(t, "the last write to be counted", func() bool { return !a.host.connection(b.host.addr).Sending })
 			frozen.Lock()
 			thaw := sync.OnceFunc(frozen.Unlock)
 			defer thaw()
