@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/rds/tcp"
 	"github.com/gords/gords/test/enginetest"
@@ -103,6 +104,7 @@ func TestPagesOfACanceledDatagramStayAsTheyAreUntilThePeerReadsThem(t *testing.T
 			t.Parallel()
 			var frozen sync.RWMutex
 			a, b := startUnticked(t), startFreezable(t, &frozen)
+			must(t, b.Set(endpoint.ReadBuffer, 64*mebibyte)) // after congestion, the sender would wait for a grant
 			sendBulk(t, a, b)
 			testnet.WaitFor(t, "the last write to be counted", func() bool { return !a.host.connection(b.host.addr).Sending })
 			frozen.Lock()
