@@ -10,11 +10,11 @@ import (
 	"os"
 	"strconv"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/call"
 	"github.com/gords/gords/rds"
@@ -189,6 +189,6 @@ func yieldProcessors() {
 	check(err)
 	for _, thread := range threads { // later ones inherit it
 		id, _ := strconv.Atoi(thread.Name())
-		_ = syscall.Setpriority(syscall.PRIO_PROCESS, id, 19) // it may have ended
+		_ = unix.SchedSetAttr(id, &unix.SchedAttr{Policy: unix.SCHED_IDLE}, 0) // it may have ended
 	}
 }
