@@ -187,29 +187,39 @@ func (w *world) peerAtomic() {
 
 func (w *world) ownAtomic() { w.atomic(w.subject, w.addr(w.peer), w.peerCookie, memorySize) }
 
-// racingAdditions has the owner add to a word for as long as the peer does, and then
-// take its own additions back.
+// racingAdditions has the owner add to a word for as long as the peer does. The word is
+// apart from other memory, since the race detector cannot see that the network orders
+// those additions before a later transfer.
 func (w *world) racingAdditions() {
-	r := w.someRegion()
-	if !r.live || r.Access&rds.RemoteAtomic == 0 || len(r.Data) < 8 {
-		return
+	data := make([]byte, 16)[:8]
+	if w.chance(2) {
+		var err error
+		data, err = rds.Alloc(8)
+		w.must(err)
+		defer func() { w.must(rds.Free(data)) }()
 	}
-	word := (*atomic.Uint64)(unsafe.Pointer(&r.Data[0]))
+	word := (*atomic.Uint64)(unsafe.Pointer(&data[0]))
+	word.Store(0)
+	cookie, err := w.subject.Register(rds.Region{Data: data, Access: rds.RemoteAtomic})
+	w.must(err)
 	var done atomic.Bool
 	var owner sync.WaitGroup
-	defer owner.Wait()
-	defer done.Store(true)
+	var own uint64
 	owner.Go(func() {
-		var added uint64
 		for !done.Load() {
-			if old := word.Load(); word.CompareAndSwap(old, old+1) {
-				added++
+			old := word.Load()
+			swapped := word.CompareAndSwap(old, old+1)
+			if swapped {
+				own++
 			}
 		}
-		word.Add(-added)
 	})
-	for range 10 {
-		_, err := w.peer.FetchAdd(w.ctx, w.addr(w.subject), r.cookie, 0, 1)
-		w.must(err)
+	for i := 0; i < 10 && err == nil; i++ {
+		_, err = w.peer.FetchAdd(w.ctx, w.addr(w.subject), cookie, 0, 1)
 	}
+	done.Store(true)
+	owner.Wait()
+	w.must(err)
+	w.must(w.subject.Unregister(cookie))
+	w.note("the peer has added %d", word.Load()-own)
 }
