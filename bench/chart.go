@@ -20,7 +20,7 @@ const (
 func (r results) drawChart() []byte {
 	var body bytes.Buffer
 	y := 0
-	for _, panel := range []trial{smallTrip, smallStream, mediumStream, largeStream} {
+	for _, panel := range []trial{smallTrip, smallStream, largeStream} {
 		m, unit := panel.headline()
 		var trials []trial
 		longest := 0.0

@@ -11,10 +11,7 @@ import (
 )
 
 func listenGords(j job, ip netip.Addr) (*msgChannel, error) {
-	config := rds.Config{Transport: rds.TransportTCP, BusyPoll: j.Trial.Peer == gordsBusy}
-	if j.Trial.Work == register {
-		config.MaxRegions = 2 * liveRegions
-	}
+	config := rds.Config{Transport: rds.TransportTCP}
 	if j.Role == roleClient && j.Trial.Work.costsCPU() {
 		config.Spin = -1 // it would take a core from the server
 	}

@@ -14,15 +14,6 @@ const (
 	grpcBuffer = 256 << 10
 )
 
-// grpcChannel is one bidirectional stream with large windows, whose messages are
-// raw bytes and not protocol buffers.
-type grpcChannel struct {
-	stream interface {
-		SendMsg(m any) error
-		RecvMsg(m any) error
-	}
-}
-
 // rawCodec copies on sending, because gRPC keeps what it is given.
 type rawCodec struct{}
 
@@ -51,41 +42,6 @@ func grpcServerOptions() []grpc.ServerOption {
 	}
 }
 
-func openGRPC(j job) (channel, error) {
-	if j.Role == roleServer {
-		return acceptGRPC(j)
-	}
-	conn, err := dialGRPC(j)
-	if err != nil {
-		return nil, err
-	}
-	stream, err := conn.NewStream(context.Background(), &grpc.StreamDesc{ServerStreams: true, ClientStreams: true},
-		"/bench/Stream", grpc.ForceCodecV2(rawCodec{}))
-	return &grpcChannel{stream}, err
-}
-
-func acceptGRPC(j job) (channel, error) {
-	listener, err := net.Listen("tcp", j.serverAddress())
-	if err != nil {
-		return nil, err
-	}
-	streams, failed := make(chan grpc.ServerStream), make(chan error)
-	server := grpc.NewServer(append(grpcServerOptions(),
-		grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
-			streams <- stream
-			<-stream.Context().Done()
-			return nil
-		}))...)
-	go func() { failed <- server.Serve(listener) }()
-	ready()
-	select {
-	case stream := <-streams:
-		return &grpcChannel{stream}, nil
-	case err := <-failed:
-		return nil, err
-	}
-}
-
 // serveUnary echoes unary calls, on a pool of goroutines, which is gRPC's faster way.
 func serveUnary(j job) error {
 	listener, err := net.Listen("tcp", j.serverAddress())
@@ -111,7 +67,3 @@ func dialUnary(j job) (caller, error) {
 		return conn.Invoke(context.Background(), "/bench/Echo", request, request, codec)
 	}, err
 }
-
-func (c *grpcChannel) send(message []byte) error { return c.stream.SendMsg(message) }
-
-func (c *grpcChannel) recv(buf []byte) ([]byte, error) { return buf, c.stream.RecvMsg(buf) }

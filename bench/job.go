@@ -29,7 +29,6 @@ type role string
 const (
 	roleServer role = "server"
 	roleClient role = "client"
-	roleHog    role = "hog"
 	roleRelay  role = "relay"
 )
 
@@ -88,7 +87,7 @@ func runJob(encoded string) error {
 		pprof.StopCPUProfile()
 		os.Exit(0)
 	}()
-	if prefix := os.Getenv(profileEnv); prefix != "" && j.Role != roleHog {
+	if prefix := os.Getenv(profileEnv); prefix != "" {
 		file, err := os.Create(prefix + "." + string(j.Role))
 		if err != nil {
 			return err
@@ -118,14 +117,8 @@ func (j job) run(goAhead <-chan struct{}) (sample, error) {
 		ready()
 	}
 	switch w := j.Trial.Work; {
-	case j.Role == roleHog:
-		for {
-			_ = time.Now()
-		}
 	case w == fanIn || w == idle:
 		return j.runMany()
-	case w == register:
-		return j.runRegister()
 	case w == localPairs || w == linkedPairs:
 		return j.runPairs()
 	case w.movesRanges():
@@ -142,7 +135,7 @@ func (j job) run(goAhead <-chan struct{}) (sample, error) {
 		return j.runCalls()
 	}
 	open := map[peer]func(job) (channel, error){
-		plainTCP: openTCP, plainTLS: openTCP, unixDatagram: openUnix, gordsStream: openStream, natsCore: openNATS, grpcStream: openGRPC,
+		plainTCP: openTCP, plainTLS: openTCP, unixDatagram: openUnix, gordsStream: openStream, natsCore: openNATS,
 	}[j.Trial.Peer]
 	if open == nil {
 		open = openGords
@@ -235,6 +228,9 @@ func micros(d time.Duration) float64 { return float64(d) / float64(time.Microsec
 // timeStream stops the clock when the server has read all.
 func (j job) timeStream(c channel) (sample, error) {
 	buf := make([]byte, j.Trial.Size)
+	for i := 1; i < len(buf); i += 4096 {
+		buf[i] = 1 // untouched pages would all be one page of zeros
+	}
 	if _, err := pour(c, buf, j.warmUp(), warmedUp); err != nil {
 		return sample{}, err
 	}

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"regexp"
 	"time"
 
@@ -20,16 +21,17 @@ import (
 )
 
 type options struct {
-	rounds int
-	time   time.Duration
-	only   string
-	chart  string
-	guests int
-	limit  time.Duration
-	page   string
-	plot   string
-	base   string
-	list   bool
+	rounds   int
+	time     time.Duration
+	only     string
+	chart    string
+	guests   int
+	limit    time.Duration
+	page     string
+	plot     string
+	base     string
+	list     bool
+	programs string
 }
 
 func main() {
@@ -37,7 +39,7 @@ func main() {
 		exit(runJob(job))
 	}
 	var o options
-	pflag.IntVar(&o.rounds, "rounds", 5, "how often each trial is run")
+	pflag.IntVar(&o.rounds, "rounds", 5, "how often each trial is run; 0 only builds")
 	pflag.DurationVar(&o.time, "time", 400*time.Millisecond, "how long each trial is measured")
 	pflag.DurationVar(&o.limit, "limit", 0, "leave out the rounds that would end later than this after the first began")
 	pflag.StringVar(&o.page, "update", "", "write the results into the tables of this Markdown file")
@@ -45,6 +47,7 @@ func main() {
 	pflag.StringVar(&o.chart, "chart", "", "draw the results into this SVG file")
 	pflag.StringVar(&o.plot, "load-chart", "", "draw the open loop's latency against its load into this SVG file")
 	pflag.StringVar(&o.base, "base", "", "run each trial of gords also with the library of this commit, and compare")
+	pflag.StringVar(&o.programs, "programs", "", "keep rdsd and the C peers in this folder, and build only those that it lacks")
 	pflag.BoolVar(&o.list, "list", false, "print the names of the trials that would run")
 	pflag.IntVar(&o.guests, "guest-rounds", 0, "rounds against the kernel's RDS between two QEMU guests, of about a minute each")
 	pflag.Parse()
@@ -67,16 +70,21 @@ func run(ctx context.Context, o options) error {
 	if err != nil {
 		return fmt.Errorf("--run: %w", err)
 	}
-	if o.rounds < 1 || o.time <= 0 {
-		return fmt.Errorf("--rounds and --time must be positive, not %d and %v", o.rounds, o.time)
+	if o.rounds < 0 || o.time <= 0 {
+		return fmt.Errorf("--rounds must be 0 or more and --time positive, not %d and %v", o.rounds, o.time)
 	}
-	scratch, err := os.MkdirTemp("", "gords-bench")
-	if err != nil {
+	if o.programs == "" {
+		if o.programs, err = os.MkdirTemp("", "gords-bench"); err != nil {
+			return err
+		}
+		defer func() { _ = os.RemoveAll(o.programs) }()
+	}
+	programs, err := filepath.Abs(o.programs)
+	if err = errors.Join(err, os.MkdirAll(programs, 0o755)); err != nil {
 		return err
 	}
-	defer func() { _ = os.RemoveAll(scratch) }()
 
-	r := &runner{scratch: scratch, time: o.time, networks: map[condition]*network{}}
+	r := &runner{programs: programs, time: o.time, networks: map[condition]*network{}}
 	defer r.close()
 	chosen := r.available(ctx, only, o.base != "")
 	if o.list {

@@ -17,7 +17,7 @@ const shapedRate = 1e9
 
 // hosts returns how many network namespaces a trial needs. The first is the server's.
 func (c condition) hosts() int {
-	return map[condition]int{underReno: 1, overVeth: 2, delayed: 2, shaped: 1 + manyPeers}[c]
+	return map[condition]int{delayed: 2, shaped: 1 + manyPeers}[c]
 }
 
 func hostAddress(host int) netip.Addr { return netip.AddrFrom4([4]byte{192, 0, 2, byte(1 + host)}) }
@@ -48,7 +48,7 @@ func (n namespace) run(ctx context.Context, format string, args ...any) error {
 	return runCommand(n.command(ctx, "sh", "-ec", fmt.Sprintf(format, args...)))
 }
 
-// network is hosts that each have an eth0, or one with loopback alone. It has no way out.
+// network is hosts that each have an eth0. It has no way out.
 type network struct {
 	hosts []namespace
 	stops []func()
@@ -57,7 +57,7 @@ type network struct {
 // command returns one that runs on the job's host.
 func (r *runner) command(ctx context.Context, j job, program string, args ...string) *exec.Cmd {
 	if n := r.networks[j.Trial.Condition]; n != nil {
-		return n.hosts[min(j.Host, len(n.hosts)-1)].command(ctx, program, args...)
+		return n.hosts[j.Host].command(ctx, program, args...)
 	}
 	return exec.CommandContext(ctx, program, args...)
 }
@@ -91,17 +91,10 @@ func (r *runner) prepareNetwork(ctx context.Context, c condition) (err error) {
 			return err
 		}
 	}
-	switch c {
-	case underReno:
-		return n.hosts[0].run(ctx, "ip link set lo up; for to in 127.0.0.0/8 127.0.0.1; do "+
-			"ip route replace local $to dev lo table local congctl reno; done")
-	case shaped:
+	if c == shaped {
 		err = n.joinByBridge(ctx)
-	default:
-		err = n.hosts[0].run(ctx, "ip link add eth0 type veth peer name eth0 netns %d", n.hosts[1])
-	}
-	if err == nil && c == delayed {
-		err = r.addDelay(ctx, n)
+	} else {
+		err = r.joinWithDelay(ctx, n)
 	}
 	for i := 0; i < len(n.hosts) && err == nil; i++ {
 		err = n.hosts[i].run(ctx, "ip address add %v/24 dev eth0; ip link set eth0 addrgenmode none; ip link set eth0 up; ip link set lo up", hostAddress(i))
@@ -122,9 +115,12 @@ func (n *network) joinByBridge(ctx context.Context) error {
 	return bridge.run(ctx, "%stc qdisc add dev port0 root tbf rate %.0f burst 256kb latency 50ms", script, shapedRate)
 }
 
-// addDelay holds packets back in each direction, with netem or else with a relay in place
-// of the veth pair.
-func (r *runner) addDelay(ctx context.Context, n *network) error {
+// joinWithDelay holds packets back in each direction, with netem on a veth pair or else
+// with a relay.
+func (r *runner) joinWithDelay(ctx context.Context, n *network) error {
+	if err := n.hosts[0].run(ctx, "ip link add eth0 type veth peer name eth0 netns %d", n.hosts[1]); err != nil {
+		return err
+	}
 	netem := fmt.Sprintf("tc qdisc add dev eth0 root netem delay %dus limit %d", delay.Microseconds(), maxDelayed)
 	if n.hosts[0].run(ctx, "%s", netem) == nil {
 		return n.hosts[1].run(ctx, "%s", netem)

@@ -3,7 +3,6 @@ package main
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
 	"net"
 	"os"
@@ -101,20 +100,4 @@ func (j job) serveHerd() (sample, error) {
 	ready()
 	first := <-results
 	return first.sample, first.error
-}
-
-func (r *runner) measureStress(ctx context.Context, j job) (sample, error) {
-	seconds := max(1, int(j.Time.Seconds()))
-	output, err := exec.CommandContext(ctx, r.program(j.Trial, "rds-stress"),
-		"--local", "-t", "4", "-d", "16", "-T", fmt.Sprint(seconds), "-z", "--json").Output()
-	if err != nil {
-		return sample{}, fmt.Errorf("rds-stress: %w", err)
-	}
-	var summary struct {
-		Rate float64                     `json:"tx_per_s"`
-		Trip struct{ Mean, P99 float64 } `json:"rtt_us"`
-	}
-	output = bytes.TrimSpace(output)
-	err = json.Unmarshal(output[bytes.LastIndexByte(output, '\n')+1:], &summary)
-	return sample{Rate: summary.Rate, Micros: summary.Trip.Mean, P99: summary.Trip.P99}, err
 }

@@ -60,7 +60,7 @@ func (r results) ratio(t, base trial, m metric) float64 {
 // headline returns the number that stands for a trial, and its unit.
 func (t trial) headline() (metric, string) {
 	switch {
-	case t.Work == roundTrip || t.Work == register || t.Work == timedCall:
+	case t.Work == roundTrip || t.Work == timedCall:
 		return meanTime, "µs"
 	case t.Work == openLoop:
 		return p50Time, "µs"
@@ -68,7 +68,7 @@ func (t trial) headline() (metric, string) {
 		return cpuCost, "µs"
 	case t.Work == idle || t.Work == idleStreams:
 		return peerMemory, "KiB each"
-	case t.Work == stress || t.Work == localStress || t.Work == manyCallers || t.Work == timedCalls:
+	case t.Work == stress || t.Work == manyCallers || t.Work == timedCalls:
 		return func(s sample) float64 { return s.Rate / 1e3 }, "k requests/s"
 	case t.Size == small:
 		return func(s sample) float64 { return s.Rate / 1e6 }, "M/s"

@@ -13,31 +13,25 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
-	"runtime"
 	"time"
 )
 
 // runner starts the processes of trials.
 type runner struct {
-	scratch    string
-	time       time.Duration
-	zeroMQPath string
-	networks   map[condition]*network
+	programs string // a folder
+	time     time.Duration
+	networks map[condition]*network
 }
 
 // available returns the chosen trials whose peer is installed, and names the
 // peers that are not.
 func (r *runner) available(ctx context.Context, only *regexp.Regexp, withBase bool) []trial {
-	noZeroMQ, noUCX, noNamespaces := r.buildZeroMQ(ctx), findUCX(), checkNamespaces()
-	missing := map[peer]error{zeroMQ: noZeroMQ, ucx: noUCX, ucxShared: noUCX}
 	var chosen []trial
 	for _, t := range allTrials() {
-		err := missing[t.Peer]
-		if err == nil && t.Condition.hosts() > 0 {
-			err = noNamespaces
+		if t.Work == stress || !only.MatchString(t.name()) {
+			continue
 		}
-		switch {
-		case t.Work == stress || !only.MatchString(t.name()):
+		switch err := r.prepare(ctx, t); {
 		case err != nil:
 			fmt.Fprintf(os.Stderr, "%s is left out: %v\n", t.name(), err)
 		case withBase && t.hasBase():
@@ -47,6 +41,20 @@ func (r *runner) available(ctx context.Context, only *regexp.Regexp, withBase bo
 		}
 	}
 	return chosen
+}
+
+// prepare builds a trial's peer, or says what the machine lacks for it.
+func (r *runner) prepare(ctx context.Context, t trial) error {
+	c, inC := cPeers[t.Peer]
+	switch {
+	case inC:
+		return c.build(ctx, r.programs)
+	case t.Peer == ucx || t.Peer == ucxShared:
+		return findUCX()
+	case t.Condition.hosts() > 0:
+		return checkNamespaces()
+	}
+	return nil
 }
 
 func (r *runner) close() {
@@ -63,17 +71,13 @@ func (r *runner) measure(ctx context.Context, t trial) (sample, error) {
 		if err := r.prepareNetwork(ctx, t.Condition); err != nil {
 			return sample{}, err
 		}
-	}
-	if t.Condition.hosts() > 1 {
 		j.Server = hostAddress(0)
 	}
 	ctx, cancel := context.WithTimeout(ctx, time.Minute+20*r.time)
 	defer cancel()
 	switch {
 	case t.Peer == ucx || t.Peer == ucxShared:
-		return r.measureUCX(ctx, j)
-	case t.Work == localStress:
-		return r.measureStress(ctx, j)
+		return measureUCX(ctx, j)
 	case t.Work == incast:
 		return r.measureIncast(ctx, j)
 	case t.Peer == gordsTLS || t.Peer == plainTLS:
@@ -89,15 +93,6 @@ func (r *runner) measure(ctx context.Context, t trial) (sample, error) {
 	}
 	if t.Work == longRun {
 		j.Time *= 10
-	}
-	if t.Condition == busyCores {
-		for range runtime.NumCPU() {
-			hog, err := r.start(ctx, j, roleHog)
-			if err != nil {
-				return sample{}, err
-			}
-			defer hog.stop()
-		}
 	}
 
 	server, err := r.start(ctx, j, roleServer)
@@ -137,8 +132,8 @@ func (r *runner) start(ctx context.Context, j job, as role) (*process, error) {
 		j.Host = max(j.Host, 1)
 	}
 	p := &process{}
-	if j.Trial.Peer == zeroMQ {
-		p.cmd = r.zeroMQCommand(ctx, j)
+	if c, ok := cPeers[j.Trial.Peer]; ok {
+		p.cmd = c.command(ctx, r.programs, j)
 	} else {
 		encoded, err := json.Marshal(j)
 		if err != nil {

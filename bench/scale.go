@@ -13,13 +13,10 @@ import (
 	"github.com/gords/gords/rds"
 )
 
-// The trials that only gords runs: many peers, sockets and regions.
+// The trials that only gords runs: many peers and sockets.
 
-const (
-	liveRegions = 100_000
-	// idleTime spans three heartbeats.
-	idleTime = 9 * time.Second
-)
+// idleTime spans three heartbeats.
+const idleTime = 9 * time.Second
 
 func (j job) runMany() (sample, error) {
 	if j.Role == roleServer {
@@ -169,28 +166,4 @@ func (j job) timeLoops(goroutines int, stepOf func(int) func() (int, error)) (s 
 		s, err = sample{Rate: float64(total.Load()) / time.Since(start).Seconds()}, errors.Join(err, errors.Join(errs...))
 	}
 	return s, err
-}
-
-func (j job) runRegister() (sample, error) {
-	if j.Role == roleServer {
-		ready()
-		return sample{}, nil
-	}
-	c, err := listenGords(j, j.Server)
-	if err != nil {
-		return sample{}, err
-	}
-	memory, err := rds.Alloc(j.Trial.Size)
-	region := rds.Region{Data: memory, Access: rds.RemoteWrite, UseOnce: true}
-	for i := 0; i < liveRegions && err == nil; i++ {
-		_, err = c.socket.Register(region)
-	}
-	count, start := 0, time.Now()
-	for ; err == nil && (count%1024 != 0 || time.Since(start) < j.Time); count++ {
-		var cookie rds.Cookie
-		if cookie, err = c.socket.Register(region); err == nil {
-			err = c.socket.Unregister(cookie)
-		}
-	}
-	return sample{Micros: micros(time.Since(start)) / float64(count)}, err
 }

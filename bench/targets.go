@@ -75,51 +75,43 @@ func (r results) targets() []target {
 	atLeast := func(work string, t trial, m metric, bound float64) target {
 		return target{work: work, value: r.median(t, m), bound: bound}
 	}
-	const tripName, busyName, embedded = "64 B round trip", "64 B round trip, BusyPoll", "embedded nodes"
-	const ordinary = "a node with an address"
-	busyTrip, localTrip := smallTrip.with(gordsBusy), smallTrip.with(gordsAttached)
+	const tripName, embedded = "64 B round trip", "embedded nodes"
+	localTrip := smallTrip.with(gordsAttached)
 
 	all := []target{
 		rival(tripName, smallTrip, plainTCP, 0.6),
 		tail(tripName, smallTrip, plainTCP, 1),
-		rival(busyName, busyTrip, ucx, 1.05),
-		tail(busyName, busyTrip, ucx, 1.3),
+		rival(tripName, smallTrip, ucx, unbounded),
 		rival(tripName+", GOMAXPROCS=1", oneThreadTrip, plainTCP, 1.5),
-		rival(tripName+", all cores busy", crowdedTrip, plainTCP, 1.5),
-		tail(tripName+", all cores busy", crowdedTrip, plainTCP, 1.5),
 		rival("CPU of an echo at 10,000/s", echoCost, plainTCP, 1.2),
 
 		rival("64 B one way", smallStream, plainTCP, 10),
 		rival("64 B one way", smallStream, zeroMQ, 2),
+		rival("64 B one way", smallStream, natsCore, 1),
 		rival("64 B one way, batch calls", smallStream.with(gordsBatch), zeroMQ, 4),
 		rival("8 KiB one way", mediumStream, ucx, 1.6),
-		rival("8 KiB one way", mediumStream, zeroMQ, 1.6),
-		rival("1 MiB one way", largeStream, ucx, 0.95),
-		rival("1 MiB one way, Reno", renoStream, ucx, unbounded),
+		rival("1 MiB one way", largeStream, sendLoop, 0.75),
+		rival("1 MiB one way, Borrow", largeStream.with(gordsBorrow), sendLoop, 0.9),
+		rival("1 MiB one way", largeStream, ucx, unbounded),
 		rival("1 MiB one way", largeStream, zeroMQ, 1.3),
-		rival("1 MiB one way, Borrow", largeStream.with(gordsBorrow), ucx, unbounded),
 		rival("1 MiB RDMA writes", largeStream.with(gordsRDMA), plainTCP, 0.9),
 		r.compare("ReadRemote of 20,000 ranges of 4 KiB", "one range", scatteredReads, scatteredReads.with(gordsOneRange), 0.6),
 		r.compare("WriteRemote of 20,000 ranges of 4 KiB", "one range", scatteredWrites, scatteredWrites.with(gordsOneRange), 0.6),
 		rival("1 MiB one way, TLS", largeStream.with(gordsTLS), plainTLS, 0.9),
-		rival("64 KiB one way, veth", vethStream, plainTCP, 0.9),
 		rival("64 KiB one way, 1 ms of delay", delayedStream, plainTCP, 0.9),
 
 		rival(tripName+" on one rdsd", localTrip, unixDatagram, 0.5),
 		rival(tripName+" on one rdsd", localTrip, ucxShared, unbounded),
 		r.compare("64 B one way on one rdsd", embedded, smallStream.with(gordsAttached), smallStream, 0.8),
-		r.compare(tripName+", server attached", embedded, smallTrip.with(gordsServerAttached), smallTrip, unbounded),
-		r.compare("64 B one way, receiver attached", embedded, smallStream.with(gordsServerAttached), smallStream, unbounded),
-		r.compare("64 B one way, sender attached", embedded, smallStream.with(gordsClientAttached), smallStream, unbounded),
+		r.compare(tripName+", server attached", embedded, smallTrip.with(gordsServerAttached), smallTrip, 1.6),
+		r.compare("64 B one way, receiver attached", embedded, smallStream.with(gordsServerAttached), smallStream, 0.6),
+		r.compare("64 B one way, sender attached", embedded, smallStream.with(gordsClientAttached), smallStream, 0.6),
 		r.compare("CPU of an echo, 1,024 attached receivers", "one receiver", receiverCost.with(gordsHerd), receiverCost, 3),
 
-		r.compare(tripName+" of a client", ordinary, smallTrip.with(gordsClient), smallTrip, 1.05),
-		r.compare("64 B one way from a client", ordinary, smallStream.with(gordsClient), smallStream, 0.95),
-		r.compare("1 MiB one way from a client", ordinary, largeStream.with(gordsClient), largeStream, 0.95),
+		r.compare(tripName+" of a client", "a node with an address", smallTrip.with(gordsClient), smallTrip, 1.05),
 
 		rival("Stream, 64 B round trip", smallTrip.with(gordsStream), plainTCP, 0.7),
 		rival("Stream, 1 MiB writes", largeStream.with(gordsStream), plainTCP, 0.8),
-		rival("Stream, 64 KiB writes, veth", vethStream.with(gordsStream), plainTCP, unbounded),
 		rival("Stream, 64 KiB writes, 1 ms of delay", delayedStream.with(gordsStream), plainTCP, unbounded),
 		r.compare("64 B call", "a round trip of datagrams", smallTrip.with(gordsCall), smallTrip, 1.2),
 		rival("64 B calls from 64 callers", concurrentCalls, grpcUnary, 5),
@@ -132,22 +124,16 @@ func (r results) targets() []target {
 		atLeast("Incast, the least sender's share of the mean", incastStream, leastShare, 0.5),
 		atLeast("Incast of TCP connections, share of the link's rate", incastStream.with(plainTCP), linkShare, unbounded),
 		atLeast("Incast of TCP connections, the least sender's share", incastStream.with(plainTCP), leastShare, unbounded),
-		atMost("rds-stress --local -t 4 -d 16, p99 ÷ mean", stressTail, func(s sample) float64 { return s.P99 / s.Micros }, 4),
 		atMost("Idle with 200 peers, % of a core", idleNode, func(s sample) float64 { return 100 * s.CoreShare }, 1),
 		atMost("Idle with 200 peers, KiB of heap and stack for each", idleNode, peerMemory, 128),
 		atMost("Allocations in a million datagrams", longStream, func(s sample) float64 { return 1e6 * s.Allocations }, 1000),
 		r.compareBy(func(s sample) float64 { return s.PeakMemory / (1 << 20) }, "MiB",
 			"Peak memory in a run ten times as long", "a normal run", longStream, smallStream, 1.1),
-		r.compare("Register and free, among 100,000 regions", "a round trip", registration, smallTrip, 0.1),
-		r.compare(tripName+", ReadFrom and WriteTo", "RecvMsg and SendMsg", smallTrip.with(gordsConn), smallTrip, 1.25),
 		r.compare("64 B one way, ReadFrom and WriteTo", "RecvMsg and SendMsg", smallStream.with(gordsConn), smallStream, 0.75),
 
 		rival("TCP, -t 4 -d 16 -q 1k", guestStress, kernelRDS, 1.5),
 		rival("Soft-RoCE, -q 1k -d 8", roceRequests, kernelRDS, 1.2),
 		rival("Soft-RoCE, -D 256k -d 4", roceTransfers, kernelRDS, 1.2),
-	}
-	for _, t := range []trial{smallTrip, smallStream, mediumStream, largeStream} {
-		all = append(all, rival(t.group(), t, natsCore, 1), rival(t.group(), t, grpcStream, 1))
 	}
 	for _, t := range callsWithDeadlines() {
 		all = append(all, rival(t.group(), t, netRPC, 1))

@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 )
@@ -16,7 +15,6 @@ const (
 	longRun   work = "one way, ten times as long"
 	fanIn     work = "from 200 peers"
 	idle      work = "idle with 200 peers"
-	register  work = "register and free"
 	stress    work = "rds-stress in guests"
 
 	manyCallers work = "calls from 64 callers"
@@ -28,7 +26,6 @@ const (
 	incast      work = "incast from 200 hosts"
 	pacedEcho   work = "CPU of an echo at 10,000/s"
 	herd        work = "CPU of attached receivers"
-	localStress work = "rds-stress on one host"
 	openLoop    work = "open loop"
 	rangeReads  work = "20,000 ranges of 4 KiB, read"
 	rangeWrites work = "20,000 ranges of 4 KiB, written"
@@ -44,7 +41,6 @@ type peer string
 
 const (
 	gords       peer = "gords"
-	gordsBusy   peer = "gords, busy polling"
 	gordsBatch  peer = "gords, batch calls"
 	gordsConn   peer = "gords, ReadFrom and WriteTo"
 	gordsBorrow peer = "gords, Borrow"
@@ -54,7 +50,7 @@ const (
 	zeroMQ      peer = "ZeroMQ"
 	ucx         peer = "UCX"
 	natsCore    peer = "NATS"
-	grpcStream  peer = "gRPC"
+	sendLoop    peer = "a send loop in C"
 	kernelRDS   peer = "kernel RDS"
 
 	gordsStream peer = "gords stream"
@@ -82,11 +78,8 @@ type condition string
 
 const (
 	oneThread condition = "GOMAXPROCS=1"
-	busyCores condition = "all cores busy"
 	overTCP   condition = "TCP"
 	overRoCE  condition = "Soft-RoCE"
-	underReno condition = "Reno"
-	overVeth  condition = "veth"
 	delayed   condition = "1 ms of delay"
 	shaped    condition = "1 Gbit/s"
 )
@@ -103,13 +96,13 @@ const (
 )
 
 var sizeNames = map[int]string{
-	small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", bulk: "64 KiB", 128 << 10: "128 KiB", 256 << 10: "256 KiB", large: "1 MiB", 4 << 20: "4 MiB",
+	small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", bulk: "64 KiB", 256 << 10: "256 KiB", large: "1 MiB", 4 << 20: "4 MiB",
 }
 
 // callsWithDeadlines returns the trials that are compared with net/rpc.
 func callsWithDeadlines() (all []trial) {
 	for _, w := range []work{timedCall, timedCalls} {
-		for _, size := range slices.Sorted(maps.Keys(sizeNames)) {
+		for _, size := range []int{small, bulk, 4 << 20} {
 			all = append(all, newTrial(w, size, "").with(gordsCall))
 		}
 	}
@@ -164,20 +157,16 @@ func (t trial) with(p peer) trial { t.Peer = p; return t }
 var (
 	smallTrip     = newTrial(roundTrip, small, "")
 	oneThreadTrip = newTrial(roundTrip, small, oneThread)
-	crowdedTrip   = newTrial(roundTrip, small, busyCores)
 	smallStream   = newTrial(oneWay, small, "")
 	mediumStream  = newTrial(oneWay, medium, "")
 	largeStream   = newTrial(oneWay, large, "")
 	longStream    = newTrial(longRun, small, "")
 	fanInStream   = newTrial(fanIn, small, "")
 	idleNode      = newTrial(idle, small, "")
-	registration  = newTrial(register, medium, "")
 	guestStress   = newTrial(stress, 1<<10, overTCP)
 	roceRequests  = newTrial(stress, 1<<10, overRoCE)
 	roceTransfers = newTrial(stress, 256<<10, overRoCE)
 
-	renoStream      = newTrial(oneWay, large, underReno)
-	vethStream      = newTrial(oneWay, bulk, overVeth)
 	delayedStream   = newTrial(oneWay, bulk, delayed)
 	incastStream    = newTrial(incast, medium, shaped)
 	concurrentCalls = newTrial(manyCallers, small, "").with(gordsCall)
@@ -186,7 +175,6 @@ var (
 	pairsAcross     = newTrial(linkedPairs, small, "")
 	echoCost        = newTrial(pacedEcho, small, "")
 	receiverCost    = newTrial(herd, small, "")
-	stressTail      = newTrial(localStress, 1<<10, "")
 	scatteredReads  = newTrial(rangeReads, manyRanges*rangeSize, "")
 	scatteredWrites = newTrial(rangeWrites, manyRanges*rangeSize, "")
 	offered         = newTrial(openLoop, small, "")
@@ -195,7 +183,7 @@ var (
 // The open loop's loads, and who bears them.
 var (
 	loads       = []int{5_000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000, 1_000_000}
-	loadedPeers = []peer{gords, plainTCP, grpcStream}
+	loadedPeers = []peer{gords, plainTCP}
 )
 
 func allTrials() []trial {
@@ -206,21 +194,16 @@ func allTrials() []trial {
 			all = append(all, t.with(p))
 		}
 	}
-	rivals := []peer{plainTCP, zeroMQ, ucx, natsCore, grpcStream}
-	add(smallTrip, append([]peer{gordsBusy, gordsConn, gordsClient, gordsStream, gordsCall, gordsAttached, gordsServerAttached, unixDatagram, ucxShared}, rivals...)...)
+	add(smallTrip, plainTCP, ucx, gordsClient, gordsStream, gordsCall, gordsServerAttached, gordsAttached, unixDatagram, ucxShared)
 	add(oneThreadTrip, plainTCP)
-	add(crowdedTrip, plainTCP)
-	add(smallStream, append([]peer{gordsBatch, gordsConn, gordsClient, gordsAttached, gordsServerAttached, gordsClientAttached}, rivals...)...)
+	add(smallStream, gordsServerAttached, gordsClientAttached, gordsAttached, gordsBatch, gordsConn, plainTCP, zeroMQ, natsCore)
 	add(fanInStream)
-	add(mediumStream, rivals...)
-	add(largeStream, append([]peer{gordsBorrow, gordsClient, gordsRDMA, gordsStream, gordsTLS, plainTLS}, rivals...)...)
-	add(renoStream, ucx)
+	add(mediumStream, ucx)
+	add(largeStream, sendLoop, gordsBorrow, ucx, zeroMQ, gordsRDMA, plainTCP, gordsStream, gordsTLS, plainTLS)
 	add(scatteredReads, gordsOneRange)
 	add(scatteredWrites, gordsOneRange)
-	add(registration)
 	add(longStream)
 	add(idleNode)
-	add(vethStream, gordsStream, plainTCP)
 	add(delayedStream, gordsStream, plainTCP)
 	add(incastStream, plainTCP)
 	add(concurrentCalls, grpcUnary)
@@ -232,7 +215,6 @@ func allTrials() []trial {
 	add(pairsAcross, gordsApart)
 	add(echoCost, plainTCP)
 	add(receiverCost, gordsHerd)
-	add(stressTail)
 	for _, load := range loads {
 		add(offered.at(load), loadedPeers[1:]...)
 	}
@@ -244,7 +226,7 @@ func allTrials() []trial {
 
 // sample is the result of one trial. A work fills only the fields that it has.
 type sample struct {
-	Micros   float64 // mean time of one round trip or registration
+	Micros   float64 // mean time of one round trip
 	P50, P99 float64 // microseconds
 	Rate     float64 // datagrams or requests per second
 	Count    int     // datagrams in the timed part

@@ -39,7 +39,7 @@ func findUCX() error {
 
 // measureUCX runs UCX's own benchmark. That counts iterations, not time, so the
 // count is set for a rough guess of what one takes.
-func (r *runner) measureUCX(ctx context.Context, j job) (sample, error) {
+func measureUCX(ctx context.Context, j job) (sample, error) {
 	test, guess := "tag_bw", 3*time.Microsecond+time.Duration(j.Trial.Size/8)
 	if j.Trial.Work == roundTrip {
 		test, guess = "tag_lat", 8*time.Microsecond
@@ -49,7 +49,7 @@ func (r *runner) measureUCX(ctx context.Context, j job) (sample, error) {
 	}
 	controlPort := strconv.Itoa(20000 + rand.IntN(10000))
 	command := func(args ...string) *exec.Cmd {
-		cmd := r.command(ctx, j, ucxTool, append(args, "-p", controlPort)...)
+		cmd := exec.CommandContext(ctx, ucxTool, append(args, "-p", controlPort)...)
 		cmd.Env = append(ucxSettings(j.Trial), os.Environ()...) // the user's settings win
 		return cmd
 	}
