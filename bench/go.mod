@@ -4,11 +4,13 @@ go 1.26.0
 
 require (
 	github.com/gords/gords v0.0.0
+	github.com/hashicorp/yamux v0.1.2
 	github.com/nats-io/nats-server/v2 v2.15.3
 	github.com/nats-io/nats.go v1.56.0
 	github.com/spf13/pflag v1.1.0
 	golang.org/x/sys v0.51.0
 	google.golang.org/grpc v1.85.0
+	storj.io/drpc v1.1.0
 )
 
 require (
@@ -20,6 +22,7 @@ require (
 	github.com/nats-io/jwt/v2 v2.8.3 // indirect
 	github.com/nats-io/nkeys v0.4.17 // indirect
 	github.com/nats-io/nuid v1.0.1 // indirect
+	github.com/zeebo/errs v1.2.2 // indirect
 	go.uber.org/multierr v1.10.0 // indirect
 	go.uber.org/zap v1.28.0 // indirect
 	golang.org/x/crypto v0.58.0 // indirect

@@ -63,7 +63,7 @@ func serveUnary(j job) error {
 func dialUnary(j job) (caller, error) {
 	conn, err := dialGRPC(j)
 	codec := grpc.ForceCodecV2(rawCodec{})
-	return func(request []byte) error {
-		return conn.Invoke(context.Background(), "/bench/Echo", request, request, codec)
+	return func(ctx context.Context, request []byte) error {
+		return conn.Invoke(ctx, "/bench/Echo", request, request, codec)
 	}, err
 }

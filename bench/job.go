@@ -131,7 +131,9 @@ func (j job) run(goAhead <-chan struct{}) (sample, error) {
 		<-goAhead // traffic would slow the start of the other senders
 	case w == herd && j.Role == roleServer:
 		return j.serveHerd()
-	case j.Trial.Peer == gordsCall || j.Trial.Peer == grpcUnary || j.Trial.Peer == netRPC:
+	case w == eightStreams:
+		return j.runStreams()
+	case w == timedCall || w == timedCalls:
 		return j.runCalls()
 	}
 	open := map[peer]func(job) (channel, error){

@@ -73,16 +73,7 @@ func serveNetRPC(j job) error {
 	if err := server.RegisterName("bench", echoService{}); err != nil {
 		return err
 	}
-	listener, err := net.Listen("tcp", j.serverAddress())
-	if err != nil {
-		return err
-	}
-	go func() {
-		if conn, err := listener.Accept(); err == nil { // the client reports a server that has failed
-			server.ServeCodec(newRawRPC(conn))
-		}
-	}()
-	return nil
+	return serveEach(j, func(conn net.Conn) { server.ServeCodec(newRawRPC(conn)) })
 }
 
 func dialNetRPC(j job) (caller, error) {
@@ -91,9 +82,7 @@ func dialNetRPC(j job) (caller, error) {
 		return nil, err
 	}
 	client := rpc.NewClientWithCodec(newRawRPC(conn))
-	return func(request []byte) error {
-		ctx, cancel := context.WithTimeout(context.Background(), callDeadline)
-		defer cancel()
+	return func(ctx context.Context, request []byte) error {
 		reply := request
 		select {
 		case call := <-client.Go("bench.Echo", &request, &reply, make(chan *rpc.Call, 1)).Done:

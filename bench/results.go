@@ -68,7 +68,7 @@ func (t trial) headline() (metric, string) {
 		return cpuCost, "µs"
 	case t.Work == idle || t.Work == idleStreams:
 		return peerMemory, "KiB each"
-	case t.Work == stress || t.Work == manyCallers || t.Work == timedCalls:
+	case t.Work == stress || t.Work == timedCalls:
 		return func(s sample) float64 { return s.Rate / 1e3 }, "k requests/s"
 	case t.Size == small:
 		return func(s sample) float64 { return s.Rate / 1e6 }, "M/s"

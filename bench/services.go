@@ -81,13 +81,7 @@ func dialCalls(j job) (caller, error) {
 		return nil, err
 	}
 	client, to := call.New(c.socket, call.Config{}), rds.Addr{IP: j.Server, Port: port}
-	return func(request []byte) error {
-		ctx := context.Background()
-		if j.Trial.Work == timedCall || j.Trial.Work == timedCalls {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithTimeout(ctx, callDeadline)
-			defer cancel()
-		}
+	return func(ctx context.Context, request []byte) error {
 		_, err := client.Do(ctx, to, call.Request{Method: "echo", Body: request, ReplyBuffer: request})
 		return err
 	}, nil

@@ -113,8 +113,6 @@ func (r results) targets() []target {
 		rival("Stream, 64 B round trip", smallTrip.with(gordsStream), plainTCP, 0.7),
 		rival("Stream, 1 MiB writes", largeStream.with(gordsStream), plainTCP, 0.8),
 		rival("Stream, 64 KiB writes, 1 ms of delay", delayedStream.with(gordsStream), plainTCP, unbounded),
-		r.compare("64 B call", "a round trip of datagrams", smallTrip.with(gordsCall), smallTrip, 1.2),
-		rival("64 B calls from 64 callers", concurrentCalls, grpcUnary, 5),
 		atMost("KiB for each of 10,000 idle streams, at the costlier end", restingStreams, peerMemory, 2),
 
 		r.compare("64 B one way from 200 peers", "one peer", fanInStream, smallStream, 0.5),
@@ -135,9 +133,7 @@ func (r results) targets() []target {
 		rival("Soft-RoCE, -q 1k -d 8", roceRequests, kernelRDS, 1.2),
 		rival("Soft-RoCE, -D 256k -d 4", roceTransfers, kernelRDS, 1.2),
 	}
-	for _, t := range callsWithDeadlines() {
-		all = append(all, rival(t.group(), t, netRPC, 1))
-	}
+	all = append(all, r.serviceTargets()...)
 	return append(all, r.changes()...)
 }
 

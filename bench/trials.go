@@ -17,9 +17,6 @@ const (
 	idle      work = "idle with 200 peers"
 	stress    work = "rds-stress in guests"
 
-	manyCallers work = "calls from 64 callers"
-	timedCall   work = "call with a deadline"
-	timedCalls  work = "calls with a deadline from 64 callers"
 	idleStreams work = "idle with 10,000 streams"
 	localPairs  work = "two pairs of sockets, each within a node"
 	linkedPairs work = "two pairs of sockets, each across a link"
@@ -54,9 +51,6 @@ const (
 	kernelRDS   peer = "kernel RDS"
 
 	gordsStream peer = "gords stream"
-	gordsCall   peer = "gords call"
-	grpcUnary   peer = "gRPC unary"
-	netRPC      peer = "net/rpc"
 	gordsTLS    peer = "gords, TLS"
 	plainTLS    peer = "crypto/tls"
 
@@ -96,17 +90,7 @@ const (
 )
 
 var sizeNames = map[int]string{
-	small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", bulk: "64 KiB", 256 << 10: "256 KiB", large: "1 MiB", 4 << 20: "4 MiB",
-}
-
-// callsWithDeadlines returns the trials that are compared with net/rpc.
-func callsWithDeadlines() (all []trial) {
-	for _, w := range []work{timedCall, timedCalls} {
-		for _, size := range []int{small, bulk, 4 << 20} {
-			all = append(all, newTrial(w, size, "").with(gordsCall))
-		}
-	}
-	return all
+	small: "64 B", 1 << 10: "1 KiB", medium: "8 KiB", bulk: "64 KiB", 256 << 10: "256 KiB", large: "1 MiB", huge: "4 MiB",
 }
 
 type trial struct {
@@ -169,7 +153,6 @@ var (
 
 	delayedStream   = newTrial(oneWay, bulk, delayed)
 	incastStream    = newTrial(incast, medium, shaped)
-	concurrentCalls = newTrial(manyCallers, small, "").with(gordsCall)
 	restingStreams  = newTrial(idleStreams, small, "").with(gordsStream)
 	pairsWithin     = newTrial(localPairs, small, "")
 	pairsAcross     = newTrial(linkedPairs, small, "")
@@ -206,10 +189,7 @@ func allTrials() []trial {
 	add(idleNode)
 	add(delayedStream, gordsStream, plainTCP)
 	add(incastStream, plainTCP)
-	add(concurrentCalls, grpcUnary)
-	for _, t := range callsWithDeadlines() {
-		add(t, netRPC)
-	}
+	all = append(all, serviceTrials()...)
 	add(restingStreams)
 	add(pairsWithin, gordsApart)
 	add(pairsAcross, gordsApart)
