@@ -46,12 +46,12 @@ func (j job) address() netip.Addr {
 }
 
 func openGords(j job) (channel, error) {
-	if j.Role == roleServer {
-		defer ready()
-	}
 	c, err := listenGords(j, j.address())
 	if err != nil {
 		return nil, err
+	}
+	if j.Role == roleServer {
+		defer ready()
 	}
 	switch j.Trial.Peer {
 	case gordsBatch:

@@ -29,7 +29,7 @@ func (r *runner) startDaemon(ctx context.Context, j job) (stop func(), err error
 	if j.Trial.Peer == gordsClientAttached {
 		j.Host = 1
 	}
-	cmd := exec.CommandContext(ctx, r.program(j.Trial, "rdsd"), j.address().String())
+	cmd := exec.CommandContext(ctx, r.program(j.Trial, "rdsd"), "--transport=tcp", j.address().String())
 	if j.Trial.Work == herd {
 		cmd.Args = append(cmd.Args, "--spin=-1s") // spinning would hide what a wake-up costs
 	}
