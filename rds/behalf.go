@@ -22,11 +22,6 @@ func (s *Socket) SetOwner(pid int) error {
 	return nil
 }
 
-// RefuseClients makes the socket refuse datagrams whose source has an [Addr.Node], for a
-// program that keeps only an IP address and a port, and so would answer another node.
-// Their senders get an error that matches EOPNOTSUPP.
-func (s *Socket) RefuseClients() error { return s.set(endpoint.RefuseIDs, 1) }
-
 // Registered reports whether a region of this socket is live: neither spent nor
 // unregistered.
 func (s *Socket) Registered(cookie Cookie) (bool, error) {

@@ -35,7 +35,7 @@ func (c *Config) bindClient(ip netip.Addr) (*Socket, error) {
 	for n := range running.clients {
 		suits := !ip.IsUnspecified() || c.Logger == n.config.Logger && maps.Equal(settings, n.service.Settings)
 		if n.place == place && !n.stopping && suits && c.checkSharing(n) == nil {
-			return n.bind(ip, 0)
+			return n.bind(Addr{IP: ip}, c)
 		}
 	}
 	return c.startAndBind(place, Addr{IP: ip})

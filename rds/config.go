@@ -139,6 +139,11 @@ type Config struct {
 	// peer and options. Calls wait for the next rdsd, and what was lost with the
 	// last one is reported as [ErrNodeRestarted].
 	Reattach bool
+	// RefuseClients makes the socket of [Config.Listen], or those of [Node.Listen], refuse
+	// datagrams whose source has an [Addr.Node]. It is for a program that keeps only an IP
+	// address and a port, and so would answer another node. Their senders get an error
+	// that matches EOPNOTSUPP.
+	RefuseClients bool
 }
 
 func (c *Config) validate(ip netip.Addr) error {

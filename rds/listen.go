@@ -84,7 +84,7 @@ func (c *Config) listen(addr Addr) (*Socket, error) {
 		if err := c.checkSharing(n); err != nil {
 			return nil, err
 		}
-		return n.bind(addr.IP, addr.Port)
+		return n.bind(addr, c)
 	}
 	if err := c.checkOwnNode(addr); err != nil { // the node that we meant to share has stopped
 		return nil, err
@@ -106,7 +106,7 @@ func (c *Config) startAndBind(place netip.AddrPort, addr Addr) (*Socket, error) 
 		return nil, err
 	}
 	// Binding comes first, or datagrams that wait for this socket would be refused.
-	s, err := n.bind(addr.IP, addr.Port)
+	s, err := n.bind(addr, c)
 	if err != nil {
 		n.engine.Close()
 		return nil, err
@@ -173,7 +173,7 @@ func (c *Config) attach(addr Addr) (*Socket, error) {
 		return err
 	}
 	port, err := client.Dial(client.Options{
-		Node: c.place(addr), Port: addr.Port, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
+		Node: c.place(addr), Port: addr.Port, RefuseIDs: c.RefuseClients, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
 		Spin: c.Spin, BusyPoll: c.BusyPoll, Accept: accept,
 	})
 	switch {

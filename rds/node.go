@@ -133,16 +133,17 @@ func (n *Node) IP() netip.Addr { return n.place.Addr() }
 func (n *Node) Listen(port uint16) (*Socket, error) {
 	running.mu.Lock()
 	defer running.mu.Unlock()
-	s, err := n.bind(n.IP(), port)
-	return s, opError("listen", Addr{IP: n.IP(), Port: port}, Addr{}, err)
+	addr := Addr{IP: n.IP(), Port: port}
+	s, err := n.bind(addr, &n.config)
+	return s, opError("listen", addr, Addr{}, err)
 }
 
 // bind is called with running.mu.
-func (n *Node) bind(ip netip.Addr, number uint16) (*Socket, error) {
+func (n *Node) bind(addr Addr, c *Config) (*Socket, error) {
 	if n.stopping {
 		return nil, net.ErrClosed
 	}
-	port, err := n.engine.BindAt(ip, number)
+	port, err := n.engine.BindAt(addr.IP, addr.Port, c.RefuseClients)
 	if err != nil {
 		return nil, err
 	}

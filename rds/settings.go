@@ -24,7 +24,7 @@ import (
 
 var (
 	// socketFields apply to one call of Listen.
-	socketFields = []string{"AttachEmbedded", "AttachOnly", "Reattach"}
+	socketFields = []string{"AttachEmbedded", "AttachOnly", "Reattach", "RefuseClients"}
 	// processFields say nothing about a node in another process.
 	processFields = []string{"Logger", "Spin", "BusyPoll", "BurstGap"}
 )

@@ -51,7 +51,7 @@ func TestEverySettingHoldsOrListenFails(t *testing.T) {
 		"LazyInvalidation": {LazyInvalidation: true}, "RDMASendSlots": {RDMASendSlots: 5}, "RDMARecvSlots": {RDMARecvSlots: 5},
 		"Shared": {Shared: true}, "SharedGroup": {SharedGroup: "5"}, "SharedDir": {Shared: true, SharedDir: t.TempDir()}, "MaxAttached": {MaxAttached: 5},
 	}
-	ofSocket := []string{"AttachEmbedded", "AttachOnly", "Reattach"}
+	ofSocket := []string{"AttachEmbedded", "AttachOnly", "Reattach", "RefuseClients"}
 	ofProcess := []string{"Logger", "Spin", "BusyPoll", "BurstGap"}
 	for field := range reflect.TypeFor[rds.Config]().Fields() {
 		config, listed := differing[field.Name]

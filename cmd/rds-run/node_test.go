@@ -442,7 +442,15 @@ print(len(select.select([], [s], [])[1]))
 
 func TestPeersThatAProgramCouldNotAnswerAreTold(t *testing.T) {
 	t.Parallel()
-	ips := testnet.Addrs(t, 2)
+	t.Run("own node", func(t *testing.T) { refuseUnanswerable(t, testnet.Addrs(t, 2)) })
+	t.Run("rdsd", func(t *testing.T) {
+		ips := testnet.Addrs(t, 2)
+		serveShared(t, ips[0])
+		refuseUnanswerable(t, ips)
+	})
+}
+
+func refuseUnanswerable(t *testing.T, ips []netip.Addr) {
 	p := run(t, python(t, `s = rds("%v", 4000); print("bound"); print(s.recv(100))`, ips[0])...)
 	p.expect("bound")
 	for _, local := range []string{":0", ips[1].String() + ":0@0"} {

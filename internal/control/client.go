@@ -86,11 +86,12 @@ type Acceptor func(Node, Settings) error
 // no daemon, of another program's node. It returns the address that was bound and
 // the connection, which from now on speaks the given layout of shared memory.
 // Unless accept is nil, nothing is bound if that returns an error for the node's settings.
-func Attach(addr netip.AddrPort, port uint16, layout int, embedded bool, accept Acceptor) (*net.UnixConn, Node, address.Socket, error) {
+func Attach(addr netip.AddrPort, want Binding, embedded bool, accept Acceptor) (*net.UnixConn, Node, address.Socket, error) {
+	want.IP, want.Process = addr.Addr(), ownProcess()
 	// A burst of callers is no reason to fail, since each takes the node only a moment.
 	giveUp := time.Now().Add(conversationTimeout)
 	for pause := time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
-		conn, node, bound, err := attachOnce(addr, request{Op: opAttach, IP: addr.Addr(), Port: port, Layout: layout, Process: ownProcess()}, embedded, accept)
+		conn, node, bound, err := attachOnce(addr, request{Op: opAttach, Binding: want}, embedded, accept)
 		if !errors.Is(err, syscall.EAGAIN) && !errors.Is(err, errBacklog) || time.Now().After(giveUp) {
 			return conn, node, bound, err
 		}

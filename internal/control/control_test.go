@@ -39,7 +39,8 @@ func testService(tb testing.TB) Service[query, string] {
 			}
 			return syserr.Errorf(syscall.ENOTCONN, "no link to %v", peer)
 		},
-		Attach: func(_ netip.Addr, port uint16, _, pid int, _ Process) (address.Socket, func(*net.UnixConn), error) {
+		Attach: func(want Binding, pid int) (address.Socket, func(*net.UnixConn), error) {
+			port := want.Port
 			if port == 1 || pid != os.Getpid() {
 				return address.Socket{}, nil, syscall.EADDRINUSE
 			}
@@ -97,13 +98,13 @@ func TestNodeIsDiscoveredAndAnswers(t *testing.T) {
 
 func TestEmbeddedNodeIsAttachedOnlyOnRequest(t *testing.T) {
 	_, node := start(t, testService(t))
-	if _, _, _, err := Attach(node.Addr, 7, 1, false, nil); !errors.Is(err, ErrNoNode) {
+	if _, _, _, err := Attach(node.Addr, Binding{Port: 7}, false, nil); !errors.Is(err, ErrNoNode) {
 		t.Errorf("Attach = %v", err)
 	}
-	if _, _, _, err := Attach(node.Addr, 1, 1, true, nil); !errors.Is(err, syscall.EADDRINUSE) {
+	if _, _, _, err := Attach(node.Addr, Binding{Port: 1}, true, nil); !errors.Is(err, syscall.EADDRINUSE) {
 		t.Errorf("Attach to a port in use = %v", err)
 	}
-	conn, got, port, err := Attach(node.Addr, 7, 1, true, nil)
+	conn, got, port, err := Attach(node.Addr, Binding{Port: 7}, true, nil)
 	if err != nil || got != node || port.Port != 8 {
 		t.Fatalf("Attach = %v, %v, %v", got, port, err)
 	}
@@ -169,7 +170,7 @@ func TestStrangerIsRefusedAndCounted(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer server.Close()
-	if _, _, _, err := Attach(service.Addr, 7, 1, true, nil); !errors.Is(err, syscall.EACCES) || counter(server, "control_denied") != 1 {
+	if _, _, _, err := Attach(service.Addr, Binding{Port: 7}, true, nil); !errors.Is(err, syscall.EACCES) || counter(server, "control_denied") != 1 {
 		t.Errorf("Attach = %v", err)
 	}
 	if got, want := <-seen, ownCredentials(); got.pid != want.pid || got.uid != want.uid || !slices.Equal(got.groups, want.groups) {
@@ -244,7 +245,7 @@ func TestSilentCallersAreBoundedAndDoNotDelayClose(t *testing.T) {
 
 func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
 	service, release := testService(t), make(chan struct{})
-	service.Attach = func(netip.Addr, uint16, int, int, Process) (address.Socket, func(*net.UnixConn), error) {
+	service.Attach = func(Binding, int) (address.Socket, func(*net.UnixConn), error) {
 		<-release
 		return address.Socket{Port: 7}, func(conn *net.UnixConn) { conn.Close() }, nil
 	}
@@ -254,7 +255,7 @@ func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
 	defer close(release)
 	for range maxConversations + 20 {
 		callers.Go(func() {
-			conn, _, _, err := Attach(node.Addr, 0, 1, true, nil)
+			conn, _, _, err := Attach(node.Addr, Binding{Port: 0}, true, nil)
 			if err != nil {
 				t.Error(err)
 				return
@@ -267,7 +268,7 @@ func TestAttachWaitsOutABurstOfCallers(t *testing.T) {
 
 func TestSilentCallerTimesOutButAttachedOneDoesNot(t *testing.T) {
 	service, served := testService(t), make(chan *net.UnixConn, 1)
-	service.Attach = func(netip.Addr, uint16, int, int, Process) (address.Socket, func(*net.UnixConn), error) {
+	service.Attach = func(Binding, int) (address.Socket, func(*net.UnixConn), error) {
 		return address.Socket{Port: 7}, func(conn *net.UnixConn) { served <- conn }, nil
 	}
 	server, err := listen(service, time.Second, func(credentials) bool { return true })
@@ -275,7 +276,7 @@ func TestSilentCallerTimesOutButAttachedOneDoesNot(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer server.Close()
-	client, node, _, err := Attach(service.Addr, 7, 1, true, nil)
+	client, node, _, err := Attach(service.Addr, Binding{Port: 7}, true, nil)
 	if err != nil {
 		t.Fatal(err)
 	}

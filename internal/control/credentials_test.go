@@ -33,7 +33,7 @@ func TestNobodyIsTrustedWhereTheKernelNamesTheAskerAsThePeer(t *testing.T) {
 	if greeting, _ := io.ReadAll(conn); !strings.Contains(string(greeting), "gVisor") {
 		t.Errorf("the node greeted with %s", greeting)
 	}
-	if _, _, _, err := Attach(service.Addr, 7, 1, true, nil); !errors.Is(err, errNoPeerCredentials) {
+	if _, _, _, err := Attach(service.Addr, Binding{Port: 7}, true, nil); !errors.Is(err, errNoPeerCredentials) {
 		t.Errorf("Attach = %v", err)
 	}
 }

@@ -48,10 +48,19 @@ type request struct {
 	Peer netip.Addr `json:"peer,omitzero"`
 	TOS  uint8      `json:"tos,omitempty"`
 
-	IP      netip.Addr `json:"ip,omitzero"`
-	Port    uint16     `json:"port,omitempty"`
-	Layout  int        `json:"layout,omitempty"`
-	Process Process    `json:"process,omitzero"`
+	Binding
+}
+
+// Binding is what a process asks for when it attaches. [Attach] sets IP and Process.
+type Binding struct {
+	IP netip.Addr `json:"ip,omitzero"`
+	// Port is 0 for a free one.
+	Port uint16 `json:"port,omitempty"`
+	// RefuseIDs keeps datagrams whose source has an ID from the port.
+	RefuseIDs bool `json:"refuse_ids,omitempty"`
+	// Layout is the version of the shared memory.
+	Layout  int     `json:"layout,omitempty"`
+	Process Process `json:"process,omitzero"`
 }
 
 // reply is also the greeting, which has no result.

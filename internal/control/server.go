@@ -45,7 +45,7 @@ type Service[Q, S any] struct {
 	Reset func(peer netip.Addr, tos uint8) error
 	// Attach binds a port for a process. If it succeeds, serve is called once,
 	// with a connection that it must close, and must not block.
-	Attach func(ip netip.Addr, port uint16, layout, pid int, owner Process) (bound address.Socket, serve func(*net.UnixConn), err error)
+	Attach func(want Binding, pid int) (bound address.Socket, serve func(*net.UnixConn), err error)
 	Owners func() Owners
 }
 
@@ -226,7 +226,8 @@ func (service *Service[Q, S]) answer(s *Server, conn *net.UnixConn, r request, c
 	case opReload:
 		send(conn, reply[nothing]{Error: asError(reloadFor(caller))})
 	case opAttach:
-		bound, serve, err := service.Attach(cmp.Or(r.IP, service.Addr.Addr()), r.Port, r.Layout, caller.pid, r.Process)
+		r.IP = cmp.Or(r.IP, service.Addr.Addr())
+		bound, serve, err := service.Attach(r.Binding, caller.pid)
 		send(conn, reply[attached]{Result: attached{bound.Port, bound.ID}, Error: asError(err)})
 		if err == nil {
 			_ = conn.SetDeadline(time.Time{}) // if it is closed, serve finds out

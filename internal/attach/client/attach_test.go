@@ -191,7 +191,7 @@ func TestCloseLeavesNoMappingOrDescriptor(t *testing.T) {
 func TestBadHandshakesReleaseThePort(t *testing.T) {
 	h := newHost(t)
 	for layout, remedy := range map[int]string{shm.Version - 1: "upgrade the program", shm.Version + 1: "upgrade rdsd"} {
-		_, _, _, err := control.Attach(h.addr.AddrPort(), 0, layout, false, nil)
+		_, _, _, err := control.Attach(h.addr.AddrPort(), control.Binding{Port: 0, Layout: layout}, false, nil)
 		if !errors.Is(err, syscall.EPROTONOSUPPORT) || !strings.Contains(err.Error(), remedy) {
 			t.Errorf("Attach with layout %d = %v", layout, err)
 		}
@@ -205,7 +205,7 @@ func TestBadHandshakesReleaseThePort(t *testing.T) {
 	defer func() { check(t, errors.Join(unix.Munmap(memory), unix.Close(small))) }()
 
 	for _, fds := range [][]int{{unsealed}, {small}, {small, small, small}} {
-		conn, _, _, err := control.Attach(h.addr.AddrPort(), 4000, shm.Version, false, nil)
+		conn, _, _, err := control.Attach(h.addr.AddrPort(), control.Binding{Port: 4000, Layout: shm.Version}, false, nil)
 		check(t, err)
 		_, _, err = conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fds...), nil)
 		check(t, err)

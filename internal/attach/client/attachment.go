@@ -85,7 +85,8 @@ type attachment struct {
 
 // dial returns an attachment with one user.
 func (p *Port) dial(number uint16) (*attachment, error) {
-	conn, node, bound, err := control.Attach(p.options.Node, number, shm.Version, p.options.Embedded, p.options.Accept)
+	want := control.Binding{Port: number, RefuseIDs: p.options.RefuseIDs, Layout: shm.Version}
+	conn, node, bound, err := control.Attach(p.options.Node, want, p.options.Embedded, p.options.Accept)
 	if errors.Is(err, syscall.EPROTONOSUPPORT) {
 		return nil, fmt.Errorf("%v and this program must be built from one release of gords: %w", node, err)
 	}

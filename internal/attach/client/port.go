@@ -30,6 +30,8 @@ type Options struct {
 	// Node is the IP address to bind, which a wildcard may serve, and the node's link port.
 	Node netip.AddrPort
 	Port uint16
+	// RefuseIDs keeps datagrams whose source has an ID from the port.
+	RefuseIDs bool
 	// Embedded also accepts a node that is part of another program.
 	Embedded bool
 	// Reattach makes the port outlive its node, and bind again on the next one.

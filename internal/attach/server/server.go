@@ -12,7 +12,6 @@ package server
 import (
 	"context"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -82,22 +81,22 @@ func (s *Server) AddCounters(counters map[string]uint64) {
 }
 
 // Attach binds a port for a process, as the control socket's service asks.
-func (s *Server) Attach(ip netip.Addr, number uint16, layout, pid int, owner control.Process) (address.Socket, func(*net.UnixConn), error) {
-	s.awaitVacancy(number)
+func (s *Server) Attach(want control.Binding, pid int) (address.Socket, func(*net.UnixConn), error) {
+	s.awaitVacancy(want.Port)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
 	case s.stopping.Err() != nil:
 		return address.Socket{}, nil, errNodeStopping
-	case layout != shm.Version:
+	case want.Layout != shm.Version:
 		s.refused.Add(1)
-		return address.Socket{}, nil, layoutError(layout)
+		return address.Socket{}, nil, layoutError(want.Layout)
 	case s.attached >= s.limit:
 		s.refused.Add(1)
 		return address.Socket{}, nil, syserr.Errorf(syscall.EMFILE,
 			"the node has its limit of %d attached sockets; close some, or raise rdsd --max-attached", s.limit)
 	}
-	port, err := s.node.BindAt(ip, number)
+	port, err := s.node.BindAt(want.IP, want.Port, want.RefuseIDs)
 	if err != nil {
 		return address.Socket{}, nil, err
 	}
@@ -110,7 +109,7 @@ func (s *Server) Attach(ip netip.Addr, number uint16, layout, pid int, owner con
 	s.opened.Add(1)
 	s.running.Add(1)
 	s.draining.Add(1)
-	return port.Addr(), func(conn *net.UnixConn) { go s.serve(newSession(s, conn, port, pid, owner)) }, nil
+	return port.Addr(), func(conn *net.UnixConn) { go s.serve(newSession(s, conn, port, pid, want.Process)) }, nil
 }
 
 func layoutError(layout int) error {

@@ -87,7 +87,6 @@ const (
 	Timestamps                          // 0 or 1
 	CongestionMonitor                   // 0 or 1
 	PeerMonitor                         // 0 or 1
-	RefuseIDs                           // 0 or 1
 )
 
 // These options are answered by whoever holds the port, and never reach the engine.

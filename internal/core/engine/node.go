@@ -98,11 +98,12 @@ func (n *Node) Regions() *mr.Table { return n.env.Regions.Table }
 func (n *Node) Reset(peer netip.Addr, tos uint8) error { return n.peers.Reset(peer, tos) }
 
 // Bind opens a port. Zero picks a free one.
-func (n *Node) Bind(number uint16) (*Port, error) { return n.BindAt(n.config.Addr, number) }
+func (n *Node) Bind(number uint16) (*Port, error) { return n.BindAt(n.config.Addr, number, false) }
 
 // BindAt is Bind for a port that may have only one of a wildcard's addresses. Its number
-// is taken on all, since a node has one congestion map.
-func (n *Node) BindAt(local netip.Addr, number uint16) (*Port, error) {
+// is taken on all, since a node has one congestion map. With refuseIDs, it takes
+// datagrams only from sources that have no ID.
+func (n *Node) BindAt(local netip.Addr, number uint16, refuseIDs bool) (*Port, error) {
 	if err := n.checkLocal(local); err != nil {
 		return nil, err
 	}
@@ -123,6 +124,7 @@ func (n *Node) BindAt(local netip.Addr, number uint16) (*Port, error) {
 			"port %d is bound by a socket of process %d; choose another, or 0 for a free one", number, n.ports[number].pid.Load())
 	}
 	p := newPort(n, local, number)
+	p.inbox.RefuseIDs(refuseIDs)
 	n.ports[number] = p
 	n.inboxes.Set(number, p.inbox)
 	return p, nil

@@ -150,8 +150,6 @@ func (p *Port) set(option endpoint.Option, value int64) error {
 		p.inbox.SetTimestamps(value != 0)
 	case endpoint.CongestionMonitor:
 		p.monitor.Store(value != 0)
-	case endpoint.RefuseIDs:
-		p.inbox.RefuseIDs(value != 0)
 	case endpoint.PeerMonitor:
 		p.inbox.Monitor.Set(value != 0)
 	default:

@@ -106,8 +106,9 @@ func (in *Inbox) Congested() bool { return in != nil && in.congested.Load() }
 // Connect makes the inbox refuse all sources but one, or none if that is the zero value.
 func (in *Inbox) Connect(only address.Socket) { in.change(func() { in.only = only }) }
 
-// RefuseIDs makes the inbox take only from sources that have no ID, or from all again.
-func (in *Inbox) RefuseIDs(on bool) { in.change(func() { in.refusesIDs = on }) }
+// RefuseIDs makes the inbox take only from sources that have no ID. It is called before the
+// inbox is in the table.
+func (in *Inbox) RefuseIDs(on bool) { in.refusesIDs = on }
 
 // SetLimit sets how many unread bytes make it congested.
 func (in *Inbox) SetLimit(bytes int) { in.change(func() { in.limit = bytes }) }

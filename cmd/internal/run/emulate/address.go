@@ -114,7 +114,7 @@ func (s *socket) bind(c *call) (int, error) {
 		return 0, err
 	}
 	_ = port.SetOwner(caller.PID) // if the node has gone, the next call tells
-	if err := cmp.Or(port.RefuseClients(), port.SetCongestionMonitor(true), s.apply(port)); err != nil {
+	if err := cmp.Or(port.SetCongestionMonitor(true), s.apply(port)); err != nil {
 		port.Close()
 		return 0, err
 	}

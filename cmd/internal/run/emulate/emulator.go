@@ -70,6 +70,7 @@ func New(config Config) (*Emulator, error) {
 		return nil, fmt.Errorf("create an epoll instance: %w", err)
 	}
 	config.Node.AttachEmbedded, config.Node.Reattach = true, true
+	config.Node.RefuseClients = true // a sockaddr cannot hold their addresses
 	e := &Emulator{
 		linger: config.Linger, log: config.Log, epoll: epoll,
 		nodes:   nodes{config: config.Node, own: map[netip.Addr]*rds.Node{}, followed: map[netip.Addr]bool{}},

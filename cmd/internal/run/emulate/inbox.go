@@ -147,9 +147,6 @@ func (s *socket) refreshHead() {
 	}
 	s.head = rds.Message{Flags: rds.DontWait | rds.Peek}
 	switch err := s.port.RecvMsg(context.Background(), &s.head); {
-	case err == nil && s.head.Addr.Node != 0: // it came between the bind and RefuseClients
-		s.emulator.log.Warn(fmt.Sprintf("a datagram from %v is dropped, since the program could not answer it", s.head.Addr))
-		s.dropHead()
 	case err == nil:
 		s.hasHead = true
 		s.awaitPreceding()
