@@ -143,6 +143,8 @@ func TestDirectDatagramsComeBeforeTheNewsOfARestart(t *testing.T) {
 			expect(t, b, a.Addr(), pattern(8, i))
 		}
 		wantError(t, b.RecvMsg(patient(t), &rds.Message{}), rds.ErrNodeRestarted)
+		// The node lists b before it has b's memory, and until then offers no ring. A send waits for that.
+		send(t, b, a.Addr(), nil)
 	}
 }
 
