@@ -2,10 +2,11 @@ package mr
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"strings"
 
-	"golang.org/x/sys/unix"
+	"github.com/gords/gords/internal/sys"
 )
 
 // lockedMemory is the limit that this process really has, whatever its user's
@@ -13,14 +14,12 @@ import (
 type lockedMemory struct{ limit, pinned uint64 }
 
 func readLockedMemory() lockedMemory {
-	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
-	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)
 	// Without /proc the amount stays zero, which only makes a message vaguer.
 	status, _ := os.ReadFile("/proc/self/status")
 	_, line, _ := strings.Cut(string(status), "\nVmPin:")
 	var kilobytes uint64
 	_, _ = fmt.Sscan(line, &kilobytes)
-	return lockedMemory{limit: limit.Cur, pinned: kilobytes << 10}
+	return lockedMemory{limit: sys.LockedMemoryLimit(), pinned: kilobytes << 10}
 }
 
 // exhausted reports whether the limit leaves no room for a page. A process that
@@ -30,7 +29,7 @@ func (m lockedMemory) exhausted() bool {
 }
 
 func (m lockedMemory) String() string {
-	if m.limit == unix.RLIM_INFINITY {
+	if m.limit == math.MaxUint64 {
 		return fmt.Sprintf("this process has pinned %d bytes and its locked memory is unlimited", m.pinned)
 	}
 	return fmt.Sprintf("this process has pinned %d bytes and its locked memory is limited to %d", m.pinned, m.limit)

@@ -1,11 +1,8 @@
 package rds
 
 import (
-	"errors"
 	"maps"
 	"net/netip"
-
-	"github.com/gords/gords/internal/control"
 )
 
 // A client is a node that takes no links. Its place has the link port 0, and a process
@@ -20,20 +17,13 @@ func (c *Config) mayBeClient(addr Addr) bool {
 	return addr.Port == 0 && addr.Node == 0 && only == "" && !c.Shared && !c.AttachEmbedded
 }
 
-// hasDaemon reports whether an rdsd may serve a place. A program that could not attach to it
-// must hear why, since as a client it would silently do without rdsd's TLS and allow-list.
-func hasDaemon(place netip.AddrPort) bool {
-	node, err := control.Find(place)
-	return node.Daemon && !errors.Is(err, control.ErrNoNode)
-}
-
 // bindClient binds a free port of a client, which it starts if the process has none that
 // suits. One on a single address passes its settings on, as a node there would. Any other
 // is shared only by sockets that ask for the same. It is called with running.mu.
 func (c *Config) bindClient(ip netip.Addr) (*Socket, error) {
 	place, settings := netip.AddrPortFrom(ip, 0), c.withDefaults().settings("Logger")
 	for n := range running.clients {
-		suits := !ip.IsUnspecified() || c.Logger == n.config.Logger && maps.Equal(settings, n.service.Settings)
+		suits := !ip.IsUnspecified() || c.Logger == n.config.Logger && maps.Equal(settings, n.settings)
 		if n.place == place && !n.stopping && suits && c.checkSharing(n) == nil {
 			return n.bind(Addr{IP: ip}, c)
 		}

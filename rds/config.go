@@ -1,6 +1,7 @@
 package rds
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"net/netip"
@@ -18,7 +19,6 @@ import (
 	"github.com/gords/gords/internal/hostaddr"
 	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/mr"
-	"github.com/gords/gords/rds/ib"
 	"github.com/gords/gords/rds/tcp"
 )
 
@@ -171,7 +171,7 @@ func (c *Config) validate(ip netip.Addr) error {
 			return syserr.Errorf(syscall.EINVAL, "Config.RDMASendSlots or Config.RDMARecvSlots is %d; give 4 to 4096, or 0 for the default", slots)
 		}
 	}
-	return c.validateAccess(ip)
+	return cmp.Or(c.checkSupported(), c.validateAccess(ip))
 }
 
 func (c *Config) engine(place netip.AddrPort, secure *nodeTLS, distrust *atomic.Pointer[string]) engine.Config {
@@ -186,12 +186,7 @@ func (c *Config) engine(place netip.AddrPort, secure *nodeTLS, distrust *atomic.
 		Regions: mr.Config{Limit: c.MaxRegions, MaxPinnedBytes: c.MaxPinnedBytes, Lazy: c.LazyInvalidation},
 	}
 	if c.Transport != TransportTCP {
-		settings := ib.Config{
-			Addr: ip, Port: c.Port, ListenPort: place.Port(), DialOnly: client, SendSlots: c.RDMASendSlots, RecvSlots: c.RDMARecvSlots, Logger: c.Logger,
-			Distrust: distrust,
-		}
-		open := func(h transport.Handler) (transport.Transport, error) { return ib.Listen(settings, h) }
-		config.Peers.Transports = append(config.Peers.Transports, transport.RDMA(open))
+		config.Peers.Transports = append(config.Peers.Transports, transport.RDMA(c.rdma(place, distrust)))
 	}
 	if c.Transport != TransportRDMA {
 		settings := tcp.Config{Addr: ip, Port: c.Port, ListenPort: place.Port(), DialOnly: client, Plaintext: config.Peers.Plaintext}

@@ -31,8 +31,8 @@ var (
 		"not acknowledged when the socket closed; check that the peer runs and reads, or Flush before Close")
 	// ErrRemoteAccess means that the owner refused an RDMA operation. The
 	// datagram was not delivered, and no memory was touched unless the region was
-	// freed during a write. It matches EREMOTEIO.
-	ErrRemoteAccess = syserr.New(syscall.EREMOTEIO,
+	// freed during a write. It matches EREMOTEIO, or EIO on macOS.
+	ErrRemoteAccess = syserr.New(syserr.RemoteIO,
 		"the peer refused the RDMA operation; check that the key is live and its own, and the range and rights")
 	// ErrExpired means that the datagram had not left by its [Message.Expiry], and
 	// will never arrive. A send that is still waiting for room then returns it. It
@@ -55,6 +55,13 @@ var (
 // ErrPoolFull means that the node has as many regions, or bytes in them, as it
 // may. Registering works again once some are freed or spent. It matches EAGAIN.
 var ErrPoolFull = mr.ErrPoolFull
+
+// ErrNodeRestarted is how a socket with [Config.Reattach] reports a restart of
+// rdsd. It matches ENETRESET, and comes
+//   - in a [DeliveryError] or a [Notification], for datagrams that may or may not have arrived;
+//   - in a [RegionLost] notification for each region;
+//   - from one receive, even a [Peek], at the place where datagrams may be missing. The next one works again.
+var ErrNodeRestarted = endpoint.ErrRestarted
 
 var errPeerGone = syserr.New(syscall.ECONNREFUSED, "the peer's node has stopped or refuses links; check that it runs and allows this one")
 

@@ -10,11 +10,7 @@ import (
 	"sync"
 	"syscall"
 
-	"go.uber.org/zap"
-
-	"github.com/gords/gords/internal/attach/client"
 	"github.com/gords/gords/internal/control"
-	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/internal/syserr"
 )
 
@@ -159,35 +155,4 @@ func (c *Config) checkOwnNode(addr Addr) error {
 		}
 	}
 	return err
-}
-
-// attach binds a socket of another process's node. It returns nil, nil if there
-// is none to attach to, and this process may start its own.
-func (c *Config) attach(addr Addr) (*Socket, error) {
-	wanted := c.settings(processFields...)
-	accept := func(node control.Node, settings control.Settings) error {
-		err := checkSettings(wanted, settings)
-		if err == nil {
-			everAttached.Store(node.Addr, settings)
-		}
-		return err
-	}
-	port, err := client.Dial(client.Options{
-		Node: c.place(addr), Port: addr.Port, RefuseIDs: c.RefuseClients, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
-		Spin: c.Spin, BusyPoll: c.BusyPoll, Accept: accept,
-	})
-	switch {
-	case err == nil:
-		if c.Logger != nil {
-			logger, _ := logqueue.Wrap(c.Logger)
-			logger.Info("attached to a node of another process, whose log has its links", zap.Stringer("node", addr.IP))
-		}
-		return newSocket(port, func() {}), nil
-	case errors.Is(err, control.ErrNoNode):
-		return nil, c.checkOwnNode(addr)
-	// Whoever merely took rdsd's name must not keep us from the address.
-	case errors.Is(err, control.ErrUntrusted) && c.checkOwnNode(addr) == nil:
-		return nil, nil
-	}
-	return nil, err
 }

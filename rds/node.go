@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/core/engine"
 	"github.com/gords/gords/internal/logqueue"
 )
@@ -18,6 +19,7 @@ type Node struct {
 	engine   *engine.Node
 	place    netip.AddrPort
 	config   Config // with its defaults; its slices may have changed since
+	settings control.Settings
 	tls      *nodeTLS
 	log      *logqueue.Queue
 	distrust atomic.Pointer[string] // why the RDMA device holds no keys
@@ -87,7 +89,7 @@ func newNode(place netip.AddrPort, config *Config) (*Node, error) {
 		return nil, err
 	}
 	config = config.withDefaults()
-	n := &Node{place: place, config: *config, tls: newNodeTLS(config.TLS), stopped: make(chan struct{})}
+	n := &Node{place: place, config: *config, settings: config.settings("Logger"), tls: newNodeTLS(config.TLS), stopped: make(chan struct{})}
 	config.Logger, n.log = logqueue.Wrap(config.Logger)
 	n.engine, err = engine.New(config.engine(place, n.tls, &n.distrust), engine.Native())
 	if err != nil {
@@ -177,7 +179,7 @@ func (n *Node) Close() error {
 	running.mu.Lock()
 	n.stopping = true
 	running.mu.Unlock()
-	failures := append(n.attached.Close(), n.engine.ClosePorts()...)
+	failures := append(n.closeAttached(), n.engine.ClosePorts()...)
 	n.stop()
 	return opError("close", Addr{IP: n.IP()}, Addr{}, joinFailures(failures, nil))
 }

@@ -85,3 +85,8 @@ func (s *Socket) SetCongestionMonitor(on bool) error {
 //
 // Of a peer's unread news the latest four are kept, and always a restart.
 func (s *Socket) SetPeerMonitor(on bool) error { return s.setFlag(endpoint.PeerMonitor, on) }
+
+// RegionLost says that a region has ended with rdsd, and that its memory is free.
+// [Notification.Token] is its cookie. A socket with [Config.Reattach] gets it for a restart,
+// and any attached one if an RDMA device has lost its pages: see docs/memory-regions.md.
+const RegionLost NotificationKind = 32

@@ -3,6 +3,7 @@ package rds
 import (
 	"context"
 
+	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/memory/arena"
 	"github.com/gords/gords/mr"
@@ -96,6 +97,12 @@ func (s *Socket) Unregister(cookie Cookie) error {
 // FlushRegions invalidates the keys of all freed regions of the node. Only a
 // node with [Config.LazyInvalidation] needs it.
 func (s *Socket) FlushRegions() error { return s.fail("unregister", Addr{}, s.port.FlushRegions()) }
+
+// attachedPort is what a port has beyond [endpoint.Port] if its node is in another process.
+type attachedPort interface {
+	Map(ctx context.Context, flags endpoint.Flags, to address.Socket, region arena.Region) (Cookie, error)
+	Unmap(Cookie)
+}
 
 func (s *Socket) sendMapped(ctx context.Context, m *Message) error {
 	var cookie Cookie

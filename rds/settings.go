@@ -137,7 +137,7 @@ func (c *Config) checkSharing(n *Node) error {
 	case c.TLS != nil && c.VerifyPeer == nil && n.config.VerifyPeer != nil:
 		return errDiffers("TLS", "the node has VerifyPeer, and so accepts certificates that do not name their peer's address")
 	}
-	return checkSettings(c.settings("Logger", "TLS"), n.service.Settings)
+	return checkSettings(c.settings("Logger", "TLS"), n.settings)
 }
 
 // maySucceed reports whether a node with c may take the address of one that had

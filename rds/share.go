@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package rds
 
 import (
@@ -14,6 +16,8 @@ import (
 	"github.com/gords/gords/internal/attach/client"
 	"github.com/gords/gords/internal/attach/server"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/internal/syserr"
 )
 
@@ -26,17 +30,45 @@ type sharing struct {
 	control  atomic.Pointer[control.Server]
 }
 
-// ErrNodeRestarted is how a socket with [Config.Reattach] reports a restart of
-// rdsd. It matches ENETRESET, and comes
-//   - in a [DeliveryError] or a [Notification], for datagrams that may or may not have arrived;
-//   - in a [RegionLost] notification for each region;
-//   - from one receive, even a [Peek], at the place where datagrams may be missing. The next one works again.
-var ErrNodeRestarted = client.ErrRestarted
+var _ attachedPort = (*client.Port)(nil)
 
-// RegionLost says that a region has ended with rdsd, and that its memory is free.
-// [Notification.Token] is its cookie. A socket with [Config.Reattach] gets it for a restart,
-// and any attached one if an RDMA device has lost its pages: see docs/memory-regions.md.
-const RegionLost NotificationKind = 32
+// attach binds a socket of another process's node. It returns nil, nil if there
+// is none to attach to, and this process may start its own.
+func (c *Config) attach(addr Addr) (*Socket, error) {
+	wanted := c.settings(processFields...)
+	accept := func(node control.Node, settings control.Settings) error {
+		err := checkSettings(wanted, settings)
+		if err == nil {
+			everAttached.Store(node.Addr, settings)
+		}
+		return err
+	}
+	port, err := client.Dial(client.Options{
+		Node: c.place(addr), Port: addr.Port, RefuseIDs: c.RefuseClients, Embedded: c.AttachEmbedded, Reattach: c.Reattach,
+		Spin: c.Spin, BusyPoll: c.BusyPoll, Accept: accept,
+	})
+	switch {
+	case err == nil:
+		if c.Logger != nil {
+			logger, _ := logqueue.Wrap(c.Logger)
+			logger.Info("attached to a node of another process, whose log has its links", zap.Stringer("node", addr.IP))
+		}
+		return newSocket(port, func() {}), nil
+	case errors.Is(err, control.ErrNoNode):
+		return nil, c.checkOwnNode(addr)
+	// Whoever merely took rdsd's name must not keep us from the address.
+	case errors.Is(err, control.ErrUntrusted) && c.checkOwnNode(addr) == nil:
+		return nil, nil
+	}
+	return nil, err
+}
+
+// hasDaemon reports whether an rdsd may serve a place. A program that could not attach to it
+// must hear why, since as a client it would silently do without rdsd's TLS and allow-list.
+func hasDaemon(place netip.AddrPort) bool {
+	node, err := control.Find(place)
+	return node.Daemon && !errors.Is(err, control.ErrNoNode)
+}
 
 // nameOwner improves the error of a node that found its address in use.
 func nameOwner(addr netip.AddrPort, err error) error {
@@ -61,6 +93,8 @@ func nameOwner(addr netip.AddrPort, err error) error {
 		"%v belongs to %v; use another address or link port, or run rdsd on this one so that programs can share it", describePlace(owner.Addr), owner)
 }
 
+func (*Config) checkSupported() error { return nil }
+
 func (c *Config) sharedGroups() ([]int, error) {
 	if c.SharedGroup == "" {
 		return nil, nil
@@ -80,7 +114,7 @@ func (n *Node) prepareSharing(c *Config, groups []int) {
 	n.logger = c.Logger
 	n.attached = server.New(n.engine, c.MaxAttached, n.logger)
 	n.service = control.Service[StateQuery, NodeState]{
-		Addr: n.place, Daemon: c.Shared, Groups: groups, Dir: c.SharedDir, Settings: c.settings("Logger"),
+		Addr: n.place, Daemon: c.Shared, Groups: groups, Dir: c.SharedDir, Settings: n.settings,
 		State: n.State, Attach: n.attached.Attach, Owners: n.attached.Owners,
 		Reset: func(peer netip.Addr, tos uint8) error { return n.engine.Reset(peer.Unmap(), tos) },
 	}
@@ -102,6 +136,8 @@ func (n *Node) openControl() error {
 	}
 	return nil
 }
+
+func (n *Node) closeAttached() []endpoint.Failure { return n.attached.Close() }
 
 // stopSharing keeps the node in view of rds-info for as long as sockets linger.
 func (n *Node) stopSharing() {

@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gords/gords/internal/attach/client"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
 )
@@ -19,7 +18,7 @@ type Socket struct {
 	// embedded is port, if its node is in this process.
 	embedded *engine.Port
 	// attached is port, if its node is in another.
-	attached *client.Port
+	attached attachedPort
 	local    Addr
 	// remote is nil unless the socket is connected.
 	remote atomic.Pointer[Addr]
@@ -43,7 +42,7 @@ func newSocket(port endpoint.Port, release func()) *Socket {
 	switch port := port.(type) {
 	case *engine.Port:
 		s.embedded = port
-	case *client.Port:
+	case attachedPort:
 		s.attached = port
 	}
 	s.errEmpty = opError("read", s.local, Addr{}, endpoint.ErrEmpty)
@@ -60,7 +59,7 @@ func (s *Socket) fail(op string, remote Addr, err error) error {
 // followingFlags are those of a receive that adds to a batch.
 func (s *Socket) followingFlags() Flags {
 	if s.attached != nil {
-		return DontWait | Flags(client.Following)
+		return DontWait | Flags(endpoint.Following)
 	}
 	return DontWait
 }

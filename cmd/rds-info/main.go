@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Command rds-info shows the state of RDS in this network namespace: that of
 // every gords node, and of the kernel's RDS if it is loaded. See docs/rds-info.md.
 package main

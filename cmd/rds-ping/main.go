@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Command rds-ping tests whether a host answers over RDS. See docs/rds-ping.md.
 package main
 

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Rds-run runs a program that was written for the kernel's AF_RDS on gords, with
 // no root, no module and no change to the program.
 package main

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Command rds-stress puts a measured, verified load on RDS between two hosts.
 // See docs/rds-stress.md.
 package main

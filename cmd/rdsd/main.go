@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Rdsd owns RDS addresses, so that any number of processes can share their ports.
 // A program that calls rds.Listen on one of them attaches to it by itself.
 package main

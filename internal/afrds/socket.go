@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package afrds is the Linux kernel's own RDS socket, AF_RDS, on Go's poller.
 //
 // It is the peer that gords is tested and measured against, so sends and

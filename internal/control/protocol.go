@@ -1,10 +1,5 @@
-// Package control is the socket through which other processes reach a node: to
-// read its state, reset a link, or attach a socket.
-//
-// It is an abstract Unix socket named after the node's address, so it needs no
-// configuration, leaves no file behind and is private to its network namespace.
-// A conversation is three lines of JSON: the node's greeting, one request, and
-// the reply. docs/control-socket.md is the reference.
+//go:build linux && !gords_portable
+
 package control
 
 import (
@@ -13,10 +8,7 @@ import (
 	"errors"
 	"io"
 	"net/netip"
-	"strconv"
-	"strings"
 	"syscall"
-	"unicode/utf8"
 
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/syserr"
@@ -72,10 +64,6 @@ type reply[T any] struct {
 	Settings Settings      `json:"settings,omitempty"` // only in the greeting
 }
 
-// Settings are those of a node, as short texts by name. A caller compares them with
-// what it needs before it attaches.
-type Settings map[string]string
-
 func greeting(refusal error, settings Settings) []byte {
 	if refusal != nil {
 		settings = nil
@@ -99,17 +87,6 @@ func asError(err error) *syserr.Error {
 	e := &syserr.Error{Errno: syscall.EIO, Text: err.Error()}
 	errors.As(err, &e.Errno)
 	return e
-}
-
-// Printable replaces with '?' whatever in another process's text is not a
-// visible character or a space.
-func Printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if strconv.IsPrint(r) && r != utf8.RuneError {
-			return r
-		}
-		return '?'
-	}, text)
 }
 
 // readLine returns io.EOF only if the stream ends before the line's first byte.

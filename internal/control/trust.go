@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package control
 
 import (
@@ -19,9 +21,6 @@ import (
 const (
 	// trustEnv lists further users whose nodes a program may attach to.
 	trustEnv = "GORDS_TRUST"
-	// DirEnv names a directory with the sockets of an rdsd. The operator chose it,
-	// so whoever listens there is trusted.
-	DirEnv = "GORDS_CONTROL_DIR"
 
 	// firstOrdinaryUser is where the accounts of people start, by convention. Only
 	// root can make one below it.

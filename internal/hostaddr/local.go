@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package hostaddr
 
 import (
@@ -35,28 +37,6 @@ func Interface(zone string) (index uint32, name string, err error) {
 	}
 	return request.Uint32(), request.Name(), nil
 }
-
-// NumberZone returns ip with the present index of its interface as the zone.
-func NumberZone(ip netip.Addr) (netip.Addr, error) {
-	if ip.Zone() == "" {
-		return ip, nil
-	}
-	index, _, err := Interface(ip.Zone())
-	return ip.WithZone(strconv.Itoa(int(index))), err
-}
-
-// State is how far an IPv6 address of this host can be used.
-type State int
-
-const (
-	Absent State = iota
-	// Duplicate means that another host on the link has the address.
-	Duplicate
-	// Tentative means that the kernel has yet to rule that out, as it does while
-	// the interface has no carrier and for a second or two afterwards.
-	Tentative
-	Usable
-)
 
 // StateOf returns the best state that an IPv6 address has on any interface, or on
 // that of its zone. Without /proc, all are absent.

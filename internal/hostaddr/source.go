@@ -5,7 +5,10 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"strconv"
 	"syscall"
+
+	"github.com/gords/gords/internal/syserr"
 )
 
 // Wildcard stands for all addresses of this host, of both families.
@@ -14,7 +17,7 @@ var Wildcard = netip.IPv6Unspecified()
 // Source returns the address from which this host's routes reach ip.
 func Source(ip netip.Addr) (netip.Addr, error) {
 	source, err := route(netip.Addr{}, ip)
-	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+	if errno, ok := errors.AsType[syscall.Errno](syserr.Normalize(err)); ok {
 		return source, fmt.Errorf("%w: this host cannot send to %v; check the address, and `ip route get %v`", errno, ip, ip.WithZone(""))
 	}
 	return source, err
@@ -52,4 +55,36 @@ func route(from, to netip.Addr) (netip.Addr, error) {
 		return source.WithZone(to.Zone()), nil
 	}
 	return Canonical(source), nil
+}
+
+// NumberZone returns ip with the present index of its interface as the zone.
+func NumberZone(ip netip.Addr) (netip.Addr, error) {
+	if ip.Zone() == "" {
+		return ip, nil
+	}
+	index, _, err := Interface(ip.Zone())
+	return ip.WithZone(strconv.Itoa(int(index))), err
+}
+
+// State is how far an IPv6 address of this host can be used.
+type State int
+
+const (
+	Absent State = iota
+	// Duplicate means that another host on the link has the address.
+	Duplicate
+	// Tentative means that the kernel has yet to rule that out, as it does while
+	// the interface has no carrier and for a second or two afterwards.
+	Tentative
+	Usable
+)
+
+// Local is an address of this host.
+type Local struct {
+	IP        netip.Addr // with no zone
+	Interface int
+	// Up means that it can be used, and that its interface has a carrier.
+	Up bool
+	// Temporary is set for IPv6's privacy addresses, which come and go by design.
+	Temporary bool
 }

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package hostaddr
 
 import (
@@ -16,16 +18,6 @@ import (
 // listPause is the least time between two listings, since a host with containers
 // changes its interfaces in bursts.
 const listPause = 20 * time.Millisecond
-
-// Local is an address of this host.
-type Local struct {
-	IP        netip.Addr // with no zone
-	Interface int
-	// Up means that it can be used, and that its interface has a carrier.
-	Up bool
-	// Temporary is set for IPv6's privacy addresses, which come and go by design.
-	Temporary bool
-}
 
 // Watch returns the host's addresses, and calls changed with all of them after each
 // change. No call is in progress or follows when stop has returned.

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package verbs_test
 
 // These tests run on both providers. Whatever package ib relies on belongs here,

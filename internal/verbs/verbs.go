@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package verbs is the part of RDMA verbs and rdma_cm that RDS needs: reliable
 // connected queue pairs, their completion queues, and memory regions.
 //

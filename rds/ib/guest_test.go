@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package ib
 
 // These tests change the host's network and devices, and so run only in the

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package ib carries RDS over InfiniBand and RoCE, as Linux's rds_rdma does.
 //
 // Each link is one reliable connected queue pair, set up through rdma_cm. The

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package ib
 
 // A link has two completion queues on one channel, whose descriptor the engine

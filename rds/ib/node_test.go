@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package ib_test
 
 // These tests run whole nodes on this host's device.

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package ib
 
 // Between gords nodes, small frames that are written together share a send: a

@@ -8,11 +8,13 @@ import (
 	"syscall"
 
 	"github.com/gords/gords/internal/hostaddr"
+	"github.com/gords/gords/internal/sys"
+	"github.com/gords/gords/internal/syserr"
 )
 
 func explainListen(address netip.AddrPort, err error) error {
 	var errno syscall.Errno
-	if !errors.As(err, &errno) {
+	if !errors.As(syserr.Normalize(err), &errno) {
 		return err
 	}
 	switch {
@@ -37,11 +39,14 @@ func whyUnavailable(local netip.Addr) string {
 	case hostaddr.Tentative:
 		return fmt.Sprintf("%v is still tentative; if that lasts, check that its interface is up and has a carrier", local)
 	}
+	if sys.Portable {
+		return fmt.Sprintf("%v is not an address of this host; to run several nodes on one address, give each a link port, as in 127.0.0.1:4000@0", local)
+	}
 	return fmt.Sprintf("%v is not an address of this host; choose one that `ip address` lists", local)
 }
 
 func explainDial(local, peer netip.Addr, err error) error {
-	call, _ := errors.AsType[*os.SyscallError](err)
+	call, _ := errors.AsType[*os.SyscallError](syserr.Normalize(err))
 	switch {
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return fmt.Errorf("%w; nothing speaks RDS there yet", err)

@@ -12,8 +12,6 @@ import (
 	"net/netip"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 )
@@ -42,26 +40,6 @@ func (p pending) Handshake(ctx context.Context) (transport.Link, error) {
 
 // Plain implements [transport.Pending].
 func (p pending) Plain() transport.Link { return p.link }
-
-// beginsWithTLS waits for the first byte of the stream, and leaves it there.
-func (l *link) beginsWithTLS(ctx context.Context) (bool, error) {
-	for {
-		var first [1]byte
-		n, _, err := unix.Recvfrom(l.fd, first[:], unix.MSG_PEEK)
-		switch {
-		case errors.Is(err, unix.EAGAIN):
-			if err := l.Wait(ctx, false); err != nil {
-				return false, err
-			}
-		case err != nil:
-			return false, os.NewSyscallError("read", err)
-		case n == 0:
-			return false, io.EOF
-		default:
-			return first[0] == wire.TLSHandshake, nil
-		}
-	}
-}
 
 // secureListener is the listener of a node that has TLS on.
 type secureListener struct{ *listener }

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package tcp
 
 import (
@@ -14,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/core/transport"
-	"github.com/gords/gords/internal/hostaddr"
+	"github.com/gords/gords/internal/core/wire"
 )
 
 // maxVectors is how many buffers go into one system call.
@@ -46,19 +48,6 @@ func (l *listener) newLink(conn *net.TCPConn) (*link, error) {
 	}
 	return taken, nil
 }
-
-// spell returns one end of a stream in the form that the node knows it by.
-func (l *listener) spell(end net.Addr) netip.AddrPort {
-	address := end.(*net.TCPAddr).AddrPort()
-	ip := address.Addr().Unmap()
-	if zone := l.config.Addr.Zone(); zone != "" && ip.IsLinkLocalUnicast() {
-		return netip.AddrPortFrom(ip.WithZone(zone), address.Port())
-	}
-	return netip.AddrPortFrom(hostaddr.Canonical(ip), address.Port())
-}
-
-func (l *link) Peer() netip.Addr      { return l.remote.Addr() }
-func (l *link) Local() netip.AddrPort { return l.local }
 
 func (l *link) Descriptor() int { return l.fd }
 
@@ -130,6 +119,34 @@ func (l *link) State() transport.LinkState {
 		state.Unconfirmed, state.Measured = bytes, true
 	}
 	return state
+}
+
+// beginsWithTLS waits for the first byte of the stream, and leaves it there.
+func (l *link) beginsWithTLS(ctx context.Context) (bool, error) {
+	for {
+		var first [1]byte
+		n, _, err := unix.Recvfrom(l.fd, first[:], unix.MSG_PEEK)
+		switch {
+		case errors.Is(err, unix.EAGAIN):
+			if err := l.Wait(ctx, false); err != nil {
+				return false, err
+			}
+		case err != nil:
+			return false, os.NewSyscallError("read", err)
+		case n == 0:
+			return false, io.EOF
+		default:
+			return first[0] == wire.TLSHandshake, nil
+		}
+	}
+}
+
+// losesLargeSegments reports whether the stream keeps resending, and has never
+// had a segment of full size acknowledged.
+func (l *link) losesLargeSegments() bool {
+	info, err := unix.GetsockoptTCPInfo(l.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	return err == nil && info.Retransmits >= 2 && info.Snd_mss > reducedMSS &&
+		info.Bytes_acked <= uint64(info.Snd_mss) && l.State().Unconfirmed > reducedMSS
 }
 
 // vectors is the reusable argument of one direction's system calls.

@@ -1,15 +1,11 @@
 package tcp
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/internal/hostaddr"
 )
@@ -29,38 +25,11 @@ func openSocket(address netip.AddrPort) (*net.TCPListener, netip.Addr, error) {
 	}
 	options := net.ListenConfig{KeepAliveConfig: keepAlive}
 	options.SetMultipathTCP(false)
-	// Such an address cannot be bound otherwise, and will work in a moment.
-	if bound.Is6() && hostaddr.StateOf(address.Addr()) == hostaddr.Tentative {
-		options.Control = func(_, _ string, raw syscall.RawConn) error {
-			return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_FREEBIND, 1) })
-		}
-	}
-	var socket net.Listener
-	if bound.IsUnspecified() {
-		socket, err = listenEverywhere(options, address.Port())
-	} else {
-		socket, err = options.Listen(context.Background(), "tcp", netip.AddrPortFrom(bound, address.Port()).String())
-	}
+	socket, err := listenAt(options, address, bound)
 	if err != nil {
 		return nil, bound, explainListen(address, err)
 	}
 	return socket.(*net.TCPListener), bound, nil
-}
-
-// listenEverywhere serves both families. Left to itself, package net would settle for
-// IPv4 whenever loopback is down, as it is in a new network namespace.
-func listenEverywhere(options net.ListenConfig, port uint16) (net.Listener, error) {
-	dual := options
-	dual.Control = func(_, _ string, raw syscall.RawConn) error {
-		var optionErr error
-		err := raw.Control(func(fd uintptr) { optionErr = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 0) })
-		return errors.Join(err, optionErr)
-	}
-	socket, err := dual.Listen(context.Background(), "tcp6", fmt.Sprint(":", port))
-	if errors.Is(err, unix.EAFNOSUPPORT) { // the kernel has no IPv6
-		return options.Listen(context.Background(), "tcp4", fmt.Sprint(":", port))
-	}
-	return socket, err
 }
 
 // FreePort returns a port on which nothing listened at ip a moment ago.
@@ -88,3 +57,17 @@ func (l *listener) watchInterface(bound netip.Addr) {
 		}
 	}
 }
+
+// spell returns one end of a stream in the form that the node knows it by.
+func (l *listener) spell(end net.Addr) netip.AddrPort {
+	known, _ := end.(*net.TCPAddr) // macOS may not know, if the stream has been reset
+	address := known.AddrPort()
+	ip := address.Addr().Unmap()
+	if zone := l.config.Addr.Zone(); zone != "" && ip.IsLinkLocalUnicast() {
+		return netip.AddrPortFrom(ip.WithZone(zone), address.Port())
+	}
+	return netip.AddrPortFrom(hostaddr.Canonical(ip), address.Port())
+}
+
+func (l *link) Peer() netip.Addr      { return l.remote.Addr() }
+func (l *link) Local() netip.AddrPort { return l.local }

@@ -6,8 +6,6 @@ import (
 	"net/netip"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // A path that drops large packets, and sends no ICMP about it, lets TCP connect
@@ -25,14 +23,6 @@ const (
 
 var errBlackHole = fmt.Errorf("small packets reach the peer and large ones do not; "+
 	"give both hosts an MTU that every switch and tunnel between them carries (links dialled from here now use segments of %d bytes)", reducedMSS)
-
-// losesLargeSegments reports whether the stream keeps resending, and has never
-// had a segment of full size acknowledged.
-func (l *link) losesLargeSegments() bool {
-	info, err := unix.GetsockoptTCPInfo(l.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	return err == nil && info.Retransmits >= 2 && info.Snd_mss > reducedMSS &&
-		info.Bytes_acked <= uint64(info.Snd_mss) && l.State().Unconfirmed > reducedMSS
-}
 
 // blackHoles holds when each peer was marked.
 type blackHoles struct {

@@ -18,8 +18,6 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/hostaddr"
@@ -55,9 +53,8 @@ type listener struct {
 	socket  *net.TCPListener // nil if it only dials
 	closing chan struct{}
 	running sync.WaitGroup
-	spare   sparePipe
 	holes   blackHoles
-	incast  incast
+	linkShared
 }
 
 // Listen starts accepting links for handler.
@@ -144,7 +141,7 @@ func (l *listener) Dial(ctx context.Context, route transport.Route, _ uint8) (tr
 func (l *listener) DialPath(ctx context.Context, route transport.Route, path uint8) (transport.Link, error) {
 	for _, port := range sourcePorts(path) {
 		link, err := l.dialFrom(ctx, route, port)
-		if !errors.Is(err, unix.EADDRINUSE) {
+		if !errors.Is(err, syscall.EADDRINUSE) {
 			return link, err
 		}
 	}
@@ -177,17 +174,7 @@ func (l *listener) connect(ctx context.Context, route transport.Route, port uint
 		mss = reducedMSS
 	}
 	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: func(_, _ string, raw syscall.RawConn) error {
-		return raw.Control(func(fd uintptr) {
-			// Streams to different peers may then share a source port, which binding
-			// the source address would otherwise prevent.
-			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
-			if mss == 0 {
-				return
-			}
-			if err := unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, mss); err != nil {
-				mss = 0 // so that the link does not claim small segments
-			}
-		})
+		return raw.Control(func(fd uintptr) { mss = prepareDial(fd, mss) })
 	}}
 	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(local, port), netip.AddrPortFrom(remote, cmp.Or(route.Remote.Port(), l.config.Port)))
 	if err != nil {
@@ -208,6 +195,6 @@ func (l *listener) Close() (err error) {
 		err = l.socket.Close()
 	}
 	l.running.Wait()
-	l.spare.close()
+	l.release()
 	return err
 }

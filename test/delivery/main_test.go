@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package delivery_test holds the promise of delivery across processes: through
 // broken links, killed peers and exhausted descriptors.
 package delivery_test

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Command kernel tests gords against real Linux kernels and real verbs, in
 // QEMU guests. It can also run any command there. See docs/testing.md.
 package main

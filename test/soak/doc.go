@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package soak holds the tests of endurance: many nodes, all to all, through
 // link resets and dead, stopped or idle processes, two nodes on a damaged network, and
 // a server whose clients come and go.

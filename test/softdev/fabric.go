@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package softdev is an RDMA fabric inside one process, for tests only.
 //
 // It adds to real verbs what tests of faults need: adjustable limits, calls that

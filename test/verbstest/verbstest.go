@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package verbstest lets one test run on the in-process device and on a real one.
 //
 // Tests on real verbs use the addresses in GORDS_RDMA_ADDRESSES: two addresses

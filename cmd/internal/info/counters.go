@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package info
 
 // counterHelp explains the counters of the engine that Linux does not have.

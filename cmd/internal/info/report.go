@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package info gathers the state of all RDS stacks in a network namespace,
 // gords nodes and the kernel alike, into one [Report], and shows that as
 // tables, JSON, a live screen or Prometheus metrics.

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package ping is the prober behind rds-ping.
 //
 // A probe is an empty datagram to port 0, which the peer's RDS stack answers.

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package rdmacheck answers whether gords can use RDMA on this host, and says
 // what to do if not. It binds no port of RDS, loads no RDS module, and connects a
 // device only to itself.

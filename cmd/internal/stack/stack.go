@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package stack puts gords and the kernel's RDS behind one interface, so that
 // rds-stress and rds-ping do the same work on both.
 package stack

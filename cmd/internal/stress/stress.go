@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package stress is the load generator behind rds-stress. It speaks the
 // protocol of the C tool of that name, so either can be the other's peer.
 //

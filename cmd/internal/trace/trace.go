@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package trace streams what happens to RDS links, as the kernel sees it: the
 // TCP streams and rdma_cm connections of gords and of the kernel's own RDS, and
 // the drops of the kernel's RDS connections.

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package client is a socket whose node is in another process, which is usually rdsd.
 // It speaks the layout of package shm to a session of package server.
 //

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package client
 
 import (
@@ -62,7 +64,7 @@ func (m *mover) Start(of *endpoint.Batch) error {
 		p.lender.End(b.id, true)
 	}
 	if errors.Is(err, errDown) {
-		return cmp.Or(p.failure(a), ErrRestarted)
+		return cmp.Or(p.failure(a), endpoint.ErrRestarted)
 	}
 	return err
 }

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package client
 
 import (
@@ -12,12 +14,7 @@ import (
 
 	"github.com/gords/gords/internal/attach/shm"
 	"github.com/gords/gords/internal/core/endpoint"
-	"github.com/gords/gords/internal/syserr"
 )
-
-// ErrRestarted tells a port that outlives its node of what was lost with it.
-var ErrRestarted = syserr.New(syscall.ENETRESET,
-	"rdsd has restarted, and the datagrams and keys that it held may be lost; repeat what does no harm twice")
 
 // The pause between attempts to find the next node grows from the first of these to the second.
 const minRedial, maxRedial = 2 * time.Millisecond, 100 * time.Millisecond

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package client
 
 import (
@@ -14,10 +16,6 @@ import (
 // returnBytes is how much of the ring a busy receiver holds back at most.
 const returnBytes = 16 << 10
 
-// Following is a flag for a receive that adds to a batch, and whose error is not
-// passed on. It leaves [ErrRestarted] to the next.
-const Following endpoint.Flags = 1 << 31
-
 // Recv implements [endpoint.Port].
 func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (endpoint.Receipt, error) {
 	batch := [1]endpoint.Incoming{{Payload: into}}
@@ -28,7 +26,7 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 // RecvBatch implements [endpoint.Port]. What is in a ring has been
 // acknowledged, so it is handed over even when the node has gone.
 func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags endpoint.Flags) (n int, err error) {
-	if flags&^(endpoint.DontWait|endpoint.Peek|endpoint.Standby|Following) != 0 {
+	if flags&^(endpoint.DontWait|endpoint.Peek|endpoint.Standby|endpoint.Following) != 0 {
 		return 0, endpoint.ErrRecvFlags
 	}
 	w, hasTurn := p.forReads(ctx).pastDown(), false
@@ -119,11 +117,11 @@ func (p *Port) take(batch []endpoint.Incoming, flags endpoint.Flags) (n int, err
 		return 0, a.reason()
 	case !settled:
 		return 0, nil
-	case flags&Following == 0: // a peek takes the error too, as with Linux
+	case flags&endpoint.Following == 0: // a peek takes the error too, as with Linux
 		p.unread = slices.Delete(p.unread, 0, 1)
 		a.leave()
 	}
-	return 0, ErrRestarted
+	return 0, endpoint.ErrRestarted
 }
 
 // take is called with recvMu.

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package direct is the rings between two attached sockets: the node's table of them,
 // and their two ends.
 //

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package server is a node's end of the sockets that other processes attach to it.
 // Each has a session, which speaks the layout of package shm.
 //

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package shm is what an attached socket and its node share: the layout of their
 // memory, the rings in it, and the messages on their connection.
 // docs/shared-memory.md specifies all of it.

@@ -44,6 +44,14 @@ var ErrNoClients = syserr.New(syscall.EOPNOTSUPP, "this socket is a client or on
 	"it is a kernel, a program under rds-run, an older gords, or a proxy with no node behind it; "+
 	"bind an address of this host that no other process has, with the peer's link port, or run rdsd here, or upgrade the peer")
 
+// ErrRestarted tells a port that outlives its node of what was lost with it.
+var ErrRestarted = syserr.New(syscall.ENETRESET,
+	"rdsd has restarted, and the datagrams and keys that it held may be lost; repeat what does no harm twice")
+
+// Following is a flag for a receive that adds to a batch, and whose error is not
+// passed on. It leaves [ErrRestarted] to the next.
+const Following Flags = 1 << 31
+
 // WouldWait reports whether err is that of a call which would have had to wait.
 func WouldWait(err error) bool {
 	return err == ErrEmpty || err == ErrFull || err == ErrCongested //nolint:errorlint // they come bare

@@ -13,7 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/gords/gords/internal/sys"
 )
 
 const (
@@ -136,7 +136,7 @@ func (p *Pace) Begin() bool {
 
 // Yield ends a round that found nothing, and reports whether to make another.
 func (p *Pace) Yield() bool {
-	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	sys.Yield()
 	if p.busy {
 		return true
 	}

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package poll watches a node's links with epoll.
 //
 // The links are in an epoll set of their own, which any goroutine can poll

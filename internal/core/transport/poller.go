@@ -39,3 +39,12 @@ const (
 	Readable Interest = 1 << iota
 	Writable
 )
+
+// Signaller is a link that has no descriptor. On other systems than Linux, all are.
+type Signaller interface {
+	// Ready returns the events that hold now.
+	Ready() Interest
+	// OnReady has signal called, with no lock held, whenever one may have begun to
+	// hold. It replaces the function that was given before.
+	OnReady(signal func())
+}

@@ -129,7 +129,7 @@ type Link interface {
 	Write(bufs [][]byte) (int, error)
 
 	// Descriptor returns a file descriptor for level-triggered polling, which
-	// is valid until Close and is not registered with Go's own poller.
+	// is valid until Close and is not registered with Go's own poller. A [Signaller] has none.
 	Descriptor() int
 
 	// Wait blocks until Read may make progress or, if write is set, Write may.

@@ -16,9 +16,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -74,7 +73,7 @@ func Alloc(size int) ([]byte, error) { return alloc(size, false) }
 
 func alloc(size int, forCopies bool) ([]byte, error) {
 	if size <= 0 || size > maxSize {
-		return nil, fmt.Errorf("allocate %d bytes: %w (ask for 1 to %d)", size, unix.EINVAL, maxSize)
+		return nil, fmt.Errorf("allocate %d bytes: %w (ask for 1 to %d)", size, syscall.EINVAL, maxSize)
 	}
 	a, offset, zeroed, err := reserve(bits.Len(uint(size-1)), forCopies)
 	if err != nil {
@@ -129,7 +128,7 @@ func (a *Arena) take(shift int) (offset int, ok bool) {
 func Free(buf []byte) error {
 	a, offset, ok := locate(buf)
 	if !ok {
-		return fmt.Errorf("free a buffer that is not from the allocator: %w", unix.EINVAL)
+		return fmt.Errorf("free a buffer that is not from the allocator: %w", syscall.EINVAL)
 	}
 	for recalled := 0; ; recalled++ {
 		loans, err := a.freeUnlessLent(offset)
@@ -139,7 +138,7 @@ func Free(buf []byte) error {
 		// Operations come first, so that a Free which fails has ended no region.
 		if recalled == 2 || recalled == 1 && !loans[0].region {
 			return fmt.Errorf("free a buffer that an RDMA operation is using: %w "+
-				"(wait for its notification, or Flush or Close its socket)", unix.EBUSY)
+				"(wait for its notification, or Flush or Close its socket)", syscall.EBUSY)
 		}
 		for _, loan := range loans {
 			loan.do()
@@ -153,7 +152,7 @@ func (a *Arena) freeUnlessLent(offset int) ([]recall, error) {
 	mu.Lock()
 	defer mu.Unlock()
 	if start, ok := a.blockAt(offset); !ok || start != offset {
-		return nil, fmt.Errorf("free a buffer twice, or from its middle: %w", unix.EINVAL)
+		return nil, fmt.Errorf("free a buffer twice, or from its middle: %w", syscall.EINVAL)
 	}
 	var regions, operations []recall
 	for p := a.parts[offset]; p != nil; p = p.next {
@@ -196,12 +195,6 @@ func (a *Arena) give(offset int) {
 	} else if size >= largeBlock {
 		a.discard(offset, size)
 	}
-}
-
-// discard zeroes a range by giving its pages back, and reports whether it could.
-func (a *Arena) discard(offset, size int) bool {
-	const punch = unix.FALLOC_FL_PUNCH_HOLE | unix.FALLOC_FL_KEEP_SIZE
-	return !a.held && unix.Fallocate(a.Descriptor, punch, int64(offset), int64(size)) == nil
 }
 
 // Hold returns all of the arena's memory, and promises that its pages are never

@@ -4,8 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"sync"
-
-	"golang.org/x/sys/unix"
+	"syscall"
 
 	"github.com/gords/gords/internal/memory/lease"
 	"github.com/gords/gords/mr"
@@ -112,7 +111,7 @@ func (p *part) enter(a *Arena, s span) error {
 	defer mu.Unlock()
 	block, allocated := a.blockAt(s.start)
 	if !allocated {
-		return fmt.Errorf("lend a buffer that has been freed: %w (keep it until its last use)", unix.EFAULT)
+		return fmt.Errorf("lend a buffer that has been freed: %w (keep it until its last use)", syscall.EFAULT)
 	}
 	p.arena, p.block, p.next = a, block, a.parts[block]
 	if p.next != nil {

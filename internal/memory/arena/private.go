@@ -7,8 +7,6 @@ import (
 	"slices"
 	"sync/atomic"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 )
 
 // Another process cannot be made to unmap a file, nor a device to unpin its pages.
@@ -61,12 +59,6 @@ func (a *Arena) shares(s span) bool {
 	return i == len(spans) || spans[i].start >= s.end
 }
 
-func (a *Arena) remap(s span, flags int) error {
-	_, err := unix.MmapPtr(a.Descriptor, int64(s.start), unsafe.Pointer(&a.memory[s.start]), uintptr(s.end-s.start),
-		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_FIXED|flags)
-	return err
-}
-
 // unshare makes the pages of s private. It needs mu.
 func (a *Arena) unshare(s span) (err error) {
 	if a.file == nil {
@@ -76,7 +68,7 @@ func (a *Arena) unshare(s span) (err error) {
 	}
 	for _, pages := range s.pages().without(a.privateSpans()) {
 		a.moveParts(pages)
-		if err := a.remap(pages, unix.MAP_PRIVATE); err != nil {
+		if err := a.remap(pages, true); err != nil {
 			return fmt.Errorf("take back %d bytes of shared memory: %w", pages.end-pages.start, err)
 		}
 		for offset := pages.start; offset < pages.end; offset += os.Getpagesize() {
@@ -106,7 +98,7 @@ func (a *Arena) reshare(block span) bool {
 	if a.shares(block) {
 		return true
 	}
-	if a.held || block != block.pages() || a.remap(block, unix.MAP_SHARED) != nil {
+	if a.held || block != block.pages() || a.remap(block, false) != nil {
 		return false
 	}
 	var spans []span

@@ -1,8 +1,11 @@
+//go:build linux && !gords_portable
+
 package arena
 
 import (
 	"errors"
 	"fmt"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -49,4 +52,21 @@ func Map(fd int) ([]byte, error) {
 		return nil, fmt.Errorf("map %d bytes of shared memory: %w", file.Size, err)
 	}
 	return memory, nil
+}
+
+// discard zeroes a range by giving its pages back, and reports whether it could.
+func (a *Arena) discard(offset, size int) bool {
+	const punch = unix.FALLOC_FL_PUNCH_HOLE | unix.FALLOC_FL_KEEP_SIZE
+	return !a.held && unix.Fallocate(a.Descriptor, punch, int64(offset), int64(size)) == nil
+}
+
+// remap has s show the file, or a private copy of it.
+func (a *Arena) remap(s span, private bool) error {
+	flags := unix.MAP_SHARED
+	if private {
+		flags = unix.MAP_PRIVATE
+	}
+	_, err := unix.MmapPtr(a.Descriptor, int64(s.start), unsafe.Pointer(&a.memory[s.start]), uintptr(s.end-s.start),
+		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_FIXED|flags)
+	return err
 }

@@ -7,9 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/sys"
 )
 
 const (
@@ -45,7 +44,7 @@ func newBlock(size int) *Block {
 
 // Map returns a block of fresh pages that never enter a pool, or nil.
 func Map(size int) *Block {
-	data, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	data, err := sys.MapPages(size)
 	if err != nil {
 		return nil
 	}
@@ -65,7 +64,7 @@ func (b *Block) Release() {
 	switch {
 	case b == nil || b.refs.Add(-1) > 0:
 	case b.mapped:
-		_ = unix.Munmap(b.Data) // it is a whole mapping
+		sys.UnmapPages(b.Data)
 	default:
 		pools[b.class].Put(b)
 	}

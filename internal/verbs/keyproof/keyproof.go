@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package keyproof finds out whether a device can be trusted with keys.
 //
 // A cookie has 32 bits for an address, so regions are registered at addresses

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package scenario holds the tests that take two guests: gords against the
 // kernel's RDS, and gords against gords on Soft-RoCE.
 //

@@ -1,4 +1,4 @@
-//go:build !amd64
+//go:build linux && !gords_portable && !amd64
 
 package emulate
 

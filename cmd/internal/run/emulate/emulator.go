@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package emulate gives programs the kernel's AF_RDS, on gords sockets.
 //
 // It serves the system calls that package seccomp traps. For each socket the

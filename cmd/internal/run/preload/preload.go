@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package preload is the supervisor's side of the C library that rds-run preloads.
 // The library is in the folder library, whose layout.h is generated from this package.
 //

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package seccomp traps chosen system calls of a program and its descendants,
 // so that another process can carry them out.
 //

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package supervise runs a program under a supervisor, while the command that the
 // user started behaves as if it were the program.
 //

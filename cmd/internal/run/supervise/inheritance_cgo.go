@@ -1,4 +1,4 @@
-//go:build cgo
+//go:build linux && !gords_portable && cgo
 
 package supervise
 

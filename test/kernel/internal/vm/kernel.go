@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package vm boots Debian's kernels under QEMU and runs shell scripts in them.
 //
 // A guest needs no disk image: it sees the host's /usr and /etc, and the
