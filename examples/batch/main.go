@@ -3,12 +3,15 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
+	"flag"
 	"fmt"
 	"io"
 	"log"
 	"os"
+	"sync"
 
 	"github.com/gords/gords/rds"
 )
@@ -19,37 +22,39 @@ const (
 )
 
 func main() {
-	if err := run(context.Background(), "127.0.0.1", "127.0.0.2", 1_000_000, os.Stdout); err != nil {
+	listen := flag.String("listen", "", "be only the receiver, at an `address` such as :4000")
+	to := flag.String("to", "", "be only the sender, with the receiver at this `address`")
+	flag.Parse()
+	if err := run(context.Background(), *listen, *to, 1_000_000, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(ctx context.Context, senderHost, receiverHost string, count int, out io.Writer) error {
-	receiver, err := rds.Listen(receiverHost + ":4000")
+func run(ctx context.Context, listen, to string, count int, out io.Writer) error {
+	if to != "" {
+		return send(ctx, to, count)
+	}
+	receiver, err := rds.Listen(cmp.Or(listen, "127.0.0.1:4000@0"))
 	if err != nil {
 		return err
 	}
 	defer receiver.Close()
-	sender, err := rds.Listen(senderHost + ":0")
-	if err != nil {
-		return err
-	}
-	defer sender.Close()
 
 	// The first side to fail stops the other.
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		if err := send(ctx, sender, receiver.Addr(), count); err != nil {
-			stop(err)
-		}
-	}()
+	var sender sync.WaitGroup
+	if listen == "" {
+		sender.Go(func() {
+			if err := send(ctx, receiver.Addr().String(), count); err != nil {
+				stop(err)
+			}
+		})
+	}
 	if err := receive(ctx, receiver, count); err != nil {
 		stop(err)
 	}
-	<-done
+	sender.Wait()
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
@@ -66,8 +71,17 @@ func newBatch(to rds.Addr) []rds.Message {
 	return batch
 }
 
-func send(ctx context.Context, s *rds.Socket, to rds.Addr, count int) error {
-	batch := newBatch(to)
+func send(ctx context.Context, to string, count int) error {
+	receiver, err := rds.ResolveAddr(to)
+	if err != nil {
+		return err
+	}
+	s, err := rds.Listen(":0")
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	batch := newBatch(receiver)
 	for sent := 0; sent < count; {
 		part := batch[:min(batchSize, count-sent)]
 		for i := range part {

@@ -5,16 +5,13 @@ import (
 	"testing"
 
 	"go.uber.org/goleak"
-
-	"github.com/gords/gords/test/testnet"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestStreamArrivesInOrder(t *testing.T) {
-	hosts := testnet.Addrs(t, 2)
 	var out strings.Builder
-	if err := run(t.Context(), hosts[0].String(), hosts[1].String(), 100_001, &out); err != nil {
+	if err := run(t.Context(), "", "", 100_001, &out); err != nil {
 		t.Fatal(err)
 	}
 	if want := "100001 datagrams arrived in order\n"; out.String() != want {

@@ -15,6 +15,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"log"
@@ -33,6 +34,10 @@ const (
 
 func main() {
 	hosts := [3]string{"127.0.0.1", "127.0.0.2", "127.0.0.3"}
+	flag.StringVar(&hosts[0], "client", hosts[0], "the local `IP` address of the client")
+	flag.StringVar(&hosts[1], "even", hosts[1], "the local `IP` address of the server of the even blocks")
+	flag.StringVar(&hosts[2], "odd", hosts[2], "the local `IP` address of the server of the odd blocks")
+	flag.Parse()
 	if err := run(context.Background(), hosts, 500*time.Millisecond, os.Stdout); err != nil {
 		log.Fatal(err)
 	}

@@ -1,5 +1,5 @@
 // Command counter keeps a counter and a lock in one node's memory, which other
-// nodes use while its program does nothing.
+// nodes use. The owner's program does nothing but hand out the cookie.
 //
 // Each client draws tickets with FetchAdd. It then takes a lock with CompareSwap,
 // and under that adds its ticket to a total with a plain read and write. Every
@@ -10,9 +10,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"log"
@@ -30,63 +32,97 @@ const (
 )
 
 const (
-	unlocked    = 0
-	ticketsEach = 20
+	unlocked, locked = 0, 1
+	clientCount      = 3
+	ticketsEach      = 20
 )
 
 func main() {
-	// Each loopback address is a node of its own, as a host would be.
-	if err := run(context.Background(), "127.0.0.1", []string{"127.0.0.2", "127.0.0.3", "127.0.0.4"}, os.Stdout); err != nil {
+	listen := flag.String("listen", "", "be only the owner, at an `address` such as :4000")
+	to := flag.String("to", "", "be only the clients, with the owner at this `address`")
+	flag.Parse()
+	if err := run(context.Background(), *listen, *to, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(ctx context.Context, ownerHost string, clientHosts []string, out io.Writer) error {
-	owner, err := rds.Listen(ownerHost + ":4000")
+func run(ctx context.Context, listen, to string, out io.Writer) error {
+	if to != "" {
+		return runClients(ctx, to, out)
+	}
+	owner, err := rds.Listen(cmp.Or(listen, "127.0.0.1:4000@0"))
 	if err != nil {
 		return err
 	}
 	defer owner.Close()
-	memory := make([]byte, regionSize)
-	cookie, err := owner.Register(rds.Region{Data: memory, Access: rds.RemoteAtomic | rds.RemoteRead | rds.RemoteWrite})
+	if listen != "" {
+		return serve(ctx, owner)
+	}
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	go func() { stop(serve(ctx, owner)) }()
+	return runClients(ctx, owner.Addr().String(), out)
+}
+
+// serve answers each datagram with the cookie of the region.
+func serve(ctx context.Context, owner *rds.Socket) error {
+	cookie, err := owner.Register(rds.Region{Data: make([]byte, regionSize), Access: rds.RemoteAtomic | rds.RemoteRead | rds.RemoteWrite})
+	for err == nil {
+		var m rds.Message
+		if err = owner.RecvMsg(ctx, &m); err == nil {
+			err = owner.SendMsg(ctx, &rds.Message{Addr: m.Addr, Cookie: cookie})
+		}
+	}
+	return err
+}
+
+// runClients lets several clients work at once, on one socket, and prints the result.
+func runClients(ctx context.Context, to string, out io.Writer) error {
+	owner, err := rds.ResolveAddr(to)
 	if err != nil {
 		return err
 	}
+	socket, err := rds.Listen(":0")
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	var reply rds.Message
+	if err := errors.Join(socket.SendMsg(ctx, &rds.Message{Addr: owner}), socket.Flush(ctx)); err != nil {
+		return err
+	}
+	if err := socket.RecvMsg(ctx, &reply); err != nil {
+		return err
+	}
+	c := client{socket: socket, owner: owner, cookie: reply.Cookie}
 
-	// A cookie is a plain number, which a real owner would send in a datagram.
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	var clients sync.WaitGroup
-	for i, host := range clientHosts {
+	for range clientCount {
 		clients.Go(func() {
-			c := client{id: uint64(i + 1), owner: owner.Addr(), cookie: cookie}
-			if err := c.work(ctx, host); err != nil {
+			if err := c.work(ctx); err != nil {
 				fail(err)
 			}
 		})
 	}
 	clients.Wait()
-	if err := errors.Join(context.Cause(ctx), owner.Unregister(cookie)); err != nil {
+	tickets, err := socket.FetchAdd(ctx, owner, c.cookie, counterAt, 0)
+	total := c.total()
+	if err := cmp.Or(context.Cause(ctx), err, socket.ReadRemote(ctx, owner, total)); err != nil {
 		return err
 	}
-	// Atomic operations use the owner's byte order.
-	fmt.Fprintf(out, "%d tickets were drawn, and they add up to %d\n",
-		binary.NativeEndian.Uint64(memory[counterAt:]), binary.BigEndian.Uint64(memory[totalAt:]))
+	fmt.Fprintf(out, "%d tickets were drawn, and they add up to %d\n", tickets, binary.BigEndian.Uint64(total.Local))
 	return nil
 }
 
 type client struct {
-	id     uint64
 	socket *rds.Socket
 	owner  rds.Addr
 	cookie rds.Cookie
 }
 
-func (c *client) work(ctx context.Context, host string) (err error) {
-	if c.socket, err = rds.Listen(host + ":0"); err != nil {
-		return err
-	}
-	defer c.socket.Close()
+func (c *client) work(ctx context.Context) error {
 	for range ticketsEach {
 		ticket, err := c.socket.FetchAdd(ctx, c.owner, c.cookie, counterAt, 1)
 		if err != nil {
@@ -104,7 +140,7 @@ func (c *client) work(ctx context.Context, host string) (err error) {
 
 func (c *client) lock(ctx context.Context) error {
 	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 10*time.Millisecond) {
-		if holder, err := c.socket.CompareSwap(ctx, c.owner, c.cookie, lockAt, unlocked, c.id); err != nil || holder == unlocked {
+		if holder, err := c.socket.CompareSwap(ctx, c.owner, c.cookie, lockAt, unlocked, locked); err != nil || holder == unlocked {
 			return err
 		}
 		time.Sleep(pause)
@@ -112,25 +148,21 @@ func (c *client) lock(ctx context.Context) error {
 }
 
 func (c *client) unlock(ctx context.Context) error {
-	_, err := c.socket.CompareSwap(ctx, c.owner, c.cookie, lockAt, c.id, unlocked)
+	_, err := c.socket.CompareSwap(ctx, c.owner, c.cookie, lockAt, locked, unlocked)
 	return err
 }
 
 // addToTotal would lose updates without the lock.
 func (c *client) addToTotal(ctx context.Context, ticket uint64) error {
-	total := make([]byte, 8)
-	if err := c.move(ctx, rds.RemoteRead, total); err != nil {
+	total := c.total()
+	if err := c.socket.ReadRemote(ctx, c.owner, total); err != nil {
 		return err
 	}
-	binary.BigEndian.PutUint64(total, binary.BigEndian.Uint64(total)+ticket)
-	return c.move(ctx, rds.RemoteWrite, total)
+	binary.BigEndian.PutUint64(total.Local, binary.BigEndian.Uint64(total.Local)+ticket)
+	return c.socket.WriteRemote(ctx, c.owner, total)
 }
 
-// move reads or writes the total, and waits for that. The owner gets no datagram.
-func (c *client) move(ctx context.Context, direction rds.Access, total []byte) error {
-	op := rds.RDMA{Op: direction, Cookie: c.cookie, Offset: totalAt, Local: [][]byte{total}, Silent: true}
-	if err := c.socket.SendMsg(ctx, &rds.Message{Addr: c.owner, RDMA: &op}); err != nil {
-		return err
-	}
-	return c.socket.Flush(ctx)
+// total pairs the owner's total with a new local buffer.
+func (c *client) total() rds.Range {
+	return rds.Range{Cookie: c.cookie, Offset: totalAt, Local: make([]byte, 8)}
 }

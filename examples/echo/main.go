@@ -1,11 +1,13 @@
 // Command echo runs a server and a client that were written for UDP. Only the
-// calls of rds.Listen, in place of net.ListenPacket, know of RDS. With them no
-// datagram is lost, repeated or reordered, and one may be as large as 1 MiB.
+// calls of rds.Listen and rds.ResolveAddr know of RDS. With them no datagram is
+// lost, repeated or reordered, and one may be as large as 1 MiB.
 package main
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"log"
@@ -17,25 +19,29 @@ import (
 )
 
 func main() {
-	if err := run("127.0.0.1", "127.0.0.2", os.Stdout); err != nil {
+	listen := flag.String("listen", "", "be only the server, at an `address` such as :4000")
+	to := flag.String("to", "", "be only the client, with the server at this `address`")
+	flag.Parse()
+	if err := run(*listen, *to, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(clientHost, serverHost string, out io.Writer) error {
-	client, err := rds.Listen(clientHost + ":0")
+func run(listen, to string, out io.Writer) error {
+	if to != "" {
+		return ask(to, out)
+	}
+	server, err := rds.Listen(cmp.Or(listen, "127.0.0.1:4000@0"))
 	if err != nil {
 		return err
 	}
-	defer client.Close()
-	server, err := rds.Listen(serverHost + ":7")
-	if err != nil {
-		return err
+	defer server.Close()
+	if listen != "" {
+		return serve(server)
 	}
 	served := make(chan error)
 	go func() { served <- serve(server) }()
-
-	err = ask(client, server.LocalAddr(), out)
+	err = ask(server.LocalAddr().String(), out)
 	return errors.Join(err, server.Close(), <-served)
 }
 
@@ -56,7 +62,16 @@ func serve(conn net.PacketConn) error {
 	}
 }
 
-func ask(conn net.PacketConn, server net.Addr, out io.Writer) error {
+func ask(to string, out io.Writer) error {
+	server, err := rds.ResolveAddr(to)
+	if err != nil {
+		return err
+	}
+	conn, err := rds.Listen(":0")
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
 	if err := conn.SetDeadline(time.Now().Add(time.Minute)); err != nil {
 		return err
 	}

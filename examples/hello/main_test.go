@@ -1,6 +1,10 @@
 package main
 
 import (
+	"context"
+	"errors"
+	"io"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -11,13 +15,29 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+var greeting = regexp.MustCompile(`^hello from 127\.[\d.]+:\d+@x[0-9a-f]+\n$`)
+
 func TestGreetingArrives(t *testing.T) {
-	hosts := testnet.Addrs(t, 2)
 	var out strings.Builder
-	if err := run(t.Context(), hosts[0].String(), hosts[1].String(), &out); err != nil {
+	if err := run(t.Context(), "", "", &out); err != nil {
 		t.Fatal(err)
 	}
-	if want := "hello from " + hosts[0].String() + ":4000\n"; out.String() != want {
-		t.Errorf("printed %q, want %q", &out, want)
+	if !greeting.MatchString(out.String()) {
+		t.Errorf("printed %q, want %v", &out, greeting)
+	}
+}
+
+func TestEachEndRunsAlone(t *testing.T) {
+	address := testnet.Addr(t).String() + ":4000"
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
+	defer cancel()
+	var out strings.Builder
+	received := make(chan error)
+	go func() { received <- run(ctx, address, "", &out) }()
+	if err := errors.Join(run(ctx, "", address, io.Discard), <-received); err != nil {
+		t.Fatal(err)
+	}
+	if !greeting.MatchString(out.String()) {
+		t.Errorf("printed %q, want %v", &out, greeting)
 	}
 }

@@ -3,7 +3,9 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"flag"
 	"fmt"
 	"io"
 	"log"
@@ -34,21 +36,40 @@ func (s *store) handle(_ context.Context, method string, request []byte) ([]byte
 }
 
 func main() {
-	// Each loopback address is a node of its own, as a host would be.
-	if err := run(context.Background(), "127.0.0.1", "127.0.0.2", os.Stdout); err != nil {
+	listen := flag.String("listen", "", "be only the server, at an `address` such as :4000")
+	to := flag.String("to", "", "be only the client, with the server at this `address`")
+	flag.Parse()
+	if err := run(context.Background(), *listen, *to, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(ctx context.Context, clientHost, serverHost string, out io.Writer) error {
-	socket, err := rds.Listen(serverHost + ":4000")
+func run(ctx context.Context, listen, to string, out io.Writer) error {
+	if to != "" {
+		return ask(ctx, to, out)
+	}
+	socket, err := rds.Listen(cmp.Or(listen, "127.0.0.1:4000@0"))
 	if err != nil {
 		return err
 	}
 	server := call.New(socket, call.Config{Handler: new(store).handle})
 	defer server.Close()
+	if listen != "" {
+		return server.Wait()
+	}
+	if err := ask(ctx, server.Addr().String(), out); err != nil {
+		return err
+	}
+	return server.Shutdown(ctx)
+}
 
-	if socket, err = rds.Listen(clientHost + ":0"); err != nil {
+func ask(ctx context.Context, to string, out io.Writer) error {
+	server, err := rds.ResolveAddr(to)
+	if err != nil {
+		return err
+	}
+	socket, err := rds.Listen(":0")
+	if err != nil {
 		return err
 	}
 	client := call.New(socket, call.Config{})
@@ -58,12 +79,12 @@ func run(ctx context.Context, clientHost, serverHost string, out io.Writer) erro
 	defer cancel()
 	// A value this large goes by RDMA.
 	put := append([]byte("film\x00"), make([]byte, 5<<20)...)
-	if _, err := client.Call(ctx, server.Addr(), "put", put); err != nil {
+	if _, err := client.Call(ctx, server, "put", put); err != nil {
 		return err
 	}
 	for _, key := range []string{"film", "book"} {
-		value, err := client.Call(ctx, server.Addr(), "get", []byte(key))
+		value, err := client.Call(ctx, server, "get", []byte(key))
 		fmt.Fprintf(out, "%s: %d bytes, error: %v\n", key, len(value), err)
 	}
-	return server.Shutdown(ctx)
+	return nil
 }

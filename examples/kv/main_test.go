@@ -5,16 +5,13 @@ import (
 	"testing"
 
 	"go.uber.org/goleak"
-
-	"github.com/gords/gords/test/testnet"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestValueComesBack(t *testing.T) {
-	hosts := testnet.Addrs(t, 2)
 	var out strings.Builder
-	if err := run(t.Context(), hosts[0].String(), hosts[1].String(), &out); err != nil {
+	if err := run(t.Context(), "", "", &out); err != nil {
 		t.Fatal(err)
 	}
 	if got := out.String(); !strings.HasPrefix(got, "film: 5242880 bytes, error: <nil>\n") || !strings.HasSuffix(got, "no key \"book\"\n") {

@@ -8,6 +8,7 @@ package main
 import (
 	"context"
 	"errors"
+	"flag"
 	"io"
 	"log"
 	"os"
@@ -21,7 +22,12 @@ const updateSize = 16 << 10
 
 func main() {
 	// Each loopback address is a node of its own, as a host would be.
-	if err := run(context.Background(), [3]string{"127.0.0.1", "127.0.0.2", "127.0.0.3"}, os.Stdout); err != nil {
+	hosts := [3]string{"127.0.0.1", "127.0.0.2", "127.0.0.3"}
+	flag.StringVar(&hosts[0], "server", hosts[0], "the local `IP` address of the server")
+	flag.StringVar(&hosts[1], "clients", hosts[1], "the local `IP` address of three of the clients")
+	flag.StringVar(&hosts[2], "leaver", hosts[2], "the local `IP` address of the client that stops its node")
+	flag.Parse()
+	if err := run(context.Background(), hosts, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }

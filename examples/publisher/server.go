@@ -43,7 +43,7 @@ func (s *server) subscribers() []rds.Addr {
 	return slices.Collect(maps.Keys(s.clients))
 }
 
-// publish waits for no client. One that has no room misses the update.
+// publish waits for no client. One whose buffer is full misses the update.
 func (s *server) publish(ctx context.Context, update []byte) error {
 	m := rds.Message{Data: update, Flags: rds.DontWait | rds.Notify, Expiry: time.Now().Add(freshFor)}
 	for _, m.Addr = range s.subscribers() {
@@ -64,7 +64,7 @@ func (s *server) watch(ctx context.Context) error {
 		case err != nil:
 		case n.Kind == rds.PeerDown:
 			for _, client := range s.subscribers() {
-				if client.IP == n.Addr.IP {
+				if client.IP == n.Addr.IP && client.Node == n.Addr.Node {
 					err = errors.Join(err, s.drop(client, "its node is down"))
 				}
 			}

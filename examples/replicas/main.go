@@ -6,11 +6,13 @@ package main
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"log"
 	"os"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -24,7 +26,9 @@ const callers = 8
 
 func main() {
 	becomeReplicaIfAsked()
-	r, err := run([]string{"127.0.0.1", "127.0.0.2", "127.0.0.3"}, os.Stdout)
+	hosts := flag.String("hosts", "127.0.0.1,127.0.0.2,127.0.0.3", "a `list` of local IP addresses, one for each replica")
+	flag.Parse()
+	r, err := run(strings.Split(*hosts, ","), os.Stdout)
 	if err != nil {
 		log.Fatal(err)
 	}
