@@ -30,6 +30,9 @@ const (
 	PeerDown
 	// PeerRestarted says that the peer's node has lost all that it had received.
 	PeerRestarted
+	// PeerEventsLost has no address. It says that events were dropped because those of
+	// 32,768 peers were unread, so any peer may have restarted. [Socket.Peer] says which are up.
+	PeerEventsLost
 )
 
 // Notification is an event that a socket asked for.

@@ -101,7 +101,7 @@ func (x *expectations) hear(n endpoint.Notification, tell func(endpoint.Notifica
 	if n.Uncongested {
 		delete(x.congested, shm.Pack(n.Peer))
 	}
-	if n.News == 0 {
+	if n.News == 0 || n.News == endpoint.Lost {
 		tell(n)
 		return
 	}

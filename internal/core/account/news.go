@@ -20,10 +20,13 @@ const (
 func (a *Account) Tell(peer address.Node, news endpoint.News) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	if len(a.news[peer]) == 0 && len(a.news) >= maxNewsPeers {
+		a.Counters.Inc(stats.PeerNewsDropped)
+		peer, news = address.Node{}, endpoint.Lost
+	}
 	unread := a.news[peer]
 	switch {
-	case len(unread) == 0 && len(a.news) == maxNewsPeers:
-		a.Counters.Inc(stats.PeerNewsDropped)
+	case news == endpoint.Lost && len(unread) > 0:
 		return
 	case len(unread) < maxNews:
 		// This only holds its place in the queue.

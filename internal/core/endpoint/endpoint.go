@@ -196,6 +196,8 @@ const (
 	Up News = iota + 1
 	Down
 	Restarted
+	// Lost is of no peer. It stands in for news that there was no room for.
+	Lost
 	// Gone is Down for a peer that has stopped or refuses links. A notification has it
 	// as Down with the status Refused.
 	Gone
