@@ -13,7 +13,8 @@
 //	go run ./examples/echo -to 10.0.0.1:4000    on the other
 //
 // The next three stage faults among several nodes, so they stay on one machine.
-// They use 127.0.0.1 to 127.0.0.3, unless you choose other addresses (see -h):
+// They use 127.0.0.1 to 127.0.0.3, unless you choose other addresses (see -h).
+// macOS has only the first, so add aliases there:
 //
 //	go run ./examples/blockserver  RDMA with use-once keys
 //	go run ./examples/publisher    a server whose clients leave or stop reading
