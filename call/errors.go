@@ -13,8 +13,8 @@ var (
 	// ErrNotRun is matched, along with the cause, by the error of a call whose handler
 	// did not start and never will. Such a call is always safe to repeat.
 	ErrNotRun = errors.New("the request did not run")
-	// ErrBusy means that the server had no room or no free handler for the request, or no
-	// room for its reply.
+	// ErrBusy means that the server had no memory or no free handler for the request, or no
+	// memory for its reply.
 	ErrBusy = errors.New("the server is overloaded; call it less at a time, or raise its Config.MaxBytes or Config.MaxHandlers")
 )
 

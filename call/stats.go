@@ -20,7 +20,7 @@ type Stats struct {
 	Malformed uint64
 	// Stray datagrams belong to no call, or to one that has ended.
 	Stray uint64
-	// Refused counts requests, and replies, for which there was no handler or no room.
+	// Refused counts requests, and replies, for which there was no handler or no memory.
 	Refused uint64
 }
 

@@ -7,7 +7,7 @@
 // carries out its peers' operations through [Table.Resolve].
 //
 // A device's keys are few, so the table also keeps old cookies away from new
-// regions (history.go), and strangers away from the device (trust.go).
+// regions (history.go), and untrusted peers away from the device (trust.go).
 //
 // By default a key is dead when the call that freed it returns. [Config.Lazy]
 // trades that for fewer pauses.

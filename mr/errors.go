@@ -7,7 +7,7 @@ import (
 )
 
 var (
-	// ErrPoolFull means that there is no room for another region at the moment.
+	// ErrPoolFull means that the node has reached its limit of regions, or of their bytes.
 	// The call can succeed once others have been freed. It matches EAGAIN.
 	ErrPoolFull = syserr.New(syscall.EAGAIN, "memory region pool is full")
 

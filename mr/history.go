@@ -59,7 +59,7 @@ func newHistory() history {
 }
 
 // place returns an address for buf. The start is random, since the address is all
-// that a stranger cannot guess of a device's cookie.
+// that an untrusted peer cannot guess of a device's cookie.
 func (h *history) place(buf []byte, random *rand.Rand) uint32 {
 	pageSize, inPage := uint32(os.Getpagesize()), uint32(offsetInPage(buf))
 	span := (inPage + uint32(len(buf)) + pageSize - 1) / pageSize * pageSize

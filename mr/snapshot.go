@@ -35,7 +35,7 @@ type Pool struct {
 	// Bytes is the size of the regions that are in use or dirty.
 	Bytes   int64  `json:"bytes"`
 	Flushes uint64 `json:"flushes"`
-	// Exhausted counts the registrations that found no room.
+	// Exhausted counts the registrations that found the pool full.
 	Exhausted uint64 `json:"exhausted"`
 }
 

@@ -3,9 +3,9 @@ package mr
 // A device's keys are easy to guess, and it checks nothing else but a range. So
 // only a trusted peer, one that has been sent a cookie or has shown one, gets to use it.
 //
-// Any other is a stranger, which may have a cookie from a third party. It goes
+// Any other is untrusted, but may have a cookie from a third party. It goes
 // through the owner's software, which wants the cookie's exact address. That has
-// only 12 to 15 secret bits, so strangers get few tries.
+// only 12 to 15 secret bits, so untrusted peers get few tries.
 
 import (
 	"net/netip"
@@ -15,10 +15,10 @@ import (
 )
 
 const (
-	// maxKnownPeers bounds the record. A peer that drops out of it is a stranger
+	// maxKnownPeers bounds the record. A peer that drops out of it is untrusted
 	// until it is sent another cookie.
 	maxKnownPeers = 1 << 16
-	// How many wrong addresses for a live key one stranger may name, and all together.
+	// How many wrong addresses for a live key one untrusted peer may name, and all together.
 	maxMissesOfOne, maxMisses = 4, 32
 )
 
@@ -33,7 +33,7 @@ type standing struct {
 type trust struct {
 	registrar Registrar // the latest, which may not hold keys yet
 	known     map[netip.Addr]*standing
-	misses    map[netip.Addr]int // of strangers
+	misses    map[netip.Addr]int // of untrusted peers
 	allMisses int
 }
 
@@ -119,12 +119,12 @@ func (t *Table) MaySpend(peer netip.Addr, c Cookie) bool {
 	return r != nil && !t.guessable(r, peer)
 }
 
-// guessable reports whether a device made r's key, and peer is a stranger. It needs mu.
+// guessable reports whether a device made r's key, and peer is untrusted. It needs mu.
 func (t *Table) guessable(r *region, peer netip.Addr) bool {
 	return r.cookie.Domain() != 0 && !t.config.TrustAll && t.trust.known[plain(peer)] == nil
 }
 
-// screen judges a stranger's try at a live key. It needs mu.
+// screen judges an untrusted peer's try at a live key. It needs mu.
 func (t *Table) screen(peer netip.Addr, right bool) bool {
 	s := &t.trust
 	switch {

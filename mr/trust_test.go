@@ -5,7 +5,7 @@ import (
 	"testing"
 )
 
-func TestStrangersTogetherGetFewTries(t *testing.T) {
+func TestUntrustedPeersTogetherGetFewTries(t *testing.T) {
 	table, _ := onDevice(t, Config{})
 	cookie := mustRegister(t, table, make([]byte, 100))
 	inSoftware, err := table.Register(1, make([]byte, 8), RemoteAtomic, false)

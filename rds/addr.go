@@ -37,7 +37,7 @@ func (Addr) Network() string { return network }
 // String returns the form that [ResolveAddr] takes.
 func (a Addr) String() string { return a.socket().String() }
 
-// AddrPort returns a as a [netip.AddrPort], which has no room for a.Node.
+// AddrPort returns a as a [netip.AddrPort], which leaves out a.Node.
 func (a Addr) AddrPort() netip.AddrPort { return netip.AddrPortFrom(a.IP, a.Port) }
 
 func (a Addr) socket() address.Socket { return address.Socket{IP: a.IP, Port: a.Port, ID: a.Node} }

@@ -107,7 +107,7 @@ func TestClosingAFullSocketWakesItsSenders(t *testing.T) {
 	})
 }
 
-func TestDeadDestinationLeavesRoomAndCanBeCanceled(t *testing.T) {
+func TestDeadDestinationLeavesSpaceAndCanBeCanceled(t *testing.T) {
 	socketSuite(t, func(t *testing.T, start hosts) {
 		a, b := pair(start)
 		dead := nowhere(t)

@@ -35,7 +35,7 @@ var (
 	ErrRemoteAccess = syserr.New(syserr.RemoteIO,
 		"the peer refused the RDMA operation; check that the key is live and its own, and the range and rights")
 	// ErrExpired means that the datagram had not left by its [Message.Expiry], and
-	// will never arrive. A send that is still waiting for room then returns it. It
+	// will never arrive. A send that is still blocked then returns it. It
 	// matches ETIME.
 	ErrExpired = endpoint.ErrExpired
 	// ErrUnreachable means that the peer is down, and that the socket holds all that

@@ -18,13 +18,13 @@ const (
 	Uncongested
 )
 
-// These are the news of peers: see [Socket.SetPeerMonitor].
+// These are the peer events: see [Socket.SetPeerMonitor].
 const (
 	// PeerUp says that a link to the peer has come up, after none was known to be. It is
 	// repeated when the peer shows another certificate.
 	PeerUp NotificationKind = iota + 3
 	// PeerDown says that the peer has stopped or refuses links, or has not been
-	// heard for [Config.PeerTimeout]. A link that breaks and comes back is no news.
+	// heard for [Config.PeerTimeout]. A link that breaks and comes back causes no event.
 	// The notification's Err matches ECONNREFUSED, or is nil if the peer is only silent.
 	// [Socket.Peer] has the cause.
 	PeerDown
@@ -38,7 +38,7 @@ const (
 // Notification is an event that a socket asked for.
 type Notification struct {
 	Kind NotificationKind
-	// Addr is the destination concerned. For news of a peer its port is 0.
+	// Addr is the destination concerned. For a peer event its port is 0.
 	Addr Addr
 	// Token is that of the completed message.
 	Token uint64
@@ -81,12 +81,13 @@ func (s *Socket) SetCongestionMonitor(on bool) error {
 	return s.setFlag(endpoint.CongestionMonitor, on)
 }
 
-// SetPeerMonitor turns news of peers on or off, for the nodes that the socket has
+// SetPeerMonitor turns peer events on or off, for the nodes that the socket has
 // sent to or heard from. While it is on, the socket gets the state of each that is
 // known, as [PeerUp] or [PeerDown], and then each change and each [PeerRestarted];
 // and the node goes on dialling those that are down, for ten minutes.
 //
-// Of a peer's unread news the latest four are kept, and always a restart.
+// If the program falls behind, each peer's four newest events are kept and older
+// ones dropped, but never its latest PeerRestarted.
 func (s *Socket) SetPeerMonitor(on bool) error { return s.setFlag(endpoint.PeerMonitor, on) }
 
 // RegionLost says that a region has ended with rdsd, and that its memory is free.

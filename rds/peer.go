@@ -11,7 +11,7 @@ import (
 type PeerState struct {
 	// Addr is the address that was asked about, in the form that a receive returns.
 	Addr Addr
-	// Up means that the last news of the peer is [PeerUp]. The socket's own node is always up.
+	// Up means that the peer's latest event is [PeerUp]. The socket's own node is always up.
 	Up bool
 	// Err says why the peer is down, and is nil if it is not. It matches ECONNREFUSED if
 	// the peer has stopped, or either side refuses the other, and ETIMEDOUT if it is silent.

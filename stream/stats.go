@@ -23,7 +23,7 @@ type Stats struct {
 	Malformed uint64
 	// Stray datagrams belong to no stream, or to one that has ended.
 	Stray uint64
-	// Refused counts the dials of others that found no listener or no room.
+	// Refused counts the dials of others that found no listener or a full backlog.
 	Refused uint64
 }
 

@@ -165,7 +165,7 @@ func TestWhoIsAdmittedAndTrusted(t *testing.T) {
 	}
 }
 
-func TestStrangerIsRefusedAndCounted(t *testing.T) {
+func TestOtherUserIsRefusedAndCounted(t *testing.T) {
 	service, seen := testService(t), make(chan credentials, 1)
 	server, err := listen(service, conversationTimeout, func(caller credentials) bool { seen <- caller; return false })
 	if err != nil {

@@ -65,7 +65,7 @@ func TestStuckPeerTakesNothingFromTheOthers(t *testing.T) {
 	advance(bulk)
 }
 
-func TestPeersThatFindNoRoomJoinLaterByThemselves(t *testing.T) {
+func TestPeersThatFindNoResourcesJoinLaterByThemselves(t *testing.T) {
 	const peers, room = 200, 150
 	nodes := plan(t, 1+peers)
 	server := nodes[0]

@@ -104,7 +104,7 @@ func TestDatagramThatIsLateAtBootExpires(t *testing.T) {
 	})
 }
 
-func TestPeerThatIsBackIsDialledThoughThereIsNoRoom(t *testing.T) {
+func TestPeerThatIsBackIsDialledThoughTheBufferIsFull(t *testing.T) {
 	play(t, []*ext.Offer{nil, nil, nil}, func(w *world, r *rand.Rand) {
 		s, back := w.plainSocket(0, 0), w.plainSocket(1, 0)
 		w.expect(s.port.Set(endpoint.WriteBuffer, 1000))
@@ -133,7 +133,7 @@ func (w *world) respawn(r *rand.Rand, h *host, paths int) {
 	w.launch(r, h, nil)
 }
 
-func TestRestartIsNewsOnANewPathToo(t *testing.T) {
+func TestRestartIsReportedOnANewPathToo(t *testing.T) {
 	play(t, []*ext.Offer{nil, nil}, func(w *world, r *rand.Rand) {
 		w.respawn(r, w.hosts[0], 2)
 		s, peer := w.plainSocket(0, 0), w.hosts[1]

@@ -200,11 +200,11 @@ func (s *Socket) diagnose() (kind, text string) {
 			text += ", and it has held back senders for " + duration(s.CongestedFor)
 		}
 		if s.WaitingSenders > 0 {
-			text += "; " + count(s.WaitingSenders, "sender") + " asked for room"
+			text += "; " + count(s.WaitingSenders, "sender") + " asked for buffer space"
 		}
 		return "not-reading", text
 	case s.WaitingSenders > 0:
-		return "not-reading", fmt.Sprintf("%s reads %v too slowly: %d bytes are unread, and %s asked for room",
+		return "not-reading", fmt.Sprintf("%s reads %v too slowly: %d bytes are unread, and %s asked for buffer space",
 			s.describe(s.PID), addr, s.Unread, count(s.WaitingSenders, "sender"))
 	}
 	return "", ""
@@ -227,7 +227,7 @@ func (c *Connection) diagnoseTraffic() (kind, text string) {
 		return "held-back", fmt.Sprintf("%s: the peer is not reading port %s; rds-info there names the process",
 			c.name(), portList(c.CongestedPorts))
 	case c.State == "up" && c.AwaitingGrants > 0:
-		return "held-back", fmt.Sprintf("%s: the peer has yet to grant room to %s of sockets; rds-info there names the process",
+		return "held-back", fmt.Sprintf("%s: the peer has yet to grant buffer space to %s of sockets; rds-info there names the process",
 			c.name(), count(c.AwaitingGrants, "pair"))
 	case c.State == "up" && c.OldestAge >= stalledAfter:
 		return "stalled", fmt.Sprintf("%s is up, but has acknowledged nothing for %s (%s waiting); the peer is "+

@@ -151,8 +151,8 @@ func (e exporter) exportSums(out chan<- prometheus.Metric, connections []bundle)
 		s.gauge("node_unacknowledged_datagrams", "Datagrams that wait to leave or to be acknowledged.", float64(n.unacknowledged))
 		s.gauge("node_oldest_unacknowledged_seconds", "How long the oldest of them has waited.", n.oldest.Seconds())
 		s.gauge("node_peers_down", "Its peers that have stopped, refuse links or are silent.", float64(peersDown[node.Name]))
-		s.gauge("node_waiting_senders", "Senders that wait for room in its sockets.", float64(n.waitingSenders))
-		s.gauge("node_awaiting_grants", "Pairs of sockets that wait for room at its peers.", float64(n.awaitingGrants))
+		s.gauge("node_waiting_senders", "Senders that wait for buffer space in its sockets.", float64(n.waitingSenders))
+		s.gauge("node_awaiting_grants", "Pairs of sockets that wait for buffer space at its peers.", float64(n.awaitingGrants))
 	}
 }
 
@@ -185,7 +185,7 @@ func (k *Socket) export(out chan<- prometheus.Metric) {
 	s := labelled(out, "node", k.Node, "local", k.Local.String(), "port", number(k.Port), "pid", number(k.PID), "comm", k.Comm)
 	s.flag("socket_congested", "Whether the port holds back its senders.", k.Congested)
 	s.gauge("socket_congested_seconds", "For how long it has done so.", k.CongestedFor.Seconds())
-	s.gauge("socket_waiting_senders", "Senders that have asked for room and not got it yet.", float64(k.WaitingSenders))
+	s.gauge("socket_waiting_senders", "Senders that have asked for buffer space and not got it yet.", float64(k.WaitingSenders))
 	s.flag("socket_stopped", "Whether the socket's process is stopped.", k.Stopped)
 	s.gauge("socket_unread_bytes", "What counts against the read buffer.", float64(k.Unread))
 	s.gauge("socket_read_buffer_bytes", "The size of the read buffer.", float64(k.ReadBuffer))
@@ -206,7 +206,7 @@ func (c *bundle) export(out chan<- prometheus.Metric) {
 	s.gauge("connection_oldest_unacknowledged_seconds", "How long the oldest datagram has waited.", c.OldestAge.Seconds())
 	s.gauge("connection_round_trip_seconds", "The last round trip that was measured.", c.RoundTrip.Seconds())
 	s.gauge("connection_congested_ports", "Ports of the peer that hold back senders.", float64(len(c.CongestedPorts)))
-	s.gauge("connection_awaiting_grants", "Pairs of sockets that have asked the peer for room.", float64(c.AwaitingGrants))
+	s.gauge("connection_awaiting_grants", "Pairs of sockets that have asked the peer for buffer space.", float64(c.AwaitingGrants))
 	s.gauge("connection_paths", "Its paths.", float64(len(c.paths)))
 	s.gauge("connection_paths_up", "Those that a link carries.", float64(c.up))
 	s.flag("connection_peer_down", "Whether the peer has stopped, refuses links or is silent.", c.PeerDown)

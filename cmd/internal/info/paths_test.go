@@ -67,8 +67,8 @@ func TestGrantsAndPeersThatAreDownAreShown(t *testing.T) {
 	gone.State, gone.PeerDown = "down", true
 	state.Connections = append(state.Connections, rds.ConnectionState{Peer: gone.Peer, State: "down", PeerDown: true})
 	r := reportOf(state, Process{Comm: "db"})
-	wantFindings(t, r, "not-reading pid 77 (db) reads 192.0.2.1:4000 too slowly: 0 bytes are unread, and 4 senders asked for room",
-		"held-back 192.0.2.1 -> 192.0.2.2: the peer has yet to grant room to 2 pairs",
+	wantFindings(t, r, "not-reading pid 77 (db) reads 192.0.2.1:4000 too slowly: 0 bytes are unread, and 4 senders asked for buffer space",
+		"held-back 192.0.2.1 -> 192.0.2.2: the peer has yet to grant buffer space to 2 pairs",
 		"gave-up node 192.0.2.1:16385 has 1 peer down, and has given up 5 datagrams")
 	wantAll(t, words(t, r, "peers", "why", "counters"), "grants: awaited by 2 pairs", "peer: down", "db 1 2 1 yes", "5 Datagrams given up")
 	const node = `{node="192.0.2.1:16385"} `

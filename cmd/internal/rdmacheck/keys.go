@@ -53,10 +53,10 @@ func (h *host) judgeKeys(r *Result) {
 		name := fmt.Sprintf("%s at %v", t.Name, t.address)
 		switch {
 		case errors.Is(t.err, keyproof.ErrUnsafe):
-			r.add(Warn, "keys", fmt.Sprintf("%s: %v%s", name, t.err, consequence), "send this report to the authors of gords")
+			r.add(Warn, "keys", fmt.Sprintf("%s: %v%s", name, t.err, consequence), "gords peers need no change; for kernel peers, try newer firmware, a newer kernel or another adapter")
 		case t.err != nil:
 			r.add(Warn, "keys", fmt.Sprintf("%s: %v%s", name, t.err, consequence),
-				"mend the other warnings; if none is left, send this report to the authors of gords")
+				"mend the other warnings; if none is left, look for errors of the driver in dmesg")
 		default:
 			reuse := "not issued again at once"
 			if t.ReissuesKeys {

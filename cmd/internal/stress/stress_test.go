@@ -193,7 +193,7 @@ func TestLinkThatDiesForGoodFailsBothSides(t *testing.T) {
 	}
 }
 
-func TestPassiveSideOutlivesStrangersOnItsControlPort(t *testing.T) {
+func TestPassiveSideOutlivesOtherCallersOnItsControlPort(t *testing.T) {
 	active, passive := newSides(t)
 	passive.Stderr = passive
 	passive.start(t)

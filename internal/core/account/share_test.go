@@ -8,7 +8,7 @@ import (
 	"github.com/gords/gords/internal/core/wait"
 )
 
-func TestOtherSharesWakeASenderExactlyWhenThereIsRoom(t *testing.T) {
+func TestOtherSharesWakeASenderExactlyWhenThereIsSpace(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var a Account
 		a.SetLimit(1000)

@@ -34,7 +34,7 @@ var ErrExpired = syserr.New(syscall.ETIME, "it had not left by its Expiry; send 
 // ErrUnreachable is the answer to a datagram for which there is no room, and no
 // prospect of any.
 var ErrUnreachable = syserr.New(syscall.EHOSTUNREACH, "the peer is down, and the socket holds all that it may for such peers; "+
-	"send again after PeerUp, and free the room with CancelSentTo or Message.Expiry")
+	"send again after PeerUp, and free the buffer with CancelSentTo or Message.Expiry")
 
 // ErrClientGone is the fate of a datagram for a client that has left.
 var ErrClientGone = syserr.New(syscall.EHOSTUNREACH, "the client has left, and its address will not be used again; forget it")

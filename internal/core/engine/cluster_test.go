@@ -26,7 +26,7 @@ func startSockets(t *testing.T, count int, config enginetest.Config) (sockets []
 	return sockets
 }
 
-func TestDeadDestinationsLeaveRoomForLiveOnesInBoundedMemory(t *testing.T) {
+func TestDeadDestinationsLeaveSpaceForLiveOnesInBoundedMemory(t *testing.T) {
 	t.Parallel()
 	const dead, buffer, mostStuck = 80, 2 * mebibyte, 32 * mebibyte
 	nodes := startSockets(t, 2, enginetest.Config{})

@@ -115,7 +115,7 @@ func TestRevisionOneIsRefusedWithTheUpgradeStep(t *testing.T) {
 	}
 }
 
-func TestStrangersAreDroppedAndCounted(t *testing.T) {
+func TestOtherProtocolsAreDroppedAndCounted(t *testing.T) {
 	t.Parallel()
 	addrs := testnet.Addrs(t, 4)
 	a, b := startSocket(t, enginetest.Config{Addr: addrs[1]}), startSocket(t, enginetest.Config{Addr: addrs[2]})

@@ -34,7 +34,7 @@ func TestDatagramsArriveWholeAndInOrderThroughANarrowLink(t *testing.T) {
 	})
 }
 
-func TestABlockedWriteWaitsForRoom(t *testing.T) {
+func TestABlockedWriteWaitsForSpace(t *testing.T) {
 	w := newPair(t).connect(asGords)
 	w.b.pipe.capacity, w.b.pipe.held = 100, true
 	w.send(w.a.flow, payload(1, 1000))

@@ -55,7 +55,7 @@ type SocketState struct {
 	Congested      bool `json:"congested"`
 	// CongestedFor is how long the port has been congested, if it is.
 	CongestedFor time.Duration `json:"congested_for_ns"`
-	// WaitingSenders counts the sockets that have asked for room and not got it yet.
+	// WaitingSenders counts the sockets that have asked for buffer space and not got it yet.
 	WaitingSenders int `json:"waiting_senders,omitempty"`
 }
 
@@ -100,7 +100,7 @@ type ConnectionState struct {
 	RoundTrip time.Duration `json:"round_trip_ns"`
 	// CongestedPorts are the peer's.
 	CongestedPorts []uint16 `json:"congested_ports,omitempty"`
-	// AwaitingGrants counts the pairs of sockets that have asked the peer for room.
+	// AwaitingGrants counts the pairs of sockets that have asked the peer for buffer space.
 	AwaitingGrants int `json:"awaiting_grants,omitempty"`
 	// BlockedSenders counts the pairs of sockets for which a send or flush waits.
 	BlockedSenders int `json:"blocked_senders,omitempty"`
@@ -117,7 +117,7 @@ type ConnectionState struct {
 	// PeerStopped means that the last link ended because the peer's node was
 	// closed in order, and not through a fault or a reset.
 	PeerStopped bool `json:"peer_stopped,omitempty"`
-	// PeerDown means that the last news of the peer is PeerDown.
+	// PeerDown means that the peer's latest event is PeerDown.
 	PeerDown bool `json:"peer_down,omitempty"`
 
 	// Routes lists the ways to the peer, if it has told of further addresses.
