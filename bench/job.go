@@ -119,7 +119,7 @@ func (j job) run(goAhead <-chan struct{}) (sample, error) {
 	switch w := j.Trial.Work; {
 	case w == fanIn || w == idle:
 		return j.runMany()
-	case w == localPairs || w == linkedPairs:
+	case w == localPairs || w == linkedPairs || w == ownPeers:
 		return j.runPairs()
 	case w.movesRanges():
 		return j.runRanges()

@@ -103,21 +103,27 @@ func cpuTime() time.Duration {
 }
 
 // runPairs has two goroutines drive a pair of sockets each. The pairs share their nodes,
-// unless they are apart.
+// unless they are apart. Those with their own peers share only one, and send both ways.
 func (j job) runPairs() (sample, error) {
 	if j.Role == roleServer {
 		ready()
 		return sample{}, nil
 	}
-	burst, ip := 1, j.Server
+	burst, ip, directions := 1, j.Server, 1
 	var pairs [2][2]*msgChannel
 	for i := range pairs {
 		if j.Trial.Peer == gordsApart {
-			ip = ip.Next().Next()
+			ip = ip.Next().Next().Next()
 		}
 		hosts := [2]netip.Addr{ip, ip}
-		if j.Trial.Work == linkedPairs {
+		if j.Trial.Work != localPairs {
 			burst, hosts[1] = 64, ip.Next()
+		}
+		if j.Trial.Work == ownPeers {
+			directions = 2
+			if i > 0 {
+				hosts[1] = hosts[1].Next()
+			}
 		}
 		for end, host := range hosts {
 			s, err := (&rds.Config{Transport: rds.TransportTCP}).Listen(rds.Addr{IP: host}.String())
@@ -126,17 +132,18 @@ func (j job) runPairs() (sample, error) {
 			}
 			pairs[i][end] = &msgChannel{socket: s}
 		}
-		pairs[i][0].out.Addr = pairs[i][1].socket.Addr()
+		pairs[i][0].out.Addr, pairs[i][1].out.Addr = pairs[i][1].socket.Addr(), pairs[i][0].socket.Addr()
 	}
 	return j.timeLoops(len(pairs), func(i int) func() (int, error) {
 		buf := make([]byte, j.Trial.Size, 256) // on cache lines of its own
 		return func() (count int, err error) {
 			for ; count < 256 && err == nil; count += burst {
+				from := count / burst % directions
 				for n := 0; n < burst && err == nil; n++ {
-					err = pairs[i][0].send(buf)
+					err = pairs[i][from].send(buf)
 				}
 				for n := 0; n < burst && err == nil; n++ {
-					_, err = pairs[i][1].recv(buf)
+					_, err = pairs[i][1-from].recv(buf)
 				}
 			}
 			return count, err

@@ -118,6 +118,7 @@ func (r results) targets() []target {
 		r.compare("64 B one way from 200 peers", "one peer", fanInStream, smallStream, 0.5),
 		r.compare("Two busy pairs of sockets within one node", "two nodes", pairsWithin, pairsWithin.with(gordsApart), 0.9),
 		r.compare("Two busy pairs of sockets across one link", "two links", pairsAcross, pairsAcross.with(gordsApart), 0.9),
+		r.compare("Two busy sockets of one node, each with its own peer", "two nodes", pairsFanned, pairsFanned.with(gordsApart), 0.9),
 		atLeast("Incast, share of the link's rate that is delivered", incastStream, linkShare, 0.9),
 		atLeast("Incast, the least sender's share of the mean", incastStream, leastShare, 0.5),
 		atLeast("Incast of TCP connections, share of the link's rate", incastStream.with(plainTCP), linkShare, unbounded),
@@ -132,6 +133,10 @@ func (r results) targets() []target {
 		rival("TCP, -t 4 -d 16 -q 1k", guestStress, kernelRDS, 1.5),
 		rival("Soft-RoCE, -q 1k -d 8", roceRequests, kernelRDS, 1.2),
 		rival("Soft-RoCE, -D 256k -d 4", roceTransfers, kernelRDS, 1.2),
+	}
+	for _, load := range ordinaryLoads {
+		name := fmt.Sprintf("64 B requests at random times, %d,000/s", load/1000)
+		all = append(all, rival(name+", median", offered.at(load), plainTCP, 1), tail(name, offered.at(load), plainTCP, 1.2))
 	}
 	all = append(all, r.serviceTargets()...)
 	return append(all, r.changes()...)

@@ -20,6 +20,7 @@ const (
 	idleStreams work = "idle with 10,000 streams"
 	localPairs  work = "two pairs of sockets, each within a node"
 	linkedPairs work = "two pairs of sockets, each across a link"
+	ownPeers    work = "two sockets of a node, each with its own peer"
 	incast      work = "incast from 200 hosts"
 	pacedEcho   work = "CPU of an echo at 10,000/s"
 	herd        work = "CPU of attached receivers"
@@ -131,7 +132,7 @@ func (t trial) atBase() trial { t.Base = true; return t }
 // hasBase reports whether the trial is compared with the library of an earlier commit.
 func (t trial) hasBase() bool {
 	newer := []peer{gordsStream, gordsCall, gordsBorrow, gordsClient}
-	return t.Peer.isGords() && !slices.Contains(newer, t.Peer) && t.Work != openLoop && t.Work != incast && !t.Work.movesRanges()
+	return t.Peer.isGords() && !slices.Contains(newer, t.Peer) && t.Work != incast && !t.Work.movesRanges()
 }
 
 func (t trial) at(load int) trial { t.Load = load; return t }
@@ -156,6 +157,7 @@ var (
 	restingStreams  = newTrial(idleStreams, small, "").with(gordsStream)
 	pairsWithin     = newTrial(localPairs, small, "")
 	pairsAcross     = newTrial(linkedPairs, small, "")
+	pairsFanned     = newTrial(ownPeers, small, "")
 	echoCost        = newTrial(pacedEcho, small, "")
 	receiverCost    = newTrial(herd, small, "")
 	scatteredReads  = newTrial(rangeReads, manyRanges*rangeSize, "")
@@ -165,8 +167,9 @@ var (
 
 // The open loop's loads, and who bears them.
 var (
-	loads       = []int{5_000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000, 1_000_000}
-	loadedPeers = []peer{gords, plainTCP}
+	ordinaryLoads = []int{2_000, 5_000, 10_000, 20_000, 30_000}
+	loads         = slices.Concat(ordinaryLoads, []int{50_000, 100_000, 200_000, 500_000, 1_000_000})
+	loadedPeers   = []peer{gords, plainTCP}
 )
 
 func allTrials() []trial {
@@ -193,6 +196,7 @@ func allTrials() []trial {
 	add(restingStreams)
 	add(pairsWithin, gordsApart)
 	add(pairsAcross, gordsApart)
+	add(pairsFanned, gordsApart)
 	add(echoCost, plainTCP)
 	add(receiverCost, gordsHerd)
 	for _, load := range loads {
