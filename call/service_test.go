@@ -235,7 +235,7 @@ func TestEndpointOnRdsd(t *testing.T) {
 	wantEcho(t, attached, other.Addr(), 3*window*pieceLen)
 	wantEcho(t, other, attached.Addr(), 3*window*pieceLen)
 
-	daemon.Signal(syscall.SIGSTOP)
+	daemon.Signal(testnet.SIGSTOP)
 	testnet.WaitFor(t, "rdsd to stop", func() bool {
 		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 		defer cancel()
@@ -255,7 +255,7 @@ func TestEndpointOnRdsd(t *testing.T) {
 		}
 	}
 	calls.Wait()
-	daemon.Signal(syscall.SIGCONT)
+	daemon.Signal(testnet.SIGCONT)
 	if wantEcho(t, attached, other.Addr(), 1); other.Stats().Served != served+1 {
 		t.Errorf("%d requests ran after their caller had given up", other.Stats().Served-served-1)
 	}

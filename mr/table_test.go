@@ -2,7 +2,6 @@ package mr
 
 import (
 	"errors"
-	"fmt"
 	"math"
 	"strings"
 	"sync"
@@ -10,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"golang.org/x/sys/unix"
+	"github.com/gords/gords/test/testnet"
 )
 
 func onDevice(t *testing.T, config Config) (*Table, *fakeDevice) {
@@ -45,7 +44,7 @@ func wantError(t *testing.T, err, want error, words string) {
 }
 
 func TestBadRegistrationsAreRefused(t *testing.T) {
-	table, memory := NewTable(Config{MaxPinnedBytes: 100}), sparse(t, maxRegionSize+1)
+	table, memory := NewTable(Config{MaxPinnedBytes: 100}), testnet.Mapped(t, maxRegionSize+1, false)
 	for _, bad := range []struct {
 		size   int
 		access Access
@@ -92,27 +91,6 @@ func TestPoolIsFittedToWhatTheDeviceGrants(t *testing.T) {
 	device.grants = 0
 	_, err = table.Register(1, buf, RemoteRead, false)
 	wantError(t, err, syscall.ENOMEM, "grants none")
-}
-
-func TestLackOfLockedMemoryNamesThisProcessLimit(t *testing.T) {
-	var former unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &former); err != nil {
-		t.Fatal(err)
-	}
-	lower := unix.Rlimit{Cur: min(former.Cur, 65536), Max: former.Max}
-	if err := unix.Setrlimit(unix.RLIMIT_MEMLOCK, &lower); err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &former) })
-
-	table, device := onDevice(t, Config{})
-	device.maxBytes = 65536
-	_, err := table.Register(1, make([]byte, 100_000), RemoteRead, false)
-	wantError(t, err, syscall.ENOMEM, "register 100000 bytes")
-	wantError(t, err, syscall.ENOMEM, fmt.Sprintf("limited to %d; raise ulimit -l", lower.Cur))
-	if pool := total(table); pool.Limit != defaultLimit || pool.Bytes != 0 || device.held() != 0 {
-		t.Errorf("pool %+v and %d keys after a failure", pool, device.held())
-	}
 }
 
 func TestFullPoolIsCountedAndRecovers(t *testing.T) {
@@ -209,19 +187,8 @@ func TestRegionsListsRangesAcrossBatches(t *testing.T) {
 	}
 }
 
-// sparse returns memory that costs nothing until it is touched.
-func sparse(t *testing.T, size int) []byte {
-	t.Helper()
-	memory, err := unix.Mmap(-1, 0, size, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = unix.Munmap(memory) })
-	return memory
-}
-
 func TestDeviceHoldsOnlyKeysThatSuitIt(t *testing.T) {
-	memory := sparse(t, maxRegionSize)
+	memory := testnet.Mapped(t, maxRegionSize, false)
 	table, device := onDevice(t, Config{MaxPinnedBytes: maxRegionSize})
 	for _, c := range []struct {
 		buf      []byte

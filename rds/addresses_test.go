@@ -12,6 +12,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/gords/gords/internal/sys"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testcert"
 	"github.com/gords/gords/test/testnet"
@@ -68,13 +69,15 @@ func TestNodesOnOtherLinkPortsReachEachOther(t *testing.T) {
 	for _, text := range []string{"%v:4000", "%v:4000@0", "%v:4000@0"} {
 		all = append(all, bound(t, nil, fmt.Sprintf(text, ips[0])), bound(t, nil, fmt.Sprintf(text, ips[1])))
 	}
-	daemon, err := rds.NewNode(ips[0].String()+"@0", &rds.Config{Shared: true})
-	must(t, err)
-	defer daemon.Close()
-	attached, err := new(rds.Config).Attach(rds.Addr{IP: ips[0], Node: rds.NodeID(daemon.State(rds.StateQuery{}).Port)})
-	must(t, err)
-	defer attached.Close()
-	all = append(all, attached)
+	if !sys.Portable {
+		daemon, err := rds.NewNode(ips[0].String()+"@0", &rds.Config{Shared: true})
+		must(t, err)
+		defer daemon.Close()
+		attached, err := new(rds.Config).Attach(rds.Addr{IP: ips[0], Node: rds.NodeID(daemon.State(rds.StateQuery{}).Port)})
+		must(t, err)
+		defer attached.Close()
+		all = append(all, attached)
+	}
 	for _, asker := range all {
 		for _, server := range all {
 			if from := ask(t, asker, server, server.Addr()); from != asker.Addr() {
@@ -106,7 +109,11 @@ func wildcards(t *testing.T, test func(t *testing.T, open func(ip string, port u
 	if !testnet.Isolated(t, "ip") {
 		return
 	}
-	for _, config := range []rds.Config{{}, {Shared: true}} {
+	configs := []rds.Config{{}}
+	if !sys.Portable {
+		configs = append(configs, rds.Config{Shared: true})
+	}
+	for _, config := range configs {
 		t.Run(fmt.Sprint("attached=", config.Shared), func(t *testing.T) {
 			t.Cleanup(func() { testnet.Shell(t, "ip link delete one || true") })
 			node, err := rds.NewNode("@20001", &config)
@@ -210,6 +217,7 @@ func TestWildcardKeepsToItsAllowListAndTLS(t *testing.T) {
 }
 
 func TestWildcardAndOtherNodesExcludeEachOther(t *testing.T) {
+	testnet.NeedLinux(t, "a shared node")
 	if !testnet.Isolated(t) {
 		return
 	}
@@ -252,6 +260,7 @@ func TestWildcardFollowsANewAddressOfItsHost(t *testing.T) {
 }
 
 func TestWildcardThatStartsBeforeTheNetworkServesBothFamilies(t *testing.T) {
+	testnet.NeedLinux(t, "listening while loopback is down")
 	if !testnet.Isolated(t) {
 		return
 	}

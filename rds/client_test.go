@@ -12,6 +12,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/gords/gords/internal/sys"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -104,6 +105,9 @@ func TestAFreePortOfATakenAddressIsAClients(t *testing.T) {
 
 	_, err = rds.Listen(taken + ":4000")
 	wantError(t, err, syscall.EADDRINUSE)
+	if sys.Portable { // the rest is about sharing
+		return
+	}
 	_, err = (&rds.Config{Shared: true}).Listen(taken + ":0")
 	wantError(t, err, syscall.EADDRINUSE)
 	for _, address := range []string{taken + ":0", ":0"} {

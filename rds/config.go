@@ -64,7 +64,8 @@ type Config struct {
 	PeerTimeout time.Duration
 	// Spin is how long a blocked call may poll before it sleeps. The default
 	// is 100 µs, used only while it pays; a negative value means never.
-	// With GOMAXPROCS=1 it is 60 µs at most, and with one CPU it is off.
+	// With GOMAXPROCS=1 it is 60 µs at most, and with one CPU it is off. On
+	// Windows the default is never.
 	Spin time.Duration
 	// BusyPoll makes one blocked call at a time poll and never sleep. It gives
 	// the lowest latency and takes a whole core.
@@ -171,7 +172,7 @@ func (c *Config) validate(ip netip.Addr) error {
 			return syserr.Errorf(syscall.EINVAL, "Config.RDMASendSlots or Config.RDMARecvSlots is %d; give 4 to 4096, or 0 for the default", slots)
 		}
 	}
-	return cmp.Or(c.checkSupported(), c.validateAccess(ip))
+	return cmp.Or(c.validateAccess(ip), c.checkSupported())
 }
 
 func (c *Config) engine(place netip.AddrPort, secure *nodeTLS, distrust *atomic.Pointer[string]) engine.Config {

@@ -48,6 +48,7 @@ func socketSuite(t *testing.T, test func(t *testing.T, start hosts)) {
 
 // daemonHost is a node as rdsd runs it, whose sockets attach as another process's would.
 func daemonHost(t *testing.T, ip netip.Addr, config *rds.Config) *host {
+	testnet.NeedLinux(t, "a shared node")
 	config.Shared = true
 	h := embeddedHost(t, ip, config)
 	h.open = func(port uint16) (*rds.Socket, error) { return config.Attach(rds.Addr{IP: ip, Port: port}) }

@@ -10,9 +10,8 @@ import (
 	"testing"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/test/testnet"
 )
 
 // called is a [rds.Memory] whose last byte cannot be reached.
@@ -93,9 +92,8 @@ func TestAtomicsOnMemoryThatIsReachedByCalls(t *testing.T) {
 func TestCompletedWriteIsInItsRegionAtOnce(t *testing.T) {
 	rdmaSuite(t, func(t *testing.T, _ *host, owner, initiator *rds.Socket) {
 		// This is not from Alloc, nor watched by the race detector, which cannot see an acknowledgement.
-		m, err := unix.Mmap(-1, 0, 6, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
-		must(t, err)
-		defer func() { must(t, errors.Join(owner.Close(), unix.Munmap(m))) }()
+		m := testnet.Mapped(t, 6, true)
+		defer func() { must(t, owner.Close()) }()
 		op := rds.RDMA{Op: rds.RemoteWrite, Offset: 1, Local: [][]byte{[]byte("same")}, Silent: true}
 		op.Cookie = register(t, owner, rds.Region{Data: m, Access: readWrite})
 		for range 3 {
@@ -111,9 +109,7 @@ func TestCompletedWriteIsInItsRegionAtOnce(t *testing.T) {
 func TestMemoryOverALimitIsRefusedUntouched(t *testing.T) {
 	socketSuite(t, func(t *testing.T, start hosts) {
 		a, b := pair(start)
-		huge, err := unix.Mmap(-1, 0, 3<<30, unix.PROT_NONE, unix.MAP_ANON|unix.MAP_PRIVATE|unix.MAP_NORESERVE) // a touch would be fatal
-		must(t, err)
-		defer func() { must(t, unix.Munmap(huge)) }()
+		huge := testnet.Mapped(t, 3<<30, false)
 		write := func(m rds.Message, local []byte) error {
 			m.RDMA = &rds.RDMA{Op: rds.RemoteWrite, Cookie: 1, Local: [][]byte{local}, Silent: true}
 			return a.SendMsg(patient(t), &m)
@@ -123,7 +119,7 @@ func TestMemoryOverALimitIsRefusedUntouched(t *testing.T) {
 		wantError(t, write(rds.Message{}, huge[:8<<20]), syscall.ENOTCONN)
 		wantError(t, a.SendMsg(patient(t), &rds.Message{Addr: b.Addr(), Data: huge[:rds.MaxDatagram+1]}), syscall.EMSGSIZE)
 		wantError(t, a.SendMsg(patient(t), &rds.Message{Addr: b.Addr(), Map: &rds.Region{Data: huge, Access: readWrite, UseOnce: true}}), syscall.ENOMEM)
-		_, err = a.Register(rds.Region{Data: huge, Access: readWrite})
+		_, err := a.Register(rds.Region{Data: huge, Access: readWrite})
 		wantError(t, err, syscall.ENOMEM)
 
 		// Nor does a send look at an idle region.

@@ -73,6 +73,7 @@ func TestListenExplainsBadAddresses(t *testing.T) {
 }
 
 func TestDemandedRDMAFailsWithoutADevice(t *testing.T) {
+	testnet.NeedLinux(t, "looking for a device")
 	t.Parallel()
 	_, err := rds.NewNode(testnet.Addr(t).String(), &rds.Config{Transport: rds.TransportRDMA})
 	if err == nil || !strings.Contains(err.Error(), "RDMA was demanded") {

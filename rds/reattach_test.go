@@ -27,6 +27,7 @@ func TestAttachedProcessNeverStartsANode(t *testing.T) {
 }
 
 func TestAttachOnly(t *testing.T) {
+	testnet.NeedLinux(t, "attaching")
 	ips := testnet.Addrs(t, 3)
 	embeddedHost(t, ips[1], nil)
 	refused := func(config *rds.Config, want error, words string) {

@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 package rds_test
 
 import (

@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"log"
+	"net"
 	"net/netip"
 	"os"
 	"os/user"
@@ -17,7 +18,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/sys"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testcert"
 	"github.com/gords/gords/test/testnet"
@@ -38,6 +39,7 @@ func listenAndClose(config rds.Config, ip netip.Addr, attach bool) error {
 }
 
 func TestEverySettingHoldsOrListenFails(t *testing.T) {
+	testnet.NeedLinux(t, "attaching")
 	t.Parallel()
 	ips := testnet.Addrs(t, 2)
 	ip, secure := ips[0], testcert.New(t).Config(ips[0])
@@ -81,6 +83,7 @@ func TestEverySettingHoldsOrListenFails(t *testing.T) {
 }
 
 func TestListenSharesANodeWhoseSettingsMeanTheSame(t *testing.T) {
+	testnet.NeedLinux(t, "attaching")
 	t.Parallel()
 	ip := testnet.Addr(t)
 	group, err := user.LookupGroupId("0")
@@ -110,7 +113,7 @@ func TestListenSharesANodeOnlyWithItsOwnTLS(t *testing.T) {
 	}
 	own := ca.Config(ip)
 	own.VerifyConnection = verifiers[0]
-	embeddedHost(t, ip, &rds.Config{TLS: own, Plaintext: only(ip), Shared: true})
+	embeddedHost(t, ip, &rds.Config{TLS: own, Plaintext: only(ip), Shared: !sys.Portable})
 	changed := func(change func(*tls.Config)) rds.Config {
 		config := own.Clone()
 		change(config)
@@ -118,7 +121,6 @@ func TestListenSharesANodeOnlyWithItsOwnTLS(t *testing.T) {
 	}
 	equal := changed(func(c *tls.Config) { c.RootCAs, c.ClientCAs = c.RootCAs.Clone(), c.RootCAs })
 	must(t, listenAndClose(equal, ip, false))
-	wantError(t, listenAndClose(equal, ip, true), syscall.EADDRINUSE)
 	for _, config := range []rds.Config{
 		{TLS: own},
 		changed(func(c *tls.Config) { c.RootCAs = stranger.Config(ip).RootCAs }),
@@ -128,6 +130,9 @@ func TestListenSharesANodeOnlyWithItsOwnTLS(t *testing.T) {
 		changed(func(c *tls.Config) { c.CurvePreferences = []tls.CurveID{tls.CurveP384} }),
 	} {
 		wantError(t, listenAndClose(config, ip, false), syscall.EADDRINUSE)
+	}
+	if !sys.Portable {
+		wantError(t, listenAndClose(equal, ip, true), syscall.EADDRINUSE)
 	}
 }
 
@@ -143,6 +148,7 @@ func TestASharedAddressChangesHandsOnlyWithItsAllowList(t *testing.T) {
 }
 
 func TestAControlDirectoryLeavesAddressesToRdsd(t *testing.T) {
+	testnet.NeedLinux(t, "attaching")
 	ip := testnet.Addr(t)
 	dir := t.TempDir()
 	t.Setenv("GORDS_CONTROL_DIR", dir)
@@ -162,7 +168,8 @@ func TestOnlyWarningsReachTheStandardLogWithNoLogger(t *testing.T) {
 	defer log.SetOutput(log.Writer())
 	log.SetOutput(&lines)
 	ips := testnet.Addrs(t, 2)
-	squatter, err := control.Listen(control.Service[int, int]{Addr: netip.AddrPortFrom(ips[0], rds.DefaultPort)})
+	testnet.NeedLinux(t, "the control socket")
+	squatter, err := net.Listen("unix", "@gords/node/"+netip.AddrPortFrom(ips[0], rds.DefaultPort).String())
 	must(t, err)
 	defer squatter.Close()
 	hosts := []*host{embeddedHost(t, ips[0], &rds.Config{Transport: rds.TransportTCP}), embeddedHost(t, ips[1], &rds.Config{Transport: rds.TransportTCP})}

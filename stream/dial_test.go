@@ -58,7 +58,7 @@ func TestStoppedRdsdHoldsUpOnlyItsOwnDials(t *testing.T) {
 	ip := testnet.Addr(t)
 	daemon := testdaemon.Start(t, testdaemon.Build(t), ip)
 	server := newSide(t, sessiontest.Node(t), 0, Config{})
-	daemon.Signal(syscall.SIGSTOP)
+	daemon.Signal(testnet.SIGSTOP)
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
 	_, err := Dial(ctx, ip.String(), server.Addr().String())
@@ -67,7 +67,7 @@ func TestStoppedRdsdHoldsUpOnlyItsOwnDials(t *testing.T) {
 	must(t, err)
 	must(t, c.Close())
 
-	daemon.Signal(syscall.SIGCONT)
+	daemon.Signal(testnet.SIGCONT)
 	c, err = Dial(sessiontest.Context(t), ip.String(), server.Addr().String())
 	must(t, err)
 	must(t, c.Close())

@@ -161,14 +161,14 @@ var scripts = map[string]func(*world){
 	},
 	"stopped peer": func(w *world) {
 		peer, c, closing := w.spawn("echo"), w.echoed(), w.echoed()
-		w.stop(peer)
+		testnet.Stop(w.t, peer)
 		write(w.t, c, "held")
 		write(w.t, closing, "held")
 		must(w.t, c.SetReadDeadline(time.Now().Add(100*time.Millisecond)))
 		w.see("read", readRest(c))
 		w.see("dial", w.tryDial(w.address(), 500*time.Millisecond))
 		w.see("close", closing.Close())
-		must(w.t, errors.Join(peer.Signal(syscall.SIGCONT), c.SetReadDeadline(time.Now().Add(testnet.Patience))))
+		must(w.t, errors.Join(peer.Signal(testnet.SIGCONT), c.SetReadDeadline(time.Now().Add(testnet.Patience))))
 		must(w.t, closeWrite(c))
 		w.see("read when it goes on", readRest(c))
 	},

@@ -108,19 +108,13 @@ const peerEnv = "GORDS_TWIN_PEER"
 func (w *world) spawn(role string) *os.Process {
 	cmd := exec.Command(os.Args[0])
 	cmd.Env = append(os.Environ(), fmt.Sprint(peerEnv, "=", w.network, " ", w.address(), " ", role), "GORACE=atexit_sleep_ms=0")
-	cmd.Stderr, cmd.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd.Stderr, cmd.SysProcAttr = os.Stderr, testnet.Mortal()
 	output, err := cmd.StdoutPipe()
 	must(w.t, errors.Join(err, cmd.Start()))
 	w.t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
 	_, err = bufio.NewReader(output).ReadString('\n')
 	must(w.t, err)
 	return cmd.Process
-}
-
-func (w *world) stop(p *os.Process) {
-	must(w.t, p.Signal(syscall.SIGSTOP))
-	_, err := syscall.Wait4(p.Pid, nil, syscall.WUNTRACED, nil)
-	must(w.t, err)
 }
 
 // becomePeerIfAsked is the process of spawn.

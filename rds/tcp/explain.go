@@ -39,7 +39,7 @@ func whyUnavailable(local netip.Addr) string {
 	case hostaddr.Tentative:
 		return fmt.Sprintf("%v is still tentative; if that lasts, check that its interface is up and has a carrier", local)
 	}
-	if sys.Portable {
+	if sys.Portable && local.IsLoopback() { // macOS has only 127.0.0.1
 		return fmt.Sprintf("%v is not an address of this host; to run several nodes on one address, give each a link port, as in 127.0.0.1:4000@0", local)
 	}
 	return fmt.Sprintf("%v is not an address of this host; choose one that `ip address` lists", local)

@@ -7,6 +7,3 @@ func WearKeys(l transport.Link, toWrite, toRead int64) {
 	r := l.(*secureLink).records
 	r.queued, r.received = keyLife-toWrite, keyLife-toRead
 }
-
-// LinkOn returns a link on any descriptor.
-func LinkOn(fd int) transport.Link { return &link{fd: fd} }

@@ -5,7 +5,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -15,16 +14,6 @@ import (
 	"github.com/gords/gords/test/testcert"
 	"github.com/gords/gords/test/testnet"
 )
-
-func TestASystemThatCannotTellWhatIsUnconfirmedConfirmsNothing(t *testing.T) {
-	_, near, _ := connect(t)
-	noSocket, err := os.Open(os.DevNull)
-	must(t, err)
-	defer noSocket.Close()
-	if blind := tcp.LinkOn(int(noSocket.Fd())); blind.State().Measured || !near.State().Measured {
-		t.Errorf("without the call the state is %+v, and with it %+v", blind.State(), near.State())
-	}
-}
 
 func TestPathsAreDialledFromPortsThatTheOperatorAllows(t *testing.T) {
 	if !testnet.Isolated(t) {

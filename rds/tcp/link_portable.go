@@ -32,6 +32,7 @@ type link struct {
 	reducedMSS    int
 	local, remote netip.AddrPort
 	running       sync.WaitGroup
+	writer        func() // writeBehind, which thus starts with no allocation
 
 	mu      sync.Mutex // a leaf, which guards the rest
 	changed sync.Cond
@@ -51,7 +52,7 @@ func (l *listener) newLink(conn *net.TCPConn) (*link, error) {
 	if !taken.local.IsValid() || !taken.remote.IsValid() {
 		return nil, errors.Join(syscall.ECONNRESET, conn.Close())
 	}
-	taken.changed.L = &taken.mu
+	taken.changed.L, taken.writer = &taken.mu, taken.writeBehind
 	taken.running.Go(taken.readAhead)
 	return taken, nil
 }
@@ -135,11 +136,13 @@ func (l *link) Write(bufs [][]byte) (taken int, _ error) {
 func (l *link) startWriting() {
 	if !l.writing {
 		l.writing = true
-		l.running.Go(l.writeBehind)
+		l.running.Add(1)
+		go l.writer()
 	}
 }
 
 func (l *link) writeBehind() {
+	defer l.running.Done()
 	l.mu.Lock()
 	for l.unsent != nil && l.writeErr == nil {
 		data := l.unsent

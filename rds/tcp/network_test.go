@@ -18,6 +18,7 @@ import (
 const makeWire = "ip link add near type veth peer name far\n"
 
 func TestAddressWorksInEveryStateOrNamesIt(t *testing.T) {
+	testnet.NeedLinux(t, "the state of an address")
 	if !testnet.Isolated(t) {
 		return
 	}
@@ -94,6 +95,7 @@ func TestLinkLocalListenerFollowsAnInterfaceThatIsMadeAnew(t *testing.T) {
 }
 
 func TestLinkAfterAnMTUBlackHoleUsesSmallSegments(t *testing.T) {
+	testnet.NeedLinux(t, "finding a black hole")
 	if !testnet.Isolated(t, "nft") {
 		return
 	}

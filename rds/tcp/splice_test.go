@@ -49,3 +49,6 @@ func TestALinkThatCannotSpliceCopies(t *testing.T) {
 		})
 	}
 }
+
+// LinkOn returns a link on any descriptor.
+func LinkOn(fd int) transport.Link { return &link{fd: fd} }

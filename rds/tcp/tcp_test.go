@@ -86,6 +86,7 @@ func TestALinkCarriesLongVectorsThroughPartialWrites(t *testing.T) {
 }
 
 func TestSplicedAndCopiedBytesKeepTheirOrderThroughPartialWrites(t *testing.T) {
+	testnet.NeedLinux(t, "splicing")
 	ctx, near, far := connect(t)
 	random := testnet.Rand(t)
 	want := make([]byte, 32<<20)

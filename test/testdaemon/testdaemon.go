@@ -1,3 +1,5 @@
+//go:build linux && !gords_portable
+
 // Package testdaemon runs the real rdsd for tests of the whole.
 package testdaemon
 

@@ -4,18 +4,19 @@
 package testnet
 
 import (
-	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"sync"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/gords/gords/internal/sys"
 )
 
 const (
@@ -57,16 +58,17 @@ func Addrs(tb testing.TB, n int) []netip.Addr {
 // are others, since a process that has been attached on an address starts no node there.
 var drawn sync.Map
 
-// claimBlock reserves a random 127.x.y.0/24 by binding an abstract Unix socket
-// named after it. Such a name has the scope of loopback addresses, the network
-// namespace, and is released even if the process is killed.
+// claimPort is the UDP port that a test holds on the first address of its block.
+const claimPort = 16384
+
+// claimBlock reserves a random 127.x.y.0/24. A bound port has the scope of loopback
+// addresses, the network namespace, and is released even if the process is killed.
 func claimBlock(tb testing.TB) netip.Addr {
 	tb.Helper()
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		tb.Fatalf("claim loopback addresses: %v", err)
+	if runtime.GOOS == "darwin" {
+		NeedLinux(tb, "a loopback address other than 127.0.0.1")
 	}
-	tb.Cleanup(func() { _ = unix.Close(fd) })
+	var err error
 	for try := range 1000 {
 		// 127.0.y.z is left to people and to the commands' defaults.
 		block := netip.AddrFrom4([4]byte{127, byte(1 + rand.N(254)), byte(rand.N(256)), 0})
@@ -74,12 +76,11 @@ func claimBlock(tb testing.TB) netip.Addr {
 		if again && try < 100 {
 			continue
 		}
-		err = unix.Bind(fd, &unix.SockaddrUnix{Name: "@gords-testnet/" + block.String()})
+		var claim *net.UDPConn
+		claim, err = net.ListenUDP("udp", &net.UDPAddr{IP: block.Next().AsSlice(), Port: claimPort})
 		if err == nil {
+			tb.Cleanup(func() { claim.Close() })
 			return block
-		}
-		if !errors.Is(err, unix.EADDRINUSE) {
-			break
 		}
 	}
 	tb.Fatalf("claim loopback addresses: %v", err)
@@ -128,4 +129,12 @@ func Skip(tb testing.TB, format string, args ...any) {
 		tb.Fatalf("%s=all forbids this skip: %s", RequireEnv, reason)
 	}
 	tb.Skip(reason)
+}
+
+// NeedLinux skips the test in the portable build, and never in the ordinary one.
+func NeedLinux(tb testing.TB, what string) {
+	tb.Helper()
+	if sys.Portable {
+		tb.Skipf("%s needs Linux, and this is the portable build", what)
+	}
 }

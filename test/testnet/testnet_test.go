@@ -2,11 +2,13 @@ package testnet
 
 import (
 	"errors"
+	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 	"testing"
 
-	"golang.org/x/sys/unix"
+	"github.com/gords/gords/internal/syserr"
 )
 
 func TestAddrsAreDistinctAscendingLoopback(t *testing.T) {
@@ -26,13 +28,8 @@ func TestAddrsAreDistinctAscendingLoopback(t *testing.T) {
 }
 
 func TestClaimExcludesOthers(t *testing.T) {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer unix.Close(fd)
-	err = unix.Bind(fd, &unix.SockaddrUnix{Name: "@gords-testnet/" + claimBlock(t).String()})
-	if !errors.Is(err, unix.EADDRINUSE) {
+	_, err := net.ListenUDP("udp", &net.UDPAddr{IP: Addr(t).AsSlice(), Port: claimPort})
+	if !errors.Is(syserr.Normalize(err), syscall.EADDRINUSE) {
 		t.Fatalf("second claim: %v, want EADDRINUSE", err)
 	}
 }

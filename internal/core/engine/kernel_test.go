@@ -8,8 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/address"
@@ -269,40 +267,4 @@ func TestAKernelsDatagramMayBeAPageOverTheLimit(t *testing.T) {
 	must(t, k.write(k.next(), payload(1, wire.MaxPayload+4096)))
 	s.expect(k.addr, payload(1, wire.MaxPayload+4096))
 	s.host.wantCounter("conn_drop_protocol", 0)
-}
-
-// A kernel forgets what TCP has acknowledged. The link is paused at the hard limit,
-// and the kernel goes on writing while it is reset.
-func TestResetFirstReadsWhatTCPHasAcknowledgedToAKernel(t *testing.T) {
-	t.Parallel()
-	const size = 1000
-	k, s := newScript(t, enginetest.Config{})
-	s.set(endpoint.ReadBuffer, 1)
-	k.dial()
-	written := make(chan int)
-	go func() {
-		total := 0
-		for err := error(nil); err == nil; {
-			h := k.next()
-			h.Len = size
-			var n int
-			n, err = k.conn.Write(append(h.Append(nil), make([]byte, size)...))
-			total += n
-		}
-		written <- total
-	}()
-	s.host.awaitCounter("recv_link_paused", 1)
-	must(t, s.host.Reset(k.addr.IP, 0))
-	s.host.awaitCounter("conn_reset", 1)
-
-	raw, err := k.conn.SyscallConn()
-	must(t, err)
-	var info *unix.TCPInfo
-	must(t, raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) }))
-	must(t, err)
-	must(t, k.conn.Close())
-	acknowledged := (min(int(info.Bytes_acked)-1-greetingLen, <-written)) / (wire.HeaderLen + size) // the SYN counts too
-	if queued := int(s.host.counter("recv_queued")); queued < acknowledged || acknowledged < 2*wire.MaxPayload/(wire.HeaderLen+size) {
-		t.Errorf("%d datagrams were queued, of %d that TCP has acknowledged", queued, acknowledged)
-	}
 }

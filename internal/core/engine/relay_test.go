@@ -9,8 +9,6 @@ import (
 	"sync"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/rds/tcp"
 	"github.com/gords/gords/test/enginetest"
@@ -275,6 +273,6 @@ type narrowHandler struct{ transport.Handler }
 func (h narrowHandler) Accept(link transport.Link) { h.Handler.Accept(narrow(link)) }
 
 func narrow(link transport.Link) transport.Link {
-	_ = unix.SetsockoptInt(link.Descriptor(), unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer)
+	testnet.LimitSendBuffer(link.Descriptor(), socketBuffer)
 	return link
 }
