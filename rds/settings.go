@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"path/filepath"
 	"reflect"
+	"runtime"
 	"slices"
 	"syscall"
 	"time"
@@ -36,7 +37,7 @@ func (c *Config) withDefaults() *Config {
 	d.Port = cmp.Or(c.Port, DefaultPort)
 	d.Paths = cmp.Or(c.Paths, 1)
 	d.PeerTimeout = cmp.Or(c.PeerTimeout, 10*time.Second)
-	d.Spin = cmp.Or(c.Spin, pace.DefaultSpin)
+	d.Spin = cmp.Or(c.Spin, defaultSpin())
 	d.BurstGap = cmp.Or(c.BurstGap, 5*time.Microsecond)
 	d.MaxPeers = cmp.Or(c.MaxPeers, 16384)
 	d.MaxHandshakes = cmp.Or(c.MaxHandshakes, 1024)
@@ -46,6 +47,14 @@ func (c *Config) withDefaults() *Config {
 	d.RDMARecvSlots = cmp.Or(c.RDMARecvSlots, 128)
 	d.MaxAttached = cmp.Or(c.MaxAttached, 1024)
 	return &d
+}
+
+// defaultSpin is never on Windows, where a spin would last until its clock ticks, up to 16 ms later.
+func defaultSpin() time.Duration {
+	if runtime.GOOS == "windows" {
+		return -1
+	}
+	return pace.DefaultSpin
 }
 
 // settings spells the node's fields that are set, so that those which mean the same are equal.

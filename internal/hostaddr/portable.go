@@ -14,8 +14,12 @@ import (
 	"time"
 )
 
-// listPeriod is how often the addresses are listed, since package net reports no changes.
-const listPeriod = time.Second
+// Package net reports no changes, so the addresses are listed again and again. That is
+// slow on Windows with many adapters, where the pause grows so that it takes little of a core.
+const (
+	minListPause, maxListPause = time.Second, 10 * time.Second
+	pausePerListing            = 50
+)
 
 // Interface finds the interface that a zone names or numbers.
 func Interface(zone string) (index uint32, name string, err error) {
@@ -52,13 +56,16 @@ func Watch(changed func([]Local)) (locals []Local, stop func(), err error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() {
-		for tick := time.Tick(listPeriod); ; {
+		for pause := minListPause; ; {
 			select {
 			case <-ctx.Done():
 				return
-			case <-tick:
+			case <-time.After(pause):
 			}
-			if now, err := List(); err == nil && !slices.Equal(now, last) {
+			began := time.Now()
+			now, err := List()
+			pause = min(max(pausePerListing*time.Since(began), minListPause), maxListPause)
+			if err == nil && !slices.Equal(now, last) {
 				last = now
 				changed(now)
 			}
