@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 
@@ -16,6 +17,7 @@ import (
 // build is a way to compile the C program of the cases, and to run it.
 type build struct {
 	name    string
+	flags   []string
 	compile func() error
 	// preloads says that rds-run is to preload the library.
 	preloads bool
@@ -34,7 +36,7 @@ func librarySources() []string {
 }
 
 func newBuild(name string, preloads bool, flags ...string) build {
-	return build{name, sync.OnceValue(func() error {
+	return build{name, flags, sync.OnceValue(func() error {
 		return tool("gcc", append(flags, "-pthread", "-o", filepath.Join(folder, name), "testdata/conformance.c")...)
 	}), preloads}
 }
@@ -55,13 +57,27 @@ func need(t testing.TB, tools ...string) {
 	}
 }
 
+// checkCompiled skips the test if gcc fails on any program with these flags, as it does
+// without the static C library or the sanitizers, which many systems package apart.
+func checkCompiled(t testing.TB, err error, flags ...string) {
+	t.Helper()
+	if err == nil {
+		return
+	}
+	flags = slices.DeleteFunc(slices.Clone(flags), func(flag string) bool { return filepath.Ext(flag) == ".c" })
+	if lack := tool("gcc", append(flags, "-o", filepath.Join(t.TempDir(), "empty"), "testdata/empty.c")...); lack != nil {
+		testnet.Skip(t, "it needs a gcc that links with %q: %v", flags, lack)
+	}
+	t.Fatal(err)
+}
+
 var installLibrary = sync.OnceValue(func() error { return tool("make", "-C", "../..", "install-library", "DESTDIR=", "PREFIX="+folder) })
 
 // preloadFlag returns the flag with which rds-run preloads the library.
 func preloadFlag(t testing.TB) string {
 	t.Helper()
 	need(t, "gcc", "make")
-	check(t, installLibrary())
+	checkCompiled(t, installLibrary())
 	return "--preload=" + folder + "/lib/gords/librds-run.so"
 }
 
@@ -69,7 +85,7 @@ func preloadFlag(t testing.TB) string {
 func (b build) command(t testing.TB, name string, addresses []netip.Addr) []string {
 	t.Helper()
 	need(t, "gcc")
-	check(t, b.compile())
+	checkCompiled(t, b.compile(), b.flags...)
 	return []string{filepath.Join(folder, b.name), name, addresses[0].String(), addresses[1].String(), addresses[2].String(), "::1"}
 }
 

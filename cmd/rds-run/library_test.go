@@ -3,7 +3,6 @@
 package main
 
 import (
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -76,8 +75,8 @@ func TestLibraryComesAfterOthers(t *testing.T) {
 func TestSanitizedProgramStartsBehindTheLibrary(t *testing.T) {
 	t.Parallel()
 	flag, program := preloadFlag(t), filepath.Join(t.TempDir(), "program")
-	check(t, os.WriteFile(program+".c", []byte("int main(void) { return 0; }"), 0o644))
-	check(t, tool("gcc", "-fsanitize=address", "-o", program, program+".c"))
+	const sanitize = "-fsanitize=address"
+	checkCompiled(t, tool("gcc", sanitize, "-o", program, "testdata/empty.c"), sanitize)
 	run(t, flag, program).expectEnd(success)
 }
 
