@@ -113,7 +113,7 @@ type Config struct {
 	// memory until the next flush: see [Socket.FlushRegions].
 	LazyInvalidation bool
 	// RDMASendSlots and RDMARecvSlots are how many sends and receives each RDMA
-	// link has room for, from 4 to 4,096. The default is 128. A receive locks
+	// link can hold, from 4 to 4,096. The default is 128. A receive locks
 	// 4 KiB of memory, and a send 2 KiB.
 	RDMASendSlots, RDMARecvSlots int
 

@@ -117,14 +117,14 @@ func errDiffers(field, difference string) error {
 	if flag := flagOf[field]; flag != "" {
 		field += " (" + flag + ")"
 	}
-	return syserr.Errorf(syscall.EADDRINUSE, "the address has a node already, on which Config.%s would not hold: %s; "+
-		"set it where that node is started, and leave it out here", field, difference)
+	return syserr.Errorf(syscall.EADDRINUSE, "Config.%s cannot apply, because the address has a node already: %s; "+
+		"leave the setting out here, and give it where that node is started", field, difference)
 }
 
 // checkSettings returns an error unless a node has all that is wanted.
 func checkSettings(wanted, node control.Settings) error {
 	if wanted["TLS"] != "" && node["TLS"] != "" {
-		return errDiffers("TLS", "that of another process cannot be compared")
+		return errDiffers("TLS", "that node is in another process, and has TLS settings of its own")
 	}
 	for _, field := range slices.Sorted(maps.Keys(wanted)) {
 		if wanted[field] != node[field] {

@@ -77,7 +77,7 @@ func TestEverySettingHoldsOrListenFails(t *testing.T) {
 		}
 	}
 	err := listenAndClose(rds.Config{MaxPeers: 5}, ip, false)
-	if !strings.Contains(err.Error(), "Config.MaxPeers would not hold: it is 5 here, and 16384 there") {
+	if !strings.Contains(err.Error(), "Config.MaxPeers cannot apply, because the address has a node already: it is 5 here, and 16384 there") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -192,7 +192,7 @@ func TestASettingThatWouldNotHoldIsNamedWithItsFlag(t *testing.T) {
 	}
 	defer node.Close()
 	err = listenAndClose(rds.Config{Paths: 2}, ip, false)
-	if err == nil || !strings.Contains(err.Error(), "Config.Paths (--paths) would not hold") {
+	if err == nil || !strings.Contains(err.Error(), "Config.Paths (--paths) cannot apply") {
 		t.Errorf("got %v, want the field and its flag", err)
 	}
 }

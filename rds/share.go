@@ -89,6 +89,10 @@ func nameOwner(addr netip.AddrPort, err error) error {
 		return syserr.Errorf(syscall.EADDRINUSE, "%v belongs to %v, which runs as %s; stop it, or share it through Listen (%v)",
 			describePlace(owner.Addr), owner, owner.User(), control.ErrUntrusted)
 	}
+	if owner.Addr.Addr().IsUnspecified() {
+		return syserr.Errorf(syscall.EADDRINUSE, "%v listens on %v; "+
+			"choose another link port as in :4000@20001, or run rdsd on all addresses so that programs can share them", owner, describePlace(owner.Addr))
+	}
 	return syserr.Errorf(syscall.EADDRINUSE,
 		"%v belongs to %v; use another address or link port, or run rdsd on this one so that programs can share it", describePlace(owner.Addr), owner)
 }

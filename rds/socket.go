@@ -95,7 +95,8 @@ func (s *Socket) Connect(peer Addr) error {
 
 // Flush waits until every datagram sent so far is acknowledged or has failed,
 // or until ctx or the write deadline ends. Acknowledged means queued at the
-// destination socket, not read.
+// destination socket, not read. If time runs out, the error's text names a
+// destination that it was waiting for, and why. Those datagrams stay queued.
 //
 // It reports, as [DeliveryError] values, the failures of those datagrams, except
 // of messages that asked for a notification. It leaves out what a Flush had already

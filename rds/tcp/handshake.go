@@ -28,7 +28,7 @@ func (p pending) Handshake(ctx context.Context) (transport.Link, error) {
 	secure, err := p.beginsWithTLS(ctx)
 	switch {
 	case secure:
-		return p.handshake(ctx, tls.Server, p.owner.config.serverTLS(p.Peer()))
+		return p.handshake(ctx, tls.Server, p.owner.config.serverTLS(p.Peer()), adviceToAcceptor)
 	case transport.Listed(p.owner.config.Plaintext, p.Peer()) && ctx.Err() == nil:
 		return p.link, nil // its reader finds any error again
 	case err != nil:
@@ -50,15 +50,23 @@ func (l secureListener) DialTLS(ctx context.Context, route transport.Route) (tra
 	if err != nil {
 		return nil, err
 	}
-	secure, err := plain.handshake(ctx, tls.Client, l.config.clientTLS(route.Remote.Addr()))
+	secure, err := plain.handshake(ctx, tls.Client, l.config.clientTLS(route.Remote.Addr()), adviceToDialler)
 	if err != nil {
 		_ = plain.Close()
 	}
 	return secure, err
 }
 
+// What each side is told of a handshake that was cut short. A peer that began one is no kernel.
+const (
+	adviceToDialler  = "a kernel has no TLS, and must be in Config.Plaintext (--plaintext)"
+	adviceToAcceptor = "the peer did not finish this dial, which matters only if its later ones fail too"
+)
+
 // handshake returns a TLS link over l. If it fails, the caller closes l.
-func (l *link) handshake(ctx context.Context, side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) (transport.Link, error) {
+func (l *link) handshake(
+	ctx context.Context, side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config, advice string,
+) (transport.Link, error) {
 	r := &records{link: l, handshake: ctx}
 	conn := side(r, config)
 	err := conn.Handshake() // the records have the context, which saves a goroutine
@@ -76,7 +84,7 @@ func (l *link) handshake(ctx context.Context, side func(net.Conn, *tls.Config) *
 	case errors.Is(err, errBlackHole):
 		return nil, fmt.Errorf("TLS handshake: %w", err)
 	case network || ctx.Err() != nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
-		return nil, fmt.Errorf("TLS handshake: %w; a kernel has no TLS, and must be in Config.Plaintext (--plaintext)", err)
+		return nil, fmt.Errorf("TLS handshake: %w; %s", err, advice)
 	}
 	return nil, fmt.Errorf("%w: %w; it needs a valid certificate for %v from an authority that this node trusts",
 		transport.ErrUntrusted, err, l.Peer())

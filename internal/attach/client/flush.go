@@ -52,7 +52,22 @@ func (a *attachment) flush(w patience, epoch uint32, sent map[*destination]int) 
 		_ = a.call(w, &r)
 		_ = a.collectAll(w)
 	}
-	return err
+	if !r.answered { // a node that is frozen gets no further time
+		return err
+	}
+	return endpoint.ExplainFlush(err, func() endpoint.Peer { return a.awaited(w, epoch) })
+}
+
+// awaited asks the node which destination a flush of the epoch has to wait for. Without
+// an answer, it returns the zero value.
+func (a *attachment) awaited(w patience, epoch uint32) endpoint.Peer {
+	r := request{Call: shm.Call{Op: shm.OpPeer, Value: shm.PeerAwaited, Offset: uint64(epoch)}}
+	_ = a.call(w, &r) // the answer has the error too
+	if !r.answered {
+		return endpoint.Peer{}
+	}
+	peer, _ := r.peer.Unpack(a.port.zone()) // an error comes with the zero value
+	return peer
 }
 
 // keepConfirming flushes while there is something unconfirmed, until the attachment is down.

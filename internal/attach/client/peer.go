@@ -14,7 +14,7 @@ import (
 func (p *Port) Peer(ctx context.Context, of address.Socket, redial bool) (endpoint.Peer, error) {
 	w, r := patience{ctx: ctx, deadline: &noDeadline}, request{Call: shm.Call{Op: shm.OpPeer, To: p.pack(of)}}
 	if redial {
-		r.Value = 1
+		r.Value = shm.PeerRedial
 	}
 	err := p.attached(w, nil, func(a *attachment) error { return a.call(w, &r) })
 	if !r.answered {

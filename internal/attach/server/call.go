@@ -105,7 +105,10 @@ func (s *session) carryOut(c *shm.Call, rest []byte, answer *shm.Reply) (err err
 	case shm.OpFlushRegions:
 		return port.FlushRegions()
 	case shm.OpPeer:
-		peer, err := port.Peer(context.Background(), to, c.Value == 1)
+		if c.Value == shm.PeerAwaited {
+			return answer.SetPeer(port.Awaited(uint32(c.Offset)))
+		}
+		peer, err := port.Peer(context.Background(), to, c.Value == shm.PeerRedial)
 		if err != nil {
 			return err
 		}

@@ -178,7 +178,7 @@ const (
 	// OpCheckSend fails as an OpSend with an operation would, and queues nothing.
 	OpCheckSend
 	OpClose
-	// OpPeer redials if its value is 1. See [Reply.SetPeer].
+	// OpPeer has the value 0, [PeerRedial] or [PeerAwaited]. See [Reply.SetPeer].
 	OpPeer
 )
 

@@ -13,6 +13,14 @@ import (
 	"github.com/gords/gords/internal/syserr"
 )
 
+// The Value of an OpPeer.
+const (
+	// PeerRedial also redials the peer.
+	PeerRedial = 1
+	// PeerAwaited asks, in place of To, about a destination that a flush of the epoch in Offset has to wait for.
+	PeerAwaited = 2
+)
+
 // The low byte of the Value that answers an OpPeer.
 const peerUp, peerDown = 1, 2
 

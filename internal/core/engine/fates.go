@@ -6,6 +6,7 @@ import (
 
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/path"
 	"github.com/gords/gords/internal/core/wait"
 )
 
@@ -27,7 +28,18 @@ func (p *Port) Flush(ctx context.Context) ([]endpoint.Failure, error) {
 	if !open { // the failures are Close's to report
 		return nil, net.ErrClosed
 	}
-	return failures, err
+	return failures, endpoint.ExplainFlush(err, func() endpoint.Peer { return p.Awaited(flush.Epoch) })
+}
+
+// Awaited describes a destination that a flush of the epoch has to wait for. If there
+// is none, it returns the zero value.
+func (p *Port) Awaited(epoch uint32) endpoint.Peer {
+	f, _ := p.findUnflushed(epoch)
+	if f == nil {
+		return endpoint.Peer{}
+	}
+	peer, _ := p.Peer(context.Background(), f.To, false) // an error comes with the zero value
+	return peer
 }
 
 // awaitEpoch waits for the fates of all datagrams from before it. If they have
@@ -41,9 +53,18 @@ func (p *Port) awaitEpoch(ctx context.Context, epoch uint32) error {
 
 // checkFlushed fails with ErrFull while a datagram from before the epoch awaits its fate.
 func (p *Port) checkFlushed(epoch uint32) (wait.Ticket, error) {
+	f, ticket := p.findUnflushed(epoch)
+	if f != nil {
+		return ticket, endpoint.ErrFull
+	}
+	return wait.Ticket{}, nil
+}
+
+// findUnflushed returns a flow that has such a datagram, or nil, and a ticket for its next change.
+func (p *Port) findUnflushed(epoch uint32) (*path.Flow, wait.Ticket) {
 	if f := p.unflushed.Load(); f != nil {
 		if ticket := f.Ticket(); !f.Flushed(epoch) {
-			return ticket, endpoint.ErrFull
+			return f, ticket
 		}
 	}
 	p.mu.Lock()
@@ -51,10 +72,10 @@ func (p *Port) checkFlushed(epoch uint32) (wait.Ticket, error) {
 	for _, f := range p.flows {
 		if ticket := f.Ticket(); !f.Flushed(epoch) {
 			p.unflushed.Store(f)
-			return ticket, endpoint.ErrFull
+			return f, ticket
 		}
 	}
-	return wait.Ticket{}, nil
+	return nil, wait.Ticket{}
 }
 
 // Cancel implements [endpoint.Port].

@@ -91,7 +91,7 @@ func (w *network) greet(ctx context.Context, h *handshake, link transport.Link) 
 	case errors.Is(err, errHungUp), err != nil && errors.Is(context.Cause(ctx), context.Canceled): // or the transport is stopping
 		_ = link.Close()
 		return
-	case !n.fromClient && t.order(n.local, n.name) == 0:
+	case err == nil && !n.fromClient && t.order(n.local, n.name) == 0: // until it has greeted, it may be a client
 		w.dropStranger(link, errOwnAddress)
 		return
 	case n.knock && errors.Is(err, errNoGreeting):

@@ -11,7 +11,7 @@ import (
 	"github.com/gords/gords/internal/syserr"
 )
 
-var errDeparted = syserr.New(syscall.ECONNREFUSED, "the peer has left, and its address ended with its connection")
+var errDeparted = syserr.New(syscall.ECONNREFUSED, "the peer's address is no longer valid, because it has left or this node has restarted")
 
 // Describe returns what is known of a peer, which may be nothing. Local is as in a flow.
 func (t *Table) Describe(local netip.Addr, name address.Node) (state endpoint.Peer) {
