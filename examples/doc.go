@@ -12,6 +12,8 @@
 //	go run ./examples/echo -listen :4000        on 10.0.0.1
 //	go run ./examples/echo -to 10.0.0.1:4000    on the other
 //
+// A server runs until you stop it, except that of batch, which exits after one client.
+//
 // The next three stage faults among several nodes, so they stay on one machine.
 // They use 127.0.0.1 to 127.0.0.3, unless you choose other addresses (see -h).
 // macOS has only the first, so add aliases there:

@@ -29,6 +29,6 @@ type Registration interface {
 	// Close returns when the key no longer works and no access is in progress.
 	Close() error
 	// SetAside closes the registration, and reports whether the device will keep
-	// the key out of use: for good, or until it needs the room.
+	// the key out of use: for good, or until it needs the space.
 	SetAside(forGood bool) bool
 }

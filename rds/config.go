@@ -49,8 +49,8 @@ type Config struct {
 	// run beside the kernel's rds_tcp, but no kernel can be a peer then. It also
 	// replaces the port of RDMA links.
 	Port uint16
-	// Paths is over how many TCP streams, from 1 to 8, the node spreads its pairs of
-	// sockets to one peer and type of service. The default is 1. With more, it also
+	// Paths is the number of TCP streams to each peer and type of service, from 1 to 8.
+	// Each pair of sockets uses one of them. The default is 1. With more, the node also
 	// invites a kernel to use its own eight.
 	Paths int
 	// Logger receives changes of links and transports. If it is nil, warnings and
@@ -118,8 +118,8 @@ type Config struct {
 	RDMASendSlots, RDMARecvSlots int
 
 	// Shared makes [Listen] in other processes attach to this node, as it does
-	// to rdsd. When that node has gone, Listen with Shared starts the next one, if
-	// it has the same Allow and Plaintext, and TLS if that had it.
+	// to rdsd. When that node has gone, Listen with Shared starts the next one. That needs
+	// the same Allow and Plaintext as the old node, and TLS if the old node had it.
 	Shared bool
 	// SharedGroup is the name or number of a group whose members may attach
 	// and read the node's state, as its own user and root always may.

@@ -38,9 +38,9 @@ var (
 	// will never arrive. A send that is still blocked then returns it. It
 	// matches ETIME.
 	ErrExpired = endpoint.ErrExpired
-	// ErrUnreachable means that the peer is down, and that the socket holds all that
-	// it may for such peers. The datagram will not arrive, unless it had left before.
-	// A send that would wait in vain returns it. It matches EHOSTUNREACH.
+	// ErrUnreachable means that the peer is down, and that the socket's buffer for such
+	// peers is full. The datagram will not arrive, unless it had left before. A send
+	// returns it too, instead of blocking on such a peer. It matches EHOSTUNREACH.
 	ErrUnreachable = endpoint.ErrUnreachable
 	// ErrClientGone means that the destination was a client, which has closed or has
 	// been away for too long. The datagram will not arrive, unless it had left before.
@@ -52,8 +52,9 @@ var (
 		"the link broke during the RDMA operation; ask the peer for a new key and repeat it")
 )
 
-// ErrPoolFull means that the node has as many regions, or bytes in them, as it
-// may. Registering works again once some are freed or spent. It matches EAGAIN.
+// ErrPoolFull means that the node has reached its limit of regions, or of their bytes:
+// see [Config.MaxRegions]. Registering works again once some are freed or spent. It
+// matches EAGAIN.
 var ErrPoolFull = mr.ErrPoolFull
 
 // ErrNodeRestarted is how a socket with [Config.Reattach] reports a restart of

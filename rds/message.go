@@ -26,11 +26,11 @@ const (
 	Peek = Flags(endpoint.Peek)
 	// Notify makes a send end in exactly one [Notification].
 	Notify = Flags(endpoint.Notify)
-	// Borrow lets a send keep Data, in place of a copy for retransmission, on the
-	// terms of [RDMA.Local]: leave it unchanged until the message's notification, or
-	// until a later Flush has completed or Close has returned. Like Linux's
-	// MSG_ZEROCOPY it is a permission. Datagrams of up to 16 KiB or with More, memory
-	// from [Alloc], and sends through rdsd are still copied.
+	// Borrow lets a send keep Data, in place of a copy for retransmission, as
+	// with [RDMA.Local]. Leave it unchanged until the message's notification, or
+	// until a later Flush has completed or Close has returned. As with Linux's
+	// MSG_ZEROCOPY, a copy may be made anyway. Datagrams of up to 16 KiB or with More,
+	// memory from [Alloc], and sends through rdsd are still copied.
 	Borrow = Flags(endpoint.Borrow)
 	// Standby is for a goroutine that waits in a receive beside busier ones. It sleeps
 	// and never polls, and a datagram goes first to any other receive that waits.

@@ -45,7 +45,7 @@ type Config struct {
 	// DialOnly means that the node accepts no links.
 	DialOnly bool
 	// SendSlots and RecvSlots are the sizes of each queue pair, from 4 to 4096.
-	// Zero means 128. A link gets less if the device has no room for them.
+	// Zero means 128. A link gets less if the device cannot hold them.
 	SendSlots, RecvSlots int
 	// Logger receives the device's faults, and the reason if it holds no keys.
 	// Nil means silence.

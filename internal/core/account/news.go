@@ -21,7 +21,7 @@ func (a *Account) Tell(peer address.Node, news endpoint.News) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if len(a.news[peer]) == 0 && len(a.news) >= maxNewsPeers {
-		a.Counters.Inc(stats.PeerNewsDropped)
+		a.Counters.Inc(stats.PeerEventsDropped)
 		peer, news = address.Node{}, endpoint.Lost
 	}
 	unread := a.news[peer]

@@ -33,7 +33,7 @@ var ErrExpired = syserr.New(syscall.ETIME, "it had not left by its Expiry; send 
 
 // ErrUnreachable is the answer to a datagram for which there is no room, and no
 // prospect of any.
-var ErrUnreachable = syserr.New(syscall.EHOSTUNREACH, "the peer is down, and the socket holds all that it may for such peers; "+
+var ErrUnreachable = syserr.New(syscall.EHOSTUNREACH, "the peer is down, and the socket's buffer for such peers is full; "+
 	"send again after PeerUp, and free the buffer with CancelSentTo or Message.Expiry")
 
 // ErrClientGone is the fate of a datagram for a client that has left.

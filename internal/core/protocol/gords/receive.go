@@ -61,7 +61,7 @@ func (s *session) takeControl(c *wire.Control, size int) protocol.Kind {
 	case wire.OpRequest:
 		heeds := s.grants.Request(s.Inboxes, s.Regions, c)
 		if !heeds {
-			s.Violate("it asks for room and does not read the answers")
+			s.Violate("it asks for buffer space and does not read the answers")
 		}
 	case wire.OpGrant:
 		s.Queue.Grant(*c)
