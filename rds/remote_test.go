@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -78,13 +79,21 @@ func moveThroughResets(t *testing.T, near, far *host, size int, pause time.Durat
 	s, owner, random := near.socket(), far.socket(), testnet.Rand(t)
 	send(t, owner, s.Addr(), nil)
 	expect(t, s, owner.Addr(), nil)
+	var pauses atomic.Int64 // since the present move began
 	testnet.Every(t, pause, func(round int) {
+		// A range that is cut off starts again, so on a slow host the gaps must grow until it fits in one.
+		const steady = 16
+		n := pauses.Add(1)
+		if n > steady && n&(n-1) != 0 {
+			return
+		}
 		h, peer := []*host{near, far}[round%2], []*rds.Socket{owner, s}[round%2]
 		_ = h.node.Reset(peer.Addr().IP, 0) // the link may be down already
 	})
 	kinds := []func(*testing.T, []byte) []byte{memory, heapCopy}
 	for i := 0; i < 4 || near.counter("send_rdma_replayed") == 0; i++ {
 		local, remote := kinds[i%2](t, make([]byte, size)), kinds[i/2%2](t, make([]byte, size))
+		pauses.Store(0)
 		must(t, moveBothWays(patient(t), random, s, owner, local, remote, []int{32 << 10, size}[i%5/3]))
 	}
 }
