@@ -12,6 +12,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/gords/gords/internal/version"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -136,7 +137,7 @@ func TestProbeThatCannotBeSentIsTheCause(t *testing.T) {
 func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
 	for args, want := range map[string]string{
 		"":                 "give one destination",
-		"-h":               "rds-ping version 0.1.0",
+		"-h":               "rds-ping version " + version.Release,
 		"-x ::1":           "rds-ping -h lists the flags",
 		"-i 1x ::1":        "a number with a unit",
 		"-n 33 ::1":        "from 1 to 32",

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/version"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -194,7 +195,7 @@ func TestBadArgumentsGetCauseAndRemedy(t *testing.T) {
 		status int
 		text   string
 	}{
-		{"-h", 2, "rds-stress version 0.1.0"},
+		{"-h", 2, "rds-stress version " + version.Release},
 		{"--bogus", 2, "rds-stress -h lists the flags"},
 		{"--rdma-use 1", 2, "is ambiguous"},
 		{"--local -q 1kk", 1, "at most one suffix"},

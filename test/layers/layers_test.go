@@ -36,7 +36,7 @@ var layers = [][]string{
 	{"internal/verbs/", "internal/control", "internal/afrds", "internal/hostaddr", "internal/logqueue"},
 	{"mr", "cong", "ext"},
 	{"internal/syserr", "internal/core/wait", "internal/core/snapshot"},
-	{"internal/core/address", "internal/sys"},
+	{"internal/core/address", "internal/sys", "internal/version"},
 }
 
 // unshipped folders may import anything, and no shipped package imports them.

@@ -7,40 +7,39 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
-	"runtime/debug"
+	"os"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/spf13/pflag"
-)
 
-// release is the version of the whole project.
-const release = "0.1.0"
+	"github.com/gords/gords/internal/version"
+)
 
 // usageWidth is that of the smallest terminal in use.
 const usageWidth = 80
 
-// Version returns the project's version and, if the build recorded it, the
-// revision that it was made from.
+// Version returns the project's version and, if the build recorded it, the commit.
 func Version() string {
-	info, ok := debug.ReadBuildInfo()
-	if !ok {
-		return release
+	if version.Commit() == "" {
+		return version.Release
 	}
-	var revision, modified string
-	for _, setting := range info.Settings {
-		switch {
-		case setting.Key == "vcs.revision":
-			revision = setting.Value
-		case setting.Key == "vcs.modified" && setting.Value == "true":
-			modified = ", modified"
-		}
+	return fmt.Sprintf("%s (gords %s)", version.Release, version.Commit())
+}
+
+// sharedName matches a command that Oracle's rds-tools has too, where a text tells the user to run it.
+var sharedName = regexp.MustCompile(`\brds-(info|ping|stress)( |$)`)
+
+// OwnNames gives the commands in text the names that the packages install, such as gords-info,
+// if this one was run by such a name. The usual names may then be those of rds-tools.
+func OwnNames(text string) string {
+	if !strings.HasPrefix(filepath.Base(os.Args[0]), "gords-") {
+		return text
 	}
-	if revision == "" {
-		return release
-	}
-	return fmt.Sprintf("%s (gords %.12s%s)", release, revision, modified)
+	return sharedName.ReplaceAllString(text, "go$0")
 }
 
 // Command is the flags and the output of one run of a command.
@@ -67,8 +66,8 @@ type Command struct {
 // "usage: NAME " and may go on for several lines.
 func New(name, synopsis string, stdout, stderr io.Writer) *Command {
 	c := &Command{
-		FlagSet: pflag.NewFlagSet(name, pflag.ContinueOnError),
-		Stdout:  stdout, Stderr: stderr, UnknownFlagStatus: 1, synopsis: synopsis, ends: map[*netip.Addr][]netip.Addr{},
+		FlagSet: pflag.NewFlagSet(OwnNames(name), pflag.ContinueOnError),
+		Stdout:  stdout, Stderr: stderr, UnknownFlagStatus: 1, synopsis: OwnNames(synopsis), ends: map[*netip.Addr][]netip.Addr{},
 	}
 	c.SortFlags = false
 	c.SetOutput(io.Discard)
@@ -172,7 +171,7 @@ func (c *Command) Fail(err error) int {
 	if c.Report != nil {
 		c.Report(Describe(err))
 	} else {
-		fmt.Fprintf(c.Stderr, "%s: %s\n", c.Name(), Describe(err))
+		fmt.Fprintf(c.Stderr, "%s: %s\n", c.Name(), OwnNames(Describe(err)))
 	}
 	return 1
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/address"
+	"github.com/gords/gords/internal/version"
 	"github.com/gords/gords/rds"
 )
 
@@ -82,7 +83,7 @@ func TestParseExplainsWhyItStops(t *testing.T) {
 		{"--color green", 1, "choose one of red, blue"},
 		{"--depth-fence maybe", 1, "give 1 for on or 0 for off"},
 		{"-h", 3, "tool version " + Version() + "\nusage: tool [flags] DEST\n"},
-		{"--vers", 0, "tool version 0.1.0"},
+		{"--vers", 0, "tool version " + version.Release},
 	} {
 		s := newSample()
 		status, ok := s.Parse(strings.Fields(c.line))
@@ -162,6 +163,22 @@ func TestEndsAgreeOnAFamilyInEitherOrder(t *testing.T) {
 		s.setEnd(&first, c.first)
 		if s.setEnd(&second, c.second); first != c.want || second != c.want {
 			t.Errorf("%v and %v gave %v and %v", c.first, c.second, first, second)
+		}
+	}
+}
+
+func TestMessagesNameTheCommandsAsTheyWereRun(t *testing.T) {
+	defer func(name string) { os.Args[0] = name }(os.Args[0])
+	const text = "pid 7 (rds-stress) is stopped; see rds-info -P, or gords-ping -c 1"
+	for program, want := range map[string]string{
+		"/usr/bin/rds-ping":   "rds-ping: " + text + "\n",
+		"/usr/bin/gords-ping": "gords-ping: pid 7 (rds-stress) is stopped; see gords-info -P, or gords-ping -c 1\n",
+	} {
+		os.Args[0] = program
+		var out strings.Builder
+		New("rds-ping", "DEST", &out, &out).Fail(errors.New(text))
+		if out.String() != want {
+			t.Errorf("got %q, want %q", &out, want)
 		}
 	}
 }
