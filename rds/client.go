@@ -3,6 +3,8 @@ package rds
 import (
 	"maps"
 	"net/netip"
+
+	"github.com/gords/gords/internal/logqueue"
 )
 
 // A client is a node that takes no links. Its place has the link port 0, and a process
@@ -23,7 +25,7 @@ func (c *Config) mayBeClient(addr Addr) bool {
 func (c *Config) bindClient(ip netip.Addr) (*Socket, error) {
 	place, settings := netip.AddrPortFrom(ip, 0), c.withDefaults().settings("Logger")
 	for n := range running.clients {
-		suits := !ip.IsUnspecified() || c.Logger == n.config.Logger && maps.Equal(settings, n.settings)
+		suits := !ip.IsUnspecified() || logqueue.Same(c.Logger, n.config.Logger) && maps.Equal(settings, n.settings)
 		if n.place == place && !n.stopping && suits && c.checkSharing(n) == nil {
 			return n.bind(Addr{IP: ip}, c)
 		}

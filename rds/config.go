@@ -55,7 +55,7 @@ type Config struct {
 	Paths int
 	// Logger receives changes of links and transports. If it is nil, warnings and
 	// errors go to the standard library's package log. Nothing waits for either:
-	// lines that the log is too slow for are dropped and counted.
+	// lines that the log is too slow for are dropped and counted. For log/slog, see [LogTo].
 	Logger *zap.Logger
 
 	// PeerTimeout is how long a link may stay silent, despite heartbeats, or

@@ -2,8 +2,10 @@ package rds
 
 import (
 	"cmp"
+	"maps"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -40,6 +42,14 @@ var running = struct {
 	nodes   map[netip.AddrPort]*Node
 	clients map[*Node]bool
 }{nodes: map[netip.AddrPort]*Node{}, clients: map[*Node]bool{}}
+
+// Nodes returns the nodes that run in this process, in no order. Those that [Listen] has
+// started are among them, and rdsd's are not.
+func Nodes() []*Node {
+	running.mu.Lock()
+	defer running.mu.Unlock()
+	return slices.AppendSeq(slices.Collect(maps.Values(running.nodes)), maps.Keys(running.clients))
+}
 
 // NewNode starts a node on a local IP address or host name, or on all addresses if
 // host is empty. A link port may follow, as in "10.0.0.1@20001". The node runs, and

@@ -17,6 +17,7 @@ import (
 
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/core/pace"
+	"github.com/gords/gords/internal/logqueue"
 	"github.com/gords/gords/internal/syserr"
 )
 
@@ -137,7 +138,7 @@ func checkSettings(wanted, node control.Settings) error {
 // checkSharing is checkSettings for a node of this process.
 func (c *Config) checkSharing(n *Node) error {
 	switch {
-	case c.Logger != nil && c.Logger != n.config.Logger:
+	case c.Logger != nil && !logqueue.Same(c.Logger, n.config.Logger):
 		return errDiffers("Logger", "the node logs elsewhere")
 	case c.TLS != nil && (n.tls == nil || !sameTLS(c.TLS, n.tls.current.Load())):
 		return errDiffers("TLS", "the node has none, or other certificates, authorities or callbacks")

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/core/snapshot"
+	"github.com/gords/gords/internal/version"
 	"github.com/gords/gords/mr"
 )
 
@@ -17,7 +18,12 @@ type NodeState struct {
 	Local netip.Addr `json:"local"`
 	// Port is the TCP port of the node's links, or 0 for a client.
 	Port uint16 `json:"port"`
-	// Transport, Paths and LazyInvalidation are those of the node's [Config].
+	// Client tells apart the nodes that are clients, and is 0 for any other.
+	Client NodeID `json:"client,omitempty"`
+	// Version is the release of gords and, if the build recorded it, the commit, as in "0.2.0+3afdd33c01be".
+	Version string `json:"version"`
+	// Shared, Transport, Paths and LazyInvalidation are those of the node's [Config].
+	Shared           bool      `json:"shared,omitempty"`
 	Transport        Transport `json:"transport"`
 	Paths            int       `json:"paths,omitempty"`
 	LazyInvalidation bool      `json:"lazy_invalidation,omitempty"`
@@ -79,9 +85,12 @@ func (n *Node) State(query StateQuery) NodeState {
 	s := n.engine.State(query.Datagrams)
 	state := NodeState{
 		Local: n.IP(), Port: n.place.Port(), Transport: n.config.Transport, Paths: n.config.Paths, LazyInvalidation: n.config.LazyInvalidation,
-		RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
+		Version: version.Full(), Shared: n.config.Shared, RDMAError: s.RDMAError, Counters: s.Counters, Pools: n.engine.Regions().Pools(),
 		Sockets: append([]SocketState{}, s.Sockets...), Connections: append([]ConnectionState{}, s.Connections...), // JSON has [] for none
 		Refusals: s.Refusals, RefusedPorts: s.RefusedPorts, Datagrams: s.Datagrams,
+	}
+	if isClient(n.place) {
+		state.Client = n.engine.ID()
 	}
 	if reason := n.distrust.Load(); reason != nil && s.RDMAError == "" {
 		state.RDMAKeysError = *reason

@@ -15,6 +15,7 @@ import (
 	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/internal/hostaddr"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds"
 )
@@ -26,12 +27,15 @@ Shows every gords node in this network namespace, and the kernel's RDS if it is
 loaded. With no section flag, a terminal gets one screen, and a pipe all
 sections but the list of regions. If traffic is stuck, try --why.`
 
-const shortestInterval = 100 * time.Millisecond
+const (
+	shortestInterval     = 100 * time.Millisecond
+	defaultMetricsDetail = 100
+)
 
 type command struct {
 	*cli.Command
 	options info.Options
-	query   info.Query
+	query   report.Query
 	keys    keysValue
 
 	json, watch, health, check, trace, allNetns bool
@@ -43,7 +47,8 @@ type command struct {
 
 func (c *command) parse(args []string) (status int, ok bool) {
 	c.HelpStatus = 1 // as in the C tool, which also ignores operands
-	c.keys, c.interval, c.nodePort = keysValue(info.AllKeys), time.Second, rds.DefaultPort
+	c.keys, c.interval, c.nodePort = keysValue(report.AllKeys), time.Second, rds.DefaultPort
+	c.metricsDetail = defaultMetricsDetail
 	chosen := map[string]*bool{}
 	for _, s := range info.Sections {
 		if chosen[s.Flag] == nil {
@@ -59,7 +64,7 @@ func (c *command) parse(args []string) (status int, ok bool) {
 	cli.Duration(c.Command, &c.interval, "interval", "", shortestInterval, 24*time.Hour, "between the reports of --watch, such as 2 or 500ms (default 1s)")
 	c.StringVar(&c.metrics, "metrics", "", "serve Prometheus metrics on `ADDRESS`, such as 127.0.0.1:9385")
 	cli.Int(c.Command, &c.metricsDetail, "metrics-detail", "", 0, math.MaxInt32,
-		"sockets, and connections, that get series of their own; 0 leaves the sums (default: all)")
+		"sockets, and connections, that get series of their own; 0 leaves the sums (default 100)")
 	c.BoolVar(&c.health, "health", false, "print the findings that matter now; exit 0 if none, 1 if any, 2 if no node runs")
 	cli.Duration(c.Command, &c.query.ExpiryWarning, "expiry-warning", "", time.Second, math.MaxInt64,
 		"a certificate is a finding from this long before its end (default 14d)")
@@ -74,9 +79,6 @@ func (c *command) parse(args []string) (status int, ok bool) {
 		return c.Fail(err), false
 	}
 
-	if !c.Changed("metrics-detail") {
-		c.metricsDetail = math.MaxInt
-	}
 	if c.health {
 		c.options.Flags = []string{"why"}
 	}
@@ -85,11 +87,11 @@ func (c *command) parse(args []string) (status int, ok bool) {
 			c.options.Flags = append(c.options.Flags, flag)
 		}
 	}
-	c.options.Width, c.options.Height = info.TerminalSize(c.Stdout)
+	c.options.Width, c.options.Height = cli.TerminalSize(c.Stdout)
 	oneScreen := !c.json && (c.watch && c.options.Flags == nil || c.options.WantsOverview())
 	c.query.Datagrams = c.options.NeedsDatagrams() && !oneScreen
 	if c.options.NeedsRegions() {
-		c.query.Regions = (*info.Keys)(&c.keys)
+		c.query.Regions = (*report.Keys)(&c.keys)
 	}
 	return 0, true
 }
@@ -126,7 +128,7 @@ func (c *command) checkCombination() (err error) {
 }
 
 func (c *command) addOnly(text string) error {
-	if strings.EqualFold(strings.TrimSpace(text), info.Kernel) {
+	if strings.EqualFold(strings.TrimSpace(text), report.Kernel) {
 		c.query.OnlyKernel = true
 		return nil
 	}
@@ -136,13 +138,13 @@ func (c *command) addOnly(text string) error {
 }
 
 // keysValue is the value of --key.
-type keysValue info.Keys
+type keysValue report.Keys
 
 func (*keysValue) Type() string { return "KEY" }
 
 func (k *keysValue) String() string {
 	switch {
-	case info.Keys(*k) == info.AllKeys:
+	case report.Keys(*k) == report.AllKeys:
 		return ""
 	case k.First == k.Last:
 		return fmt.Sprintf("0x%08x", k.First)

@@ -21,8 +21,8 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -167,7 +167,7 @@ func matches(text string, patterns []string) bool {
 	return true
 }
 
-func report(tb testing.TB, args ...string) (r info.Report) {
+func readReport(tb testing.TB, args ...string) (r report.Report) {
 	tb.Helper()
 	var out bytes.Buffer
 	run(tb.Context(), append(args, "--json"), &out, io.Discard)

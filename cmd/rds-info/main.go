@@ -19,6 +19,8 @@ import (
 	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/cmd/internal/rdmacheck"
+	"github.com/gords/gords/cmd/internal/scrape"
+	"github.com/gords/gords/internal/report"
 )
 
 func main() {
@@ -62,32 +64,30 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 }
 
-func (c *command) warn(text string) { fmt.Fprintln(c.Stderr, c.options.Wrap(c.Name()+": "+text)) }
-
 func (c *command) runOnce(ctx context.Context) error {
-	report, err := info.Collect(ctx, c.query)
+	found, err := info.Collect(ctx, c.query)
 	if err != nil {
 		return err
 	}
 	var warnings []string
 	if c.json {
-		err = report.WriteJSON(c.Stdout, c.options)
-	} else if len(report.Nodes) > 0 {
-		warnings, err = report.WriteTables(c.Stdout, c.options)
+		err = info.WriteJSON(c.Stdout, found, c.options)
+	} else if len(found.Nodes) > 0 {
+		warnings, err = info.WriteTables(c.Stdout, found, c.options)
 	}
 	for _, warning := range warnings {
-		c.warn(warning)
+		c.Warn(warning)
 	}
 
 	switch {
 	case err != nil:
 		return err
-	case len(report.Nodes) == 0:
+	case len(found.Nodes) == 0:
 		return c.errNoNode()
-	case c.Changed("key") && len(report.Regions) == 0:
+	case c.Changed("key") && len(found.Regions) == 0:
 		return fmt.Errorf("no region has the key %v; it was spent or freed, or is on another host", &c.keys)
-	case !c.query.OnlyKernel && !slices.ContainsFunc(report.Nodes, func(n info.Node) bool { return n.Kind != info.Kernel }):
-		c.warn(c.absence() + "; this is the kernel's RDS")
+	case !c.query.OnlyKernel && !slices.ContainsFunc(found.Nodes, func(n report.Node) bool { return n.Kind != report.Kernel }):
+		c.Warn(c.absence() + "; this is the kernel's RDS")
 	}
 	return nil
 }
@@ -109,19 +109,19 @@ func (c *command) errNoNode() error {
 // runHealth returns the exit status.
 func (c *command) runHealth(ctx context.Context) int {
 	const healthy, troubled, noNode = 0, 1, 2
-	report, err := info.Health(ctx, c.query)
+	found, err := info.Health(ctx, c.query)
 	if err == nil && c.json {
-		err = report.WriteJSON(c.Stdout, c.options)
-	} else if err == nil && len(report.Nodes) > 0 {
-		err = report.WriteHealth(c.Stdout, c.options)
+		err = info.WriteJSON(c.Stdout, found, c.options)
+	} else if err == nil && len(found.Nodes) > 0 {
+		err = info.WriteHealth(c.Stdout, found, c.options)
 	}
 	switch {
 	case err != nil:
 		return c.Fail(err)
-	case len(report.Nodes) == 0:
+	case len(found.Nodes) == 0:
 		c.Fail(c.errNoNode())
 		return noNode
-	case len(report.Findings) > 0:
+	case len(found.Findings) > 0:
 		return troubled
 	}
 	return healthy
@@ -129,9 +129,9 @@ func (c *command) runHealth(ctx context.Context) int {
 
 func (c *command) streamJSON(ctx context.Context) error {
 	for tick := time.Tick(c.interval); ; {
-		report, err := info.Collect(ctx, c.query)
+		found, err := info.Collect(ctx, c.query)
 		if err == nil {
-			err = report.WriteJSON(c.Stdout, c.options)
+			err = info.WriteJSON(c.Stdout, found, c.options)
 		}
 		if err != nil && ctx.Err() == nil {
 			return err
@@ -145,13 +145,13 @@ func (c *command) streamJSON(ctx context.Context) error {
 }
 
 func (c *command) runMetrics(ctx context.Context) error {
-	listener, err := info.ListenMetrics(c.metrics)
+	listener, err := scrape.Listen(c.metrics)
 	if err != nil {
 		return err
 	}
-	c.warn(fmt.Sprintf("serving http://%v/metrics", listener.Addr()))
-	query := info.Query{Only: c.query.Only, OnlyKernel: c.query.OnlyKernel, ExpiryWarning: c.query.ExpiryWarning}
-	return info.ServeMetrics(ctx, listener, c.metricsDetail, func(ctx context.Context) (*info.Report, error) { return info.Collect(ctx, query) })
+	c.Warn(fmt.Sprintf("serving http://%v/metrics", listener.Addr()))
+	query := report.Query{Only: c.query.Only, OnlyKernel: c.query.OnlyKernel, ExpiryWarning: c.query.ExpiryWarning}
+	return scrape.Serve(ctx, listener, c.metricsDetail, func(ctx context.Context) (*report.Report, error) { return info.Collect(ctx, query) })
 }
 
 func (c *command) runCheck() error {

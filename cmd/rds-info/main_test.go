@@ -21,8 +21,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gords/gords/cmd/internal/info"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testcert"
 	"github.com/gords/gords/test/testnet"
@@ -205,11 +205,11 @@ func TestKeysAreLookedUp(t *testing.T) {
 		must(t, err)
 	}
 	only := "--only=" + addr.String()
-	all := report(t, only, "-m").Regions
-	if len(all) != 5 || report(t, only).Regions != nil {
+	all := readReport(t, only, "-m").Regions
+	if len(all) != 5 || readReport(t, only).Regions != nil {
 		t.Fatalf("-m lists %+v, and nothing else may", all)
 	}
-	if got := report(t, only, fmt.Sprintf("--key=%d-%#x", all[1].Key, all[3].Key)).Regions; len(got) != 3 || got[0].Key != all[1].Key {
+	if got := readReport(t, only, fmt.Sprintf("--key=%d-%#x", all[1].Key, all[3].Key)).Regions; len(got) != 3 || got[0].Key != all[1].Key {
 		t.Errorf("a range of three gave %+v", got)
 	}
 	row := fmt.Sprintf(`Age\n *%v 0x%08x +%d +%d +100 +r- +yes +software +\S+\n\n`, addr, cookie.Key(), s.Addr().Port, os.Getpid())
@@ -253,21 +253,33 @@ func TestWatchShowsRatesWithoutATerminal(t *testing.T) {
 	}
 }
 
-func TestWatchGivesTheTerminalBack(t *testing.T) {
+// openTerminal returns both sides of a pseudo-terminal, and what is printed on it.
+func openTerminal(t *testing.T) (master, terminal *os.File, screen *transcript) {
 	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	if err != nil {
 		testnet.Skip(t, "no pseudo-terminals: %v", err)
 	}
-	defer master.Close()
+	t.Cleanup(func() { master.Close() })
 	must(t, unix.IoctlSetPointerInt(int(master.Fd()), unix.TIOCSPTLCK, 0))
 	number, err := unix.IoctlGetInt(int(master.Fd()), unix.TIOCGPTN)
 	must(t, err)
-	terminal, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
+	terminal, err = os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
 	must(t, err)
-	defer terminal.Close() // which ends the copy
-	var screen transcript
-	go func() { _, _ = io.Copy(&screen, master) }()
+	t.Cleanup(func() { terminal.Close() }) // which ends the copy
+	screen = new(transcript)
+	go func() { _, _ = io.Copy(screen, master) }()
+	return master, terminal, screen
+}
 
+func TestErrorOnATerminalHasWholeWords(t *testing.T) {
+	_, terminal, screen := openTerminal(t)
+	must(t, unix.IoctlSetWinsize(int(terminal.Fd()), unix.TIOCSWINSZ, &unix.Winsize{Row: 24, Col: 40}))
+	run(t.Context(), []string{"--all-netns"}, terminal, terminal)
+	screen.await(t, `rds-info: --all-netns needs --trace; for\r\n +the tables, use ip netns\r\n +exec or nsenter`)
+}
+
+func TestWatchGivesTheTerminalBack(t *testing.T) {
+	master, terminal, screen := openTerminal(t)
 	watch := role("rds-info", "--watch", "--only", testnet.Addr(t).String())
 	watch.Env = append(watch.Env, "TERM=xterm")
 	watch.Stdin, watch.Stdout = terminal, terminal
@@ -275,7 +287,7 @@ func TestWatchGivesTheTerminalBack(t *testing.T) {
 	must(t, watch.Start())
 	context.AfterFunc(t.Context(), func() { _ = watch.Process.Kill() })
 	screen.await(t, `\x1b\[\?1049h.*q quits`)
-	_, err = master.WriteString("q")
+	_, err := master.WriteString("q")
 	must(t, err)
 	screen.await(t, `\x1b\[\?1049l`)
 	must(t, watch.Wait())
@@ -295,8 +307,8 @@ func TestCheckAgreesWithItsExitStatus(t *testing.T) {
 func TestNodeOnAnotherPortIsFound(t *testing.T) {
 	addr := testnet.Addr(t)
 	listen(t, addr, &rds.Config{Port: 17000})
-	r := report(t, "--only", addr.String(), "ignored-operand")
-	if n := r.Nodes[0]; n.Name != addr.String()+":17000" || n.Status != info.Running || n.PID != os.Getpid() {
+	r := readReport(t, "--only", addr.String(), "ignored-operand")
+	if n := r.Nodes[0]; n.Name != addr.String()+":17000" || n.Status != report.Running || n.PID != os.Getpid() {
 		t.Errorf("got %+v", r.Nodes)
 	}
 }

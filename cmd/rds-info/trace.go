@@ -47,7 +47,7 @@ func (c *command) printEvent(e trace.Event) error {
 		return info.WriteJSONLine(c.Stdout, e)
 	}
 	if e.Kind == trace.Note {
-		c.warn(e.Detail)
+		c.Warn(e.Detail)
 		return nil
 	}
 	if c.allNetns {

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -48,12 +49,12 @@ func TestInfoShowsTheProgram(t *testing.T) {
 	serveShared(t, ips[1])
 	p := run(t, python(t, `s = rds("%v"), rds("%v"); print(os.getpid()); input()`, ips[0], ips[1])...)
 	pid := p.number()
-	report, err := info.Collect(patient(t), info.Query{Only: ips})
+	found, err := info.Collect(patient(t), report.Query{Only: ips})
 	check(t, err)
-	if len(report.Sockets) != 2 {
-		t.Fatalf("the sockets are %+v", report.Sockets)
+	if len(found.Sockets) != 2 {
+		t.Fatalf("the sockets are %+v", found.Sockets)
 	}
-	for _, s := range report.Sockets {
+	for _, s := range found.Sockets {
 		if s.PID != pid || s.Comm != "python3" {
 			t.Errorf("the socket on %v belongs to %d (%s), want %d (python3)", s.Local, s.PID, s.Comm, pid)
 		}
@@ -479,11 +480,11 @@ func TestProgramSharesAWildcardDaemon(t *testing.T) {
 	p := run(t, python(t, `s = rds("%v", 5000); print(s.sendto(b"", ("%v", 0))); print(s.recvfrom(100)); input()`, own, peer)...)
 	p.expect("0")
 	p.expect(fmt.Sprintf("(b'', ('%v', 0))", peer))
-	report, err := info.Collect(patient(t), info.Query{})
+	found, err := info.Collect(patient(t), report.Query{})
 	check(t, err)
-	atOwn := func(c info.Connection) bool { return c.Local == own && c.Peer == peer }
-	if len(report.Sockets) != 1 || report.Sockets[0].Local != own || !slices.ContainsFunc(report.Connections, atOwn) {
-		t.Errorf("rds-info has the sockets %+v and the connections %+v", report.Sockets, report.Connections)
+	atOwn := func(c report.Connection) bool { return c.Local == own && c.Peer == peer }
+	if len(found.Sockets) != 1 || found.Sockets[0].Local != own || !slices.ContainsFunc(found.Connections, atOwn) {
+		t.Errorf("rds-info has the sockets %+v and the connections %+v", found.Sockets, found.Connections)
 	}
 	p.proceed()
 	p.expectEnd(success)

@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
 )
@@ -25,9 +26,9 @@ func attachOnce(args []string) error {
 		return err
 	}
 	defer s.Close()
-	report, err := info.Collect(context.Background(), info.Query{Only: []netip.Addr{s.Addr().IP}})
-	if err == nil && (len(report.Nodes) != 1 || report.Nodes[0].Kind != "rdsd" || len(report.Sockets) == 0) {
-		err = fmt.Errorf("it is not attached: %+v", report.Nodes)
+	found, err := info.Collect(context.Background(), report.Query{Only: []netip.Addr{s.Addr().IP}})
+	if err == nil && (len(found.Nodes) != 1 || found.Nodes[0].Kind != "rdsd" || len(found.Sockets) == 0) {
+		err = fmt.Errorf("it is not attached: %+v", found.Nodes)
 	}
 	return err
 }
@@ -131,9 +132,9 @@ func TestPIDsAreThoseOfTheReadersNamespace(t *testing.T) {
 	for _, ip := range ips { // attached, and embedded
 		want := spawnWith(t, "exchange", contained.apply, netip.AddrPortFrom(ip, 4000).String()).Process.Pid
 		testnet.WaitFor(t, fmt.Sprint("a socket of pid ", want), func() bool {
-			report, err := info.Collect(t.Context(), info.Query{Only: []netip.Addr{ip}})
+			found, err := info.Collect(t.Context(), report.Query{Only: []netip.Addr{ip}})
 			check(t, err)
-			return len(report.Sockets) == 1 && report.Sockets[0].PID == want
+			return len(found.Sockets) == 1 && found.Sockets[0].PID == want
 		})
 	}
 }

@@ -18,10 +18,11 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/cmd/internal/cli"
-	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/cmd/internal/scrape"
 	"github.com/gords/gords/internal/control"
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/hostaddr"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/rds"
 )
 
@@ -87,7 +88,7 @@ func (d *daemon) start(ctx context.Context, hosts []string) error {
 	var metrics net.Listener
 	if d.metrics != "" {
 		var err error
-		if metrics, err = info.ListenMetrics(d.metrics); err != nil {
+		if metrics, err = scrape.Listen(d.metrics); err != nil {
 			return err
 		}
 		context.AfterFunc(ctx, func() { metrics.Close() })
@@ -107,13 +108,20 @@ func (d *daemon) start(ctx context.Context, hosts []string) error {
 	if metrics != nil {
 		d.log.Info("serving metrics", zap.Stringer("address", metrics.Addr()))
 		go func() {
-			err := info.ServeMetrics(ctx, metrics, d.metricsDetail, func(context.Context) (*info.Report, error) { return info.Own(d.nodes), nil })
+			err := scrape.Serve(ctx, metrics, d.metricsDetail, d.report)
 			if ctx.Err() == nil {
 				d.log.Error("metrics are served no more", zap.Error(err))
 			}
 		}()
 	}
 	return nil
+}
+
+func (d *daemon) report(context.Context) (*report.Report, error) {
+	r := report.New(report.Query{})
+	r.AddOwn(d.nodes)
+	r.Diagnose()
+	return r, nil
 }
 
 // addresses spells those of the nodes, with the link ports that they were given or have picked.

@@ -16,6 +16,7 @@ import (
 	"testing"
 
 	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
@@ -139,9 +140,9 @@ func TestStoppedAndKilledClientsHarmOnlyThemselves(t *testing.T) {
 	})
 	awaitProgress(t, healthy)
 	testnet.WaitFor(t, "rds-info to name the stopped client first", func() bool {
-		report, err := info.Collect(t.Context(), info.Query{Only: ips[:1]})
+		found, err := info.Collect(t.Context(), report.Query{Only: ips[:1]})
 		check(t, err)
-		return len(report.Findings) > 0 && report.Findings[0].Kind == "stopped" && report.Findings[0].PID == stopped.client.Process.Pid
+		return len(found.Findings) > 0 && found.Findings[0].Kind == "stopped" && found.Findings[0].PID == stopped.client.Process.Pid
 	})
 
 	stopSending()

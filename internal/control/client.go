@@ -128,6 +128,7 @@ func attachOnce(addr netip.AddrPort, r request, embedded bool, accept Acceptor) 
 		conn.Close()
 		return nil, node, address.Socket{}, err
 	}
+	rememberAttached(node)
 	return conn, node, address.Socket{IP: r.IP, Port: answer.Result.Port, ID: answer.Result.ID}, nil
 }
 

@@ -7,7 +7,7 @@ import (
 	"sync"
 )
 
-// Release is the version of the whole project. The Makefile reads it from this line.
+// Release is the version of the whole project. packaging/dist reads it from this line.
 const Release = "0.2.0"
 
 const module = "github.com/gords/gords"

@@ -23,7 +23,7 @@ const (
 )
 
 // recorded has the packages of the API, and of one that is not, the names that rds exposes.
-var recorded = map[string][]string{"rds": nil, "stream": nil, "call": nil, "mr": {"Access", "Cookie", "Pool", "Region"}}
+var recorded = map[string][]string{"rds": nil, "stream": nil, "call": nil, "metrics": nil, "mr": {"Access", "Cookie", "Pool", "Region"}}
 
 var add = flag.Bool("add", false, "add new parts of the API to "+record)
 
@@ -58,7 +58,7 @@ func TestExportedAPIKeepsItsPromises(t *testing.T) {
 
 func exportedAPI(t *testing.T) []string {
 	output, err := exec.CommandContext(t.Context(), "go", "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}",
-		module+"rds", module+"stream", module+"call").Output()
+		module+"rds", module+"stream", module+"call", module+"metrics").Output()
 	if err != nil {
 		t.Fatalf("go list: %v", err)
 	}

@@ -15,8 +15,9 @@ const module = "github.com/gords/gords/"
 // may import each other.
 var layers = [][]string{
 	{"cmd/"},
-	{"call", "stream"},
-	{"internal/session"},
+	{"call", "stream", "metrics"},
+	{"internal/exporter"},
+	{"internal/session", "internal/report"},
 	{"rds"},
 	{"internal/attach/client", "internal/attach/server"},
 	{"internal/attach/direct"},
@@ -83,6 +84,19 @@ func TestImportsPointDown(t *testing.T) {
 			if !found || toLayer <= fromLayer && toName != fromName {
 				t.Errorf("%s imports %s, which is not below it", from, to)
 			}
+		}
+	}
+}
+
+func TestOnlyPackageMetricsLinksPrometheus(t *testing.T) {
+	for packages, want := range map[string]bool{"rds call stream": false, "metrics": true} {
+		args := []string{"list", "-deps"}
+		for name := range strings.FieldsSeq(packages) {
+			args = append(args, module+name)
+		}
+		listing, err := exec.CommandContext(t.Context(), "go", args...).Output()
+		if got := strings.Contains(string(listing), "github.com/prometheus/"); err != nil || got != want {
+			t.Errorf("%s: links Prometheus: %v, want %v (%v)", packages, got, want, err)
 		}
 	}
 }

@@ -19,9 +19,6 @@ import (
 	"github.com/gords/gords/internal/version"
 )
 
-// usageWidth is that of the smallest terminal in use.
-const usageWidth = 80
-
 // Version returns the project's version and, if the build recorded it, the commit.
 func Version() string {
 	if version.Commit() == "" {
@@ -162,7 +159,7 @@ func (c *Command) printUsage(w io.Writer) {
 	c.printVersion(w)
 	// That a switch also takes a value is noise. Blanks keep the columns.
 	const boolValues = "[=true|false]"
-	flags := strings.ReplaceAll(c.FlagUsagesWrapped(usageWidth), boolValues, strings.Repeat(" ", len(boolValues)))
+	flags := strings.ReplaceAll(c.FlagUsagesWrapped(ScreenWidth), boolValues, strings.Repeat(" ", len(boolValues)))
 	fmt.Fprintf(w, "usage: %s %s\n\n%s", c.Name(), c.synopsis, flags)
 }
 
@@ -171,9 +168,16 @@ func (c *Command) Fail(err error) int {
 	if c.Report != nil {
 		c.Report(Describe(err))
 	} else {
-		fmt.Fprintf(c.Stderr, "%s: %s\n", c.Name(), OwnNames(Describe(err)))
+		c.Warn(Describe(err))
 	}
 	return 1
+}
+
+// Warn prints a message to standard error: on one line, or on a terminal in lines of whole words.
+func (c *Command) Warn(text string) {
+	width, _ := TerminalSize(c.Stderr)
+	lines := Wrap(strings.Split(c.Name()+": "+OwnNames(text), "\n"), width)
+	fmt.Fprintln(c.Stderr, strings.Join(lines, "\n"))
 }
 
 // Describe returns the text of err. If err has an errno, the text ends as the

@@ -100,7 +100,7 @@ func TestLongHelpGoesToStandardOutputAndFitsATerminal(t *testing.T) {
 		t.Errorf("status %d, ok %v, output %q, errors %q", status, ok, &s.out, &s.errs)
 	}
 	for line := range strings.SplitSeq(s.out.String(), "\n") {
-		if len(line) > usageWidth {
+		if len(line) > ScreenWidth {
 			t.Errorf("%q is too long", line)
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/gords/gords/internal/report"
 )
 
 // This file has the sections of the C rds-info, whose headings and widths
@@ -58,17 +60,17 @@ func (v *view) counters() []string {
 	g := grid{columns: []column{{"CounterName", 32}, {"Value", 16}, {"", 0}}}
 	for _, name := range slices.Sorted(maps.Keys(totals)) {
 		help := ""
-		if v.Verbose && counterHelp[name] != "" {
-			help = " " + counterHelp[name]
+		if v.Verbose && report.CounterHelp[name] != "" {
+			help = " " + report.CounterHelp[name]
 		}
 		g.add(name, number(totals[name]), help)
 	}
 	return g.lines()
 }
 
-func (r *Report) totals() map[string]uint64 {
+func (v *view) totals() map[string]uint64 {
 	totals := map[string]uint64{}
-	for _, n := range r.Nodes {
+	for _, n := range v.Nodes {
 		for name, value := range n.Counters {
 			totals[name] += value
 		}
@@ -83,6 +85,9 @@ func (v *view) sockets() []string {
 		{"Inode", 8}, {"Cong", 8}, {"Pid", 10}, {"Comm", 16},
 	}}
 	for _, s := range v.Sockets {
+		if s.Node != report.Kernel { // whose :: is an unbound socket for IPv6
+			s.Local = v.asShown(s.Local, s.Remote.Addr())
+		}
 		if !v.fits(s.Local) {
 			continue
 		}
@@ -91,18 +96,18 @@ func (v *view) sockets() []string {
 			unconnected = netip.IPv6Unspecified()
 		}
 		g.add(s.Local.String(), number(s.Port), cmp.Or(s.Remote.Addr(), unconnected).String(), number(s.Remote.Port()),
-			number(s.WriteBuffer), number(s.ReadBuffer), number(s.Inode), s.congestion(), number(s.PID), word(s.Comm))
+			number(s.WriteBuffer), number(s.ReadBuffer), number(s.Inode), congestion(&s), number(s.PID), word(s.Comm))
 	}
 	return g.lines()
 }
 
 // congestion is -1 where it cannot be known: the kernel does not tell, and its
 // ports stay congested from a full buffer down to half of one.
-func (s *Socket) congestion() string {
+func congestion(s *report.Socket) string {
 	switch {
 	case s.Congested:
 		return "1"
-	case s.Node == Kernel && s.Unread >= s.ReadBuffer/2:
+	case s.Node == report.Kernel && s.Unread >= s.ReadBuffer/2:
 		return "-1"
 	default:
 		return "0"
@@ -112,15 +117,16 @@ func (s *Socket) congestion() string {
 func (v *view) connections() []string {
 	w := v.addressWidth()
 	g := grid{columns: []column{{"LocalAddr", w}, {"RemoteAddr", w}, {"Tos", 4}, {"NextTX", 16}, {"NextRX", 16}, {"Flgs", 4}}}
-	for _, c := range v.bundles() {
+	for _, c := range v.Bundles() {
+		c.Local = v.asShown(c.Local, c.Peer)
 		if v.fits(c.Local) {
-			g.add(c.Local.String(), c.Peer.String(), number(c.TOS), number(c.NextSend), number(c.NextRecv), c.flags())
+			g.add(c.Local.String(), c.Peer.String(), number(c.TOS), number(c.NextSend), number(c.NextRecv), flags(&c.Connection))
 		}
 	}
 	return g.lines()
 }
 
-func (c *Connection) flags() string {
+func flags(c *report.Connection) string {
 	flags := []byte("scCE")
 	for i, set := range []bool{c.Sending, c.State == "connecting", c.State == "up", c.State != "up" && c.ConnectError != ""} {
 		if !set {
@@ -133,7 +139,8 @@ func (c *Connection) flags() string {
 func (v *view) paths() []string {
 	w := v.addressWidth()
 	var lines []string
-	for _, c := range v.bundles() {
+	for _, c := range v.Bundles() {
+		c.Local = v.asShown(c.Local, c.Peer)
 		if !v.fits(c.Local) {
 			continue
 		}
@@ -143,9 +150,9 @@ func (v *view) paths() []string {
 			{"P", -4}, {"Connected@", -24}, {"Attempt@", -24}, {"Reset@", -24}, {"Attempts", -10}, {"RDS", -6},
 			{"Down(Secs)", -11}, {"Reason", 0},
 		}}
-		for _, p := range c.paths {
-			path.add(number(p.Path), moment(p.ConnectedAt), moment(p.AttemptedAt), moment(p.DroppedAt), number(p.Attempts), p.flags(),
-				number(int64(p.downtime(v.Time).Seconds())), cmp.Or(p.DropReason, p.ConnectError, "---"))
+		for _, p := range c.Paths {
+			path.add(number(p.Path), moment(p.ConnectedAt), moment(p.AttemptedAt), moment(p.DroppedAt), number(p.Attempts), flags(p),
+				number(int64(downtime(p, v.Time).Seconds())), cmp.Or(p.DropReason, p.ConnectError, "---"))
 		}
 		for _, line := range head.lines() {
 			lines = append(lines, "\t"+line)
@@ -163,7 +170,7 @@ func moment(t time.Time) string {
 }
 
 // downtime is the length of the present outage, or else of the last one.
-func (c *Connection) downtime(now time.Time) time.Duration {
+func downtime(c *report.Connection, now time.Time) time.Duration {
 	if c.DroppedAt.IsZero() {
 		return 0
 	}
@@ -180,6 +187,7 @@ func queue(name string) func(*view) []string {
 			{"LocalAddr", w}, {"LPort", 5}, {"RemoteAddr", w}, {"RPort", 5}, {"Tos", 4}, {"Seq", 16}, {"Bytes", 10},
 		}}
 		for _, d := range v.Datagrams {
+			d.Local = v.asShown(d.Local, d.Remote.Addr())
 			if d.Queue == name && v.fits(d.Local) {
 				g.add(d.Local.String(), number(d.Port), d.Remote.Addr().String(), number(d.Remote.Port()),
 					number(d.TOS), number(d.Seq), number(d.Size))

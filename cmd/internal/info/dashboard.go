@@ -9,7 +9,9 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/report"
 )
 
 // panel is a part of the live screen: a title, and lines of which the first
@@ -30,12 +32,18 @@ func (v *view) dashboard(width, height int) []string {
 func (v *view) overview() []string {
 	const otherRows = 4 // the first line, the last two and the shell's prompt
 	nodes := v.nodeGrid(true)
-	peers := v.peerGrid(slices.SortedStableFunc(slices.Values(v.bundles()), func(a, b bundle) int { return trueFirst(a.troubled(), b.troubled()) }))
+	peers := v.peerGrid(slices.SortedStableFunc(slices.Values(v.Bundles()), func(a, b report.Bundle) int { return report.TroubleFirst(&a, &b) }))
 	lines := v.arrange(v.Width, max(v.Height-otherRows, 1),
 		panel{"Nodes:", nodes.within(v.Width, "Kind", "Down", "Sockets", "Peers").lines()},
 		panel{"Peers:", peers.within(v.Width, "Version", "Stack", "RTT", "Tos", "CongPorts", "Oldest", "LocalAddr").lines()},
 		panel{"Sockets:", v.fullestSockets(v.Width)})
-	return slices.Concat([]string{v.census()}, lines, []string{"", "For all tables, use rds-info -v; for each one's flag, rds-info --help."})
+	heading := v.census()
+	if versions := slices.Collect(maps.Keys(v.nodesByVersion())); len(versions) == 1 {
+		heading += "; " + control.Printable(versions[0])
+	} else if len(versions) > 1 {
+		heading += fmt.Sprintf("; %d versions of gords", len(versions))
+	}
+	return slices.Concat(cli.Wrap([]string{heading}, v.Width)[:1], lines, []string{"", cli.OwnNames("For all tables, use rds-info -v; for each one's flag, rds-info --help.")})
 }
 
 // arrange shares height lines among the findings and the panels, with trouble and traffic
@@ -76,7 +84,7 @@ func (v *view) findingsPanel(width, height int) []string {
 		findings = fitFindings(v.Findings, perKind, width, max(2*height/3-2, 2))
 	}
 	lines := []string{"", findingsTitle}
-	for _, line := range wrap(findings, width) {
+	for _, line := range cli.Wrap(findings, width) {
 		lines = append(lines, control.Printable(line))
 	}
 	return lines
@@ -93,7 +101,7 @@ func (v *view) rate(now, before uint64) float64 {
 
 // counterRates returns the rates of the nodes that answered both times.
 func (v *view) counterRates() map[string]map[string]float64 {
-	before := map[string]Node{}
+	before := map[string]report.Node{}
 	for _, n := range v.earlier.Nodes {
 		before[n.Name] = n
 	}
@@ -114,7 +122,7 @@ func (v *view) nodeRates(width int) []string {
 		{"Tx/s", "send_queued"}, {"Rx/s", "recv_queued"}, {"TxB/s", "copy_from_user"}, {"RxB/s", "copy_to_user"},
 		{"RdmaB/s", "send_rdma_bytes"}, {"Resets/s", "conn_reset"},
 	}
-	g := grid{columns: []column{{"Node", left}, {"Status", -len(Running)}, {"Pid", right}, {"Regions", right}}}
+	g := grid{columns: []column{{"Node", left}, {"Status", -len(report.Running)}, {"Pid", right}, {"Regions", right}}}
 	for _, s := range shown {
 		g.columns = append(g.columns, column{s.heading, max(len(s.heading), rateWidth)})
 	}
@@ -136,49 +144,49 @@ func (v *view) nodeRates(width int) []string {
 
 // peerRates counts frames, of which a large datagram or an RDMA operation takes several.
 func (v *view) peerRates(width int) []string {
-	before := map[route]*Connection{}
-	for _, c := range v.earlier.bundles() {
-		before[c.route()] = &c.Connection
+	before := map[report.ConnectionID]*report.Connection{}
+	for _, c := range v.earlier.Bundles() {
+		before[c.ID()] = &c.Connection
 	}
 	type row struct {
-		*Connection
+		*report.Connection
 		tx, rx float64
 	}
-	connections := v.bundles()
+	connections := v.Bundles()
 	rows := make([]row, len(connections))
 	for i := range connections {
 		c := &connections[i].Connection
-		old := before[c.route()]
+		old := before[c.ID()]
 		if old == nil || old.State != "up" || !old.ConnectedAt.Equal(c.ConnectedAt) {
 			old = c // sequence numbers may jump with a new link
 		}
 		rows[i] = row{c, v.rate(c.NextSend, old.NextSend), v.rate(c.NextRecv, old.NextRecv)}
 	}
 	slices.SortStableFunc(rows, func(a, b row) int {
-		return cmp.Or(trueFirst(a.troubled(), b.troubled()), cmp.Compare(b.tx+b.rx, a.tx+a.rx))
+		return cmp.Or(report.TroubleFirst(&a, &b), cmp.Compare(b.tx+b.rx, a.tx+a.rx))
 	})
 	g := grid{columns: []column{
 		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", -len("connecting")}, {"Trans", -len("tcp+tls")},
 		{"TxFr/s", rateWidth}, {"RxFr/s", rateWidth}, {"RTT", rateWidth}, {"Unacked", right}, {"Oldest", len("59m59s")}, {"CongPorts", 0},
 	}}
 	for _, c := range rows {
-		g.add(c.Local.String(), c.peerName(), number(c.TOS), word(c.State), c.transport(), scaled(c.tx), scaled(c.rx),
-			measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
+		g.add(c.Local.String(), c.PeerName(), number(c.TOS), word(c.State), transport(c.Connection), scaled(c.tx), scaled(c.rx),
+			measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), report.PortList(c.CongestedPorts))
 	}
 	return g.within(width, "CongPorts", "RTT", "Oldest", "Tos", "Trans", "LocalAddr", "Unacked").lines()
 }
 
 func (v *view) fullestSockets(width int) []string {
-	sockets := slices.DeleteFunc(slices.Clone(v.Sockets), func(s Socket) bool { return s.Port == 0 })
-	slices.SortStableFunc(sockets, func(a, b Socket) int {
-		return cmp.Or(trueFirst(a.troubled(), b.troubled()), cmp.Compare(b.Unread, a.Unread))
+	sockets := slices.DeleteFunc(slices.Clone(v.Sockets), func(s report.Socket) bool { return s.Port == 0 })
+	slices.SortStableFunc(sockets, func(a, b report.Socket) int {
+		return cmp.Or(report.TroubleFirst(&a, &b), cmp.Compare(b.Unread, a.Unread))
 	})
 	g := grid{columns: []column{
 		{"Socket", left}, {"Unread", 8}, {"RcvBuf", 8}, {"Unacked", 8}, {"SndBuf", 8}, {"Cong", right}, {"Pid", right}, {"Comm", 0},
 	}}
 	for _, s := range sockets {
 		g.add(netip.AddrPortFrom(s.Local, s.Port).String(), number(s.Unread), number(s.ReadBuffer),
-			number(s.Unacknowledged), number(s.WriteBuffer), s.congestion(), number(s.PID), word(s.Comm))
+			number(s.Unacknowledged), number(s.WriteBuffer), congestion(&s), number(s.PID), word(s.Comm))
 	}
 	return g.within(width, "SndBuf", "RcvBuf", "Comm", "Unacked").lines()
 }
@@ -199,17 +207,6 @@ func (v *view) movingCounters() []string {
 		}
 	}
 	return g.lines()
-}
-
-func trueFirst(a, b bool) int {
-	switch {
-	case a == b:
-		return 0
-	case a:
-		return -1
-	default:
-		return 1
-	}
 }
 
 // rateWidth fits any result of scaled, so that columns do not jump about.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/report"
 )
 
 const (
@@ -21,27 +22,27 @@ const (
 
 // Health returns a report with only the findings that matter now. If there are
 // any, it takes a second to see whether they last.
-func Health(ctx context.Context, q Query) (*Report, error) {
-	return health(ctx, func() (*Report, error) { return Collect(ctx, q) })
+func Health(ctx context.Context, q report.Query) (*report.Report, error) {
+	return health(ctx, func() (*report.Report, error) { return Collect(ctx, q) })
 }
 
-func health(ctx context.Context, collect func() (*Report, error)) (*Report, error) {
-	var lasting map[findingID]bool
+func health(ctx context.Context, collect func() (*report.Report, error)) (*report.Report, error) {
+	var lasting map[report.FindingID]bool
 	for look := 1; ; look++ {
 		r, err := collect()
 		if err != nil {
 			return nil, err
 		}
-		r.Findings = slices.DeleteFunc(r.Findings, func(f Finding) bool {
-			return f.isHistory() || look > 1 && !lasting[f.id()] ||
-				f.lasted > 0 && f.lasted < time.Duration(look-1)*healthPause
+		r.Findings = slices.DeleteFunc(r.Findings, func(f report.Finding) bool {
+			return f.IsHistory() || look > 1 && !lasting[f.ID()] ||
+				f.Lasted > 0 && f.Lasted < time.Duration(look-1)*healthPause
 		})
 		if len(r.Findings) == 0 || look == healthLooks {
 			return r, nil
 		}
-		lasting = map[findingID]bool{}
+		lasting = map[report.FindingID]bool{}
 		for _, f := range r.Findings {
-			lasting[f.id()] = true
+			lasting[f.ID()] = true
 		}
 		select {
 		case <-time.After(healthPause):
@@ -52,10 +53,11 @@ func health(ctx context.Context, collect func() (*Report, error)) (*Report, erro
 }
 
 // WriteHealth prints the findings alone, or that there are none.
-func (r *Report) WriteHealth(w io.Writer, o Options) error {
-	lines := []string{"healthy: " + r.census()}
+func WriteHealth(w io.Writer, r *report.Report, o Options) error {
+	v := view{Report: r, Options: o}
+	lines := []string{"healthy: " + v.census()}
 	if len(r.Findings) > 0 {
-		lines = (&view{Report: r, Options: o}).findings()
+		lines = v.findings()
 	}
 	out := bufio.NewWriter(w)
 	for _, line := range lines {
@@ -64,6 +66,6 @@ func (r *Report) WriteHealth(w io.Writer, o Options) error {
 	return out.Flush()
 }
 
-func (r *Report) census() string {
-	return count(len(r.Nodes), "node") + ", " + count(len(r.Sockets), "socket") + ", " + count(len(r.bundles()), "connection")
+func (v *view) census() string {
+	return report.Count(len(v.Nodes), "node") + ", " + report.Count(len(v.Sockets), "socket") + ", " + report.Count(len(v.Bundles()), "connection")
 }

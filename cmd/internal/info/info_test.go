@@ -18,11 +18,16 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 	"go.uber.org/goleak"
 
+	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/internal/exporter"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds"
 )
@@ -60,20 +65,18 @@ func sampleState() *rds.NodeState {
 	}
 }
 
-func reportOf(state *rds.NodeState, p Process) *Report {
-	r := &Report{Time: noon, Nodes: []Node{{
-		Name: sampleNode, Kind: "embedded", Status: Running, PID: samplePID, Process: p,
-		RDMAError: state.RDMAError, Counters: state.Counters,
-	}}}
-	r.add(Origin{sampleNode, local}, state, &Query{Regions: &AllKeys}, processes{samplePID: p})
-	r.Findings = r.diagnose()
+func reportOf(state *rds.NodeState, p report.Process) *report.Report {
+	r := report.New(report.Query{Regions: &report.AllKeys})
+	r.Time, r.Processes[samplePID] = noon, p
+	r.Add(report.Node{Name: sampleNode, Kind: report.Embedded, Status: report.Running, PID: samplePID}, local, state)
+	r.Diagnose()
 	return r
 }
 
-func tables(tb testing.TB, r *Report, o Options) (text string, warnings []string) {
+func tables(tb testing.TB, r *report.Report, o Options) (text string, warnings []string) {
 	tb.Helper()
 	var out strings.Builder
-	warnings, err := r.WriteTables(&out, o)
+	warnings, err := WriteTables(&out, r, o)
 	if err != nil {
 		tb.Fatal(err)
 	}
@@ -115,7 +118,7 @@ func TestSectionsHaveTheLayoutOfTheCTool(t *testing.T) {
 		"\nReceive Message Queue:\n" + queueHeading +
 		"\nSend Message Queue:\n" + queueHeading + f(queue, local, 4000, peer, 9, 0, 10, 64) +
 		"\nRetransmit Message Queue:\n" + queueHeading
-	r := reportOf(sampleState(), Process{Comm: "server"})
+	r := reportOf(sampleState(), report.Process{Comm: "server"})
 	r.IBConnections[0].RegionPages = 256 // whatever this host's page size
 	got, _ := tables(t, r, Options{Verbose: true, Flags: []string{
 		"retransmit-queue", "send-queue", "recv-queue", "connections", "sockets", "counters", "tcp", "ib",
@@ -130,7 +133,7 @@ func TestPathsPeersAndRegionsShowTheirFacts(t *testing.T) {
 	c := &state.Connections[0]
 	c.DroppedAt, c.ConnectedAt, c.DropReason = noon.Add(-20*time.Second), noon.Add(-15*time.Second), "reset by peer"
 	c.Unacknowledged, c.OldestAge, c.CongestedPorts = 2, time.Second, []uint16{1, 2, 3, 4, 5, 6}
-	text, _ := tables(t, reportOf(state, Process{}), Options{Flags: []string{"paths", "peers", "memory"}})
+	text, _ := tables(t, reportOf(state, report.Process{}), Options{Flags: []string{"paths", "peers", "memory"}})
 	zone := noon.Format("MST")
 	wantAll(t, text, "\n\t      LocalAddr      RemoteAddr  Tos   Trans\n", "\nP    Connected@               Attempt@ ")
 	wantAll(t, strings.Join(strings.Fields(text), " "),
@@ -143,7 +146,7 @@ func TestPathsPeersAndRegionsShowTheirFacts(t *testing.T) {
 }
 
 func TestIPv6RowsNeedTheFlagAndAreNotHiddenInSilence(t *testing.T) {
-	r := reportOf(sampleState(), Process{})
+	r := reportOf(sampleState(), report.Process{})
 	r.Sockets[0].Local = netip.MustParseAddr("2001:db8::1")
 	text, warnings := tables(t, r, Options{Flags: []string{"sockets"}})
 	if strings.Contains(text, "2001:db8::1") || len(warnings) != 1 || !strings.Contains(warnings[0], "-a") {
@@ -153,8 +156,32 @@ func TestIPv6RowsNeedTheFlagAndAreNotHiddenInSilence(t *testing.T) {
 	wantAll(t, text, fmt.Sprintf("\n%37s  4000 %37s ", "2001:db8::1", "::"))
 }
 
+func TestWildcardSocketIsShownAmongThoseOfIPv4(t *testing.T) {
+	r := reportOf(sampleState(), report.Process{})
+	r.Sockets[0].Local, r.Datagrams[0].Local = netip.IPv6Unspecified(), netip.IPv6Unspecified()
+	text, warnings := tables(t, r, Options{Flags: []string{"sockets", "send-queue"}})
+	if strings.Count(text, " 0.0.0.0  4000 ") != 2 || warnings != nil {
+		t.Errorf("got %s\nand %q", text, warnings)
+	}
+}
+
+func TestVersionsOfTheNodesAreShown(t *testing.T) {
+	state := sampleState()
+	state.Version = "0.2.0+0123456789ab"
+	r, terminal := reportOf(state, report.Process{}), Options{Width: cli.ScreenWidth, Height: cli.ScreenHeight}
+	text, _ := tables(t, r, terminal)
+	wantAll(t, text, "connections; gords 0.2.0+0123456789ab\n")
+
+	r.Add(report.Node{Name: "same", Status: report.Running}, peer, state)
+	r.Add(report.Node{Name: "older", Status: report.Running}, peer, &rds.NodeState{})
+	text, _ = tables(t, r, terminal)
+	wantAll(t, text, "; 2 versions of gords\n")
+	text, _ = tables(t, r, Options{Flags: []string{"why"}})
+	wantAll(t, text, "gords 0.2.0+0123456789ab on "+sampleNode+" and 1 other node\n", "gords of an unknown version on older\n")
+}
+
 func TestFindingsNameCausesFirst(t *testing.T) {
-	if found := reportOf(sampleState(), Process{}).Findings; len(found) != 0 {
+	if found := reportOf(sampleState(), report.Process{}).Findings; len(found) != 0 {
 		t.Errorf("a healthy node has %v", found)
 	}
 	state := sampleState()
@@ -180,11 +207,11 @@ func TestFindingsNameCausesFirst(t *testing.T) {
 		"stalled 192.0.2.1 -> 192.0.2.2 is up, but has acknowledged nothing for 5s (3 datagrams waiting)",
 		"dropped 192.0.2.1 -> 192.0.2.2 dropped 1m0s ago: device removed; it is up again on tcp",
 	}
-	found := reportOf(state, Process{Comm: "db"}).Findings
-	if !slices.EqualFunc(found, want, func(f Finding, want string) bool { return strings.HasPrefix(f.Kind+" "+f.Text, want) }) {
+	found := reportOf(state, report.Process{Comm: "db"}).Findings
+	if !slices.EqualFunc(found, want, func(f report.Finding, want string) bool { return strings.HasPrefix(f.Kind+" "+f.Text, want) }) {
 		t.Errorf("got %q", briefFindings(found, 10))
 	}
-	if f := reportOf(state, Process{Comm: "db", Stopped: true}).Findings[0]; f.Kind != "stopped" || f.PID != samplePID {
+	if f := reportOf(state, report.Process{Comm: "db", Stopped: true}).Findings[0]; f.Kind != "stopped" || f.PID != samplePID {
 		t.Errorf("a stopped reader gave %+v", f)
 	}
 	if lines := briefFindings(slices.Repeat(found[:1], 1000), 3); len(lines) != 4 || !strings.Contains(lines[3], "997 more") {
@@ -195,8 +222,9 @@ func TestFindingsNameCausesFirst(t *testing.T) {
 func TestKernelTablesJoinTheSameSections(t *testing.T) {
 	bound, remote := netip.AddrPortFrom(local, 5), netip.AddrPortFrom(peer, 6)
 	nowhere := netip.AddrPortFrom(netip.IPv6Unspecified(), 0)
-	r := &Report{}
-	r.addKernelTables(&kernelTables{
+	r := report.New(report.Query{})
+	r.Processes[samplePID] = report.Process{Comm: "oracle"}
+	addKernelTables(r, &kernelTables{
 		sockets: []afrds.SocketInfo{
 			{Bound: bound, Connected: nowhere, ReceiveBuffer: 100, SendBuffer: 200, Inode: 9},
 			{Bound: nowhere, Connected: nowhere, ReceiveBuffer: 100, SendBuffer: 200, Inode: 10},
@@ -206,8 +234,8 @@ func TestKernelTablesJoinTheSameSections(t *testing.T) {
 			receiveQueue: {{Local: bound, Remote: remote, Bytes: 101}},
 			sendQueue:    {{Local: bound, Remote: remote, Bytes: 1}},
 		},
-	}, &Query{}, map[uint64]int{9: samplePID}, processes{samplePID: {Comm: "oracle"}})
-	r.Findings = r.diagnose()
+	}, map[uint64]int{9: samplePID})
+	r.Diagnose()
 	text, _ := tables(t, r, Options{})
 	wantAll(t, strings.Join(strings.Fields(text), " "),
 		"192.0.2.1 5 0.0.0.0 0 200 100 9 1 77 oracle 0.0.0.0 0 0.0.0.0 0 200 100 10 0 0 -", "0 0 -c--", "connecting rdma",
@@ -216,7 +244,7 @@ func TestKernelTablesJoinTheSameSections(t *testing.T) {
 
 func TestJSONHasTheChosenKeys(t *testing.T) {
 	var out bytes.Buffer
-	if err := reportOf(sampleState(), Process{}).WriteJSON(&out, Options{Flags: []string{"memory", "recv-queue"}}); err != nil {
+	if err := WriteJSON(&out, reportOf(sampleState(), report.Process{}), Options{Flags: []string{"memory", "recv-queue"}}); err != nil {
 		t.Fatal(err)
 	}
 	wantAll(t, out.String(), `"findings":[]`, `"datagrams":[]`, `"node":"192.0.2.1:16385","local":"192.0.2.1","key":2748,`)
@@ -230,11 +258,11 @@ func TestDashboardShowsRatesAndFitsTheScreen(t *testing.T) {
 	for i := range 100 {
 		state.Connections = append(state.Connections, rds.ConnectionState{Peer: netip.AddrFrom4([4]byte{10, 0, 0, byte(i)}), State: "up"})
 	}
-	earlier := reportOf(state, Process{})
+	earlier := reportOf(state, report.Process{})
 	state.Counters = map[string]uint64{"send_queued": 4000}
 	state.Connections[50].NextSend += 6e6
 	state.Connections[0].NextRecv, state.Connections[0].ConnectedAt = 1<<50, noon // the peer has restarted
-	v := view{Report: reportOf(state, Process{}), earlier: earlier}
+	v := view{Report: reportOf(state, report.Process{}), earlier: earlier}
 	v.Time = noon.Add(2 * time.Second)
 	lines := v.frame("heading", 120, 24)
 	if len(lines) != 24 {
@@ -245,7 +273,7 @@ func TestDashboardShowsRatesAndFitsTheScreen(t *testing.T) {
 }
 
 // crowdedReport has hundreds of long findings, of many kinds.
-func crowdedReport() *Report {
+func crowdedReport() *report.Report {
 	state, reason := sampleState(), strings.Repeat("a long reason ", 12)
 	for i := range 300 {
 		ip := netip.AddrFrom4([4]byte{10, 0, byte(i >> 8), byte(i)})
@@ -255,18 +283,18 @@ func crowdedReport() *Report {
 			rds.ConnectionState{Peer: ip, State: "down", Unacknowledged: 1, ConnectError: reason, CongestedPorts: []uint16{1}},
 			rds.ConnectionState{Peer: ip, TOS: 1, State: "up", OldestAge: time.Minute, DroppedAt: noon, Link: rds.LinkState{ReducedMSS: 1220}})
 	}
-	return reportOf(state, Process{})
+	return reportOf(state, report.Process{})
 }
 
 func TestEveryKindOfFindingIsOnASmallScreen(t *testing.T) {
 	r := crowdedReport()
 	text, _ := tables(t, r, Options{})
-	rows := wrap(strings.Split(text, "\n"), screenWidth)
-	screens := map[string][]string{"the end of the tables": rows[len(rows)-screenHeight:]}
+	rows := cli.Wrap(strings.Split(text, "\n"), cli.ScreenWidth)
+	screens := map[string][]string{"the end of the tables": rows[len(rows)-cli.ScreenHeight:]}
 	for _, flags := range [][]string{nil, {"sockets"}, {"why"}} {
 		v := view{Report: r, earlier: r, Options: Options{Flags: flags}}
-		lines := v.frame("heading", screenWidth, screenHeight)
-		screens[fmt.Sprint("--watch ", flags)] = lines[:min(len(lines), screenHeight)]
+		lines := v.frame("heading", cli.ScreenWidth, cli.ScreenHeight)
+		screens[fmt.Sprint("--watch ", flags)] = lines[:min(len(lines), cli.ScreenHeight)]
 	}
 	for name, lines := range screens {
 		t.Run(name, func(t *testing.T) {
@@ -280,22 +308,22 @@ func TestTerminalGetsOneScreenOfWholeWords(t *testing.T) {
 	for i := range r.Connections {
 		r.Connections[i].Local = netip.MustParseAddr("192.168.100.100")
 	}
-	overview, _ := tables(t, r, Options{Width: screenWidth, Height: screenHeight})
-	if rows := strings.Count(overview, "\n"); rows >= screenHeight {
+	overview, _ := tables(t, r, Options{Width: cli.ScreenWidth, Height: cli.ScreenHeight})
+	if rows := strings.Count(overview, "\n"); rows >= cli.ScreenHeight {
 		t.Errorf("%d rows:\n%s", rows, overview)
 	}
-	healthy, _ := tables(t, reportOf(sampleState(), Process{}), Options{Width: screenWidth, Height: screenHeight})
+	healthy, _ := tables(t, reportOf(sampleState(), report.Process{}), Options{Width: cli.ScreenWidth, Height: cli.ScreenHeight})
 	wantAll(t, healthy, "1 node, ", "\nNodes:\n", "\nPeers:\n", "192.0.2.2", "\nSockets:\n", "192.0.2.1:4000")
-	why, _ := tables(t, r, Options{Flags: []string{"why", "peers"}, Width: screenWidth})
+	why, _ := tables(t, r, Options{Flags: []string{"why", "peers"}, Width: cli.ScreenWidth})
 	r.Findings = nil
-	live := (&view{Report: r, earlier: r}).frame("heading", screenWidth, screenHeight)
+	live := (&view{Report: r, earlier: r}).frame("heading", cli.ScreenWidth, cli.ScreenHeight)
 	for line := range strings.SplitSeq(overview+healthy+why+strings.Join(live, "\n"), "\n") {
-		if len(line) > screenWidth {
+		if len(line) > cli.ScreenWidth {
 			t.Errorf("%q is too long", line)
 		}
 	}
-	for pad := range screenWidth {
-		wantAll(t, strings.Join(wrap([]string{"stopped     " + strings.Repeat("a ", pad/2) + "kill -CONT 1111 resumes it"}, screenWidth), "\n"), "kill -CONT 1111")
+	for pad := range cli.ScreenWidth {
+		wantAll(t, strings.Join(cli.Wrap([]string{"stopped     " + strings.Repeat("a ", pad/2) + "kill -CONT 1111 resumes it"}, cli.ScreenWidth), "\n"), "kill -CONT 1111")
 	}
 }
 
@@ -305,7 +333,7 @@ func TestLackOfADeviceIsSaidOnce(t *testing.T) {
 	for tos := range uint8(3) {
 		state.Connections = append(state.Connections, rds.ConnectionState{Peer: peer, TOS: tos, TransportReason: "no device"})
 	}
-	if text, _ := tables(t, reportOf(state, Process{}), Options{Flags: []string{"peers"}}); strings.Count(text, "no device") != 1 {
+	if text, _ := tables(t, reportOf(state, report.Process{}), Options{Flags: []string{"peers"}}); strings.Count(text, "no device") != 1 {
 		t.Errorf("got\n%s", text)
 	}
 }
@@ -313,7 +341,7 @@ func TestLackOfADeviceIsSaidOnce(t *testing.T) {
 func TestQueueThatIsCutShortSaysSo(t *testing.T) {
 	state := sampleState()
 	state.Datagrams = slices.Repeat([]rds.DatagramState{{Queue: sendQueue, Remote: netip.AddrPortFrom(peer, 1)}}, maxListed)
-	_, warnings := tables(t, reportOf(state, Process{}), Options{Flags: []string{"send-queue"}})
+	_, warnings := tables(t, reportOf(state, report.Process{}), Options{Flags: []string{"send-queue"}})
 	wantAll(t, strings.Join(warnings, "\n"), "only the first 10000 datagrams of its send queue")
 }
 
@@ -336,11 +364,11 @@ func TestHealthKeepsOnlyWhatLasts(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			look := -1
-			r, err := health(t.Context(), func() (*Report, error) {
+			r, err := health(t.Context(), func() (*report.Report, error) {
 				state := sampleState()
 				look++
 				c.change(state, look)
-				return reportOf(state, Process{}), nil
+				return reportOf(state, report.Process{}), nil
 			})
 			if err != nil || len(r.Findings) != c.want {
 				t.Errorf("%s: got %v, %v", name, r.Findings, err)
@@ -352,7 +380,7 @@ func TestHealthKeepsOnlyWhatLasts(t *testing.T) {
 func TestSeriesAreBoundedAndPreferTrouble(t *testing.T) {
 	crowded := crowdedReport()
 	sums := scrapeDetail(t, crowded, 0)
-	if many, few := strings.Count(sums, "\n"), strings.Count(scrapeDetail(t, reportOf(sampleState(), Process{}), 0), "\n"); many != few {
+	if many, few := strings.Count(sums, "\n"), strings.Count(scrapeDetail(t, reportOf(sampleState(), report.Process{}), 0), "\n"); many != few {
 		t.Errorf("a large node has %d lines, and a small one %d", many, few)
 	}
 	wantAll(t, sums, `rds_node_congested_sockets{node="192.0.2.1:16385"} 199`, `rds_node_connections_up{node="192.0.2.1:16385"} 302`)
@@ -362,19 +390,22 @@ func TestSeriesAreBoundedAndPreferTrouble(t *testing.T) {
 }
 
 func TestLongFindingsAreWrapped(t *testing.T) {
-	got := wrap([]string{"down        one two three four five", "down        " + strings.Repeat("x", 30)}, 25)
+	got := cli.Wrap([]string{"down        one two three four five", "down        " + strings.Repeat("x", 30)}, 25)
 	want := []string{"down        one two three", "            four five", "down        " + strings.Repeat("x", 30)}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q", got)
 	}
 }
 
-func scrape(tb testing.TB, r *Report) string { return scrapeDetail(tb, r, 1000) }
+func scrape(tb testing.TB, r *report.Report) string { return scrapeDetail(tb, r, 1000) }
 
-func scrapeDetail(tb testing.TB, r *Report, detail int) string {
+func scrapeDetail(tb testing.TB, r *report.Report, detail int) string {
 	tb.Helper()
 	response := httptest.NewRecorder()
-	r.metricsHandler(detail).ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	metrics, _ := new(exporter.Exporter).Scrape(detail, func() (*report.Report, error) { return r, nil })
+	registry := prometheus.NewPedanticRegistry()
+	registry.MustRegister(metrics)
+	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 	text := response.Body.String()
 	parser := expfmt.NewTextParser(model.LegacyValidation)
 	if _, err := parser.TextToMetricFamilies(strings.NewReader(text)); err != nil || response.Code != http.StatusOK {
@@ -387,7 +418,7 @@ func TestMetricsSurviveRepeatedRowsAndClashingNames(t *testing.T) {
 	state := sampleState()
 	state.Sockets = append(state.Sockets, state.Sockets...)
 	state.Counters["pool_flushes"] = 99
-	wantAll(t, scrape(t, reportOf(state, Process{Comm: "db"})),
+	wantAll(t, scrape(t, reportOf(state, report.Process{Comm: "db"})),
 		"# TYPE rds_send_queued_total counter\n"+`rds_send_queued_total{node="192.0.2.1:16385"} 1000`,
 		`rds_socket_read_buffer_bytes{comm="db",local="192.0.2.1",node="192.0.2.1:16385",pid="77",port="4000"} 2000`,
 		`rds_connection_round_trip_seconds{local="192.0.2.1",node="192.0.2.1:16385",peer="192.0.2.2",tos="0"} 4.2e-05`,
@@ -427,12 +458,12 @@ func FuzzForeignTextIsHarmless(f *testing.F) {
 			state.Sockets[0].Congested, state.Connections[0].DroppedAt = true, noon
 			taint(reflect.ValueOf(state).Elem(), "?"+text)
 			state.Counters["\t"+text] = 1
-			r := reportOf(state, Process{Comm: "?" + text})
+			r := reportOf(state, report.Process{Comm: "?" + text})
 			plain, _ := tables(t, r, Options{IPv6: true})
 			memory, _ := tables(t, r, Options{Flags: []string{"memory"}})
 			var out bytes.Buffer
-			var decoded Report
-			if err := r.WriteJSON(&out, Options{}); err != nil || json.Unmarshal(out.Bytes(), &decoded) != nil ||
+			var decoded report.Report
+			if err := WriteJSON(&out, r, Options{}); err != nil || json.Unmarshal(out.Bytes(), &decoded) != nil ||
 				utf8.ValidString(text) && decoded.Nodes[0].Comm != "?"+text {
 				t.Fatalf("%v: %s", err, &out)
 			}
@@ -450,16 +481,4 @@ func FuzzForeignTextIsHarmless(f *testing.F) {
 			t.Errorf("a terminal would get %.40q", all[max(i, 0):])
 		}
 	})
-}
-
-func TestCommandNameCannotFakeTheState(t *testing.T) {
-	for stat, want := range map[string]Process{
-		"7 (a) T 1 (b) S 1 2": {Comm: "a) T 1 (b"},
-		"7 (db) T 1 2":        {Comm: "db", Stopped: true},
-		"":                    {},
-	} {
-		if got := parseStat(stat); got != want {
-			t.Errorf("%q: got %+v", stat, got)
-		}
-	}
 }

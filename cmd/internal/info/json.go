@@ -10,12 +10,14 @@ import (
 	"strconv"
 	"unicode/utf16"
 	"unicode/utf8"
+
+	"github.com/gords/gords/internal/report"
 )
 
 // WriteJSON prints the report as one line. The nodes and the findings are
 // always there. Each other key is there if its section is chosen, even with no rows.
-func (r *Report) WriteJSON(w io.Writer, o Options) error {
-	chosen := Report{
+func WriteJSON(w io.Writer, r *report.Report, o Options) error {
+	chosen := report.Report{
 		Time: r.Time, Nodes: rowsIf(true, slices.Clone(r.Nodes)), Findings: rowsIf(true, r.Findings),
 		IBConnections:  rowsIf(o.shows("ib"), r.IBConnections),
 		TCPConnections: rowsIf(o.shows("tcp"), r.TCPConnections),
@@ -25,7 +27,7 @@ func (r *Report) WriteJSON(w io.Writer, o Options) error {
 		RefusedPorts:   rowsIf(o.shows("peers"), r.RefusedPorts),
 		Pools:          rowsIf(o.shows("memory"), r.Pools),
 		Regions:        rowsIf(o.NeedsRegions(), r.Regions),
-		Datagrams: rowsIf(o.NeedsDatagrams(), slices.DeleteFunc(slices.Clone(r.Datagrams), func(d Datagram) bool {
+		Datagrams: rowsIf(o.NeedsDatagrams(), slices.DeleteFunc(slices.Clone(r.Datagrams), func(d report.Datagram) bool {
 			return !o.shows(queueFlags[d.Queue])
 		})),
 	}

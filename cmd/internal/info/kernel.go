@@ -6,10 +6,14 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 
 	"github.com/gords/gords/internal/afrds"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/rds"
 )
 
@@ -46,58 +50,62 @@ func table[Row any](read func() ([]Row, error), first *error) []Row {
 	return rows
 }
 
-func (r *Report) addKernel(q *Query, known processes) {
+func addKernel(r *report.Report) {
 	t, err := readKernel()
-	node := Node{Name: Kernel, Kind: Kernel, Status: Running}
+	node := report.Node{Name: report.Kernel, Kind: report.Kernel, Status: report.Running}
 	if err != nil {
-		node.Status, node.Error = Failed, err.Error()
+		node.Status, node.Error = report.Failed, err.Error()
 	}
-	if q.Only == nil { // the kernel does not count by address
+	if r.Query.Only == nil { // the kernel does not count by address
 		node.Counters = make(map[string]uint64, len(t.counters))
 		for _, c := range t.counters {
 			node.Counters[c.Name] = c.Value
 		}
 	}
 	r.Nodes = append(r.Nodes, node)
-	r.addKernelTables(&t, q, socketHolders(), known)
+	addKernelTables(r, &t, socketHolders())
 }
 
-func (r *Report) addKernelTables(t *kernelTables, q *Query, holders map[uint64]int, known processes) {
-	unread, unacknowledged, waiting := map[netip.AddrPort]int{}, map[netip.AddrPort]int{}, map[route]int{}
+func addKernelTables(r *report.Report, t *kernelTables, holders map[uint64]int) {
+	type ends struct {
+		local, peer netip.Addr
+		tos         uint8
+	}
+	q := &r.Query
+	unread, unacknowledged, waiting := map[netip.AddrPort]int{}, map[netip.AddrPort]int{}, map[ends]int{}
 	for _, queue := range []string{receiveQueue, sendQueue, retransmitQueue} {
 		for _, m := range t.queues[queue] {
 			if queue == receiveQueue {
 				unread[m.Local] += int(m.Bytes)
 			} else {
 				unacknowledged[m.Local] += int(m.Bytes)
-				waiting[route{Origin: Origin{Kernel, m.Local.Addr()}, peer: m.Remote.Addr(), tos: m.TOS}]++
+				waiting[ends{m.Local.Addr(), m.Remote.Addr(), m.TOS}]++
 			}
-			if q.Datagrams && q.covers(m.Local.Addr()) {
-				r.Datagrams = append(r.Datagrams, Datagram{Origin{Kernel, m.Local.Addr()}, rds.DatagramState{
+			if q.Datagrams && q.Covers(m.Local.Addr()) {
+				r.Datagrams = append(r.Datagrams, report.Datagram{Origin: inKernel(m.Local.Addr()), DatagramState: rds.DatagramState{
 					Queue: queue, Port: m.Local.Port(), Remote: m.Remote, TOS: m.TOS, Seq: m.Sequence, Size: int(m.Bytes),
 				}})
 			}
 		}
 	}
 	for _, s := range t.sockets {
-		if q.covers(s.Bound.Addr()) {
+		if q.Covers(s.Bound.Addr()) {
 			socket := kernelSocket(s, unread[s.Bound], unacknowledged[s.Bound])
 			socket.PID = holders[s.Inode]
-			socket.Process = known.get(socket.PID)
+			socket.Process = r.ProcessOf(socket.PID)
 			r.Sockets = append(r.Sockets, socket)
 		}
 	}
 	for _, c := range t.connections {
-		if q.covers(c.Local) {
-			id := route{Origin: Origin{Kernel, c.Local}, peer: c.Remote, tos: c.TOS}
-			r.Connections = append(r.Connections, kernelConnection(c, waiting[id]))
+		if q.Covers(c.Local) {
+			r.Connections = append(r.Connections, kernelConnection(c, waiting[ends{c.Local, c.Remote, c.TOS}]))
 		}
 	}
-	r.addKernelLinks(t, q)
+	addKernelLinks(r, t)
 }
 
-func kernelSocket(s afrds.SocketInfo, unread, unacknowledged int) Socket {
-	socket := Socket{Origin: Origin{Kernel, s.Bound.Addr()}, Inode: s.Inode, SocketState: rds.SocketState{
+func kernelSocket(s afrds.SocketInfo, unread, unacknowledged int) report.Socket {
+	socket := report.Socket{Origin: inKernel(s.Bound.Addr()), Inode: s.Inode, SocketState: rds.SocketState{
 		Port: s.Bound.Port(), ReadBuffer: int(s.ReceiveBuffer), WriteBuffer: int(s.SendBuffer),
 		Unread: unread, Unacknowledged: unacknowledged, Congested: unread > int(s.ReceiveBuffer),
 	}}
@@ -110,7 +118,7 @@ func kernelSocket(s afrds.SocketInfo, unread, unacknowledged int) Socket {
 	return socket
 }
 
-func kernelConnection(c afrds.Connection, waiting int) Connection {
+func kernelConnection(c afrds.Connection, waiting int) report.Connection {
 	state := "down"
 	switch {
 	case c.Connected:
@@ -118,30 +126,49 @@ func kernelConnection(c afrds.Connection, waiting int) Connection {
 	case c.Connecting:
 		state = "connecting"
 	}
-	return Connection{Origin{Kernel, c.Local}, rds.ConnectionState{
+	return report.Connection{Origin: inKernel(c.Local), ConnectionState: rds.ConnectionState{
 		Peer: c.Remote, TOS: c.TOS, State: state, Transport: strings.Replace(c.Transport, "infiniband", "rdma", 1),
 		NextSend: c.NextTX, NextRecv: c.NextRX, Sending: c.Sending, Unacknowledged: waiting,
 	}}
 }
 
-func (r *Report) addKernelLinks(t *kernelTables, q *Query) {
+func addKernelLinks(r *report.Report, t *kernelTables) {
+	q := &r.Query
 	for _, l := range t.tcp {
-		if q.covers(l.Local.Addr()) {
-			r.TCPConnections = append(r.TCPConnections, TCPConnection{
-				Origin: Origin{Kernel, l.Local.Addr()}, LocalPort: l.Local.Port(), Remote: l.Remote,
+		if q.Covers(l.Local.Addr()) {
+			r.TCPConnections = append(r.TCPConnections, report.TCPConnection{
+				Origin: inKernel(l.Local.Addr()), LocalPort: l.Local.Port(), Remote: l.Remote,
 				HeaderRemain: l.HeaderRemaining, DataRemain: l.DataRemaining,
 				SentNext: l.SentNext, ExpectedUna: l.ExpectedUna, SeenUna: l.SeenUna,
 			})
 		}
 	}
 	for _, l := range t.ib {
-		if q.covers(l.Local) {
-			r.IBConnections = append(r.IBConnections, IBConnection{
-				Origin: Origin{Kernel, l.Local}, Peer: l.Remote, TOS: l.TOS, ServiceLevel: l.SL,
+		if q.Covers(l.Local) {
+			r.IBConnections = append(r.IBConnections, report.IBConnection{
+				Origin: inKernel(l.Local), Peer: l.Remote, TOS: l.TOS, ServiceLevel: l.SL,
 				LocalGID: netip.AddrFrom16(l.LocalGID), RemoteGID: netip.AddrFrom16(l.RemoteGID),
 				SendSlots: int(l.MaxSendWR), RecvSlots: int(l.MaxRecvWR), SendSGEs: int(l.MaxSendSGE),
 				MaxRegions: int(l.MaxMRs), RegionPages: int(l.MRSize), CachedBuffers: int(l.CacheAllocs),
 			})
 		}
 	}
+}
+
+func inKernel(local netip.Addr) report.Origin {
+	return report.Origin{Node: report.Kernel, Local: local}
+}
+
+// socketHolders returns a pid for the inode of each socket that we may see.
+func socketHolders() map[uint64]int {
+	holders := map[uint64]int{}
+	descriptors, _ := filepath.Glob("/proc/[0-9]*/fd/*") // the pattern is valid
+	for _, path := range descriptors {
+		target, _ := os.Readlink(path) // it may have been closed since
+		if number, ok := strings.CutPrefix(target, "socket:["); ok {
+			inode, _ := strconv.ParseUint(strings.TrimSuffix(number, "]"), 10, 64)
+			holders[inode], _ = strconv.Atoi(strings.Split(path, "/")[2])
+		}
+	}
+	return holders
 }

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/rds"
 )
 
@@ -21,10 +22,10 @@ func TestRoutesAreShownAndOneThatIsDownIsAFinding(t *testing.T) {
 			{Remote: ip("203.0.113.2"), State: "unreachable", Error: "timed out"},
 		}})
 	}
-	r := reportOf(state, Process{})
+	r := reportOf(state, report.Process{})
 	wantFindings(t, r, "route-down 192.0.2.1 -> 192.0.2.2: the route to 192.0.2.2 from 192.0.2.1 is down since 1m")
 	wantAll(t, words(t, r, "peers"), "route: 198.51.100.2 from 198.51.100.1 is up and in use", "route: 203.0.113.2 is unreachable: timed out")
-	if !r.Findings[0].isHistory() {
+	if !r.Findings[0].IsHistory() {
 		t.Error("a health check would fail, although the other route carries the traffic")
 	}
 }

@@ -10,7 +10,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gords/gords/cmd/internal/cli"
 	"github.com/gords/gords/internal/control"
+	"github.com/gords/gords/internal/report"
 )
 
 // Section is one part of the output.
@@ -45,6 +47,7 @@ var Sections = []Section{
 	{"peers", "P", "each peer's transport, version, delays and last drop", "Peers:", (*view).peers},
 	{"peers", "", "", "Refused Peers:", (*view).refusals},
 	{"why", "", "the nodes, who stopped reading, and why links dropped", "Nodes:", (*view).nodes},
+	{"why", "", "", "Versions:", (*view).versions},
 	{"why", "", "", findingsTitle, (*view).findings},
 }
 
@@ -67,7 +70,7 @@ func (o *Options) WantsOverview() bool { return o.Width > 0 && len(o.Flags) == 0
 
 // Wrap breaks the lines of text that the terminal would break within a word.
 func (o *Options) Wrap(text string) string {
-	return strings.Join(wrap(strings.Split(text, "\n"), o.Width), "\n")
+	return strings.Join(cli.Wrap(strings.Split(text, "\n"), o.Width), "\n")
 }
 
 func (o *Options) shows(flags ...string) bool {
@@ -84,10 +87,10 @@ func (o *Options) NeedsRegions() bool { return slices.Contains(o.Flags, "memory"
 
 // view is a report on its way to the screen.
 type view struct {
-	*Report
+	*report.Report
 	Options
 	// earlier is the report to compute rates against, if any.
-	earlier *Report
+	earlier *report.Report
 	hidden  int // rows left out for lack of Options.IPv6
 }
 
@@ -112,11 +115,11 @@ func (v *view) lines() []string {
 
 // notice heads the full output, for those who read it through a pager.
 func (v *view) notice() []string {
-	first := slices.IndexFunc(v.Findings, func(f Finding) bool { return !f.isHistory() })
+	first := slices.IndexFunc(v.Findings, func(f report.Finding) bool { return !f.IsHistory() })
 	if first < 0 || len(v.Flags) > 0 {
 		return nil
 	}
-	return []string{"", "Attention (" + count(len(v.Findings), "finding") + " at the end):",
+	return []string{"", "Attention (" + report.Count(len(v.Findings), "finding") + " at the end):",
 		control.Printable(briefFindings(v.Findings[first:first+1], 1)[0])}
 }
 
@@ -129,6 +132,15 @@ func (v *view) fits(addr netip.Addr) bool {
 	return true
 }
 
+// asShown returns the local address of a row. A wildcard has both families, so the
+// columns for IPv4 show it too, unless the row is about a peer on IPv6.
+func (v *view) asShown(local, peer netip.Addr) netip.Addr {
+	if local.IsUnspecified() && !v.IPv6 && !peer.Is6() {
+		return netip.IPv4Unspecified()
+	}
+	return local
+}
+
 func (v *view) addressWidth() int {
 	if v.IPv6 {
 		return 37
@@ -138,7 +150,7 @@ func (v *view) addressWidth() int {
 
 // WriteTables prints the chosen sections. It returns warnings about what they
 // lack, which belong on standard error.
-func (r *Report) WriteTables(w io.Writer, o Options) (warnings []string, err error) {
+func WriteTables(w io.Writer, r *report.Report, o Options) (warnings []string, err error) {
 	v := view{Report: r, Options: o}
 	out := bufio.NewWriterSize(w, 64<<10)
 	var lines []string
@@ -147,22 +159,22 @@ func (r *Report) WriteTables(w io.Writer, o Options) (warnings []string, err err
 	} else {
 		lines = append(v.notice(), v.lines()...)
 	}
-	for _, line := range wrap(lines, o.Width) {
+	for _, line := range cli.Wrap(lines, o.Width) {
 		_, _ = out.WriteString(line + "\n") // Flush reports the first error
 	}
 	if v.hidden > 0 {
-		warnings = append(warnings, count(v.hidden, "row")+" with IPv6 addresses left out; -a shows them")
+		warnings = append(warnings, report.Count(v.hidden, "row")+" with IPv6 addresses left out; -a shows them")
 	}
 	listed := map[[2]string]int{}
 	for _, d := range r.Datagrams {
 		queue := [2]string{d.Node, d.Queue}
 		listed[queue]++
-		if listed[queue] == maxListed && d.Node != Kernel && o.shows(queueFlags[d.Queue]) {
+		if listed[queue] == maxListed && d.Node != report.Kernel && o.shows(queueFlags[d.Queue]) {
 			warnings = append(warnings, fmt.Sprintf("node %s lists only the first %d datagrams of its %s queue", d.Node, maxListed, control.Printable(d.Queue)))
 		}
 	}
 	for _, n := range r.Nodes {
-		if _, text := n.diagnose(); text != "" && !o.shows("why") {
+		if _, text := n.Diagnose(); text != "" && !o.shows("why") {
 			warnings = append(warnings, control.Printable(text))
 		}
 	}

@@ -4,12 +4,13 @@ package info
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 	"unicode/utf8"
+
+	"github.com/gords/gords/internal/report"
 )
 
 // column is a heading and a width. As in printf, a negative width aligns left,
@@ -116,45 +117,10 @@ func yesNo(b bool) string {
 	return "no"
 }
 
-func count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
-}
-
-// duration keeps two or three digits, in ASCII.
-func duration(d time.Duration) string {
-	switch d = max(d, 0); {
-	case d < time.Millisecond:
-		return number(d.Microseconds()) + "us"
-	case d < 10*time.Millisecond:
-		return d.Round(100 * time.Microsecond).String()
-	case d < time.Second:
-		return d.Round(time.Millisecond).String()
-	case d < 10*time.Second:
-		return d.Round(100 * time.Millisecond).String()
-	default:
-		return d.Round(time.Second).String()
-	}
-}
-
 // measured is for durations whose zero means that there is none.
 func measured(d time.Duration) string {
 	if d == 0 {
 		return "-"
 	}
-	return duration(d)
-}
-
-func portList(ports []uint16) string {
-	const most = 4
-	var list []string
-	for _, port := range ports[:min(len(ports), most)] {
-		list = append(list, number(port))
-	}
-	if len(ports) > most {
-		list = append(list, "+"+number(len(ports)-most))
-	}
-	return word(strings.Join(list, ","))
+	return report.Duration(d)
 }

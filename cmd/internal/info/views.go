@@ -3,10 +3,15 @@
 package info
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"math"
+	"slices"
 	"strings"
 
+	"github.com/gords/gords/cmd/internal/cli"
+	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/mr"
 )
 
@@ -22,7 +27,7 @@ func (v *view) regions() []string {
 	for i := range v.Regions {
 		r := &v.Regions[i]
 		g.add(r.Local.String(), fmt.Sprintf("0x%08x", r.Key), number(r.Port), number(r.PID), number(r.Size),
-			rights[r.Access&(mr.RemoteRead|mr.RemoteWrite)], yesNo(r.UseOnce), word(r.State), duration(r.Age))
+			rights[r.Access&(mr.RemoteRead|mr.RemoteWrite)], yesNo(r.UseOnce), word(r.State), report.Duration(r.Age))
 	}
 	return g.lines()
 }
@@ -39,22 +44,22 @@ func (v *view) pools() []string {
 	return g.lines()
 }
 
-func (v *view) peerGrid(connections []bundle) *grid {
+func (v *view) peerGrid(connections []report.Bundle) *grid {
 	g := grid{columns: []column{
 		{"LocalAddr", left}, {"RemoteAddr", left}, {"Tos", right}, {"State", left}, {"Trans", left}, {"Stack", left},
 		{"Version", left}, {"RTT", right}, {"Unacked", right}, {"Oldest", right}, {"CongPorts", left},
 	}}
 	for i := range connections {
 		c := &connections[i]
-		g.add(c.Local.String(), c.peerName(), number(c.TOS), word(c.State), c.transport(), word(c.Stack),
-			word(c.Version), measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), portList(c.CongestedPorts))
+		g.add(c.Local.String(), c.PeerName(), number(c.TOS), word(c.State), transport(&c.Connection), word(c.Stack),
+			word(c.Version), measured(c.RoundTrip), number(c.Unacknowledged), measured(c.OldestAge), report.PortList(c.CongestedPorts))
 	}
 	return &g
 }
 
 // peers gives each connection a row, and below it the lines that have something to say.
 func (v *view) peers() []string {
-	connections := v.bundles()
+	connections := v.Bundles()
 	rows := v.peerGrid(connections).lines()
 	// That a node has no device is said for its first peer alone.
 	noDevice, said := map[string]string{}, map[string]bool{}
@@ -78,14 +83,14 @@ func (v *view) peers() []string {
 		if c.PeerDown {
 			detail("peer", "down")
 		}
-		if len(c.paths) > 1 {
-			detail("paths", fmt.Sprintf("%d of %d up", c.up, len(c.paths)))
+		if len(c.Paths) > 1 {
+			detail("paths", fmt.Sprintf("%d of %d up", c.PathsUp, len(c.Paths)))
 		}
-		for _, r := range c.routes() {
-			detail("route", describeRoute(&r, v.Time))
+		for _, r := range c.AllRoutes() {
+			detail("route", report.DescribeRoute(&r, v.Time))
 		}
 		if c.AwaitingGrants > 0 {
-			detail("grants", "awaited by "+count(c.AwaitingGrants, "pair")+" of sockets")
+			detail("grants", "awaited by "+report.Count(c.AwaitingGrants, "pair")+" of sockets")
 		}
 		own := c.TransportReason != "" && c.TransportReason == noDevice[c.Node]
 		if !own || !said[c.Node] {
@@ -97,14 +102,14 @@ func (v *view) peers() []string {
 			detail("revision", number(c.Revision))
 		}
 		if !c.DroppedAt.IsZero() {
-			detail("last drop", duration(v.Time.Sub(c.DroppedAt))+" ago: "+c.DropReason)
+			detail("last drop", report.Duration(v.Time.Sub(c.DroppedAt))+" ago: "+c.DropReason)
 		}
 		detail("last attempt", c.ConnectError)
 	}
 	return lines
 }
 
-func (c *Connection) transport() string {
+func transport(c *report.Connection) string {
 	if c.Link.TLS {
 		return c.Transport + "+tls"
 	}
@@ -114,7 +119,7 @@ func (c *Connection) transport() string {
 func (v *view) refusals() []string {
 	g := grid{columns: []column{{"LocalAddr", left}, {"RemoteAddr", left}, {"Links", right}, {"Ago", right}, {"Reason", 0}}}
 	for _, r := range v.Refusals {
-		g.add(r.Local.String(), r.Peer.String(), number(r.Count), duration(v.Time.Sub(r.RefusedAt)), r.Reason)
+		g.add(r.Local.String(), r.Peer.String(), number(r.Count), report.Duration(v.Time.Sub(r.RefusedAt)), r.Reason)
 	}
 	return g.lines()
 }
@@ -131,13 +136,13 @@ func (v *view) nodeGrid(brief bool) *grid {
 	for i := range v.Sockets {
 		sockets[v.Sockets[i].Node]++
 	}
-	peers, down := v.peerCounts()
+	peers, down := v.PeerCounts()
 	for _, n := range v.Nodes {
 		pid, counts, rdma := number(n.PID), []string{number(sockets[n.Name]), number(peers[n.Name]), number(down[n.Name])}, "-"
 		switch {
-		case n.Kind == Kernel:
+		case n.Kind == report.Kernel:
 			pid, counts[2] = "-", "-"
-		case n.Status != Running:
+		case n.Status != report.Running:
 			counts = []string{"-", "-", "-"}
 		case brief:
 			rdma = yesNo(n.RDMAError == "")
@@ -159,13 +164,37 @@ func (v *view) nodeGrid(brief bool) *grid {
 	return &g
 }
 
+// versions has a line for each version of gords that runs.
+func (v *view) versions() (lines []string) {
+	nodes := v.nodesByVersion()
+	for _, version := range slices.Sorted(maps.Keys(nodes)) {
+		line := version + " on " + nodes[version][0]
+		if others := len(nodes[version]) - 1; others > 0 {
+			line += " and " + report.Count(others, "other node")
+		}
+		lines = append(lines, line)
+	}
+	return lines
+}
+
+func (v *view) nodesByVersion() map[string][]string {
+	nodes := map[string][]string{}
+	for _, n := range v.Nodes {
+		if n.Kind != report.Kernel && n.Status == report.Running {
+			version := "gords " + cmp.Or(n.Version, "of an unknown version")
+			nodes[version] = append(nodes[version], n.Name)
+		}
+	}
+	return nodes
+}
+
 func (v *view) findings() []string {
 	const perKind, otherRows = 10, 3 // the title, a warning and the shell's prompt
 	switch {
 	case v.Verbose:
 		return briefFindings(v.Findings, math.MaxInt)
 	case len(v.Flags) == 0: // they end a long output, and the first must not scroll away
-		return fitFindings(v.Findings, perKind, screenWidth, screenHeight-otherRows)
+		return fitFindings(v.Findings, perKind, cli.ScreenWidth, cli.ScreenHeight-otherRows)
 	}
 	return briefFindings(v.Findings, perKind)
 }

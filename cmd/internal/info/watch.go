@@ -17,12 +17,15 @@ import (
 
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
+
+	"github.com/gords/gords/cmd/internal/cli"
+	"github.com/gords/gords/internal/report"
 )
 
 // Watch shows a new report at each interval until ctx ends. With no section
 // chosen, that is a dashboard. On a terminal it takes over the screen, and q
 // ends it too; elsewhere it prints one frame after another.
-func Watch(ctx context.Context, w io.Writer, q Query, o Options, interval time.Duration) error {
+func Watch(ctx context.Context, w io.Writer, q report.Query, o Options, interval time.Duration) error {
 	ctx, quit := context.WithCancel(ctx)
 	defer quit()
 	s := openScreen(w, quit)
@@ -33,16 +36,16 @@ func Watch(ctx context.Context, w io.Writer, q Query, o Options, interval time.D
 
 	v := view{Options: o}
 	for tick := time.Tick(interval); ; {
-		report, err := Collect(ctx, q)
+		r, err := Collect(ctx, q)
 		if ctx.Err() != nil {
 			return nil
 		}
 		if err != nil {
 			return err
 		}
-		v.earlier, v.Report = v.Report, report
+		v.earlier, v.Report = v.Report, r
 		if v.earlier == nil {
-			v.earlier = report
+			v.earlier = r
 		}
 		for due := false; !due; {
 			if err := s.draw(&v, interval); err != nil {
@@ -74,19 +77,6 @@ type screen struct {
 	// terminal is nil unless w is one, and keyboard unless we read keys.
 	terminal, keyboard *os.File
 	cooked             *term.State
-}
-
-// TerminalSize returns zeros unless w is a terminal.
-func TerminalSize(w io.Writer) (width, height int) {
-	f, ok := w.(*os.File)
-	if !ok || !term.IsTerminal(int(f.Fd())) {
-		return 0, 0
-	}
-	width, height, err := term.GetSize(int(f.Fd()))
-	if err != nil || width == 0 || height == 0 {
-		return screenWidth, screenHeight
-	}
-	return width, height
 }
 
 func openScreen(w io.Writer, quit func()) *screen {
@@ -132,14 +122,14 @@ func (s *screen) close() {
 }
 
 func (s *screen) draw(v *view, interval time.Duration) error {
-	heading := fmt.Sprintf("rds-info at %s, every %v: %s", v.Time.Format(time.TimeOnly), interval, v.census())
+	heading := fmt.Sprintf(cli.OwnNames("rds-info at %s, every %v: %s"), v.Time.Format(time.TimeOnly), interval, v.census())
 	if s.terminal == nil {
 		_, err := fmt.Fprintf(s.w, "%s\n\n", strings.Join(v.frame(heading, 0, 0), "\n"))
 		return err
 	}
-	width, height := TerminalSize(s.terminal)
+	width, height := cli.TerminalSize(s.terminal)
 	lines := v.frame(heading+"; q quits", width, height)
-	lines[0] = wrap(lines[:1], width)[0]
+	lines[0] = cli.Wrap(lines[:1], width)[0]
 	var text strings.Builder
 	for i, line := range lines[:min(len(lines), height)] {
 		if i > 0 {

@@ -24,6 +24,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/gords/gords/call"
+	"github.com/gords/gords/metrics"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/stream"
 )

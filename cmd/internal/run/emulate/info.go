@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/internal/report"
 )
 
 // table is one of the RDS_INFO options.
@@ -56,7 +57,7 @@ func (s *socket) getTable(c *call, t table) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	query := info.Query{Datagrams: true}
+	query := report.Query{Datagrams: true}
 	if caller.UID != os.Geteuid() { // other nodes would judge us, and not the caller
 		query.Only = s.emulator.nodes.addresses()
 	}
@@ -82,7 +83,7 @@ func (s *socket) getTable(c *call, t table) (int, error) {
 type tableWriter struct {
 	table
 	emulator *Emulator
-	report   *info.Report
+	report   *report.Report
 	data     []byte
 }
 

@@ -1,6 +1,7 @@
 //go:build linux && !gords_portable
 
-package info
+// Package scrape serves the --metrics of rdsd and rds-info over HTTP.
+package scrape
 
 import (
 	"context"
@@ -11,6 +12,12 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/gords/gords/internal/exporter"
+	"github.com/gords/gords/internal/report"
 )
 
 const (
@@ -21,8 +28,8 @@ const (
 	scrapeTimeout = 30 * time.Second
 )
 
-// ListenMetrics opens the address that --metrics names.
-func ListenMetrics(address string) (net.Listener, error) {
+// Listen opens the address that --metrics names.
+func Listen(address string) (net.Listener, error) {
 	const advice = "--metrics needs a free local address, such as 127.0.0.1:9385"
 	if address = strings.TrimSpace(address); address == "" { // Listen would take that for all addresses
 		return nil, errors.New(advice)
@@ -34,10 +41,11 @@ func ListenMetrics(address string) (net.Listener, error) {
 	return listener, nil
 }
 
-// ServeMetrics answers requests for /metrics, each from a new report, until ctx
+// Serve answers requests for /metrics, each from a new report, until ctx
 // ends. Up to detail sockets, and as many connections, get series of their own.
 // It closes the listener.
-func ServeMetrics(ctx context.Context, listener net.Listener, detail int, collect func(context.Context) (*Report, error)) error {
+func Serve(ctx context.Context, listener net.Listener, detail int, collect func(context.Context) (*report.Report, error)) error {
+	var series exporter.Exporter
 	scrapes := make(chan struct{}, maxScrapes)
 	mux := http.NewServeMux()
 	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
@@ -49,12 +57,14 @@ func ServeMetrics(ctx context.Context, listener net.Listener, detail int, collec
 			http.Error(w, "too many scrapes at once; try again", http.StatusServiceUnavailable)
 			return
 		}
-		report, err := collect(request.Context())
+		metrics, err := series.Scrape(detail, func() (*report.Report, error) { return collect(request.Context()) })
 		if err != nil {
 			http.Error(w, err.Error(), http.StatusInternalServerError)
 			return
 		}
-		report.metricsHandler(detail).ServeHTTP(w, request)
+		registry := prometheus.NewRegistry()
+		registry.MustRegister(metrics) // it describes nothing, so nothing can clash
+		promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(w, request)
 	})
 	var open atomic.Int32
 	server := &http.Server{

@@ -1,12 +1,9 @@
-//go:build linux && !gords_portable
-
-// Package info gathers the state of all RDS stacks in a network namespace,
-// gords nodes and the kernel alike, into one [Report], and shows that as
-// tables, JSON, a live screen or Prometheus metrics.
+// Package report joins the snapshots of nodes into one [Report], and works out its
+// findings. The commands show it as text, and package exporter as metrics.
 //
 // All text in a report may come from another process. It is kept as it came,
 // and each output makes it harmless as a whole, not field by field.
-package info
+package report
 
 import (
 	"net/netip"
@@ -16,8 +13,11 @@ import (
 	"github.com/gords/gords/rds"
 )
 
-// Kernel is the name of the kernel's RDS among the nodes.
+// Kernel is the name and the kind of the kernel's RDS among the nodes.
 const Kernel = "kernel"
+
+// The kinds of gords nodes.
+const Embedded, Client, Daemon = "embedded", "client", "rdsd"
 
 // Report holds the rows of all sections. Its JSON keys are promised to users.
 type Report struct {
@@ -34,7 +34,9 @@ type Report struct {
 	Pools          []Pool          `json:"pools,omitzero"`
 	Regions        []Region        `json:"regions,omitzero"`
 
-	expiryWarning time.Duration
+	// Query is what was asked for, and Processes remembers each that was looked up.
+	Query     Query           `json:"-"`
+	Processes map[int]Process `json:"-"`
 }
 
 // Status says whether a node answered, and if not, why.
@@ -51,13 +53,15 @@ const (
 type Node struct {
 	// Name is a gords node's IP address and TCP port, or [Kernel]. A client has the port 0 and a number.
 	Name string `json:"node"`
-	// Kind is "embedded", "client", "rdsd" or [Kernel].
+	// Kind is [Embedded], [Client], [Daemon] or [Kernel].
 	Kind   string `json:"kind"`
 	Status Status `json:"status"`
 	Error  string `json:"error,omitempty"`
 	PID    int    `json:"pid"`
 	UID    int    `json:"uid"`
 	Process
+	// Version is that of the node's gords, with its commit. It is empty for the kernel, and before 0.2.0.
+	Version       string            `json:"version,omitempty"`
 	RDMAError     string            `json:"rdma_error,omitempty"`
 	RDMAKeysError string            `json:"rdma_keys_error,omitempty"`
 	TLSExpiresAt  time.Time         `json:"tls_expires_at,omitzero"`

@@ -1,6 +1,4 @@
-//go:build linux && !gords_portable
-
-package info
+package report
 
 import (
 	"fmt"
@@ -10,10 +8,10 @@ import (
 	"github.com/gords/gords/rds"
 )
 
-// routes returns those of the peer, each in use if any path is on it.
-func (b *bundle) routes() []rds.RouteState {
+// AllRoutes returns those of the peer, each in use if any path is on it.
+func (b *Bundle) AllRoutes() []rds.RouteState {
 	routes := slices.Clone(b.Routes)
-	for _, p := range b.paths {
+	for _, p := range b.Paths {
 		for i := range min(len(routes), len(p.Routes)) {
 			routes[i].InUse = routes[i].InUse || p.Routes[i].InUse
 		}
@@ -21,7 +19,8 @@ func (b *bundle) routes() []rds.RouteState {
 	return routes
 }
 
-func describeRoute(r *rds.RouteState, now time.Time) string {
+// DescribeRoute says what state a route is in, since when and why.
+func DescribeRoute(r *rds.RouteState, now time.Time) string {
 	text := r.Remote.String()
 	if r.Local.IsValid() {
 		text += " from " + r.Local.String()
@@ -31,7 +30,7 @@ func describeRoute(r *rds.RouteState, now time.Time) string {
 		text += " and in use"
 	}
 	if !r.FailedAt.IsZero() {
-		text += " since " + duration(now.Sub(r.FailedAt)) + " ago"
+		text += " since " + Duration(now.Sub(r.FailedAt)) + " ago"
 	}
 	if r.Error != "" {
 		text += ": " + r.Error
@@ -40,12 +39,12 @@ func describeRoute(r *rds.RouteState, now time.Time) string {
 }
 
 // diagnoseRoutes is for a connection that is up, which has no other finding to show that a network has failed.
-func (b *bundle) diagnoseRoutes(now time.Time) (found []Finding) {
+func (b *Bundle) diagnoseRoutes(now time.Time) (found []Finding) {
 	for _, r := range b.Routes {
-		if b.up > 0 && r.State == "down" {
+		if b.PathsUp > 0 && r.State == "down" {
 			found = append(found, Finding{
 				Kind: "route-down", Node: b.Node, subject: b.name() + r.Remote.String(),
-				Text: fmt.Sprintf("%s: the route to %s; check that network's cards, cables and firewall", b.name(), describeRoute(&r, now)),
+				Text: fmt.Sprintf("%s: the route to %s; check that network's cards, cables and firewall", b.name(), DescribeRoute(&r, now)),
 			})
 		}
 	}

@@ -1,6 +1,4 @@
-//go:build linux && !gords_portable
-
-package info
+package report
 
 import (
 	"cmp"
@@ -23,36 +21,38 @@ const (
 
 // Finding is a conclusion that an operator would draw from the tables.
 type Finding struct {
-	// Kind is one of findingKinds.
+	// Kind is one of [FindingKinds].
 	Kind string `json:"kind"`
 	Node string `json:"node"`
 	PID  int    `json:"pid,omitempty"`
 	Text string `json:"text"`
+	// Lasted is for how long it has held, if the node tells.
+	Lasted time.Duration `json:"-"`
 
-	// subject tells apart the findings of one kind and node, and lasted is for
-	// how long it has held, if the node tells.
+	// subject tells apart the findings of one kind and node.
 	subject string
-	lasted  time.Duration
 	// over means that it is history, although others of its kind are not.
 	over bool
 }
 
-type findingID struct{ kind, node, subject string }
+// FindingID stays the same from one report to the next.
+type FindingID struct{ kind, node, subject string }
 
-func (f *Finding) id() findingID { return findingID{f.Kind, f.Node, f.subject} }
+func (f *Finding) ID() FindingID { return FindingID{f.Kind, f.Node, f.subject} }
 
-// isHistory reports whether nothing on this host waits because of f.
-func (f *Finding) isHistory() bool {
+// IsHistory reports whether nothing on this host waits because of f.
+func (f *Finding) IsHistory() bool {
 	return f.over || f.Kind == "dropped" || f.Kind == "refused" || f.Kind == "gave-up" || f.Kind == "route-down"
 }
 
-// findingKinds puts causes before their symptoms.
-var findingKinds = []string{
+// FindingKinds puts causes before their symptoms.
+var FindingKinds = []string{
 	"frozen", "stopped", "not-reading", "no-socket", "pool-full", "certificate", "mtu", "refused", "down", "held-back", "stalled",
 	"route-down", "gave-up", "dropped", "unreadable",
 }
 
-func (r *Report) diagnose() []Finding {
+// Diagnose fills in the findings, once all nodes have been added.
+func (r *Report) Diagnose() {
 	var found []Finding
 	about := func(f Finding) func(kind, text string) {
 		return func(kind, text string) {
@@ -62,19 +62,19 @@ func (r *Report) diagnose() []Finding {
 			}
 		}
 	}
-	_, peersDown := r.peerCounts()
+	_, peersDown := r.PeerCounts()
 	for i := range r.Nodes {
 		n := &r.Nodes[i]
 		add := about(Finding{Node: n.Name, PID: n.PID})
-		add(n.diagnose())
-		add(n.diagnoseCertificate(r.Time, cmp.Or(r.expiryWarning, DefaultExpiryWarning)))
+		add(n.Diagnose())
+		add(n.diagnoseCertificate(r.Time, cmp.Or(r.Query.ExpiryWarning, DefaultExpiryWarning)))
 		add(n.diagnoseUnreachable(peersDown[n.Name]))
 	}
 	for i := range r.Sockets {
 		s := &r.Sockets[i]
 		f := Finding{Node: s.Node, PID: s.PID, subject: netip.AddrPortFrom(s.Local, s.Port).String()}
 		if !s.Stopped {
-			f.lasted = s.CongestedFor
+			f.Lasted = s.CongestedFor
 		}
 		about(f)(s.diagnose())
 	}
@@ -96,10 +96,10 @@ func (r *Report) diagnose() []Finding {
 	for _, refusal := range r.Refusals {
 		if since := r.Time.Sub(refusal.RefusedAt); since <= recentDrop {
 			about(Finding{Node: refusal.Node})("refused", fmt.Sprintf("%v refused a link of %v %s ago (%d in all): %s",
-				refusal.Local, refusal.Peer, duration(since), refusal.Count, refusal.Reason))
+				refusal.Local, refusal.Peer, Duration(since), refusal.Count, refusal.Reason))
 		}
 	}
-	for _, c := range r.bundles() {
+	for _, c := range r.Bundles() {
 		add := about(Finding{Node: c.Node, subject: c.name()})
 		add(c.diagnoseTraffic())
 		add(c.diagnoseLink(r.Time))
@@ -107,9 +107,9 @@ func (r *Report) diagnose() []Finding {
 		found = append(found, c.diagnoseRoutes(r.Time)...)
 	}
 	slices.SortStableFunc(found, func(a, b Finding) int {
-		return slices.Index(findingKinds, a.Kind) - slices.Index(findingKinds, b.Kind)
+		return slices.Index(FindingKinds, a.Kind) - slices.Index(FindingKinds, b.Kind)
 	})
-	return found
+	r.Findings = found
 }
 
 func (p *RefusedPort) addr() netip.AddrPort {
@@ -125,7 +125,7 @@ func (p *RefusedPort) describe(since time.Duration) string {
 		whose = fmt.Sprintf(" that %v sent, the last", p.Local)
 	}
 	return fmt.Sprintf("%v refused %s%s %s ago: no socket was bound to it, or its socket was connected elsewhere",
-		p.addr(), count(int(p.Count), "datagram"), whose, duration(since))
+		p.addr(), Count(int(p.Count), "datagram"), whose, Duration(since))
 }
 
 func (n *Node) diagnoseCertificate(now time.Time, warning time.Duration) (kind, text string) {
@@ -133,15 +133,15 @@ func (n *Node) diagnoseCertificate(now time.Time, warning time.Duration) (kind, 
 	if n.TLSExpiresAt.IsZero() || left > warning {
 		return "", ""
 	}
-	when := "expires in " + duration(left)
+	when := "expires in " + Duration(left)
 	switch day := 24 * time.Hour; {
 	case left <= 0:
 		when = "has expired, so that no new link comes up"
 	case left >= 2*day:
-		when = "expires in " + count(int(left.Round(day)/day), "day")
+		when = "expires in " + Count(int(left.Round(day)/day), "day")
 	}
 	remedy := "call Node.SetTLS, or restart the program"
-	if n.Kind == "rdsd" {
+	if n.Kind == Daemon {
 		remedy = "send rdsd SIGHUP"
 	}
 	return "certificate", fmt.Sprintf("the certificate of node %s, or an authority above it, %s (%s); renew it and %s",
@@ -154,7 +154,7 @@ func (n *Node) diagnoseUnreachable(peersDown int) (kind, text string) {
 		return "", ""
 	}
 	return "gave-up", fmt.Sprintf("node %s has %s down, and has given up %s for such peers since it started; their senders "+
-		"were told, and rds-info -P names the peers", n.Name, count(peersDown, "peer"), count(int(failed), "datagram"))
+		"were told, and rds-info -P names the peers", n.Name, Count(peersDown, "peer"), Count(int(failed), "datagram"))
 }
 
 func (c *Connection) diagnoseMTU() (kind, text string) {
@@ -165,7 +165,8 @@ func (c *Connection) diagnoseMTU() (kind, text string) {
 		"that every switch and tunnel between them carries", c.name(), c.Link.ReducedMSS)
 }
 
-func (n *Node) diagnose() (kind, text string) {
+// Diagnose says why a node did not answer, if it did not.
+func (n *Node) Diagnose() (kind, text string) {
 	switch {
 	case n.Status == Running:
 		return "", ""
@@ -186,7 +187,7 @@ func (n *Node) diagnose() (kind, text string) {
 	}
 }
 
-func (s *Socket) troubled() bool { return s.Congested || s.Stopped || s.WaitingSenders > 0 }
+func (s *Socket) Troubled() bool { return s.Congested || s.Stopped || s.WaitingSenders > 0 }
 
 func (s *Socket) diagnose() (kind, text string) {
 	addr := netip.AddrPortFrom(s.Local, s.Port)
@@ -197,27 +198,27 @@ func (s *Socket) diagnose() (kind, text string) {
 	case s.Congested:
 		text = fmt.Sprintf("%s is not reading %v, or too slowly: %d bytes are unread", s.describe(s.PID), addr, s.Unread)
 		if s.Node != Kernel { // which does not tell
-			text += ", and it has held back senders for " + duration(s.CongestedFor)
+			text += ", and it has held back senders for " + Duration(s.CongestedFor)
 		}
 		if s.WaitingSenders > 0 {
-			text += "; " + count(s.WaitingSenders, "sender") + " asked for buffer space"
+			text += "; " + Count(s.WaitingSenders, "sender") + " asked for buffer space"
 		}
 		return "not-reading", text
 	case s.WaitingSenders > 0:
 		return "not-reading", fmt.Sprintf("%s reads %v too slowly: %d bytes are unread, and %s asked for buffer space",
-			s.describe(s.PID), addr, s.Unread, count(s.WaitingSenders, "sender"))
+			s.describe(s.PID), addr, s.Unread, Count(s.WaitingSenders, "sender"))
 	}
 	return "", ""
 }
 
 func (c *Connection) name() string {
 	if c.TOS != 0 {
-		return fmt.Sprintf("%v -> %v (TOS %d)", c.Local, c.peerName(), c.TOS)
+		return fmt.Sprintf("%v -> %v (TOS %d)", c.Local, c.PeerName(), c.TOS)
 	}
-	return fmt.Sprintf("%v -> %v", c.Local, c.peerName())
+	return fmt.Sprintf("%v -> %v", c.Local, c.PeerName())
 }
 
-func (c *Connection) troubled() bool {
+func (c *Connection) Troubled() bool {
 	return len(c.CongestedPorts) > 0 || c.AwaitingGrants > 0 || c.OldestAge >= stalledAfter || c.isCutOff()
 }
 
@@ -225,35 +226,35 @@ func (c *Connection) diagnoseTraffic() (kind, text string) {
 	switch {
 	case len(c.CongestedPorts) > 0:
 		return "held-back", fmt.Sprintf("%s: the peer is not reading port %s; rds-info there names the process",
-			c.name(), portList(c.CongestedPorts))
+			c.name(), PortList(c.CongestedPorts))
 	case c.State == "up" && c.AwaitingGrants > 0:
 		return "held-back", fmt.Sprintf("%s: the peer has yet to grant buffer space to %s of sockets; rds-info there names the process",
-			c.name(), count(c.AwaitingGrants, "pair"))
+			c.name(), Count(c.AwaitingGrants, "pair"))
 	case c.State == "up" && c.OldestAge >= stalledAfter:
 		return "stalled", fmt.Sprintf("%s is up, but has acknowledged nothing for %s (%s waiting); the peer is "+
-			"frozen or the network loses packets", c.name(), duration(c.OldestAge), count(c.Unacknowledged, "datagram"))
+			"frozen or the network loses packets", c.name(), Duration(c.OldestAge), Count(c.Unacknowledged, "datagram"))
 	}
 	return "", ""
 }
 
-func (c *bundle) diagnoseLink(now time.Time) (kind, text string) {
+func (c *Bundle) diagnoseLink(now time.Time) (kind, text string) {
 	since := now.Sub(c.DroppedAt)
-	drop := fmt.Sprintf("dropped %s ago: %s", duration(since), cmp.Or(c.DropReason, "reason unknown"))
+	drop := fmt.Sprintf("dropped %s ago: %s", Duration(since), cmp.Or(c.DropReason, "reason unknown"))
 	switch {
 	case c.isCutOff():
 		text = c.name() + " is down"
-		if c.up > 0 {
-			text += fmt.Sprintf(" on %d of %d paths", len(c.paths)-c.up, len(c.paths))
+		if c.PathsUp > 0 {
+			text += fmt.Sprintf(" on %d of %d paths", len(c.Paths)-c.PathsUp, len(c.Paths))
 		}
-		text += " with " + count(c.Unacknowledged, "datagram") + " waiting"
+		text += " with " + Count(c.Unacknowledged, "datagram") + " waiting"
 		if c.BlockedSenders > 0 {
-			text += " and " + count(c.BlockedSenders, "sender") + " blocked"
+			text += " and " + Count(c.BlockedSenders, "sender") + " blocked"
 		}
 		if !c.DroppedAt.IsZero() {
 			text += "; it " + drop
 		}
 		if c.ConnectError != "" {
-			text += fmt.Sprintf("; after %s: %s", count(c.Attempts, "attempt"), c.ConnectError)
+			text += fmt.Sprintf("; after %s: %s", Count(c.Attempts, "attempt"), c.ConnectError)
 		}
 		if c.Client {
 			text += "; it is a client, so only it can dial"
@@ -264,8 +265,8 @@ func (c *bundle) diagnoseLink(now time.Time) (kind, text string) {
 		return "down", text
 	case c.DroppedAt.IsZero() || since > recentDrop || c.PeerStopped:
 		return "", ""
-	case c.up > 0 && c.up < len(c.paths):
-		return "dropped", fmt.Sprintf("%s %s; %d of its %d paths are up", c.name(), drop, c.up, len(c.paths))
+	case c.PathsUp > 0 && c.PathsUp < len(c.Paths):
+		return "dropped", fmt.Sprintf("%s %s; %d of its %d paths are up", c.name(), drop, c.PathsUp, len(c.Paths))
 	case c.PeerDown:
 		return "dropped", fmt.Sprintf("%s %s; the peer is down, and nothing waits for it", c.name(), drop)
 	case c.State == "up":
@@ -273,4 +274,15 @@ func (c *bundle) diagnoseLink(now time.Time) (kind, text string) {
 	default:
 		return "dropped", fmt.Sprintf("%s %s; nothing waits for it", c.name(), drop)
 	}
+}
+
+// TroubleFirst is an order for sockets or connections.
+func TroubleFirst(a, b interface{ Troubled() bool }) int {
+	switch {
+	case a.Troubled() == b.Troubled():
+		return 0
+	case a.Troubled():
+		return -1
+	}
+	return 1
 }

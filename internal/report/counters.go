@@ -1,9 +1,7 @@
-//go:build linux && !gords_portable
+package report
 
-package info
-
-// counterHelp explains the counters of the engine that Linux does not have.
-var counterHelp = map[string]string{
+// CounterHelp explains the counters of the engine that Linux does not have.
+var CounterHelp = map[string]string{
 	"conn_dial_failed":          "Attempts to open a link that failed.",
 	"conn_drop_handshake_limit": "Links closed because too many were in their handshake.",
 	"conn_drop_not_allowed":     "Links refused because their address is outside the allow-list.",
