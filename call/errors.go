@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 
 	"github.com/gords/gords/internal/syserr"
@@ -55,9 +56,10 @@ func tooLong(what string, size, limit int) error {
 
 func notRun(cause error) error { return fmt.Errorf("%w: %w", ErrNotRun, cause) }
 
-// isAbsence reports whether a call did not run because its server is down or stopping.
+// isAbsence reports whether a call did not run because its server is down, stopping or out of reach.
 func isAbsence(err error) bool {
-	return errors.Is(err, ErrNotRun) && (errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ETIMEDOUT))
+	causes := []error{syscall.ECONNREFUSED, syscall.ETIMEDOUT, syscall.ENETUNREACH, syscall.EHOSTUNREACH}
+	return errors.Is(err, ErrNotRun) && slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) })
 }
 
 // failure returns the error that a datagram of kindFailed stands for.

@@ -15,6 +15,7 @@ type PeerState struct {
 	Up bool
 	// Err says why the peer is down, and is nil if it is not. It matches ECONNREFUSED if
 	// the peer has stopped, or either side refuses the other, and ETIMEDOUT if it is silent.
+	// For one that was never reached and has no route, it matches ENETUNREACH or EHOSTUNREACH.
 	Err error
 	// LinkIP is where the peer is now: the far address of its link, or of its last one.
 	// It differs from Addr.IP once a client has moved, or another route has taken over.
@@ -33,8 +34,8 @@ func (s *Socket) Peer(ctx context.Context, addr Addr) (PeerState, error) {
 // Redial is [Socket.Peer] for a program that is about to send, and wants to know soon
 // whether a peer is back. If the peer is down, the node's next dial comes at once.
 //
-// A peer that had stopped or refused is then no longer down until that dial fails. The
-// socket's peer monitor tells the outcome, even if it is the same as before. A peer
+// A peer that had stopped, refused or no route is then no longer down until that dial fails.
+// The socket's peer monitor tells the outcome, even if it is the same as before. A peer
 // that was silent stays down until it is heard.
 func (s *Socket) Redial(ctx context.Context, addr Addr) (PeerState, error) {
 	return s.peer(ctx, addr, true)

@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"errors"
 	"net/netip"
 	"syscall"
 
@@ -51,12 +52,27 @@ func (p *Peer) describe() (state endpoint.Peer) {
 	return state
 }
 
+// routeError returns the errno of a dial that found no route to a peer that has never been
+// met, or 0. One that has is given time, since its route may only be changing.
+func (p *Peer) routeError() syscall.Errno {
+	switch why := p.lossReason; {
+	case p.greeted:
+	case errors.Is(why, syscall.EHOSTUNREACH):
+		return syscall.EHOSTUNREACH
+	case errors.Is(why, syscall.ENETUNREACH), errors.Is(why, syscall.EINVAL): // from loopback, or into a black hole
+		return syscall.ENETUNREACH
+	}
+	return 0
+}
+
 func (p *Peer) whyDown() error {
 	switch {
 	case !p.absence.Down:
 		return nil
 	case p.absence.Gone:
 		return syserr.Errorf(syscall.ECONNREFUSED, "the peer's node is down: %v", p.lossReason)
+	case p.routeError() != 0:
+		return syserr.Errorf(p.routeError(), "there is no route to the peer; check its address and `ip route`: %v", p.lossReason)
 	case p.lossReason == nil:
 		return syserr.New(syscall.ETIMEDOUT, "the peer's node does not answer; check that it runs and can be reached")
 	}
@@ -77,18 +93,19 @@ func (t *Table) Redial(local netip.Addr, name address.Node, m *presence.Monitor)
 	})
 }
 
-// redial forgets a refusal, which takes one round trip to confirm. Silence takes long,
-// and so stands until the peer is heard.
+// redial forgets a refusal or the lack of a route, which are quick to confirm. Silence takes
+// long, and so stands until the peer is heard.
 func (p *Peer) redial() {
+	forgets := p.absence.Gone || p.routeError() != 0
 	for _, s := range p.slots {
 		for _, d := range s.dialers {
-			if p.absence.Gone {
+			if forgets {
 				d.abort() // its answer may be older than the question
 			}
 			d.hurry()
 		}
 	}
-	if p.absence.Gone {
+	if forgets {
 		p.lossReason, p.contentAt = nil, p.env.Ticks.Load()
 		p.setAbsence(path.Absence{})
 	}

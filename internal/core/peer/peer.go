@@ -258,12 +258,12 @@ func (p *Peer) reviewPresence() {
 	switch {
 	case p.linked():
 		p.linkedAt, p.contentAt = now, now
-	case p.absence.Down:
+	case p.absence.Down && (p.absence.Gone || p.greeted): // one that was never reached may yet turn out to refuse
 	case errors.Is(why, path.ErrPeerStopped):
 		p.setAbsence(path.Absence{Down: true, Gone: true, GiveUpAt: p.env.Now() + restartGrace})
 	case errors.Is(why, syscall.ECONNREFUSED), needsOperator(why):
 		p.setAbsence(path.Absence{Down: true, Gone: true})
-	case errors.Is(why, path.ErrSilent):
+	case errors.Is(why, path.ErrSilent), p.routeError() != 0:
 		p.setAbsence(path.Absence{Down: true})
 	case !p.isClient() && !slices.ContainsFunc(p.slots, (*slot).wanted):
 		p.contentAt = now
