@@ -65,7 +65,8 @@ type Config struct {
 	// Spin is how long a blocked call may poll before it sleeps. The default
 	// is 100 µs, used only while it pays; a negative value means never.
 	// With GOMAXPROCS=1 it is 60 µs at most, and with one CPU it is off. On
-	// Windows the default is never.
+	// Windows the default is never. A wait for the answer to a large datagram may
+	// poll five times as long.
 	Spin time.Duration
 	// BusyPoll makes one blocked call at a time poll and never sleep. It gives
 	// the lowest latency and takes a whole core.

@@ -224,4 +224,6 @@ func (t *task) Watch(link transport.Link, interest transport.Interest) error {
 
 func (*task) Waits() uint32 { return 0 }
 
+func (*task) ExpectAnswer(time.Duration) {}
+
 func (t *task) ReadInPassing() { t.MarkReady() }

@@ -32,6 +32,26 @@ func TestBorrowedPayloadsSurviveCutsAndFragments(t *testing.T) {
 	}
 }
 
+// A sender that has just waited has its datagram written before it is copied.
+func TestPayloadsThatAreCopiedLateSurviveCuts(t *testing.T) {
+	t.Parallel()
+	random := testnet.Rand(t)
+	p, a, b := relayedPair(t, enginetest.Config{})
+	for i := range 12 {
+		greet(a, b)
+		want := payload(i, 100_000)
+		p.lower.inject(fault{after: random.IntN(len(want)), action: cut})
+		sent := slices.Clone(want)
+		m := datagram(b.Addr(), sent)
+		if i%2 == 0 {
+			m.Data, m.More = sent[:28], [][]byte{sent[28:]}
+		}
+		must(t, a.Send(patient(t), m))
+		clear(sent)
+		b.expect(a.Addr(), want)
+	}
+}
+
 func TestABorrowedPayloadComesBackAtOnceWhenItIsCanceled(t *testing.T) {
 	t.Parallel()
 	p, a, b := relayedPair(t, enginetest.Config{})

@@ -30,6 +30,7 @@ type Task interface {
 	Watch(transport.Link, transport.Interest) error
 	Waits() uint32
 	ReadInPassing()
+	ExpectAnswer(wrote time.Duration)
 }
 
 // Env is what the paths of a node share. The exported fields are set before the first use.

@@ -108,6 +108,7 @@ func (t *task) ScheduleAfter(d time.Duration) { t.timerAt = *t.now + d }
 func (t *task) Delay()                        { t.delayed = true }
 func (*task) MarkReady()                      {}
 func (*task) Waits() uint32                   { return 0 }
+func (*task) ExpectAnswer(time.Duration)      {}
 func (*task) ReadInPassing()                  {}
 
 func (t *task) Watch(_ transport.Link, interest transport.Interest) error {

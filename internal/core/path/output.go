@@ -115,12 +115,14 @@ func (o *output) addPayload(it *sendq.Item) {
 		h.Len, h.Flags = h.Len-uint32(it.Skip), h.Flags|wire.FlagTail
 	}
 	o.addScratch(h.Append(o.scratch))
-	if it.Borrowed != nil {
-		o.add(it.Borrowed[it.Skip:])
-		o.holdLease(it.Lease)
-	} else {
-		o.add(frame[overhead+it.Skip:])
+	own := frame[overhead : len(frame)-len(it.Borrowed)]
+	if it.Skip < len(own) {
+		o.add(own[it.Skip:])
 		o.hold(it.Frames.Block)
+	}
+	if len(it.Borrowed) > 0 {
+		o.add(it.Borrowed[it.Skip:]) // a payload that is borrowed in part goes whole
+		o.holdLease(it.Lease)
 	}
 }
 

@@ -130,12 +130,50 @@ func (f *Flow) Send(m *endpoint.Outgoing, t sendq.Ticket, mode Mode) error {
 	case m.Flags&endpoint.Borrow != 0 && len(m.More) == 0 && f.path.Load().loop == nil:
 		frame, t.Borrowed = buffer.New(overhead+size), m.Data
 	default:
+		var quiet bool
 		var err error
-		if frame, err = f.largeFrame(size, mode); err != nil {
+		if frame, quiet, err = f.largeFrame(size, mode); err != nil {
 			return err
+		}
+		if quiet && !mode.Held && m.Transfer == nil && len(m.More) <= 1 {
+			return f.sendThenCopy(m, frame, t, mode)
 		}
 		m.Gather(frame.Bytes()[overhead:])
 	}
+	return f.sendFrame(m, frame, t, mode)
+}
+
+// sendThenCopy writes the last segment from the sender's memory, and makes the copy for
+// retransmission while the peer is already reading.
+func (f *Flow) sendThenCopy(m *endpoint.Outgoing, frame buffer.Span, t sendq.Ticket, mode Mode) error {
+	frame.Block.Hold()
+	defer frame.Block.Release()
+	rest := frame.Bytes()[overhead:]
+	t.Borrowed = m.Data
+	if len(m.More) > 0 {
+		t.Borrowed, rest = m.More[0], rest[copy(rest, m.Data):]
+	}
+	env := f.path.Load().env
+	began := env.Now()
+	if err := f.sendFrame(m, frame, t, mode); err != nil {
+		return err
+	}
+	wrote := env.Now() - began
+	copy(rest, t.Borrowed)
+
+	p := f.lock()
+	defer p.mu.Unlock()
+	p.task.ExpectAnswer(wrote)
+	if e := f.queue.Find(frame.Block); e != nil && e.Borrowed != nil {
+		e.Borrowed = nil
+		e.Lease.Revoke()
+		e.Lease.Renew()
+	}
+	return nil
+}
+
+// sendFrame is Send for a datagram that has its frame, unless it is small.
+func (f *Flow) sendFrame(m *endpoint.Outgoing, frame buffer.Span, t sendq.Ticket, mode Mode) error {
 	p, due := f.lock(), writeLater
 	err := p.enqueue(f, m, frame, t, mode)
 	if err != nil {
@@ -148,18 +186,21 @@ func (f *Flow) Send(m *endpoint.Outgoing, t sendq.Ticket, mode Mode) error {
 	return err
 }
 
-// largeFrame returns room for a datagram that is copied with no lock held.
-func (f *Flow) largeFrame(size int, mode Mode) (frame buffer.Span, err error) {
+// largeFrame returns room for a datagram that is copied with no lock held. Quiet means
+// that the sender has waited since its last write, and that the link would copy this one at once.
+func (f *Flow) largeFrame(size int, mode Mode) (frame buffer.Span, quiet bool, err error) {
 	p := f.lock()
 	_, err = p.admit(f, mode)
 	if err == nil && p.link != nil {
 		frame = p.link.writer.splicing.frame(p, size)
+		quiet = frame.Block == nil && p.link.verbs == nil && p.link.Flushed() &&
+			!p.burst.scheduled && p.burst.wroteAfter.Load() != p.task.Waits()
 	}
 	p.mu.Unlock()
 	if err == nil && frame.Block == nil {
 		frame = buffer.New(overhead + size)
 	}
-	return frame, err
+	return frame, quiet, err
 }
 
 // Check says why Send would not queue an RDMA operation of the given size at the moment.

@@ -30,7 +30,7 @@ type Ticket struct {
 	// Batch is set for a silent operation with many targets.
 	Batch  *Batch
 	Cookie mr.Cookie
-	// Borrowed, unless it is nil, stands in for the payload in the frame, which is not filled in.
+	// Borrowed, unless it is nil, stands in for the end of the payload in the frame, which is not filled in.
 	Borrowed []byte
 	// Expiry, unless it is zero, is when the entry fails if it has not left.
 	Expiry time.Duration
@@ -105,6 +105,15 @@ func (f *Flow) Oldest() *Ticket {
 		return nil
 	}
 	return &f.head.Ticket
+}
+
+// Find returns the entry that has a block to itself, or nil if that is settled.
+func (f *Flow) Find(b *buffer.Block) *Entry {
+	e := f.tail
+	for e != nil && e.Block != b {
+		e = e.prev
+	}
+	return e
 }
 
 // Alloc returns room for a frame.

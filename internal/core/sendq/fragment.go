@@ -43,6 +43,10 @@ func (q *Queue) observe(f *Flow, cost int, now time.Duration) {
 
 func (e *Entry) isLarge() bool { return e.Frames == 1 && e.Len() > Piece }
 
+func (e *Entry) isPartlyBorrowed() bool {
+	return e.Borrowed != nil && len(e.Borrowed) < e.Len()-wire.HeaderLen
+}
+
 // waitsForFragments reports whether e must, until another datagram is whole.
 func (q *Queue) waitsForFragments(e *Entry) bool {
 	return q.fragmenting != nil && e != q.fragmenting && e.isLarge()
@@ -54,7 +58,7 @@ func (q *Queue) nextFragment(e *Entry, now time.Duration, it *Item) bool {
 	if !e.isLarge() {
 		return false
 	}
-	if e.Len()-q.fragmented <= Piece || !q.rules.Fragments || !q.Shared(now) {
+	if e.Len()-q.fragmented <= Piece || !q.rules.Fragments || !q.Shared(now) || e.isPartlyBorrowed() {
 		it.Skip = q.fragmented
 		q.stopFragments(e, false)
 		return false

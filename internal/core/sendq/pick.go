@@ -25,7 +25,7 @@ type Item struct {
 	Operands wire.Operands
 
 	// Frames go next, unless they have no block. The first Skip bytes of payload
-	// have gone in fragments. Borrowed, unless it is nil, is the payload, under Lease too.
+	// have gone in fragments. Borrowed, unless it is nil, is the end of the payload, under Lease too.
 	Frames        buffer.Span
 	Borrowed      []byte
 	LastLen, Skip int

@@ -99,6 +99,10 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 	if !spins {
 		return
 	}
+	grace := min(time.Duration(s.grace.Swap(0)), maxGrace*s.spins.Limit)
+	if s.spins.SoleP {
+		grace = 0
+	}
 	for round := 1; ctx.Err() == nil; round++ {
 		wakeups := g.wakeups.Load()
 		progress := s.step()
@@ -109,7 +113,7 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 		if progress {
 			start = now // time spent reading, as in a large frame, is not wasted
 		} else {
-			idle = now - start
+			idle = max(now-start-grace, 1)
 		}
 		// A goroutine that we woke is queued behind us, and on a sole P all are.
 		if g.wakeups.Load() != wakeups || s.spins.SoleP || round%pace.GoschedEvery == 0 || flushersWaking.Load() > 0 {

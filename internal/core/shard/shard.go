@@ -34,6 +34,8 @@ const (
 	readSize = 256 << 10
 	// readCost is the load of a read, besides its bytes.
 	readCost = 8 << 10
+	// maxGrace is the longest grace of a spin, in multiples of its limit.
+	maxGrace = 4
 	// muteAfter so many guesses, the two system calls of muting the poller have paid.
 	muteAfter = 1024
 )
@@ -46,6 +48,8 @@ type Shard struct {
 	asleep atomic.Bool
 	waits  atomic.Uint32
 	links  atomic.Int32
+	// grace is how long the next spin may find nothing before that counts as idling.
+	grace atomic.Int64
 
 	// mu guards the fields below. It is a leaf, and never held around a worker.
 	mu     sync.Mutex

@@ -105,6 +105,10 @@ func (t *Task) MarkReady() {
 // has paused.
 func (t *Task) Waits() uint32 { return t.Shard().waits.Load() }
 
+// ExpectAnswer lets the next spin last longer, after a large write that took so long.
+// The peer needs as long to read that, and again to write an answer like it.
+func (t *Task) ExpectAnswer(wrote time.Duration) { t.Shard().grace.Store(int64(3 * wrote)) }
+
 // ReadInPassing has a sender that is in a long burst fetch its acknowledgements,
 // each of which would otherwise wake a thread. It is called with no lock.
 func (t *Task) ReadInPassing() { t.Shard().readInPassing() }
