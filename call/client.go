@@ -60,7 +60,7 @@ func (e *Endpoint) Do(ctx context.Context, to rds.Addr, r Request) (reply []byte
 func (e *Endpoint) persist(ctx context.Context, to rds.Addr, r *Request) ([]byte, error) {
 	const maxPause = 50 * time.Millisecond
 	for pause := time.Millisecond; ; pause = min(2*pause, maxPause) {
-		c := &outgoing{exchange: exchange{mux: e.mux}, socket: e.socket, buffer: r.ReplyBuffer}
+		c := &outgoing{exchange: exchange{mux: e.mux}, socket: e.socket}
 		reply, err := c.run(ctx, to, r)
 		if !c.heard && errors.Is(err, session.ErrNotOpened) {
 			continue
@@ -110,10 +110,14 @@ func (c *outgoing) forget() {
 }
 
 func (c *outgoing) run(ctx context.Context, to rds.Addr, r *Request) (reply []byte, err error) {
-	defer c.mux.WakeOn(ctx, &c.waiter)()
-	if c.session, err = c.mux.Dial(ctx, to, &c.waiter); err != nil {
+	err = c.mux.Open(ctx, to, &c.waiter, func(s *session.Session, id uint64) session.Exchange {
+		c.session, c.id = s, id
+		return c
+	})
+	if err != nil {
 		return nil, notRun(err)
 	}
+	defer c.forget()
 	var timeout time.Duration
 	if deadline, ok := ctx.Deadline(); ok {
 		timeout = time.Until(deadline)
@@ -127,12 +131,11 @@ func (c *outgoing) run(ctx context.Context, to rds.Addr, r *Request) (reply []by
 	} else if len(r.Metadata) > 0 {
 		return nil, notRun(errNoMetadata)
 	}
-	if c.id, err = c.session.Open(c); err != nil {
-		return nil, err
-	}
-	defer c.forget()
 	inline := c.inlinePart(r.Body)
-	c.session.Post(&session.Datagram{Kind: kindRequest, ID: c.id, Value: uint64(timeout), Prefix: prefix, Payload: inline})
+	c.session.Post(&session.Datagram{Kind: kindRequest, ID: c.id, Value: uint64(timeout), Prefix: prefix, Payload: inline, Hold: true})
+	c.mu.Lock()
+	c.buffer = r.ReplyBuffer // only now, since it may be the body, which a quick reply can overtake
+	c.mu.Unlock()
 
 	var answer event
 	if len(inline) < len(r.Body) {
@@ -143,7 +146,7 @@ func (c *outgoing) run(ctx context.Context, to rds.Addr, r *Request) (reply []by
 	c.heard = c.heard || err == nil
 	if err == nil && answer.kind == kindReply {
 		if answer.value == uint64(len(answer.payload)) {
-			return answer.payload, nil
+			return intoBuffer(answer.payload, r.ReplyBuffer), nil
 		}
 		reply = slices.Grow(r.ReplyBuffer[:0], int(answer.value))[:answer.value]
 		c.fill(reply)
@@ -166,6 +169,14 @@ func (c *outgoing) run(ctx context.Context, to rds.Addr, r *Request) (reply []by
 	}
 	c.post(kindEnd, why, nil)
 	return nil, err
+}
+
+// intoBuffer moves a reply that came early to the buffer that is meant for it.
+func intoBuffer(reply, buffer []byte) []byte {
+	if len(reply) > cap(buffer) {
+		return reply
+	}
+	return append(buffer[:0], reply...) // which costs nothing if it is there
 }
 
 // transfer lets the server read or write body, a window of pieces at a time. It returns
@@ -218,7 +229,9 @@ func (t *transfer) offer(ctx context.Context, number uint64) error {
 		return t.offerPlain(ctx, number)
 	}
 	t.keys[number] = key
-	t.post(kindKey, number, binary.BigEndian.AppendUint64(nil, uint64(key)))
+	t.session.Post(&session.Datagram{
+		Kind: kindKey, ID: t.id, Value: number, Payload: binary.BigEndian.AppendUint64(nil, uint64(key)), Hold: true,
+	})
 	return nil
 }
 

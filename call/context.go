@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gords/gords/internal/session"
 	"github.com/gords/gords/rds"
 )
 
@@ -42,18 +43,27 @@ type callKey struct{}
 // handlerContext costs no allocation and no timer unless somebody waits on it, which a
 // quick handler does not.
 type handlerContext struct {
-	call     *incoming
-	deadline time.Time
+	call *incoming
+	// expiry is the deadline by [session.Now], or 0.
+	expiry time.Duration
 
-	mu  sync.Mutex
-	err error
+	mu       sync.Mutex
+	err      error
+	deadline time.Time // made on demand
 	// signal ends with this context. It is made, with stop and timer, on demand.
 	signal context.Context
 	stop   context.CancelFunc
 	timer  *time.Timer
 }
 
-func (c *handlerContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
+func (c *handlerContext) Deadline() (time.Time, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.expiry != 0 && c.deadline.IsZero() {
+		c.deadline = time.Now().Add(c.expiry - session.Now())
+	}
+	return c.deadline, c.expiry != 0
+}
 
 func (c *handlerContext) Done() <-chan struct{} { return c.watch().Done() }
 
@@ -67,8 +77,10 @@ func (c *handlerContext) Value(key any) any {
 	return nil
 }
 
-func (c *handlerContext) Err() error {
-	if !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
+func (c *handlerContext) Err() error { return c.errAt(session.Now()) }
+
+func (c *handlerContext) errAt(now time.Duration) error {
+	if c.expiry != 0 && now >= c.expiry {
 		c.end(context.DeadlineExceeded)
 	}
 	c.mu.Lock()
@@ -83,8 +95,8 @@ func (c *handlerContext) watch() context.Context {
 		c.signal, c.stop = context.WithCancel(context.Background())
 		if c.err != nil {
 			c.stop()
-		} else if !c.deadline.IsZero() {
-			c.timer = time.AfterFunc(time.Until(c.deadline), func() { c.end(context.DeadlineExceeded) })
+		} else if c.expiry != 0 {
+			c.timer = time.AfterFunc(c.expiry-session.Now(), func() { c.end(context.DeadlineExceeded) })
 		}
 	}
 	return c.signal

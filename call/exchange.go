@@ -48,14 +48,14 @@ func (x *exchange) post(kind session.Kind, value uint64, payload []byte) {
 
 // answer posts the result of a call, which closing the endpoint waits for.
 func (x *exchange) answer(kind session.Kind, value uint64, payload []byte) {
-	x.session.PostData(&session.Datagram{Kind: kind, ID: x.id, Value: value, Payload: payload})
+	x.session.PostData(&session.Datagram{Kind: kind, ID: x.id, Value: value, Payload: payload, Hold: true})
 }
 
 // awaitRoom returns when a body or piece may be posted.
 func (x *exchange) awaitRoom(ctx context.Context) (err error) {
 	for err == nil && !x.session.HasRoom() {
 		if err = ctx.Err(); err == nil {
-			err = x.session.AwaitRoom(&x.waiter)
+			err = x.session.AwaitRoom(ctx, &x.waiter)
 		}
 	}
 	return err
@@ -111,7 +111,7 @@ func (x *exchange) violation() error {
 	return errViolation
 }
 
-// next waits for an event. The end of ctx must wake the waiter.
+// next waits for an event.
 func (x *exchange) next(ctx context.Context) (event, error) {
 	for {
 		x.mu.Lock()
@@ -129,6 +129,6 @@ func (x *exchange) next(ctx context.Context) (event, error) {
 		if err != nil {
 			return event{}, err
 		}
-		x.mux.Wait(&x.waiter)
+		x.mux.Wait(ctx, &x.waiter)
 	}
 }

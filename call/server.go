@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,6 +32,9 @@ const (
 // that its caller may have given up, and is asked before the request runs.
 const maxLateness = 50 * time.Millisecond
 
+// maxTimeout keeps a deadline from overflowing the clock.
+const maxTimeout = 1 << 62
+
 type server struct {
 	mux     *session.Mux
 	config  Config
@@ -38,6 +42,8 @@ type server struct {
 	budget  budget
 	slots   slots
 	penalty atomic.Int32
+	// method is that of the last request, which the next is likely to share. It is the reader's.
+	method string
 
 	served, failed atomic.Uint64
 	running        atomic.Int64
@@ -58,16 +64,25 @@ func (s *server) open(from *session.Session, d *session.Datagram) session.Work {
 		from.Post(&session.Datagram{Kind: kindFailed, ID: d.ID, Value: reason})
 		return nil
 	}
+	if s.method != string(r.method) {
+		s.method = string(r.method)
+	}
 	c := &incoming{
 		exchange: exchange{mux: s.mux, session: from, id: d.ID},
-		server:   s, charge: charge, method: string(r.method), metadata: bytes.Clone(r.metadata), size: r.size,
+		server:   s, charge: charge, method: s.method, metadata: bytes.Clone(r.metadata), size: r.size,
 	}
 	c.ctx.call = c
+	now := session.Now()
 	if r.timeout > 0 {
-		c.ctx.deadline = time.Now().Add(r.timeout)
+		c.ctx.expiry = now + min(r.timeout, maxTimeout)
 	}
-	c.inDoubt.Store(r.extended && lateness(from, r.sentAt) > maxLateness)
-	if r.size < minRDMA { // clearing more would hold up the reader
+	if r.extended && lateness(from, r.sentAt, now) > maxLateness {
+		c.inDoubt.Store(true)
+	}
+	if s.config.ReuseRequests && len(r.inline) == r.size && d.Buffer.Bytes() != nil {
+		c.body, c.buffer = slices.Clip(r.inline), d.Buffer
+		d.Buffer = rds.Buffer{}
+	} else if r.size < minRDMA { // clearing more would hold up the reader
 		c.allocate()
 		copy(c.body, r.inline)
 	}
@@ -86,8 +101,8 @@ func (s *server) open(from *session.Session, d *session.Datagram) session.Work {
 }
 
 // lateness returns how much longer a request has taken than the quickest of its session.
-func lateness(s *session.Session, sentAt time.Duration) time.Duration {
-	skew := session.SkewOf(sentAt)
+func lateness(s *session.Session, sentAt, now time.Duration) time.Duration {
+	skew := session.SkewOf(sentAt, now)
 	s.Skew = min(s.Skew, skew)
 	return skew - s.Skew
 }
@@ -116,9 +131,10 @@ type incoming struct {
 	piecesDue int
 
 	// The rest belongs to Run.
-	body    []byte  // the request
-	pooled  *[]byte // its buffer, if that is to be used again
-	reply   []byte  // for Config.Release
+	body    []byte     // the request
+	pooled  *[]byte    // its buffer, if that is to be used again
+	buffer  rds.Buffer // or that of its datagram
+	reply   []byte     // for Config.Release
 	charge  int
 	hasSlot bool
 	// moving counts RDMA operations, which borrow a body.
@@ -191,19 +207,21 @@ func (c *incoming) prepare() error {
 		return err
 	}
 	c.hasSlot = true
-	return c.ctx.Err()
+	return nil
 }
 
 // awaitConfirmation returns when the client has said that it still waits, or the call has ended.
 func (c *incoming) awaitConfirmation() {
-	defer c.mux.WakeOn(&c.ctx, &c.waiter)()
 	for c.inDoubt.Load() && c.ctx.Err() == nil {
-		c.mux.Wait(&c.waiter)
+		c.mux.Wait(&c.ctx, &c.waiter)
 	}
 }
 
 func (c *incoming) handle() (reply []byte, err error) {
-	start := time.Now()
+	start := session.Now()
+	if err := c.ctx.errAt(start); err != nil {
+		return nil, err
+	}
 	c.server.served.Add(1)
 	c.server.running.Add(1)
 	defer func() {
@@ -216,7 +234,7 @@ func (c *incoming) handle() (reply []byte, err error) {
 			c.server.failed.Add(1)
 		}
 		c.server.running.Add(-1)
-		c.server.noteHandler(time.Since(start))
+		c.server.noteHandler(session.Now() - start)
 	}()
 	reply, err = c.server.config.Handler(&c.ctx, c.method, c.body)
 	c.reply = reply
@@ -241,7 +259,7 @@ func (c *incoming) finish(reply []byte, err error) {
 	c.body = nil
 	waits := err == nil && (len(c.inlinePart(reply)) < len(reply) || !c.session.HasRoom())
 	held := callOverhead + len(reply)
-	if c.pooled != nil { // the reply may lie in it
+	if c.server.config.ReuseRequests { // the reply may lie in it
 		held = max(held, c.charge)
 	}
 	if waits && !c.recharge(held) {
@@ -299,6 +317,7 @@ func (c *incoming) release() {
 		release(c.reply)
 	}
 	putBuffer(c.pooled)
+	c.buffer.Release()
 	c.reply, c.pooled = nil, nil // the handler may have kept its context
 	c.recharge(0)
 }
@@ -307,7 +326,6 @@ func (c *incoming) release() {
 const kindArrived session.Kind = 255
 
 func (c *incoming) fetchRequest() error {
-	defer c.mux.WakeOn(&c.ctx, &c.waiter)()
 	if c.body == nil {
 		c.allocate()
 		c.fill(c.body)
@@ -341,7 +359,6 @@ func (c *incoming) fetchRequest() error {
 
 // deliver sends a reply that has to wait for room or for the client's keys.
 func (c *incoming) deliver(reply []byte) error {
-	defer c.mux.WakeOn(&c.ctx, &c.waiter)()
 	if err := c.awaitRoom(&c.ctx); err != nil {
 		return err
 	}

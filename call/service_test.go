@@ -82,6 +82,51 @@ func TestRefusalHasTheNodesCause(t *testing.T) {
 	}
 }
 
+func TestUnroutableServerFailsWithThatCause(t *testing.T) {
+	testnet.NeedLinux(t, "a network namespace")
+	if !testnet.Isolated(t) {
+		return
+	}
+	testnet.Shell(t, "ip address add 192.0.2.1/32 dev lo\nip route add unreachable 203.0.113.0/24")
+	config := rds.Config{Transport: rds.TransportTCP, PeerTimeout: time.Hour, Logger: zap.NewNop()}
+	listen := func(address string, handler Handler) *Endpoint {
+		socket, err := config.Listen(address)
+		must(t, err)
+		e := New(socket, Config{Handler: handler, Timeout: time.Hour})
+		t.Cleanup(func() { e.Close() })
+		return e
+	}
+	nowhere, barred := rds.Addr{IP: netip.MustParseAddr("198.51.100.1"), Port: 4000}, rds.Addr{IP: netip.MustParseAddr("203.0.113.1"), Port: 4000}
+	bound := listen("192.0.2.1:4000", nil)
+	for _, client := range []*Endpoint{bound, listen("127.0.0.1:4000", nil), listen(":0", nil)} {
+		for range 3 {
+			wantError(t, <-begin(sessiontest.Context(t), client, nowhere, ""), ErrNotRun, syscall.ENETUNREACH)
+		}
+	}
+	wantError(t, <-begin(sessiontest.Context(t), bound, barred, ""), ErrNotRun, syscall.EHOSTUNREACH)
+	if got := bound.Stats().Failures; got != (Failures{Down: 4}) {
+		t.Errorf("counted %+v", got)
+	}
+	testnet.Shell(t, "ip address add 198.51.100.1/32 dev lo")
+	wantEcho(t, bound, listen(nowhere.String(), echo).Addr(), 1)
+}
+
+func TestBlockedHandlerHoldsBackNoOtherReply(t *testing.T) {
+	t.Parallel()
+	node, g := sessiontest.Node(t), newGate()
+	server := start(t, sessiontest.Node(t), 0, Config{Handler: g.handle, Timeout: time.Hour})
+	p := sessiontest.Dial(t, node, server.Addr(), protocolName)
+	const rounds = 20
+	for id := uint64(1); id <= 3*rounds; id += 3 {
+		for i, method := range []string{"echo", "block", "echo"} {
+			p.Send(kindRequest, id+uint64(i), 0, appendRequestPrefix(nil, method, 0))
+		}
+		p.Expect(kindReply)
+		p.Expect(kindReply)
+	}
+	testnet.WaitFor(t, "the others to block", func() bool { return server.Stats().Running == rounds })
+}
+
 func TestMetadataCodeAndCertificate(t *testing.T) {
 	t.Parallel()
 	ca, ips := testcert.New(t), testnet.Addrs(t, 2)

@@ -12,7 +12,7 @@ import (
 // would block or fail, go through endpoint.Port.
 
 func (m *Message) sendsPlain() bool {
-	return m.Flags&^DontWait == 0 && len(m.More) == 0 && m.Cookie == 0 && m.Map == nil && m.RDMA == nil && m.Expiry.IsZero()
+	return m.Flags&^(DontWait|Hold) == 0 && len(m.More) == 0 && m.Cookie == 0 && m.Map == nil && m.RDMA == nil && m.Expiry.IsZero()
 }
 
 func (m *Message) receivesPlain() bool { return m.Flags&^DontWait == 0 && len(m.More) == 0 }

@@ -35,6 +35,9 @@ const (
 	// Standby is for a goroutine that waits in a receive beside busier ones. It sleeps
 	// and never polls, and a datagram goes first to any other receive that waits.
 	Standby = Flags(endpoint.Standby)
+	// Hold lets a datagram wait for [Socket.Push], Flush or Close, so that it shares a
+	// write with those that follow. Like Linux's MSG_MORE it is a permission.
+	Hold = Flags(endpoint.Hold)
 )
 
 // Message is one datagram to send, or the place for one to receive.
@@ -78,7 +81,7 @@ func (m *Message) payload() endpoint.Payload { return endpoint.Payload{Data: m.D
 func (s *Socket) outgoing(m *Message, out *endpoint.Outgoing) {
 	out.Data, out.More = m.Data, m.More
 	out.To = m.Addr.socket()
-	out.Flags = endpoint.Flags(m.Flags)
+	out.Flags = endpoint.Flags(m.Flags &^ Hold)
 	if m.Flags&Borrow != 0 && (s.embedded == nil || arena.Holds(m.Data)) { // Free would not wait for it
 		out.Flags &^= endpoint.Borrow
 	}
@@ -107,7 +110,12 @@ func (m *Message) receivedPlain(from netip.AddrPort, node NodeID, n, size int) {
 // empty datagram from port 0.
 func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
 	if m.sendsPlain() && ctx.Err() == nil {
-		sent := s.port.SendPlain(netip.AddrPortFrom(m.Addr.IP, m.Addr.Port), m.Addr.Node, m.Data)
+		var sent bool
+		if m.Flags&Hold != 0 && s.embedded != nil {
+			sent = s.embedded.SendHeld(m.Addr.socket(), m.Data)
+		} else {
+			sent = s.port.SendPlain(netip.AddrPortFrom(m.Addr.IP, m.Addr.Port), m.Addr.Node, m.Data)
+		}
 		if sent {
 			return nil
 		}
@@ -122,6 +130,17 @@ func (s *Socket) SendMsg(ctx context.Context, m *Message) error {
 	}
 	return nil
 }
+
+// Push sends the datagrams that wait because of [Hold].
+func (s *Socket) Push() {
+	if s.embedded != nil {
+		s.embedded.Push()
+	}
+}
+
+// Readable reports whether a datagram is in the socket's queue. Unlike a receive with
+// [Peek] and [DontWait], it does not look for more on the node's links.
+func (s *Socket) Readable() bool { return s.port.Readable() }
 
 // RecvMsg takes the next datagram, and waits for one until ctx or the read
 // deadline ends. A datagram larger than the buffers is no error: see

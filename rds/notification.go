@@ -49,7 +49,8 @@ type Notification struct {
 }
 
 // RecvNotification takes the next notification, and waits for one until ctx or
-// the read deadline ends. Of the flags it heeds [DontWait] and [Standby].
+// the read deadline ends. Of the flags it heeds [DontWait] and [Standby]. With that, it
+// leaves all work on the node's links to the program's other calls.
 //
 // A socket may have 65,536 notifications unread or still to come; beyond that,
 // a send with [Notify] fails with ENOSPC.

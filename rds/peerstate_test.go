@@ -1,6 +1,7 @@
 package rds_test
 
 import (
+	"bytes"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -131,6 +132,55 @@ func TestNameAndChainMustBothHold(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestHeldDatagramsLeaveWithAPushOrAFlush(t *testing.T) {
+	socketSuite(t, func(t *testing.T, start hosts) {
+		a, b := pair(start)
+		for _, release := range []func(){a.Push, a.Push, func() { must(t, a.Flush(patient(t))) }} {
+			for i := range 3 {
+				must(t, a.SendMsg(patient(t), &rds.Message{Addr: b.Addr(), Data: pattern(100, i), Flags: rds.Hold}))
+			}
+			release()
+			must(t, b.RecvMsg(patient(t), &rds.Message{Flags: rds.Peek}))
+			if !b.Readable() {
+				t.Error("a socket with a datagram is not readable")
+			}
+			for i := range 3 {
+				expect(t, b, a.Addr(), pattern(100, i))
+			}
+			if b.Readable() {
+				t.Error("an empty socket is readable")
+			}
+		}
+	})
+}
+
+func TestBuffersKeepTheirDatagramsUntilReleased(t *testing.T) {
+	socketSuite(t, func(t *testing.T, start hosts) {
+		a, b := pair(start)
+		kept := map[int]rds.Buffer{}
+		for _, size := range []int{0, 100, 16 << 10, 20_000, 20_001, 100_000, 100_001, rds.MaxDatagram} {
+			send(t, a, b.Addr(), pattern(size, size))
+			m := rds.Message{Data: make([]byte, size)}
+			buffer, err := b.RecvBuffer(patient(t), &m)
+			must(t, err)
+			lent := buffer.Bytes() != nil
+			if lent {
+				kept[size] = buffer
+			}
+			if lent != (size >= 20_000 && !b.Attached()) || m.Size != size || m.Addr != a.Addr() || !lent && !bytes.Equal(m.Data[:m.N], pattern(size, size)) {
+				t.Errorf("%d bytes came as %d of %d from %v, and %d in a buffer", size, m.N, m.Size, m.Addr, len(buffer.Bytes()))
+			}
+		}
+		for size, buffer := range kept {
+			if !bytes.Equal(buffer.Bytes(), pattern(size, size)) {
+				t.Errorf("the buffer of %d bytes has changed", size)
+			}
+			buffer.Release()
+			buffer.Release()
+		}
+	})
 }
 
 func TestStandbyGetsWhatNobodyElseWaitsFor(t *testing.T) {

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"cmp"
+	"context"
 	"io"
 	"net"
 	"os"
@@ -94,10 +95,10 @@ func (c *conn) interrupted(d *direction) error {
 }
 
 // wait releases mu until d is woken.
-func (c *conn) wait(d *direction) {
+func (c *conn) wait(ctx context.Context, d *direction) {
 	d.blocked = true
 	c.mu.Unlock()
-	c.endpoint.mux.Wait(&d.waiter)
+	c.endpoint.mux.Wait(ctx, &d.waiter)
 	c.mu.Lock()
 	d.blocked = false
 }
@@ -119,7 +120,7 @@ func (c *conn) Read(p []byte) (int, error) {
 		if err == nil && len(p) > 0 && c.unread.empty() {
 			err = c.readErr
 			if err == nil {
-				c.wait(&c.reading)
+				c.wait(context.Background(), &c.reading)
 				continue
 			}
 		}
@@ -164,11 +165,11 @@ func (c *conn) reserve(wanted int) (offset uint64, size int, err error) {
 		case err != nil || wanted == 0:
 			return 0, 0, err
 		case c.sent == c.limit:
-			c.wait(&c.writing)
+			c.wait(context.Background(), &c.writing)
 		case !c.session.HasRoom():
 			c.writing.blocked = true
 			c.mu.Unlock()
-			err = c.session.AwaitRoom(&c.writing.waiter)
+			err = c.session.AwaitRoom(context.Background(), &c.writing.waiter)
 			c.mu.Lock()
 			c.writing.blocked, c.writeErr = false, cmp.Or(c.writeErr, err)
 		default:
@@ -258,7 +259,7 @@ func (c *conn) apply(d *session.Datagram) (legal bool) {
 		return false
 	default:
 		c.window.receive(len(d.Payload), session.Now)
-		c.unread.push(d, c.window.size)
+		c.unread.push(d)
 		c.wake(&c.reading)
 	}
 	return true

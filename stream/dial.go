@@ -119,14 +119,10 @@ func (e *Endpoint) dial(ctx context.Context, to rds.Addr) (net.Conn, error) {
 }
 
 func (c *conn) connect(ctx context.Context, to rds.Addr) (err error) {
-	m := c.endpoint.mux
-	defer m.WakeOn(ctx, &c.reading.waiter)()
-	if c.session, err = m.Dial(ctx, to, &c.reading.waiter); err != nil {
-		return err
-	}
-	c.mu.Lock()
-	c.id, err = c.session.Open(c)
-	c.mu.Unlock()
+	err = c.endpoint.mux.Open(ctx, to, &c.reading.waiter, func(s *session.Session, id uint64) session.Exchange {
+		c.session, c.id = s, id
+		return c
+	})
 	if err != nil {
 		return err
 	}
@@ -134,7 +130,7 @@ func (c *conn) connect(ctx context.Context, to rds.Addr) (err error) {
 
 	c.mu.Lock()
 	for !c.established && !c.gone && ctx.Err() == nil {
-		c.wait(&c.reading)
+		c.wait(ctx, &c.reading)
 	}
 	established, err := c.established, c.readErr
 	c.mu.Unlock()

@@ -122,6 +122,18 @@ func finalWindow(roundTrip time.Duration, bytesPerMilli, readSize int) uint64 {
 	return w.size
 }
 
+func TestWindowStaysSmallWhereTheLinkNeedsNoMore(t *testing.T) {
+	w, now := window{granted: firstWindow, size: firstWindow}, time.Duration(0)
+	clock := func() time.Duration { return now }
+	for ; now < time.Second; now += 100 * time.Microsecond { // 320 MB/s, and grants take effect at once
+		w.receive(min(32<<10, int(w.granted-w.received)), clock)
+		w.consume(int(w.received-w.consumed), clock)
+	}
+	if w.size != cachedWindow {
+		t.Errorf("the window is %d, want %d", w.size, cachedWindow)
+	}
+}
+
 func TestWindowFollowsTheLinkAndNotTheReads(t *testing.T) {
 	for _, readSize := range []int{512, 32 << 10, 1 << 20} {
 		for _, roundTrip := range []time.Duration{time.Millisecond, 100 * time.Millisecond} {

@@ -1,59 +1,50 @@
 package stream
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/gords/gords/internal/session"
+	"github.com/gords/gords/rds"
 )
 
-const (
-	smallChunk = 4 << 10
-	// largeChunk is the length of a receive buffer.
-	largeChunk = session.HeaderLen + maxPayload
-	// minKept is the shortest payload that is worth keeping its whole buffer for.
-	minKept = 16 << 10
-)
+const smallChunk = 4 << 10
 
 // queue holds the bytes that have arrived and are unread. An empty one holds no memory.
-type queue struct {
-	head, tail *chunk
-	large      int
-}
+type queue struct{ head, tail *chunk }
 
+// chunk has unread bytes in the buffer of a large datagram, or else in memory of its own.
 type chunk struct {
-	buf        []byte
-	start, end int
-	next       *chunk
+	unread []byte // its capacity is for more
+	buffer rds.Buffer
+	own    *[smallChunk]byte
+	next   *chunk
 }
 
-var (
-	smallChunks = sync.Pool{New: func() any { return &chunk{buf: make([]byte, smallChunk)} }}
-	largeChunks = sync.Pool{New: func() any { return &chunk{buf: make([]byte, largeChunk)} }}
-)
+var chunks = sync.Pool{New: func() any { return &chunk{own: new([smallChunk]byte)} }}
 
 func (q *queue) empty() bool { return q.head == nil }
 
-// push adds the payload of d, and keeps the memory in proportion to window.
-func (q *queue) push(d *session.Datagram, window uint64) {
-	if len(d.Payload) >= minKept && q.large < int(window/maxPayload) {
-		c := largeChunks.Get().(*chunk)
-		c.buf, d.Buffer = d.Buffer, c.buf
-		c.start, c.end = session.HeaderLen, session.HeaderLen+len(d.Payload)
-		q.large++
-		q.link(c)
+// push adds the payload of d.
+func (q *queue) push(d *session.Datagram) {
+	if d.Buffer.Bytes() != nil {
+		q.grow()
+		q.tail.unread, q.tail.buffer = slices.Clip(d.Payload), d.Buffer
+		d.Buffer = rds.Buffer{}
 		return
 	}
 	for rest := d.Payload; len(rest) > 0; {
-		if q.tail == nil || q.tail.end == len(q.tail.buf) {
-			q.link(smallChunks.Get().(*chunk))
+		if q.tail == nil || len(q.tail.unread) == cap(q.tail.unread) {
+			q.grow()
 		}
-		n := copy(q.tail.buf[q.tail.end:], rest)
-		q.tail.end += n
-		rest = rest[n:]
+		n := min(len(rest), cap(q.tail.unread)-len(q.tail.unread))
+		q.tail.unread, rest = append(q.tail.unread, rest[:n]...), rest[n:]
 	}
 }
 
-func (q *queue) link(c *chunk) {
+func (q *queue) grow() {
+	c := chunks.Get().(*chunk)
+	c.unread = c.own[:0]
 	if q.head == nil {
 		q.head = c
 	} else {
@@ -65,10 +56,10 @@ func (q *queue) link(c *chunk) {
 func (q *queue) read(p []byte) (n int) {
 	for n < len(p) && q.head != nil {
 		c := q.head
-		copied := copy(p[n:], c.buf[c.start:c.end])
+		copied := copy(p[n:], c.unread)
 		n += copied
-		c.start += copied
-		if c.start == c.end {
+		c.unread = c.unread[copied:]
+		if len(c.unread) == 0 {
 			q.pop()
 		}
 	}
@@ -81,11 +72,7 @@ func (q *queue) pop() {
 	if q.head == nil {
 		q.tail = nil
 	}
-	*c = chunk{buf: c.buf}
-	if len(c.buf) == smallChunk {
-		smallChunks.Put(c)
-	} else {
-		q.large--
-		largeChunks.Put(c)
-	}
+	c.buffer.Release()
+	*c = chunk{own: c.own}
+	chunks.Put(c)
 }

@@ -2,8 +2,13 @@ package stream
 
 import "time"
 
-// briskWindow is a time in which a whole window may be read, and grow, on the shortest of links.
-const briskWindow = 20 * time.Millisecond
+const (
+	// However short the link, a window grows to cachedWindow if it is read within briskLap.
+	// Beyond that it must be read within fastLap: a queue that the link does not need only
+	// pushes its bytes out of the processor's cache, and every stream adds its own.
+	cachedWindow      = 512 << 10
+	briskLap, fastLap = 20 * time.Millisecond, 500 * time.Microsecond
+)
 
 // window is how far the peer may write. It doubles when a whole one has been read within
 // a few round trips. So it follows the rate and the length of the link, and not the
@@ -37,12 +42,13 @@ func (w *window) receive(n int, now func() time.Duration) {
 // consume notes that n bytes were read, and returns the limit to grant, or 0.
 func (w *window) consume(n int, clock func() time.Duration) (grant uint64) {
 	w.consumed += uint64(n)
-	if w.granted-w.consumed > w.size*3/4 {
+	step := max(w.size/4, min(w.size, cachedWindow)/2) // each grant costs a write
+	if w.granted-w.consumed > w.size-step {
 		return 0
 	}
 	now := clock()
 	if w.consumed-w.lapStart >= w.size*3/4 { // which is on its way at the least
-		if now-w.lapAt <= max(2*w.roundTrip, briskWindow) {
+		if lap := now - w.lapAt; lap <= max(2*w.roundTrip, fastLap) || lap <= briskLap && w.size < cachedWindow {
 			w.size = min(2*w.size, maxWindow)
 		}
 		w.lapStart, w.lapAt = w.consumed, now

@@ -1,7 +1,9 @@
 package session
 
 import (
+	"context"
 	"net"
+	"sync/atomic"
 	"time"
 )
 
@@ -21,11 +23,15 @@ const (
 type clock struct {
 	period            time.Duration
 	timeoutTicks, now int
+	// untilTick keeps a send from waiting for an rdsd that is stopped. It needs no lock.
+	untilTick atomic.Pointer[context.Context]
+	endTick   context.CancelFunc
 }
 
-func newClock(timeout time.Duration) clock {
-	period := max(min(100*time.Millisecond, timeout/(3*heartbeatTicks)), time.Millisecond)
-	return clock{period: period, timeoutTicks: max(int(timeout/period), 3*heartbeatTicks)}
+func (c *clock) beginTick() {
+	ctx, cancel := context.WithCancel(context.Background())
+	c.untilTick.Store(&ctx)
+	c.endTick = cancel
 }
 
 // tick repeats for as long as there are peers.
@@ -33,6 +39,8 @@ func (m *Mux) tick() {
 	m.mu.Lock()
 	defer m.unlock()
 	m.now++
+	defer m.endTick()
+	m.beginTick()
 	awaited, owed := 0, 0
 	for _, p := range m.peers {
 		for s := range p.sessions {

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"context"
 	"encoding/binary"
 	"fmt"
 	"math"
@@ -104,7 +105,7 @@ func (d *Delivery) Wait() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for !d.done {
-		m.wait(&d.waiter)
+		m.wait(context.Background(), &d.waiter)
 	}
 	return d.err
 }

@@ -11,7 +11,11 @@ import (
 // dispatch acts on the datagram that the reader has received. It may release mu meanwhile.
 func (m *Mux) dispatch() Work {
 	d, from := &m.in, m.message.Addr
-	e, ok := parse(d.Buffer[:m.message.N], d)
+	data := d.Buffer.Bytes()
+	if data == nil {
+		data = m.message.Data[:m.message.N]
+	}
+	e, ok := parse(data, d)
 	ours := ok && e.protocol == m.protocol.Name && e.version == version
 	var s *Session
 	if p := m.peers[from]; p != nil {
@@ -28,7 +32,7 @@ func (m *Mux) dispatch() Work {
 	case ok && !ours && d.Kind == kindHello:
 		m.Malformed.Add(1)
 		m.reject(from, e, 0)
-	case !ours || m.message.Size > m.message.N || d.Kind == 0 || d.Kind > kindReset && (d.Kind < KindOpen || !m.protocol.Valid(d)):
+	case !ours || m.message.Size > len(m.message.Data) || d.Kind == 0 || d.Kind > kindReset && (d.Kind < KindOpen || !m.protocol.Valid(d)):
 		m.Malformed.Add(1)
 	case s == nil && d.Kind == kindHello && e.session&1 == 0:
 		m.welcome(from, e)
@@ -51,7 +55,7 @@ func (s *Session) receive(d *Datagram) Work {
 		s.Revision = d.Value
 	}
 	if !s.confirmed || s.inDoubt() {
-		s.peer.waiters.WakeAll()
+		s.peer.wakeAll()
 	}
 	s.confirmed, s.heardAt = true, m.now
 	if d.Kind == kindHeartbeat {
@@ -102,7 +106,7 @@ func (m *Mux) welcome(from rds.Addr, e envelope) {
 	}
 	s := p.newSession(e.session ^ 1)
 	p.accepted, s.confirmed = s, true
-	s.Revision, s.Skew = m.in.Value, SkewOf(time.Duration(m.in.ID))
+	s.Revision, s.Skew = m.in.Value, SkewOf(time.Duration(m.in.ID), Now())
 	go s.greet(kindWelcome, m.socket.Peer)
 }
 
@@ -122,7 +126,7 @@ func (m *Mux) reject(from rds.Addr, e envelope, reason uint64) {
 			return
 		}
 		// A stranger gets no state. If this fails, its next heartbeat is answered.
-		_ = m.socket.SendMsg(m.briefly(), &rds.Message{Addr: from, Data: appendHeader(nil, e, &reset), Flags: rds.DontWait})
+		_ = m.socket.SendMsg(*m.untilTick.Load(), &rds.Message{Addr: from, Data: appendHeader(nil, e, &reset), Flags: rds.DontWait})
 	})
 }
 

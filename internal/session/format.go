@@ -1,6 +1,10 @@
 package session
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+
+	"github.com/gords/gords/rds"
+)
 
 const (
 	// HeaderLen is the number of bytes in front of a datagram's payload.
@@ -41,9 +45,11 @@ type Datagram struct {
 	Value uint64
 	// Prefix is sent in front of Payload. On receipt both are in Payload.
 	Prefix, Payload []byte
-	// Buffer holds a received datagram, and is used again for the next. A receiver
-	// may keep it, if it puts another of the same length in its place.
-	Buffer []byte
+	// Buffer holds a large datagram that was received. A receiver may keep Payload if it
+	// takes this, and leaves the zero value in its place.
+	Buffer rds.Buffer
+	// Hold lets it wait to share a write. Its sender goes on to [Mux.Wait] or [Session.Remove].
+	Hold bool
 }
 
 // envelope is the part of the header that exchanges do not see.

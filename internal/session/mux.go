@@ -17,6 +17,8 @@ const (
 	defaultTimeout = 30 * time.Second
 	// maxPeers limits the sockets that may have dialled this one.
 	maxPeers = 1 << 16
+	// maxUnpushed is how many receives a datagram may be held for.
+	maxUnpushed = 32
 )
 
 // Protocol is what a Mux carries. Its functions, and the methods of an [Exchange],
@@ -57,7 +59,7 @@ type Mux struct {
 	stopped, closed  context.Context
 	stop, markClosed context.CancelCauseFunc
 	closeOnce        func() error
-	brief            atomic.Pointer[context.Context]
+	held             atomic.Bool // a datagram may be waiting for a push
 	// asking is held from a question to the node until its answer has been acted on. No
 	// caller waits for it, and it comes before mu.
 	asking sync.Mutex
@@ -80,14 +82,18 @@ type Mux struct {
 // New takes over socket. Nothing is received before Start.
 func New(socket *rds.Socket, protocol Protocol) *Mux {
 	m := &Mux{
-		socket: socket, protocol: protocol, maxBacklog: maxBacklog, clock: newClock(cmp.Or(max(protocol.Timeout, 0), defaultTimeout)),
+		socket: socket, protocol: protocol, maxBacklog: maxBacklog,
 		peers: map[rds.Addr]*peer{}, nodes: map[rds.Addr]map[*peer]bool{}, expected: map[uint64]func(error){},
 	}
+	timeout := cmp.Or(max(protocol.Timeout, 0), defaultTimeout)
+	m.period = max(min(100*time.Millisecond, timeout/(3*heartbeatTicks)), time.Millisecond)
+	m.timeoutTicks = max(int(timeout/m.period), 3*heartbeatTicks)
+	m.beginTick()
 	m.stopped, m.stop = context.WithCancelCause(context.Background())
 	m.closed, m.markClosed = context.WithCancelCause(m.stopped)
 	m.readCtx, m.interrupt = context.WithCancel(context.Background())
 	m.closeOnce, m.vacant.L = sync.OnceValue(m.close), &m.mu
-	m.in.Buffer = make([]byte, HeaderLen+protocol.MaxPayload)
+	m.message.Data = make([]byte, HeaderLen+protocol.MaxPayload)
 	return m
 }
 
@@ -108,7 +114,13 @@ func (m *Mux) Stopped() context.Context { return m.closed }
 // later has f called by unlock.
 func (m *Mux) later(f func()) { m.deferred = append(m.deferred, f) }
 
+// unlock also pushes what is held, unless a waiter or a datagram is about to add to it.
 func (m *Mux) unlock() {
+	if m.held.Load() && (m.waking == 0 && !m.readable || m.unpushed >= maxUnpushed) {
+		m.held.Store(false)
+		m.unpushed = 0
+		defer m.socket.Push()
+	}
 	deferred := m.deferred
 	m.deferred = nil
 	m.mu.Unlock()
@@ -117,12 +129,12 @@ func (m *Mux) unlock() {
 	}
 }
 
-// Dial returns a session with the socket at to that is ready for [Session.Open].
-// It waits with w, until ctx ends. The caller sees to it that this wakes w.
-func (m *Mux) Dial(ctx context.Context, to rds.Addr, w *Waiter) (*Session, error) {
+// Open adds an exchange to the session with the socket at to, for which it waits with w
+// until ctx ends. It calls begin under the lock. The caller then posts a KindOpen.
+func (m *Mux) Open(ctx context.Context, to rds.Addr, w *Waiter, begin func(s *Session, id uint64) Exchange) error {
 	to.IP = to.IP.Unmap()
 	if to.Port == 0 || !to.IP.IsValid() {
-		return nil, &net.AddrError{Err: "the peer needs an IP address and a port other than 0", Addr: to.String()}
+		return &net.AddrError{Err: "the peer needs an IP address and a port other than 0", Addr: to.String()}
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -132,25 +144,30 @@ func (m *Mux) Dial(ctx context.Context, to rds.Addr, w *Waiter) (*Session, error
 			p.dialled = p.newSession(randomSession())
 			go p.dialled.greet(kindHello, m.socket.Redial)
 		}
-		s, change := p.dialled, p.waiters.Ticket()
+		s := p.dialled
 		if s.confirmed && s.verdict == nil && !s.inDoubt() && s.HasRoom() {
+			s.lastID++
+			s.exchanges[s.lastID] = begin(s, s.lastID)
 			s.activeAt = m.now
-			return s, nil
+			return nil
 		}
+		p.waiters[w] = true
 		if s.confirmed && s.verdict == nil && s.inDoubt() { // what waits here can be failed as never sent
 			m.mu.Unlock()
 			node, _ := m.socket.Redial(ctx, to) // without an answer, the timeout decides
 			m.mu.Lock()
 			if node.Err != nil {
-				return nil, node.Err
+				delete(p.waiters, w)
+				return node.Err
 			}
 		}
-		m.await(change, w)
+		m.wait(ctx, w)
+		delete(p.waiters, w)
 		if alias, ok := errors.AsType[aliasError](s.err); ok {
 			to = alias.addr
 		} else if errors.Is(s.err, errSilent) || !s.confirmed && s.err != nil && !errors.Is(s.err, ErrNotOpened) {
-			return nil, s.err
+			return s.err
 		}
 	}
-	return nil, cmp.Or(ctx.Err(), m.err)
+	return cmp.Or(ctx.Err(), m.err)
 }

@@ -61,7 +61,7 @@ func (m *Mux) takeNews(n rds.Notification) {
 	m.mu.Lock()
 	defer m.unlock()
 	for p := range m.nodes[n.Addr] {
-		p.waiters.WakeAll()
+		p.wakeAll()
 		if gone && p.dialled == nil && p.accepted == nil {
 			p.drop(node.Err)
 		}

@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/rds"
 )
 
@@ -29,7 +28,7 @@ type peer struct {
 	backlogged atomic.Bool // drain is running
 
 	dialled, accepted *Session
-	waiters           wait.Queue // for the state of its sessions, or for room
+	waiters           map[*Waiter]bool // for the state of its sessions, or for room
 	backlog           []*rds.Message
 	stopSend          context.CancelFunc
 	withdraw, dropped bool // drain is to cancel what the socket holds; no session has begun since
@@ -48,7 +47,7 @@ func nodeOf(addr rds.Addr) rds.Addr {
 func (m *Mux) peer(addr rds.Addr) *peer {
 	p, node := m.peers[addr], nodeOf(addr)
 	if p == nil {
-		p = &peer{mux: m, addr: addr, stopSend: func() {}}
+		p = &peer{mux: m, addr: addr, waiters: map[*Waiter]bool{}, stopSend: func() {}}
 		if m.nodes[node] == nil {
 			m.nodes[node] = map[*peer]bool{}
 		}
@@ -76,6 +75,12 @@ func (p *peer) sessions(yield func(*Session) bool) {
 	yield(p.accepted)
 }
 
+func (p *peer) wakeAll() {
+	for w := range p.waiters {
+		p.mux.wake(w)
+	}
+}
+
 // outgoing is the scratch space of one send.
 type outgoing struct {
 	message rds.Message
@@ -99,29 +104,18 @@ func (p *peer) post(e envelope, d *Datagram, op *rds.RDMA, token uint64) {
 	if token != 0 {
 		message.Flags |= rds.Notify
 	}
+	if d.Hold {
+		message.Flags |= rds.Hold
+		defer p.mux.held.Store(true)
+	}
 	// Whatever the error, the backlog tries again and deals with it.
-	if p.backlogged.Load() || p.mux.socket.SendMsg(p.mux.briefly(), message) != nil {
+	if p.backlogged.Load() || p.mux.socket.SendMsg(*p.mux.untilTick.Load(), message) != nil {
 		p.postpone(&rds.Message{
-			Addr: p.addr, Data: slices.Concat(out.head, out.more[0]), Flags: message.Flags &^ rds.DontWait, RDMA: op, Token: token,
+			Addr: p.addr, Data: slices.Concat(out.head, out.more[0]), Flags: message.Flags & rds.Notify, RDMA: op, Token: token,
 		})
 	}
 	out.message, out.more[0] = rds.Message{}, nil
 	scratch.Put(out)
-}
-
-// briefly returns a context that keeps a send from waiting for an rdsd that is stopped.
-// The sends of a few milliseconds share one. It needs no lock.
-func (m *Mux) briefly() context.Context {
-	if !m.socket.Attached() {
-		return context.Background()
-	}
-	if ctx := m.brief.Load(); ctx != nil && (*ctx).Err() == nil {
-		return *ctx
-	}
-	ctx, cancel := context.WithCancel(context.Background())
-	time.AfterFunc(20*time.Millisecond, cancel)
-	m.brief.Store(&ctx)
-	return ctx
 }
 
 func (p *peer) postpone(message *rds.Message) {
@@ -181,7 +175,7 @@ func (p *peer) drain() {
 		cancel()
 	}
 	p.backlogged.Store(false)
-	p.waiters.WakeAll()
+	p.wakeAll()
 }
 
 // drop gives up on the peer's sessions, and on all that was sent to it.

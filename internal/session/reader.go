@@ -6,16 +6,18 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/gords/gords/internal/core/wait"
 	"github.com/gords/gords/rds"
 )
+
+// maxAhead keeps what has been read in the processor's cache until it is used.
+const maxAhead = 256 << 10
 
 // One goroutine at a time is the reader, which keeps datagrams in order. One that has to
 // wait becomes the reader if there is none, so a lone exchange needs no hand-off. Otherwise
 // it sleeps until the reader wakes it. While nobody reads, the node wakes standBy.
 //
-// A reader that has woken others leaves when the socket is empty, and the last of them
-// to run appoints the next. So what they send meanwhile shares a write.
+// A reader that has woken others leaves when the socket is empty or it is maxAhead of them,
+// and the last of them to run appoints the next. So what they send meanwhile shares a write.
 type reader struct {
 	reading, receiving bool    // the latter while it may be blocked
 	leader             *Waiter // the reader, unless that is in the background
@@ -25,6 +27,9 @@ type reader struct {
 	sleeping, waking int // waiters; the latter were woken and have yet to run
 	vacant           sync.Cond
 	condemned        []*Session // end when the socket is next found empty
+	readable         bool       // the last receive left a datagram
+	// These count the bytes read while waiters have yet to run, and the receives while something is held.
+	ahead, unpushed int
 
 	// These belong to the reader.
 	message rds.Message
@@ -33,41 +38,42 @@ type reader struct {
 
 // Waiter is where one goroutine at a time waits. The zero value is ready for use.
 type Waiter struct {
-	woken, asleep bool
-	cond          sync.Cond
-	mux           *Mux
+	woken bool
+	sleep chan struct{} // nil unless it sleeps
 }
 
-// Wait returns once w has been woken since its last Wait. It reads the socket
-// meanwhile, so the caller holds no lock that an Exchange takes.
-func (m *Mux) Wait(w *Waiter) {
+var sleeps = sync.Pool{New: func() any { return make(chan struct{}, 1) }}
+
+// Wait returns once ctx has ended or w has been woken since its last Wait, or for no
+// reason. It reads the socket meanwhile, so the caller holds no lock that an Exchange takes.
+func (m *Mux) Wait(ctx context.Context, w *Waiter) {
 	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.wait(w)
+	defer m.unlock()
+	m.wait(ctx, w)
 }
 
-func (m *Mux) wait(w *Waiter) {
+func (m *Mux) wait(ctx context.Context, w *Waiter) {
 	leads := !w.woken && !m.reading && m.waking == 0
 	if leads {
-		m.reading, m.leader = true, w
-		for ok := true; ok && !w.woken; {
-			var work Work
-			work, ok = m.receive()
-			if work != nil {
-				go work.Run()
-			}
-		}
-		m.leader = nil
+		m.lead(ctx, w)
 	}
 	if !w.woken {
-		w.asleep, w.cond.L = true, &m.mu
+		w.sleep = sleeps.Get().(chan struct{})
 		m.sleeping++
 	}
 	if leads {
 		m.stopReading()
 	}
-	if w.asleep {
-		w.cond.Wait()
+	if sleep := w.sleep; sleep != nil {
+		m.unlock()
+		select {
+		case <-sleep:
+		case <-ctx.Done():
+			m.Wake(w)
+			<-sleep
+		}
+		sleeps.Put(sleep)
+		m.mu.Lock()
 		m.waking--
 		if !m.reading {
 			m.stopReading()
@@ -76,18 +82,21 @@ func (m *Mux) wait(w *Waiter) {
 	w.woken = false
 }
 
-// await is wait until the ticket, of a queue that is woken only under mu, is stale.
-func (m *Mux) await(ticket wait.Ticket, w *Waiter) {
-	w.mux = m
-	entry := wait.Entry{Waker: (*waker)(w)}
-	ticket.Add(&entry)
-	m.wait(w)
-	entry.Remove()
+// lead reads until w is woken, or it is the turn of those that it has woken.
+func (m *Mux) lead(ctx context.Context, w *Waiter) {
+	if ctx.Done() != nil {
+		defer context.AfterFunc(ctx, func() { m.Wake(w) })()
+	}
+	m.reading, m.leader = true, w
+	for ok := true; ok && !w.woken; {
+		var work Work
+		work, ok = m.receive()
+		if work != nil {
+			go work.Run()
+		}
+	}
+	m.leader = nil
 }
-
-type waker Waiter
-
-func (w *waker) Wake() { w.mux.wake((*Waiter)(w)) }
 
 // Wake ends the present or next Wait of w.
 func (m *Mux) Wake(w *Waiter) {
@@ -96,21 +105,13 @@ func (m *Mux) Wake(w *Waiter) {
 	m.wake(w)
 }
 
-// WakeOn wakes w when ctx ends, unless stop is called first.
-func (m *Mux) WakeOn(ctx context.Context, w *Waiter) (stop func() bool) {
-	if ctx.Done() == nil {
-		return func() bool { return true }
-	}
-	return context.AfterFunc(ctx, func() { m.Wake(w) })
-}
-
 func (m *Mux) wake(w *Waiter) {
 	w.woken = true
-	if w.asleep {
-		w.asleep = false
+	if w.sleep != nil {
+		w.sleep <- struct{}{}
+		w.sleep = nil
 		m.sleeping--
 		m.waking++
-		w.cond.Signal()
 	} else if m.leader == w {
 		m.rouse()
 	}
@@ -162,7 +163,7 @@ func (m *Mux) readInBackground() {
 			continue
 		}
 		m.stopReading()
-		m.mu.Unlock()
+		m.unlock()
 		if work == nil {
 			return
 		}
@@ -178,19 +179,31 @@ func (m *Mux) readInBackground() {
 
 // receive handles at most one datagram, and reports whether to go on reading. It releases mu meanwhile.
 func (m *Mux) receive() (work Work, ok bool) {
+	if m.waking == 0 {
+		m.ahead = 0
+	}
 	ctx, condemned := m.readCtx, len(m.condemned)
-	m.message.Data, m.message.Flags = m.in.Buffer, 0
+	m.message.Flags = 0
 	if m.waking > 0 || condemned > 0 {
 		m.message.Flags = rds.DontWait
 	}
 	m.receiving = true
-	m.mu.Unlock()
-	err := m.socket.RecvMsg(ctx, &m.message)
+	if m.held.Load() {
+		m.unpushed++
+	}
+	m.unlock()
+	var err error
+	m.in.Buffer, err = m.socket.RecvBuffer(ctx, &m.message)
+	readable := m.socket.Readable()
 	m.mu.Lock()
+	m.readable = readable
 	m.receiving, ok = false, err == nil || errors.Is(err, context.Canceled)
 	switch {
 	case err == nil:
 		work = m.dispatch()
+		m.in.Buffer.Release()
+		m.ahead += m.message.Size
+		ok = m.waking == 0 || m.ahead < maxAhead
 	case errors.Is(err, syscall.EAGAIN):
 		for _, s := range m.condemned[:condemned] {
 			if s == s.peer.dialled || s == s.peer.accepted {

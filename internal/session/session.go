@@ -2,6 +2,7 @@ package session
 
 import (
 	"cmp"
+	"context"
 	"crypto/x509"
 	"math/rand/v2"
 	"sync/atomic"
@@ -57,19 +58,7 @@ func Now() time.Duration { return time.Since(epoch) }
 
 // SkewOf returns our clock less a reading of the peer's. Ours runs a little slow here,
 // so that the least skew is always a recent one, however the clocks drift.
-func SkewOf(sent time.Duration) time.Duration { return Now()/1024*1023 - sent }
-
-// Open adds x under a new ID, which it returns. The caller then posts a KindOpen.
-func (s *Session) Open(x Exchange) (id uint64, err error) {
-	s.mux.mu.Lock()
-	defer s.mux.mu.Unlock()
-	if s.err != nil {
-		return 0, ErrNotOpened
-	}
-	s.lastID++
-	s.exchanges[s.lastID] = x
-	return s.lastID, nil
-}
+func SkewOf(sent, now time.Duration) time.Duration { return now/1024*1023 - sent }
 
 // Accept adds x under the ID that the peer chose, unless the session has ended.
 func (s *Session) Accept(id uint64, x Exchange) bool {
@@ -85,7 +74,7 @@ func (s *Session) Accept(id uint64, x Exchange) bool {
 // session ends with none left, the peer takes those without an answer as never taken up.
 func (s *Session) Remove(id uint64) {
 	s.mux.mu.Lock()
-	defer s.mux.mu.Unlock()
+	defer s.mux.unlock()
 	delete(s.exchanges, id)
 	s.activeAt = s.mux.now
 }
@@ -127,12 +116,14 @@ func (s *Session) PostAfter(op *rds.RDMA, d *Datagram, done func(error)) {
 // HasRoom reports whether all that was posted to the peer has gone to the socket.
 func (s *Session) HasRoom() bool { return !s.peer.backlogged.Load() }
 
-// AwaitRoom waits until the session has room or has ended, or w is woken.
-func (s *Session) AwaitRoom(w *Waiter) error {
+// AwaitRoom waits until the session has room or has ended, or as [Mux.Wait] does.
+func (s *Session) AwaitRoom(ctx context.Context, w *Waiter) error {
 	s.mux.mu.Lock()
 	defer s.mux.mu.Unlock()
 	if s.err == nil && !s.HasRoom() {
-		s.mux.await(s.peer.waiters.Ticket(), w)
+		s.peer.waiters[w] = true
+		s.mux.wait(ctx, w)
+		delete(s.peer.waiters, w)
 	}
 	return s.err
 }
@@ -167,5 +158,5 @@ func (s *Session) close(err error) {
 		s.mux.later(func() { x.Fail(err) })
 	}
 	s.exchanges = nil
-	s.peer.waiters.WakeAll()
+	s.peer.wakeAll()
 }

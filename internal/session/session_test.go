@@ -46,10 +46,16 @@ func start(t *testing.T, node *rds.Node, timeout time.Duration, x session.Exchan
 	return m
 }
 
-func dial(t *testing.T, m *session.Mux, to rds.Addr) (*session.Session, error) {
-	ctx, w := sessiontest.Context(t), new(session.Waiter)
-	defer m.WakeOn(ctx, w)()
-	return m.Dial(ctx, to, w)
+func dial(t *testing.T, m *session.Mux, to rds.Addr) (s *session.Session, err error) {
+	var id uint64
+	err = m.Open(sessiontest.Context(t), to, new(session.Waiter), func(in *session.Session, as uint64) session.Exchange {
+		s, id = in, as
+		return make(failures, 1)
+	})
+	if err == nil {
+		s.Remove(id)
+	}
+	return s, err
 }
 
 func TestBadDatagramsAreCountedAndChangeNothing(t *testing.T) {
@@ -113,10 +119,11 @@ func TestIdleSessionEndsInOrder(t *testing.T) {
 	s, err := dial(t, client, server.Addr())
 	sessiontest.Must(t, err)
 	testnet.WaitFor(t, "both sides to forget each other", func() bool { return client.Peers()+server.Peers() == 0 })
-	_, err = s.Open(make(failures))
-	sessiontest.WantError(t, err, session.ErrNotOpened)
-	_, err = dial(t, client, server.Addr())
+	next, err := dial(t, client, server.Addr())
 	sessiontest.Must(t, err)
+	if next == s || s.Post(&session.Datagram{Kind: session.KindOpen}) {
+		t.Error("the idle session is still in use")
+	}
 }
 
 func TestPeerThatAsksAndNeverReadsIsDropped(t *testing.T) {

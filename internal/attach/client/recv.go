@@ -63,6 +63,16 @@ func (p *Port) RecvBatch(ctx context.Context, batch []endpoint.Incoming, flags e
 	return n, err
 }
 
+// Readable implements [endpoint.Port].
+func (p *Port) Readable() bool {
+	a, err := p.enter()
+	if err != nil {
+		return false
+	}
+	defer a.leave()
+	return a.hasArrival()
+}
+
 func (a *attachment) hasOwnArrival() bool {
 	return a.shared.RecvHead.Load() != a.shared.RecvTail.Load() || a.backlog.Load() != nil
 }

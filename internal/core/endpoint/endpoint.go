@@ -37,6 +37,8 @@ type Port interface {
 	// RecvBatch waits for one datagram at most, and returns how many it stored.
 	RecvBatch(ctx context.Context, batch []Incoming, flags Flags) (int, error)
 	RecvNotification(ctx context.Context, flags Flags) (Notification, error)
+	// Readable reports whether a datagram is queued.
+	Readable() bool
 
 	// Peer describes the node of a socket. With redial, one that is down is dialled at once.
 	Peer(ctx context.Context, of address.Socket, redial bool) (Peer, error)
@@ -73,6 +75,7 @@ const (
 	Notify
 	Borrow
 	Standby
+	Hold
 )
 
 // Option is a setting of a port.

@@ -12,6 +12,7 @@ import (
 
 // askAcks asks the peers for acknowledgements of all that the port has sent. It is called with the lock.
 func (p *Port) askAcks() {
+	p.Push()
 	for _, f := range p.flows {
 		f.AskAck()
 	}
@@ -92,6 +93,9 @@ func (p *Port) Cancel(to address.Socket) error {
 // RecvNotification implements [endpoint.Port].
 func (p *Port) RecvNotification(ctx context.Context, flags endpoint.Flags) (n endpoint.Notification, err error) {
 	a := &p.account
+	if flags&endpoint.Standby != 0 {
+		flags |= passive
+	}
 	err = p.await(ctx, &p.reads, flags, never, func(bool) (ticket wait.Ticket, err error) {
 		ticket = a.Notified.Ticket()
 		n, err = a.NextNotification()

@@ -54,6 +54,10 @@ type Port struct {
 
 	loans
 
+	// heldMu guards held. It comes after mu, and before the locks of paths.
+	heldMu sync.Mutex
+	held   heldFlows
+
 	// mu guards the fields below, and comes before the locks of peers and paths.
 	mu        sync.Mutex
 	flows     map[address.Socket]*path.Flow // nil until the first send

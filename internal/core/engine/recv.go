@@ -8,6 +8,7 @@ import (
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/wait"
+	"github.com/gords/gords/internal/memory/buffer"
 )
 
 // RecvPlain implements [endpoint.Port].
@@ -19,11 +20,19 @@ func (p *Port) RecvPlain(buf []byte) (from netip.AddrPort, id address.ID, size i
 	return p.inbox.TakePlain(buf)
 }
 
+// Readable implements [endpoint.Port].
+func (p *Port) Readable() bool { return p.inbox.Readable() }
+
 // RecvRuns is [inbox.Inbox.TakeRuns].
 func (p *Port) RecvRuns(take func(*inbox.Arrived)) bool { return p.inbox.TakeRuns(take) }
 
 // Recv implements [endpoint.Port].
-func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (r endpoint.Receipt, err error) {
+func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.Flags) (endpoint.Receipt, error) {
+	return p.RecvOrLend(ctx, into, flags, nil)
+}
+
+// RecvOrLend is Recv, but unless lent is nil it may store a large datagram's own memory there.
+func (p *Port) RecvOrLend(ctx context.Context, into endpoint.Payload, flags endpoint.Flags, lent *buffer.Span) (r endpoint.Receipt, err error) {
 	if flags&^(endpoint.DontWait|endpoint.Peek|endpoint.Standby) != 0 {
 		return r, endpoint.ErrRecvFlags
 	}
@@ -40,8 +49,12 @@ func (p *Port) Recv(ctx context.Context, into endpoint.Payload, flags endpoint.F
 			asReader = in.StandBy()
 		}
 		unpost()
+		if lent != nil {
+			*lent = in.Lend(&r)
+			taken = lent.Block != nil
+		}
 		if !taken {
-			taken, posted = in.Take(&into, flags&endpoint.Peek != 0, flags == 0, &r)
+			taken, posted = in.Take(&into, flags&endpoint.Peek != 0, flags == 0 && lent == nil, &r)
 		}
 		switch {
 		case taken:

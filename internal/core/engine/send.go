@@ -37,6 +37,28 @@ func (p *Port) SendRun(to address.Socket, size int, fill func(*sendq.Run)) {
 	}
 }
 
+// SendHeld is SendPlain for a datagram that may wait for Push.
+func (p *Port) SendHeld(to address.Socket, payload []byte) (sent bool) {
+	f := p.knownFlow(to)
+	if f == nil {
+		return false
+	}
+	f.SendRun(len(payload), path.Mode{Held: true}, func(run *sendq.Run) { sent = run.Add(payload) })
+	p.heldMu.Lock()
+	defer p.heldMu.Unlock()
+	p.held.add(f)
+	return sent
+}
+
+// Push gets what SendHeld has queued on its way.
+func (p *Port) Push() {
+	p.heldMu.Lock()
+	held := p.held
+	p.held = heldFlows{}
+	p.heldMu.Unlock()
+	held.push()
+}
+
 // Send implements [endpoint.Port].
 func (p *Port) Send(ctx context.Context, m endpoint.Outgoing) error {
 	_, err := p.send(ctx, &m, nil, nil)

@@ -46,6 +46,8 @@ func (p *Port) await(ctx context.Context, c *calls, flags endpoint.Flags, expiry
 		case p.retry != nil:
 			p.retry(event)
 			return err
+		case flags&passive != 0:
+			sleep(ctx, event, interrupt)
 		case flags&endpoint.Standby != 0:
 			c.Sleep(ctx, event, interrupt, p.shard())
 		case expiry.IsZero():
@@ -55,6 +57,19 @@ func (p *Port) await(ctx context.Context, c *calls, flags endpoint.Flags, expiry
 			c.Wait(untilExpiry, event, interrupt, p.shard())
 			cancel()
 		}
+	}
+}
+
+// passive marks a wait that leaves the links to other calls. One that sleeps in the shard
+// has them read on a second thread whenever those calls are away for a moment.
+const passive endpoint.Flags = 1 << 30
+
+func sleep(ctx context.Context, event, interrupt wait.Ticket) {
+	s := wait.Join(event, interrupt)
+	defer s.Leave()
+	select {
+	case <-s.C:
+	case <-ctx.Done():
 	}
 }
 

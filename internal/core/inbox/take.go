@@ -22,6 +22,13 @@ func (in *Inbox) head() *arrival {
 	return nil
 }
 
+// Readable reports whether a receive would find a datagram.
+func (in *Inbox) Readable() bool {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.head() != nil
+}
+
 // advance moves a on to the next datagram of its run, and reports whether there is one.
 func (a *arrival) advance() bool {
 	if a.End >= a.runEnd {
@@ -74,6 +81,22 @@ func (in *Inbox) Take(into *endpoint.Payload, peek, post bool, r *endpoint.Recei
 	r.N = into.Scatter(data.Bytes())
 	data.Block.Release()
 	return true, false
+}
+
+// Lend is Take for a datagram that has a block to itself, which it returns in place of a
+// copy. If the oldest is no such one, it returns the zero span.
+func (in *Inbox) Lend(r *endpoint.Receipt) buffer.Span {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	a := in.head()
+	if a == nil || a.Len() <= buffer.MaxPacked {
+		return buffer.Span{}
+	}
+	in.describe(a, r, a.Len())
+	data := in.dequeue()
+	in.tally.delivered++
+	in.afterTaking()
+	return data
 }
 
 func (in *Inbox) afterTaking() {
