@@ -186,7 +186,7 @@ func TestFirstThreadEndsOnAnOlderKernel(t *testing.T) {
 	t.Parallel()
 	for caseName, lines := range cases() {
 		if caseName == "first_thread_ends" {
-			older := []string{self(t, "deny"), fmt.Sprint(unix.SYS_PIDFD_OPEN, unix.O_EXCL), self(t, name)}
+			older := []string{self(t, "deny"), fmt.Sprint(unix.SYS_PIDFD_OPEN, 1, unix.O_EXCL), self(t, name)}
 			expectTranscript(prepare(t, append(older, static.command(t, caseName, testnet.Addrs(t, 3))...)...).start(), lines)
 		}
 	}

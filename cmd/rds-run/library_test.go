@@ -3,9 +3,13 @@
 package main
 
 import (
+	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/test/testnet"
 )
@@ -27,6 +31,33 @@ func TestSocketOutlivesAProcessThatDiesInTheLibrary(t *testing.T) {
 	expectTranscript(run(t, preloaded.arguments(t, "dying_half_way", testnet.Addrs(t, 3))...), []string{
 		"killed: 1", `first: "of the dead"`, `second: "next"`, "killed: 1", "left: EAGAIN", "readable: 0", `then: "alive"`,
 	})
+}
+
+func TestReceiverThatIsStoppedDuringACopyLosesNothing(t *testing.T) {
+	t.Parallel()
+	const before, resumed, after = "meanwhile: EAGAIN\n", "child: \"for the child\"\nchild's status: 0\n", "read: \"second\"\nleft: EAGAIN"
+	expectTranscript(run(t, preloaded.arguments(t, "copied_while_stopped", testnet.Addrs(t, 3))...), []string{
+		before + "read: \"first\"\n" + resumed + after, before + "read: \"\"\n" + resumed + after, before + "read: \"first\"\n" + after,
+	})
+}
+
+// A descriptor's queue takes as much as rds-run may make of its send buffer, which here is the default.
+func TestCopyReadsWhatItsQueueCannotHold(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	wrapper := []string{self(t, "deny"), fmt.Sprint(unix.SYS_SETSOCKOPT, 2, unix.SO_SNDBUF), self(t, "deny"), fmt.Sprint(unix.SYS_SETSOCKOPT, 2, unix.SO_SNDBUFFORCE)}
+	p := prepare(t, slices.Concat(wrapper, []string{self(t, name), preloadFlag(t)}, python(t, `
+copy = os.dup(rds("%v", 4000).detach())
+print("bound")
+print([len(os.read(copy, size)) for size in (1 << 21, 10, 10)], os.readv(copy, [bytearray(1 << 21)]), os.read(copy, 10))
+`, ips[0]))...).start()
+	p.expect("bound")
+	s, largest := listen(t, ips[1]), strings.Repeat("x", 1<<20)
+	for _, text := range []string{largest, "", largest, largest, "last"} {
+		send(t, s, ips[0], text)
+	}
+	p.expect("[1048576, 0, 10] 1048576 b'last'")
+	p.expectEnd(success)
 }
 
 // These are too long for the kernel suite, whose CPUs may be emulated.

@@ -4,6 +4,7 @@ package main
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -174,21 +175,21 @@ attempt(socket.socket().bind, ("%[1]v", 0))
 	})
 }
 
-// denyAndRun refuses one system call, as a container's profile does. If flags
-// follow its number, it refuses only those in the second argument, as an older kernel does.
+// denyAndRun refuses one system call, as a container's profile does. If the index and the
+// value of an argument follow its number, it refuses only that, as an older kernel does.
 func denyAndRun(rule string, args []string) {
 	runtime.LockOSThread()
-	var denied, flags uint32
+	var denied, index, value, mask uint32
 	errno := unix.EPERM
-	if n, _ := fmt.Sscan(rule, &denied, &flags); n == 2 {
-		errno = unix.EINVAL
+	if n, _ := fmt.Sscan(rule, &denied, &index, &value); n == 3 {
+		errno, mask = unix.EINVAL, math.MaxUint32
 	}
 	program := []unix.SockFilter{
 		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS},
 		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: denied, Jf: 4},
-		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: 24},
-		{Code: unix.BPF_ALU | unix.BPF_AND, K: flags},
-		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: flags, Jf: 1},
+		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: 16 + 8*index},
+		{Code: unix.BPF_ALU | unix.BPF_AND, K: mask},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: value, Jf: 1},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(errno)},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
 	}

@@ -26,7 +26,7 @@ static const struct {
 	CASE(rdma_real_memory), CASE(rdma_completion_first), CASE(rdma_bad_key), CASE(atomic_refusals), CASE(atomics),
 	CASE(send_under_signals), CASE(receive_under_signals), CASE(repeat_read), CASE(repeat_recv),
 	CASE(calls_under_signals), CASE(queued_forms), CASE(queued_congestion), CASE(crowd), CASE(killed_in_calls),
-	CASE(copied_in_calls), CASE(without_the_supervisor), CASE(dying_half_way),
+	CASE(copied_in_calls), CASE(without_the_supervisor), CASE(dying_half_way), CASE(copied_while_stopped),
 };
 
 int main(int argc, char **argv)

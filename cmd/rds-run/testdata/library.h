@@ -3,6 +3,7 @@
 #include <linux/seccomp.h>
 #include <stddef.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/syscall.h>
 
 // No call that does not wait may fail with EINTR, whatever its descriptor.
@@ -296,7 +297,7 @@ static void copied_in_calls(void)
 	show_tally(0);
 }
 
-// The last two run only with the library.
+// The rest run only with the library.
 
 static void *wait_in_receive(void *fd) { return (void *)recv((intptr_t)fd, NULL, 0, 0); }
 
@@ -372,10 +373,59 @@ static void dying_half_way(void)
 
 	queue_up(a, b, "for the dead");
 	name_of(b);
-	if (dies_at(SYS_recvfrom))
+	if (dies_at(SYS_recvmsg))
 		_exit(recv(b, NULL, 0, 0));
 	hear("left", b, MSG_DONTWAIT);
 	show("readable", ready(b, POLLIN, 0));
 	queue_up(a, b, "alive");
 	hear("then", b, 0);
+}
+
+// stop_at_removal has a child receive a datagram, and holds it as it is about to remove the token.
+static pid_t stop_at_removal(int a, int b)
+{
+	queue_up(a, b, "for the child");
+	name_of(b);
+	pid_t child = must(fork());
+	if (!child) {
+		must(ptrace(PTRACE_TRACEME, 0, NULL, NULL));
+		raise(SIGSTOP);
+		hear("child", b, 0);
+		_exit(0);
+	}
+	must(waitpid(child, NULL, 0));
+	must(ptrace(PTRACE_SETOPTIONS, child, NULL, PTRACE_O_TRACESYSGOOD));
+	for (struct __ptrace_syscall_info call = {}; call.op != PTRACE_SYSCALL_INFO_ENTRY || call.entry.nr != SYS_recvmsg;) {
+		must(ptrace(PTRACE_SYSCALL, child, NULL, NULL));
+		must(waitpid(child, NULL, 0));
+		must(ptrace(PTRACE_GET_SYSCALL_INFO, child, sizeof call, &call));
+	}
+	return child;
+}
+
+// The child goes on, or dies, only when the descriptor holds datagrams in place of its token.
+static void copied_while_stopped(void)
+{
+	const char *firsts[] = {"first", "", "first"};
+	for (size_t round = 0; round < LENGTH(firsts); round++) {
+		int a = bound(here), b = bound(there);
+		char text[64];
+		warm_up(a, b);
+		pid_t child = stop_at_removal(a, b);
+		hear("meanwhile", b, MSG_DONTWAIT);
+		int copy = must(dup(b));
+		queue_up(a, b, firsts[round]);
+		say(a, b, "second");
+		must(ptrace(PTRACE_SYSCALL, child, NULL, NULL)); // which removes, and stops again
+		must(waitpid(child, NULL, 0));
+		show_text("read", text, read(copy, text, sizeof text));
+		if (round < 2) {
+			must(ptrace(PTRACE_DETACH, child, NULL, NULL));
+			reap();
+		} else {
+			end(child);
+		}
+		show_text("read", text, read(copy, text, sizeof text));
+		hear("left", b, MSG_DONTWAIT);
+	}
 }

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strconv"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -21,9 +20,6 @@ import (
 // has queued is sent before any trapped call is served. What it may receive is the start
 // of inbox.ahead, and is recalled whenever the input needs a decision.
 
-// removerPatience is how long a copy of a descriptor waits for a receiver to remove its tokens.
-const removerPatience = 250 * time.Millisecond
-
 // library is what a socket keeps for the preloaded library.
 type library struct {
 	// queues is nil until the library has asked for them.
@@ -32,6 +28,9 @@ type library struct {
 	woken chan struct{}
 	// receives says that the program takes datagrams, so that reading ahead pays.
 	receives bool
+	// guarded says that the descriptor is exposed while a receiver of the library may still
+	// remove a token. There is then one token at a time, and a receipt tells who took it.
+	guarded bool
 	// These are reused.
 	batch []rds.Message
 	added []preload.Slot
@@ -39,11 +38,14 @@ type library struct {
 
 // serveLibrary serves its requests.
 func (s *socket) serveLibrary(c *call) (int, error) {
-	if c.Int(1) == preload.RequestRepair {
-		if c.Int(3) != 0 {
-			s.emulator.log.Warn("a socket was copied while a receive on it was stopped, and has lost a datagram")
-		}
+	switch c.Int(1) {
+	case preload.RequestRepair:
 		return 0, s.repairTokens(c)
+	case preload.RequestMisread:
+		err := s.withdrawTokens(c)
+		claimed := min(s.misread, 1)
+		s.misread -= claimed
+		return claimed, err
 	}
 	if s.queues == nil {
 		queues, err := preload.NewQueues()
@@ -292,15 +294,23 @@ func (s *socket) repairTokens(c *call) error {
 	return nil
 }
 
-// endOffers comes before the tokens become datagrams, which the library must not remove.
-func (s *socket) endOffers(c *call) {
+// endOffers comes before the tokens become datagrams. A receiver that is about to remove
+// one may stay stopped for any time, or be dead, so it is not waited for.
+func (s *socket) endOffers(c *call) error {
 	if s.queues == nil {
-		return
+		return nil
 	}
-	s.recallInput()
-	for start := time.Now(); s.queues.HasRemovers() && time.Since(start) < removerPatience; {
-		time.Sleep(time.Millisecond)
+	if err := s.repairTokens(c); err != nil || !s.queues.Removing() {
+		return err
 	}
-	s.queues.DismissRemovers()
-	_ = s.repairTokens(c) // withdrawTokens meets the same error
+	if err := unix.SetsockoptInt(int(c.borrowed), unix.SOL_SOCKET, unix.SO_PASSCRED, 1); err != nil {
+		return err
+	}
+	s.queues.TakeReceipt() // of an empty token
+	s.guarded = true
+	return nil
 }
+
+// removedByLibrary reports whether the token that has gone was taken by mistake, and so
+// is no input that the program has got.
+func (l *library) removedByLibrary() bool { return l.guarded && l.queues.TakeReceipt() }

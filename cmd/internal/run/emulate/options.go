@@ -317,7 +317,7 @@ func number(flag bool) int {
 
 func (s *socket) ioctl(c *call) (int, error) {
 	switch c.Int(1) {
-	case preload.RequestQueues, preload.RequestRepair:
+	case preload.RequestQueues, preload.RequestRepair, preload.RequestMisread:
 		if c.Arg(2) == preload.Version {
 			return s.serveLibrary(c)
 		}

@@ -5,7 +5,7 @@ package emulate
 import (
 	"bytes"
 	"cmp"
-	"fmt"
+	"errors"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -23,6 +23,8 @@ type readiness struct {
 	// news asks for an edge of input, and roomNews for one of output.
 	news, roomNews bool
 	reader         reader
+	// misread counts the reads that have returned 0 for a token which is only for poll.
+	misread int
 	// lastSender is where the descriptor was at the latest send.
 	lastSender struct {
 		thread int32
@@ -121,34 +123,45 @@ func (s *socket) post(t token) error {
 // postInput gives an exposed descriptor all that a read should find. As on Linux,
 // a read returns 0 for a notification.
 func (s *socket) postInput() {
+	if s.guarded && len(s.tokens) > 0 {
+		return
+	}
+	s.guarded = s.guarded && s.queues.Removing()
 	kind := s.next()
 	isPosted := func(t token) bool { return t.kind == kind }
 	spurious := kind == hint && s.reader == directReader
 	if kind != datagram && !spurious && !slices.ContainsFunc(s.tokens, isPosted) {
 		_ = s.post(token{kind: kind}) // if the queue is full, it is readable
 	}
+	s.postDatagrams()
+	if len(s.tokens) == 0 && !spurious {
+		_ = s.post(token{}) // fails only after the last close
+	}
+}
+
+func (s *socket) postDatagrams() {
 	posted, size := 0, 0
 	for _, t := range s.tokens {
 		posted, size = posted+number(t.kind == datagram), size+len(t.data)
 	}
 	limit := maxTokens
-	if s.reader == trappedReader { // each such call takes them all back
+	switch {
+	case s.guarded:
+		limit = 1 - len(s.tokens)
+	case s.reader == trappedReader: // each such call takes them all back
 		limit = 1
 	}
 	for ; posted < limit && size < s.receiveBuffer && (posted < len(s.ahead) || s.readAhead()); posted++ {
 		data := s.ahead[posted].Data
 		err := s.post(token{datagram, data})
+		if errors.Is(err, unix.EMSGSIZE) {
+			s.emulator.remark(s.emulator.log.Warn, "a datagram is too large for the copy of an RDS descriptor, so that only "+
+				"recv or the preloaded library can take it; raise net.core.wmem_max to 1048576")
+		}
 		if err != nil {
-			if errnoOf(err) == unix.EMSGSIZE {
-				s.emulator.remark(s.emulator.log.Warn, fmt.Sprintf("read on a copy of an RDS descriptor cannot take "+
-					"a datagram of %d bytes; use recv, or raise net.core.wmem_max", len(data)))
-			}
-			break
+			return
 		}
 		size += len(data)
-	}
-	if len(s.tokens) == 0 && !spurious {
-		_ = s.post(token{}) // fails only after the last close
 	}
 }
 
@@ -188,7 +201,11 @@ func (s *socket) settleTokens(withdrawn [][]byte) {
 			withdrawn = withdrawn[:last]
 			continue
 		}
+		if s.removedByLibrary() {
+			continue
+		}
 		s.reader = directReader
+		s.misread += number(s.exposed && t.kind <= hint)
 		if t.kind == datagram {
 			s.dropAhead(position)
 		} else {
@@ -203,7 +220,9 @@ func (s *socket) passExposed(c *call) (int, error) {
 	if s.exposed {
 		return 0, errPass
 	}
-	s.endOffers(c)
+	if err := s.endOffers(c); err != nil {
+		return 0, err
+	}
 	s.expose(s.emulator.epoll)
 	return 0, cmp.Or(s.withdrawTokens(c), errPass)
 }

@@ -36,7 +36,7 @@ func header() string {
 	}{
 		{"EXEMPT", Exempt}, {"NAME_PREFIX", NamePrefix}, {"ID_SIZE", IDSize},
 		{"FIRST_RESERVED", FirstReserved}, {"LAST_RESERVED", LastReserved},
-		{"VERSION", Version}, {"REQUEST_QUEUES", RequestQueues}, {"REQUEST_REPAIR", RequestRepair},
+		{"VERSION", Version}, {"REQUEST_QUEUES", RequestQueues}, {"REQUEST_REPAIR", RequestRepair}, {"REQUEST_MISREAD", RequestMisread},
 		{"OVERHEAD", Overhead}, {"SLOT_SIZE", SlotSize}, {"SLOTS", slots}, {"APPROVALS", approvals},
 		{"OUT_CREDIT", outCredit}, {"OUT_NEWEST", outNewest}, {"OUT_EPOCH", outEpoch},
 		{"IN_OPEN", inOpen}, {"IN_MORE", inMore}, {"IN_COUNT", inCount}, {"IN_POSITION", inPosition},

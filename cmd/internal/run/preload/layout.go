@@ -11,13 +11,16 @@ import (
 
 const (
 	// Version changes with anything in this file, or in how it is used.
-	Version = 0x52445301
+	Version = 0x52445302
 
-	// The library's two requests are ioctls on the socket, with Version as their
+	// The library's requests are ioctls on the socket, with Version as their
 	// argument. RequestQueues returns a descriptor for the socket's memory.
 	// RequestRepair has the supervisor make the descriptor's readiness anew.
-	RequestQueues = unix.SIOCPROTOPRIVATE + 15
-	RequestRepair = unix.SIOCPROTOPRIVATE + 14
+	// RequestMisread follows a read on a copy that has returned 0. It returns 1 if that
+	// read has taken a token which is no input, and so has to be made again as a receive.
+	RequestQueues  = unix.SIOCPROTOPRIVATE + 15
+	RequestRepair  = unix.SIOCPROTOPRIVATE + 14
+	RequestMisread = unix.SIOCPROTOPRIVATE + 13
 
 	// Overhead is what a datagram costs of the credit besides its payload.
 	Overhead = 48
@@ -76,8 +79,14 @@ type memory struct {
 	Inbox atomic.Uint64
 	// With inMore, a receiver that leaves LowWater datagrams or fewer wakes the supervisor.
 	LowWater atomic.Uint32
-	_        [52]byte
-	Order    [slots]atomic.Uint32
+	// Removing counts the receivers that may yet take a token, dismissed or not. One counts
+	// itself before it looks at Inbox, and takes no more than one once that has closed.
+	Removing atomic.Uint32
+	// Receipt is their buffer for control messages. With SO_PASSCRED the kernel writes to it
+	// before anybody can see that the token has gone, even if the receiver never runs again.
+	Receipt [2]atomic.Uint64
+	_       [32]byte
+	Order   [slots]atomic.Uint32
 
 	// Approved is the library's record of the destinations that have taken a trapped
 	// send in this epoch. It accepts datagrams only for those.

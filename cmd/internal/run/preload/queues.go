@@ -193,6 +193,14 @@ func (q *Queues) DismissRemovers() {
 	update(&q.shared.Inbox, func(word uint64) uint64 { return inEpoch.set(inRemovers.set(word, 0), inEpoch.of(word)+1) })
 }
 
+// Removing reports whether a receiver may yet take a token from the descriptor. Once it
+// is false for a queue that stays closed, none will.
+func (q *Queues) Removing() bool { return q.shared.Removing.Load() != 0 }
+
+// TakeReceipt reports whether a receiver has taken a token since the last call. That needs
+// SO_PASSCRED on the descriptor.
+func (q *Queues) TakeReceipt() bool { return q.shared.Receipt[0].Swap(0) != 0 }
+
 // update changes a word in one step, and returns what it was.
 func update(word *atomic.Uint64, change func(uint64) uint64) uint64 {
 	for {

@@ -178,11 +178,17 @@ static void *find_next(void *_Atomic *next, const char *name)
 	return *next;
 }
 
+// was_misread is for a read on another number that has returned 0. A copy of an RDS socket
+// does that where the input is too large for its queue, and a receive then gets the input.
+static bool was_misread(int fd) { return is_rds(fd) && call_supervisor(CALL(ioctl, fd, REQUEST_MISREAD, VERSION)) > 0; }
+
 HAS_NEXT(read)
 EXPORT ssize_t read(int fd, void *data, size_t size)
 {
-	if (!is_reserved(fd))
-		return NEXT(read)(fd, data, size);
+	if (!is_reserved(fd)) {
+		ssize_t result = NEXT(read)(fd, data, size);
+		return result == 0 && size > 0 && was_misread(fd) ? receive_from(fd, data, size, 0, NULL, NULL) : result;
+	}
 	struct call call = WAITING_CALL(read, 0, fd, (long)data, size);
 	return size > 0 ? receive_plain(call, data, size, NULL, NULL) : route(call); // a read of nothing takes no datagram
 }
@@ -190,7 +196,16 @@ EXPORT ssize_t read(int fd, void *data, size_t size)
 HAS_NEXT(readv)
 EXPORT ssize_t readv(int fd, const struct iovec *parts, int count)
 {
-	return is_reserved(fd) ? route(WAITING_CALL(readv, 0, fd, (long)parts, count)) : NEXT(readv)(fd, parts, count);
+	if (is_reserved(fd))
+		return route(WAITING_CALL(readv, 0, fd, (long)parts, count));
+	ssize_t result = NEXT(readv)(fd, parts, count);
+	bool asked = false;
+	for (int i = 0; result == 0 && i < count; i++)
+		asked |= parts[i].iov_len > 0;
+	if (!asked || !was_misread(fd))
+		return result;
+	struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
+	return call_supervisor(WAITING_CALL(recvmsg, 0, fd, (long)&message));
 }
 
 HAS_NEXT(write)

@@ -8,9 +8,10 @@
 #define ID_SIZE 16
 #define FIRST_RESERVED 800
 #define LAST_RESERVED 1023
-#define VERSION 1380209409
+#define VERSION 1380209410
 #define REQUEST_QUEUES 35311
 #define REQUEST_REPAIR 35310
+#define REQUEST_MISREAD 35309
 #define OVERHEAD 48
 #define SLOT_SIZE 16384
 #define SLOTS 256
@@ -58,7 +59,9 @@ struct memory {
 	uint8_t padding12[52];
 	_Atomic uint64_t inbox;
 	_Atomic uint32_t low_water;
-	uint8_t padding76[52];
+	_Atomic uint32_t removing;
+	_Atomic uint64_t receipt[2];
+	uint8_t padding96[32];
 	_Atomic uint32_t order[256];
 	_Atomic uint64_t approved[1024];
 	struct pool sends;
@@ -69,7 +72,9 @@ _Static_assert(offsetof(struct memory, asleep) == 8, "as in Go");
 _Static_assert(offsetof(struct memory, padding12) == 12, "as in Go");
 _Static_assert(offsetof(struct memory, inbox) == 64, "as in Go");
 _Static_assert(offsetof(struct memory, low_water) == 72, "as in Go");
-_Static_assert(offsetof(struct memory, padding76) == 76, "as in Go");
+_Static_assert(offsetof(struct memory, removing) == 76, "as in Go");
+_Static_assert(offsetof(struct memory, receipt) == 80, "as in Go");
+_Static_assert(offsetof(struct memory, padding96) == 96, "as in Go");
 _Static_assert(offsetof(struct memory, order) == 128, "as in Go");
 _Static_assert(offsetof(struct memory, approved) == 1152, "as in Go");
 _Static_assert(offsetof(struct memory, sends) == 9344, "as in Go");

@@ -156,19 +156,28 @@ ssize_t send_queued(struct memory *shared, int fd, const struct msghdr *message,
 
 // Receiving.
 
+static bool remove_token(struct memory *shared, int fd, uint64_t word)
+{
+	struct msghdr removal = {.msg_control = shared->receipt, .msg_controllen = sizeof shared->receipt};
+	shared->removing++;
+	bool is_ours = !((shared->inbox ^ word) & (IN_EPOCH | IN_OPEN));
+	bool removed = is_ours && call_kernel((struct call){.number = SYS_recvmsg, fd, {(long)&removal, MSG_DONTWAIT}}) == 0;
+	shared->removing--;
+	return removed;
+}
+
 // remove_tokens makes the descriptor unreadable, for a receiver that has counted itself
 // among the removers in word.
 static void remove_tokens(struct memory *shared, int fd, uint64_t word)
 {
-	char byte;
-	long size = 0;
-	for (uint64_t left = get(word, IN_TOKENS); left > 0 && size == 0 && !((shared->inbox ^ word) & IN_EPOCH); left--)
-		size = call_kernel((struct call){.number = SYS_recvfrom, fd, {(long)&byte, 1, MSG_DONTWAIT}});
-	for (uint64_t now = shared->inbox; size == 0 && !((now ^ word) & IN_EPOCH) && (now & IN_REMOVERS);)
+	uint64_t left = get(word, IN_TOKENS);
+	while (left > 0 && remove_token(shared, fd, word))
+		left--;
+	for (uint64_t now = shared->inbox; left == 0 && !((now ^ word) & IN_EPOCH) && (now & IN_REMOVERS);)
 		if (atomic_compare_exchange_weak(&shared->inbox, &now, now - unit(IN_REMOVERS)))
 			return;
 	// A token has not been posted yet, or the supervisor has taken over.
-	call_supervisor((struct call){.number = SYS_ioctl, fd, {REQUEST_REPAIR, VERSION, size > 0}});
+	call_supervisor((struct call){.number = SYS_ioctl, fd, {REQUEST_REPAIR, VERSION}});
 }
 
 static bool can_store(const struct msghdr *message, const struct slot *slot)
