@@ -3,7 +3,8 @@
 package emulate
 
 import (
-	"hash/maphash"
+	"bytes"
+	"slices"
 	"time"
 
 	"github.com/gords/gords/rds"
@@ -11,7 +12,7 @@ import (
 
 // staging holds the regions that a device has to reach, for a kernel peer. A device
 // reaches only memory of this process. So such a region is for one use: it is copied
-// whole when it is sent, and copied back whole when it ends, if the peer has written.
+// whole when it is sent, and what the peer has written is copied back when it ends.
 type staging struct {
 	staged map[uint32]*stagedRegion // by key
 	// checked is when unstageSpent last began a pass.
@@ -20,12 +21,25 @@ type staging struct {
 
 type stagedRegion struct {
 	*region
-	copy []byte
-	// sum is that of what was copied in.
-	sum uint64
+	// copy is what the device reaches, and lent what that held at the start.
+	copy, lent []byte
 }
 
-var sumSeed = maphash.MakeSeed()
+// written returns the part of the copy from the first change to the last. A key is for
+// one operation, which has no gaps, so the peer has written all of that.
+func (r *stagedRegion) written() (part []byte, offset int) {
+	const step = 64
+	from, to := 0, len(r.copy)
+	for _, n := range []int{step, 1} {
+		for to-from >= n && bytes.Equal(r.copy[from:from+n], r.lent[from:from+n]) {
+			from += n
+		}
+		for to-from >= n && bytes.Equal(r.copy[to-n:to], r.lent[to-n:to]) {
+			to -= n
+		}
+	}
+	return r.copy[from:to], from
+}
 
 func (s *socket) stage(r *region, size int, access rds.Access) (rds.Cookie, error) {
 	if s.staged == nil {
@@ -48,7 +62,7 @@ func (s *socket) stage(r *region, size int, access rds.Access) (rds.Cookie, erro
 		return 0, err
 	}
 	s.unstage(cookie.Key()) // a device may reuse the key of a spent region at once
-	s.staged[cookie.Key()] = &stagedRegion{r, data, maphash.Bytes(sumSeed, data)}
+	s.staged[cookie.Key()] = &stagedRegion{r, data, slices.Clone(data)}
 	return cookie, nil
 }
 
@@ -58,8 +72,8 @@ func (t *staging) unstage(key uint32) {
 	if r == nil {
 		return
 	}
-	if maphash.Bytes(sumSeed, r.copy) != r.sum {
-		_, _ = r.WriteAt(r.copy, 0) // fails only if the program has let go of the memory
+	if part, offset := r.written(); len(part) > 0 {
+		_, _ = r.WriteAt(part, int64(offset)) // fails only if the program has let go of the memory
 	}
 	r.Release()
 	_ = rds.Free(r.copy) // cannot fail for what no operation has borrowed
