@@ -39,11 +39,16 @@ func (p *process) signalGroup(s syscall.Signal) {
 	check(p.t, unix.Kill(-p.Process.Pid, s))
 }
 
-func TestTwinInheritance(t *testing.T) {
+func needCgo(t *testing.T) {
+	t.Helper()
 	build, _ := debug.ReadBuildInfo()
 	if slices.Contains(build.Settings, debug.BuildSetting{Key: "CGO_ENABLED", Value: "0"}) {
-		testnet.Skip(t, "it needs cgo, without which Go's runtime hides what was inherited")
+		testnet.Skip(t, "it needs cgo, without which Go's runtime hides much about signals")
 	}
+}
+
+func TestTwinInheritance(t *testing.T) {
+	needCgo(t)
 	const starter = `
 import resource
 for s in signal.SIGHUP, signal.SIGQUIT, signal.SIGPIPE, signal.SIGTERM, signal.SIGURG, 40:
@@ -90,6 +95,31 @@ while (s := signal.sigwait(wanted)) != 64:
 		check(t, p.Process.Signal(syscall.Signal(64)))
 		defer p.expectEnd(success)
 		return strings.Join(got, " ") + p.rest()
+	})
+}
+
+// Python shows a signal's value as its status. The values of the burst add up to 4950.
+func TestTwinGetsEverySignalAndItsValue(t *testing.T) {
+	needCgo(t)
+	const script = `
+import ctypes
+plain = [signal.SIGCHLD, signal.SIGURG, signal.SIGPROF, signal.SIGSEGV, signal.SIGRTMIN]
+signal.pthread_sigmask(signal.SIG_BLOCK, plain)
+started = int(input())
+for s in plain:
+    os.kill(started, s)
+    print(signal.sigwait(plain) == s, end=" ")
+for value in range(100):
+    ctypes.CDLL(None).sigqueue(started, signal.SIGRTMIN, value)
+burst = [signal.sigwaitinfo(plain) for _ in range(100)]
+print(sum(info.si_status for info in burst), {info.si_pid for info in burst} == {os.getpid()})
+`
+	twins(t, "True True True True True 4950 True", func(wrapper string) string {
+		p := startWith(t, wrapper, script)
+		_, err := fmt.Fprintln(p.input, p.Process.Pid)
+		check(t, err)
+		defer p.expectEnd(success)
+		return p.rest()
 	})
 }
 

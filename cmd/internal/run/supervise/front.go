@@ -57,7 +57,10 @@ func Front(probe func(child, fd int) error) (status int, err error) {
 
 func standIn(probe func(child, fd int) error) (syscall.WaitStatus, error) {
 	inherited := readInheritance()
-	signals := timeSignals(catchSignals())
+	signals, err := catchArrivals()
+	if err != nil {
+		return 0, fmt.Errorf("catch signals: %w", err)
+	}
 	witness, err := startWitness()
 	if err != nil {
 		return 0, fmt.Errorf("start a process: %w", err)

@@ -46,7 +46,7 @@ func sigaction(s syscall.Signal, set, old *action) {
 	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(s), uintptr(unsafe.Pointer(set)), uintptr(unsafe.Pointer(old)), lastSignal/8, 0, 0)
 }
 
-// catchSignals catches those that could be meant for the program.
+// catchSignals catches those that could be meant for the program, and that Go can catch.
 func catchSignals() <-chan os.Signal {
 	caught := make(chan os.Signal, signalBacklog)
 	for s := syscall.Signal(1); s <= lastSignal; s++ {
@@ -62,16 +62,16 @@ func catchSignals() <-chan os.Signal {
 type arrival struct {
 	signal syscall.Signal
 	at     time.Time
+	// queued is nil unless it came from sigqueue.
+	queued *unix.Siginfo
 }
 
-func timeSignals(caught <-chan os.Signal) <-chan arrival {
-	arrivals := make(chan arrival, signalBacklog)
-	go func() {
-		for s := range caught {
-			arrivals <- arrival{s.(syscall.Signal), time.Now()}
-		}
-	}()
-	return arrivals
+func (a arrival) passTo(program *os.Process) {
+	if a.queued == nil {
+		_ = program.Signal(a.signal) // it may have ended
+		return
+	}
+	_ = program.WithHandle(func(handle uintptr) { _ = unix.PidfdSendSignal(int(handle), a.signal, a.queued, 0) })
 }
 
 // forwardSignals gives the program each signal that it has not got by itself.
@@ -85,7 +85,7 @@ func forwardSignals(arrivals <-chan arrival, w *witness, program *os.Process) {
 			missed = !w.saw(a) || leftOurGroup(program)
 		}
 		if missed {
-			_ = program.Signal(a.signal) // it may have ended
+			a.passTo(program)
 		}
 	}
 }
