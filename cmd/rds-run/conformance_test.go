@@ -33,8 +33,6 @@ var linux string
 // table in docs/rds-run.md explains them.
 var differences = map[string]string{
 	"is the lowest free descriptor: 1":  "is the lowest free descriptor: 0",
-	"read timeout on a copy: ETIMEDOUT": "read timeout on a copy: EAGAIN",
-	"write to a copy: EOPNOTSUPP":       "write to a copy: EPIPE",
 	"get for a destination: EOPNOTSUPP": "get for a destination: 0",
 	"get: EOPNOTSUPP": `get: 0
 word: "filled later"
@@ -42,6 +40,12 @@ completion: 0, name 0, flags 0, control 32 [276 4 32]
 token and status: 42 0
 local: 7n 20473o
 free the other: 0`,
+}
+
+// staticDifferences holds those that it changes only without the library.
+var staticDifferences = map[string]string{
+	"read timeout on a copy: ETIMEDOUT": "read timeout on a copy: EAGAIN",
+	"write to a copy: EOPNOTSUPP":       "write to a copy: EPIPE",
 }
 
 // cases yields the name of each case, and its lines on Linux.
@@ -94,6 +98,9 @@ func conform(t *testing.T, b build, shared bool) {
 	for name, lines := range cases() {
 		for i, line := range lines {
 			if ours, ok := differences[line]; ok {
+				lines[i] = ours
+			}
+			if ours, ok := staticDifferences[line]; ok && b.name == static.name {
 				lines[i] = ours
 			}
 		}

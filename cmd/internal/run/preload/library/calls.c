@@ -182,12 +182,29 @@ static void *find_next(void *_Atomic *next, const char *name)
 // does that where the input is too large for its queue, and a receive then gets the input.
 static bool was_misread(int fd) { return is_rds(fd) && call_supervisor(CALL(ioctl, fd, REQUEST_MISREAD, VERSION)) > 0; }
 
+// These two take the result of a call on another number. A copy of an RDS socket fails
+// there as a Unix socket does, and they put in the errno of RDS.
+
+static ssize_t end_read(int fd, ssize_t result)
+{
+	if (result < 0 && errno == EAGAIN && is_rds(fd) && !is_nonblocking(fd, 0))
+		errno = ETIMEDOUT;
+	return result;
+}
+
+static ssize_t end_write(int fd, ssize_t result)
+{
+	if (result < 0 && errno == EPIPE && is_rds(fd))
+		errno = EOPNOTSUPP;
+	return result;
+}
+
 HAS_NEXT(read)
 EXPORT ssize_t read(int fd, void *data, size_t size)
 {
 	if (!is_reserved(fd)) {
 		ssize_t result = NEXT(read)(fd, data, size);
-		return result == 0 && size > 0 && was_misread(fd) ? receive_from(fd, data, size, 0, NULL, NULL) : result;
+		return result == 0 && size > 0 && was_misread(fd) ? receive_from(fd, data, size, 0, NULL, NULL) : end_read(fd, result);
 	}
 	struct call call = WAITING_CALL(read, 0, fd, (long)data, size);
 	return size > 0 ? receive_plain(call, data, size, NULL, NULL) : route(call); // a read of nothing takes no datagram
@@ -203,7 +220,7 @@ EXPORT ssize_t readv(int fd, const struct iovec *parts, int count)
 	for (int i = 0; result == 0 && i < count; i++)
 		asked |= parts[i].iov_len > 0;
 	if (!asked || !was_misread(fd))
-		return result;
+		return end_read(fd, result);
 	struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
 	return call_supervisor(WAITING_CALL(recvmsg, 0, fd, (long)&message));
 }
@@ -211,13 +228,13 @@ EXPORT ssize_t readv(int fd, const struct iovec *parts, int count)
 HAS_NEXT(write)
 EXPORT ssize_t write(int fd, const void *data, size_t size)
 {
-	return is_reserved(fd) ? route(WAITING_CALL(write, MSG_DONTWAIT, fd, (long)data, size)) : NEXT(write)(fd, data, size);
+	return is_reserved(fd) ? route(WAITING_CALL(write, MSG_DONTWAIT, fd, (long)data, size)) : end_write(fd, NEXT(write)(fd, data, size));
 }
 
 HAS_NEXT(writev)
 EXPORT ssize_t writev(int fd, const struct iovec *parts, int count)
 {
-	return is_reserved(fd) ? route(WAITING_CALL(writev, MSG_DONTWAIT, fd, (long)parts, count)) : NEXT(writev)(fd, parts, count);
+	return is_reserved(fd) ? route(WAITING_CALL(writev, MSG_DONTWAIT, fd, (long)parts, count)) : end_write(fd, NEXT(writev)(fd, parts, count));
 }
 
 EXPORT ssize_t preadv2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
