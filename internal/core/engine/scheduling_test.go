@@ -92,3 +92,22 @@ func crowdOneSocket(t *testing.T, a, b *socket) {
 	}
 	must(t, background(t, tasks...)())
 }
+
+func TestRepliesAcknowledgeRequestsFromATinySendBuffer(t *testing.T) {
+	t.Parallel()
+	const requests, size = 64, 1000
+	addrs := testnet.Addrs(t, 2)
+	a, b := startSocket(t, enginetest.Config{Addr: addrs[0]}), startSocket(t, enginetest.Config{Addr: addrs[1]})
+	greet(a, b)
+	a.set(endpoint.WriteBuffer, 4*size)
+	before := a.host.counter("send_ack_required")
+	for i := range requests {
+		a.send(b.Addr(), payload(i, size))
+		b.expect(a.Addr(), payload(i, size))
+		b.send(a.Addr(), nil)
+		a.expect(b.Addr(), nil)
+	}
+	if asked := a.host.counter("send_ack_required") - before; asked > requests/4 {
+		t.Errorf("%d of %d requests asked for an acknowledgement of their own", asked, requests)
+	}
+}

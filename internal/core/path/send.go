@@ -21,6 +21,9 @@ const (
 	burstGap = 5 * time.Microsecond
 	// slowCopy is the bytes that go to cold memory in a nanosecond.
 	slowCopy = 4
+	// minUnasked keeps a flow with a tiny send buffer from asking for an acknowledgement with
+	// each request, when the reply would bring it. A sender that lacks room asks at once.
+	minUnasked = 8 << 10
 	// returnPatience is how long a batch waits for a peer that was down already. That covers
 	// the longest pause between dials.
 	returnPatience = 2 * time.Second
@@ -115,7 +118,7 @@ func (p *Path) charge(f *Flow, frames, bytes int, urgent bool) {
 	p.admitted.frames += frames
 	p.admitted.payload += bytes - frames*overhead
 	f.unasked += bytes
-	if urgent || f.unasked >= int(f.share.Account.Limit.Load()/8) {
+	if urgent || f.unasked >= max(int(f.share.Account.Limit.Load()/8), minUnasked) {
 		f.unasked = 0
 		p.queue.AskAck(&f.queue)
 	}
