@@ -231,8 +231,8 @@ func (c *Connection) diagnoseTraffic() (kind, text string) {
 		return "held-back", fmt.Sprintf("%s: the peer has yet to grant buffer space to %s of sockets; rds-info there names the process",
 			c.name(), Count(c.AwaitingGrants, "pair"))
 	case c.State == "up" && c.OldestAge >= stalledAfter:
-		return "stalled", fmt.Sprintf("%s is up, but has acknowledged nothing for %s (%s waiting); the peer is "+
-			"frozen or the network loses packets", c.name(), Duration(c.OldestAge), Count(c.Unacknowledged, "datagram"))
+		return "stalled", fmt.Sprintf("%s is up, but its oldest datagram has waited %s (%s waiting); the link is "+
+			"slow or loses packets, or the peer is frozen", c.name(), Duration(c.OldestAge), Count(c.Unacknowledged, "datagram"))
 	}
 	return "", ""
 }

@@ -204,7 +204,7 @@ func TestFindingsNameCausesFirst(t *testing.T) {
 		"refused 192.0.2.1 refused a link of 192.0.2.2 1s ago (2 in all): not allowed",
 		"down 192.0.2.1 -> 192.0.2.2 is down with 1 datagram waiting; it dropped 1h0m0s ago: silent for 10s; after 7 attempts: connection refused",
 		"held-back 192.0.2.1 -> 192.0.2.2 (TOS 2): the peer is not reading port 9",
-		"stalled 192.0.2.1 -> 192.0.2.2 is up, but has acknowledged nothing for 5s (3 datagrams waiting)",
+		"stalled 192.0.2.1 -> 192.0.2.2 is up, but its oldest datagram has waited 5s (3 datagrams waiting)",
 		"dropped 192.0.2.1 -> 192.0.2.2 dropped 1m0s ago: device removed; it is up again on tcp",
 	}
 	found := reportOf(state, report.Process{Comm: "db"}).Findings
