@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/cmd/internal/info"
+	"github.com/gords/gords/internal/afrds"
 	"github.com/gords/gords/internal/report"
 	"github.com/gords/gords/rds"
 	"github.com/gords/gords/test/testnet"
@@ -403,6 +404,7 @@ while True:
 
 // goProgram prints one datagram, which it awaits in Go's poller.
 func goProgram(ip string) {
+	fmt.Println(afrds.Available())
 	fd, _ := unix.Socket(unix.AF_RDS, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK, 0)
 	fmt.Println(unix.Bind(fd, &unix.SockaddrInet4{Addr: netip.MustParseAddr(ip).As4(), Port: 4000}))
 	buf := make([]byte, 100)
@@ -414,7 +416,7 @@ func TestGoProgram(t *testing.T) {
 	t.Parallel()
 	ips := testnet.Addrs(t, 2)
 	p := run(t, self(t, "go-program"), ips[0].String())
-	p.expect("<nil>")
+	p.expect("true", "<nil>")
 	send(t, listen(t, ips[1]), ips[0], "hello")
 	p.expect("hello <nil>")
 	p.expectEnd(success)

@@ -9,6 +9,7 @@ package afrds
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -40,6 +41,19 @@ var ErrNotLoaded = fmt.Errorf("the kernel's RDS is not loaded (as root, run modp
 func Loaded() bool {
 	protocols, err := os.ReadFile("/proc/net/protocols")
 	return err == nil && bytes.Contains(protocols, []byte("\nRDS "))
+}
+
+// ProbeType is a type of socket that rds-run refuses with ESOCKTNOSUPPORT. The kernel
+// refuses it with EINVAL, before it would load a module.
+const ProbeType = 0x52445300
+
+// Available reports whether this process has AF_RDS now, from the kernel or from rds-run.
+func Available() bool {
+	if Loaded() {
+		return true
+	}
+	_, err := unix.Socket(unix.AF_RDS, ProbeType, 0)
+	return errors.Is(err, unix.ESOCKTNOSUPPORT)
 }
 
 // Transport selects what carries a socket's datagrams.
@@ -103,7 +117,7 @@ func listen(addr netip.AddrPort, cfg Config) (*Socket, error) {
 }
 
 func open() (int, error) {
-	if !Loaded() {
+	if !Available() {
 		return -1, ErrNotLoaded
 	}
 	fd, err := unix.Socket(unix.AF_RDS, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)

@@ -67,7 +67,7 @@ var steps = []step{
 	},
 	{
 		name: "run-rdma", pkg: "./cmd/rds-run", run: "KernelPeerOverRDMA", loadsRDMA: true, once: wholeStep,
-		setup: "soft-roce; modprobe rds", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress,
+		setup: "soft-roce", peer: "soft-roce; modprobe rds_rdma\n" + kernelStress,
 	},
 	{
 		name: "scenario-rdma", pkg: "./test/kernel/scenario", run: kernelOnRoCE, loadsRDMA: true, setup: serveScenarios, peer: serveScenarios,

@@ -17,7 +17,7 @@ import (
 type kernelStack struct{ ip netip.Addr }
 
 func openKernel(ip netip.Addr) (Stack, error) {
-	if !afrds.Loaded() {
+	if !afrds.Available() {
 		return nil, afrds.ErrNotLoaded
 	}
 	return kernelStack{ip}, nil

@@ -3,6 +3,7 @@
 static void opening(void)
 {
 	show("datagram type", socket(AF_RDS, SOCK_DGRAM, 0));
+	show("no type", socket(AF_RDS, 15, 0));
 	show("a protocol", socket(AF_RDS, SOCK_SEQPACKET, 1));
 	show("unknown flag", socket(AF_RDS, SOCK_SEQPACKET | 0x100, 0));
 	int pair[2], plain = open_rds(), flagged = must(socket(AF_RDS, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gords/gords/cmd/internal/run/seccomp"
+	"github.com/gords/gords/internal/afrds"
 	"github.com/gords/gords/rds"
 )
 
@@ -59,10 +60,12 @@ type socket struct {
 
 // open serves socket and socketpair.
 func (e *Emulator) open(c *call) (int, error) {
-	const typeMask = 0xf
+	const typeMask, lastType = 0xf, unix.SOCK_PACKET
 	kind, flags := c.Int(1)&typeMask, c.Int(1)&^typeMask
 	switch {
-	case flags&^(unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC) != 0:
+	case c.Int(1) == afrds.ProbeType:
+		return 0, unix.ESOCKTNOSUPPORT
+	case flags&^(unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC) != 0 || kind > lastType:
 		return 0, unix.EINVAL
 	case kind != unix.SOCK_SEQPACKET || c.Int(2) != 0:
 		return 0, unix.ESOCKTNOSUPPORT
