@@ -3,8 +3,10 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -16,9 +18,10 @@ import (
 
 // build is a way to compile the C program of the cases, and to run it.
 type build struct {
-	name    string
-	flags   []string
-	compile func() error
+	name  string
+	flags []string
+	// compile returns the program's path.
+	compile func() (string, error)
 	// preloads says that rds-run is to preload the library.
 	preloads bool
 }
@@ -36,9 +39,32 @@ func librarySources() []string {
 }
 
 func newBuild(name string, preloads bool, flags ...string) build {
-	return build{name, flags, sync.OnceValue(func() error {
-		return tool("gcc", append(flags, "-pthread", "-o", filepath.Join(folder, name), "testdata/conformance.c")...)
+	return build{name, flags, makeOnce("conformance-"+name, func(_, path string) error {
+		return tool("gcc", append(flags, "-pthread", "-o", path, "testdata/conformance.c")...)
 	}), preloads}
+}
+
+// makeOnce returns a function that returns the path of a file. It makes that file in a
+// folder, unless the host of the kernel suite has put it beside the test binary.
+func makeOnce(file string, create func(folder, path string) error) func() (string, error) {
+	return sync.OnceValues(func() (string, error) {
+		binary, _ := os.Executable() // without it, nothing is found
+		prepared := filepath.Join(filepath.Dir(binary), file)
+		if _, err := os.Stat(prepared); err == nil {
+			return prepared, nil
+		}
+		into := cmp.Or(os.Getenv("GORDS_PREPARE"), folder)
+		path := filepath.Join(into, file)
+		return path, create(into, path)
+	})
+}
+
+// The kernel suite runs this on the host, so that its guests need not compile.
+func TestProgramsCompile(t *testing.T) {
+	t.Parallel()
+	preloadFlag(t)
+	static.path(t)
+	preloaded.path(t)
 }
 
 func tool(name string, args ...string) error {
@@ -71,22 +97,31 @@ func checkCompiled(t testing.TB, err error, flags ...string) {
 	t.Fatal(err)
 }
 
-var installLibrary = sync.OnceValue(func() error { return tool("make", "-C", "../..", "install-library", "DESTDIR=", "PREFIX="+folder) })
+var installLibrary = makeOnce("lib/gords/librds-run.so", func(folder, _ string) error {
+	return tool("make", "-C", "../..", "install-library", "DESTDIR=", "PREFIX="+folder)
+})
 
 // preloadFlag returns the flag with which rds-run preloads the library.
 func preloadFlag(t testing.TB) string {
 	t.Helper()
 	need(t, "gcc", "make")
-	checkCompiled(t, installLibrary())
-	return "--preload=" + folder + "/lib/gords/librds-run.so"
+	path, err := installLibrary()
+	checkCompiled(t, err)
+	return "--preload=" + path
+}
+
+func (b build) path(t testing.TB) string {
+	t.Helper()
+	need(t, "gcc")
+	path, err := b.compile()
+	checkCompiled(t, err, b.flags...)
+	return path
 }
 
 // command returns the command line of a case.
 func (b build) command(t testing.TB, name string, addresses []netip.Addr) []string {
 	t.Helper()
-	need(t, "gcc")
-	checkCompiled(t, b.compile(), b.flags...)
-	return []string{filepath.Join(folder, b.name), name, addresses[0].String(), addresses[1].String(), addresses[2].String(), "::1"}
+	return []string{b.path(t), name, addresses[0].String(), addresses[1].String(), addresses[2].String(), "::1"}
 }
 
 // arguments returns those with which rds-run runs a case.

@@ -10,11 +10,14 @@ import (
 // A step runs the tests of one package in the first guest of a pair, as root,
 // in the package's folder, with GORDS_REQUIRE=all and GORDS_GUEST=1.
 type step struct {
-	name  string
-	pkg   string // its last element names the binary, and must be unique
-	run   string // which tests, if not all
-	setup string // a script to run before the tests
-	peer  string // a script for the second guest; what it leaves running ends with the step
+	name string
+	pkg  string // its last element names the binary, and must be unique
+	run  string // which tests, if not all
+	// prepare names a test that the host runs first, with the folder of the guests' programs
+	// in GORDS_PREPARE. It is for work that an emulated CPU would take long for.
+	prepare string
+	setup   string // a script to run before the tests
+	peer    string // a script for the second guest; what it leaves running ends with the step
 	// once matches slow tests in which the kernel's version matters little.
 	// Without --full or --run, only the last kernel runs them.
 	once string
@@ -75,8 +78,8 @@ var steps = []step{
 	},
 	// Last, because RDS cannot be unloaded after it, and new guests take time.
 	{
-		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep, extra: "PreloadedConformance|UnderSignals", loadsRDMA: true,
-		setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24") + "\nmodprobe -a rds_tcp rds_rdma",
+		name: "run", pkg: "./cmd/rds-run", run: "LinuxGives|Conformance$|UnderSignals", once: wholeStep, extra: "UnderSignals", loadsRDMA: true,
+		prepare: "TestProgramsCompile", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24") + "\nmodprobe -a rds_tcp rds_rdma",
 	},
 }
 

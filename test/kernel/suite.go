@@ -56,6 +56,11 @@ func runSuite(ctx context.Context, o options, w workspace, kernels []vm.Kernel) 
 	if err := w.build(ctx, packages); err != nil {
 		return 0, err
 	}
+	for _, s := range chosen {
+		if err := w.prepare(ctx, s); err != nil {
+			return 0, err
+		}
+	}
 	results := &tally{out: os.Stdout, verbose: o.verbose}
 	runnerOf := func(i int) *runner {
 		return &runner{options: o, workspace: w, kernel: kernels[i], results: results, last: i == len(kernels)-1}

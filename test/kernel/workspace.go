@@ -37,6 +37,19 @@ func (w workspace) build(ctx context.Context, packages []string) error {
 	return w.goTool(ctx, append([]string{"test", "-c", "-vet=off", "-o", into}, packages...)...)
 }
 
+// prepare runs the test that a step has for the host, if it has one.
+func (w workspace) prepare(ctx context.Context, s step) error {
+	if s.prepare == "" {
+		return nil
+	}
+	cmd := exec.CommandContext(ctx, filepath.Join(w.programs, filepath.Base(s.pkg)+".test"), "-test.run", s.prepare)
+	cmd.Dir, cmd.Env = filepath.Join(w.root, s.pkg), append(os.Environ(), "GORDS_REQUIRE=all", "GORDS_PREPARE="+w.programs)
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("prepare the step %s: %w\n%s", s.name, err, output)
+	}
+	return nil
+}
+
 func (w workspace) goTool(ctx context.Context, args ...string) error {
 	cmd := exec.CommandContext(ctx, "go", args...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = w.root, os.Stderr, os.Stderr
