@@ -21,7 +21,7 @@ static const struct {
 	CASE(readiness), CASE(full_buffer), CASE(congestion), CASE(edges), CASE(poll_for_congestion),
 	CASE(blocking), CASE(files_under_signals),
 	CASE(duplicates), CASE(burst_on_a_copy), CASE(fork_and_exec), CASE(inherited), CASE(passing), CASE(threads), CASE(many_sockets),
-	CASE(other_sockets), CASE(first_thread_ends),
+	CASE(fetching), CASE(other_sockets), CASE(first_thread_ends),
 	CASE(rdma_write), CASE(rdma_read), CASE(rdma_reuse), CASE(rdma_fork), CASE(rdma_refusals), CASE(rdma_get_region),
 	CASE(rdma_real_memory), CASE(rdma_completion_first), CASE(rdma_bad_key), CASE(atomic_refusals), CASE(atomics),
 	CASE(send_under_signals), CASE(receive_under_signals), CASE(repeat_read), CASE(repeat_recv),

@@ -105,6 +105,26 @@ static void passing(void)
 	hear("receive", fd, 0);
 }
 
+static void fetching(void)
+{
+	int a = bound(here), b = bound(there), parent = getpid();
+	char text[64];
+	say(a, b, "queued before");
+	await_input(b);
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY); // fails where nothing restricts tracing
+	if (!fork()) {
+		close(b);
+		int copy = must(syscall(SYS_pidfd_getfd, must(syscall(SYS_pidfd_open, parent, 0)), b, 0));
+		show_text("read", text, read(copy, text, sizeof text));
+		say(a, copy, "sent after");
+		show_text("read and wait", text, read(copy, text, sizeof text));
+		show("no process", syscall(SYS_pidfd_getfd, copy, b, 0));
+		exit(0);
+	}
+	reap();
+	hear("left", b, MSG_DONTWAIT);
+}
+
 enum { READERS = 4, NUMBERS = 400 };
 
 static void *add_up(void *fd)

@@ -73,6 +73,7 @@ var traps = func() map[int32]trap {
 		unix.SYS_ACCEPT:  {refuse("accept"), only(reserved)},
 		unix.SYS_ACCEPT4: {refuse("accept"), only(reserved)},
 
+		unix.SYS_PIDFD_GETFD: {when: only(seccomp.Condition{Arg: 1, Low: firstReserved, High: lastReserved})},
 		unix.SYS_FCNTL: {(*socket).passExposed, [][]seccomp.Condition{
 			{reserved, equal(1, unix.F_DUPFD)}, {reserved, equal(1, unix.F_DUPFD_CLOEXEC)},
 		}},
@@ -157,6 +158,8 @@ func (e *Emulator) dispatch(c *call) (kept bool) {
 	case number == unix.SYS_SOCKET || number == unix.SYS_SOCKETPAIR:
 		c.finish(e.open(c))
 		return false
+	case number == unix.SYS_PIDFD_GETFD:
+		e.exposeFetched(c)
 	case e.hasSockets():
 		s, err := e.socketAt(&c.Call, c.fd)
 		if err != nil {

@@ -252,6 +252,18 @@ func (e *Emulator) exposePassed(c *call) {
 	}
 }
 
+// exposeFetched exposes the socket that pidfd_getfd is about to copy, if it is one.
+// The kernel refuses the call for whatever fails here.
+func (e *Emulator) exposeFetched(c *call) {
+	defer c.giveBack()
+	c.fd = c.Int(1)
+	borrowed, inode, err := c.BorrowFetched()
+	if err == nil {
+		c.borrowed = borrowed
+		e.lookup(inode).exposeThrough(c)
+	}
+}
+
 func (s *socket) exposeThrough(c *call) {
 	if s == nil {
 		return

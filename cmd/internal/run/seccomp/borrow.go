@@ -3,7 +3,12 @@
 package seccomp
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -31,6 +36,25 @@ func Borrow(thread int32, fd int, inode uint64) (Borrowed, error) {
 		return -1, unix.EBADF
 	}
 	return b, nil
+}
+
+// BorrowFetched is for a call of pidfd_getfd. It borrows the descriptor that the call
+// asks for, if that is a socket, and returns its inode too.
+func (c *Call) BorrowFetched() (b Borrowed, inode uint64, err error) {
+	info, err := os.ReadFile(c.proc("fdinfo/" + strconv.Itoa(c.Int(0))))
+	if err != nil {
+		return -1, 0, err
+	}
+	var owner Call
+	_, pid, _ := strings.Cut(string(info), "\nPid:")
+	if _, err := fmt.Sscan(pid, &owner.tid); err != nil {
+		return -1, 0, err
+	}
+	if inode, err = owner.SocketInode(c.Int(1)); err != nil || inode == 0 {
+		return -1, 0, cmp.Or(err, error(unix.ENOTSOCK))
+	}
+	b, err = Borrow(owner.tid, c.Int(1), inode)
+	return b, inode, err
 }
 
 func (c *Call) borrow(fd int) (Borrowed, error) {
