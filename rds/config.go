@@ -64,17 +64,17 @@ type Config struct {
 	PeerTimeout time.Duration
 	// Spin is how long a blocked call may poll before it sleeps. The default
 	// is 100 µs, used only while it pays; a negative value means never.
-	// With GOMAXPROCS=1 it is 60 µs at most, and with one CPU it is off. On
-	// Windows the default is never. A wait for the answer to a large datagram may
-	// poll five times as long.
+	// A wait for the answer to a large datagram may poll five times as long.
+	// With GOMAXPROCS=1 or a quota of less than two CPUs it is 60 µs at most,
+	// and with one CPU it is off. On Windows the default is never.
 	Spin time.Duration
 	// BusyPoll makes one blocked call at a time poll and never sleep. It gives
 	// the lowest latency and takes a whole core.
 	BusyPoll bool
 	// BurstGap is how soon after a write to a link a send counts as part of a burst,
-	// unless a call has blocked in between. Such sends share a later write, at the
-	// cost of a wake-up. The default is 5 µs; raise it if sends are further apart
-	// and their rate matters more than their latency.
+	// unless a call has blocked in between. The sends of a long burst share a later
+	// write, at the cost of a wake-up. The default is 5 µs; raise it if sends are
+	// further apart and their rate matters more than their latency.
 	BurstGap time.Duration
 
 	// Allow lists the addresses that may be peers, on either transport. Empty

@@ -177,7 +177,7 @@ func (n *Node) tick() (busy bool) {
 	for _, p := range ports {
 		busy = p.tick() || busy
 	}
-	n.counters.Add(stats.ShardStarted, n.shards.Balance(n.env.TickPeriod()))
+	n.counters.Add(stats.ShardStarted, n.shards.Gather())
 	return n.peers.Tick() || busy
 }
 

@@ -77,6 +77,7 @@ func newPort(n *Node, local netip.Addr, number uint16) *Port {
 	p.pid.Store(int64(os.Getpid()))
 	p.remote.Store(new(address.Socket))
 	p.reads.Wake, p.writes.Wake = p.reads.Interrupts.WakeAll, p.writes.Interrupts.WakeAll
+	p.reads.Partner, p.writes.Partner = &p.inbox.Partner, &p.inbox.Partner
 	p.release = sync.OnceFunc(p.giveUpAll)
 	p.initLoans()
 	return p

@@ -182,7 +182,7 @@ func (x *Proxy) Refill() { x.Port.inbox.Refill() }
 
 // Idle is [shard.Shard.Idle].
 func (x *Proxy) Idle(hasWork func() bool, sleep func()) {
-	x.Port.shard().Idle(&x.pace, x.Port.inbox.Forwarded, hasWork, sleep)
+	x.Port.shard().Idle(&x.Port.inbox.Partner, &x.pace, x.Port.inbox.Forwarded, hasWork, sleep)
 }
 
 // Watch makes a peer one of those that the port's monitor tells of, as a send to it would.

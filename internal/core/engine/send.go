@@ -157,9 +157,7 @@ func (p *Port) admit(ctx context.Context, m *endpoint.Outgoing, size int, queue 
 			return ticket, endpoint.ErrExpired
 		case blocks || again:
 			counters.Inc(waitCounter(err, blocks))
-			if t := f.Task(); t != nil {
-				p.inbox.Partner.Store(t)
-			}
+			p.inbox.Partner.Set(f.Task())
 		}
 		return ticket, err
 	})

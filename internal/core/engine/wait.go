@@ -17,12 +17,7 @@ type calls struct {
 }
 
 // shard returns the one whose links the port's calls are likeliest to wait for.
-func (p *Port) shard() *shard.Shard {
-	if t := p.inbox.Partner.Load(); t != nil {
-		return t.Shard()
-	}
-	return p.node.shards.First()
-}
+func (p *Port) shard() *shard.Shard { return p.node.shards.ShardOf(&p.inbox.Partner) }
 
 // attempt is one try of a call. If it would have to wait, it returns a ticket for
 // what it lacks, which it took before it looked.

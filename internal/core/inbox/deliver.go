@@ -87,9 +87,7 @@ func (in *Inbox) cannotAnswer(from *Source) bool {
 
 // Deliver is the one way into the queue.
 func (in *Inbox) Deliver(d *Datagram) Outcome {
-	if t := d.From.Task; t != nil && in.Partner.Load() != t {
-		in.Partner.Store(t)
-	}
+	in.Partner.Set(d.From.Task)
 	in.Monitor.Add(d.From.Presence)
 	in.mu.Lock()
 	defer in.mu.Unlock()

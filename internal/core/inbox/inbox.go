@@ -44,7 +44,7 @@ type Inbox struct {
 	Monitor    presence.Monitor
 	// Partner is the task of the path that the socket last dealt with, whose
 	// shard is the one for its calls to poll.
-	Partner   atomic.Pointer[shard.Task]
+	Partner   shard.Partner
 	congested atomic.Bool
 	port      uint16
 	local     netip.Addr // invalid without BindTo

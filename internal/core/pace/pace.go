@@ -25,6 +25,13 @@ const (
 	// soleTurn is for how long waits may poll in a row on a program's only P. Go
 	// looks at the program's other descriptors only when that P is idle.
 	soleTurn = 60 * time.Microsecond
+	// Waits poll, whatever the latest spins found, while this share of them is brief.
+	oftenBrief = 1.0 / 3
+	// A wait shorter than firstLook found its event without polling or sleeping.
+	firstLook = 5 * time.Microsecond
+	// A process that uses up a CPU quota is stopped for tens of milliseconds. So with one
+	// below smallQuota, a spin is frugal: one that pays costs no more than a sleep.
+	smallQuota, frugalSpin = 2, 60 * time.Microsecond
 	// maxPenalty is four times the most waits that rest after one vain spin.
 	maxPenalty = 256
 
@@ -61,14 +68,17 @@ func (r *retreat) begin(now, lost time.Duration) {
 
 // Pace is the polling history of one waiter. It is not safe for concurrent use.
 //
-// A wait for links reads the clock anyway, and calls Grant and then Found or Failed.
+// A wait for links reads the clock anyway, and calls Grant, GiveWay after each round,
+// and then Found or Failed. With or without polling, it ends with Waited.
 // One for another process calls Begin, Yield after each round, and Succeed.
 type Pace struct {
-	Limit time.Duration // of one spin; 0 means never
-	SoleP bool
-	busy  bool
+	Limit  time.Duration // of one spin; 0 means never
+	SoleP  bool
+	Frugal bool // because of a small quota
+	busy   bool
 
 	rest, penalty int           // how many waits are to go without polling, now and after a failure
+	brief         float32       // the share of recent waits that were short enough for polling to pay
 	turnEnd       time.Duration // of the current soleTurn, or 0
 	last, end     time.Duration // of the rounds since Begin
 }
@@ -79,18 +89,25 @@ func New(spin time.Duration, busy bool) Pace {
 	if spin < 0 || runtime.GOMAXPROCS(0) == 1 {
 		return Pace{busy: busy}
 	}
-	return Pace{Limit: cmp.Or(spin, DefaultSpin), busy: busy}
+	return within(sys.CPUQuota(), Pace{Limit: cmp.Or(spin, DefaultSpin), busy: busy})
 }
 
 // ForLinks returns one for spins of at most limit. A negative limit means never.
-func ForLinks(limit time.Duration, cpus, procs int) Pace {
+func ForLinks(limit time.Duration, cpus, procs int, quota float64) Pace {
 	switch {
 	case limit < 0 || cpus == 1:
 		return Pace{}
 	case procs == 1:
-		return Pace{Limit: min(limit, soleTurn), SoleP: true}
+		return within(quota, Pace{Limit: min(limit, soleTurn), SoleP: true})
 	}
-	return Pace{Limit: limit}
+	return within(quota, Pace{Limit: limit})
+}
+
+func within(quota float64, p Pace) Pace {
+	if quota < smallQuota {
+		p.Limit, p.Frugal = min(p.Limit, frugalSpin), true
+	}
+	return p
 }
 
 // Grant reports whether a wait that begins now should poll.
@@ -98,7 +115,7 @@ func (p *Pace) Grant(now time.Duration) bool {
 	switch {
 	case p.Limit == 0:
 		return false
-	case p.rest > 0:
+	case p.rest > 0 && (p.brief < oftenBrief || p.Frugal):
 		p.rest--
 		return false
 	case p.SoleP && p.turnEnd == 0:
@@ -118,6 +135,19 @@ func (p *Pace) Found(idle time.Duration) {
 		p.Failed()
 	} else {
 		p.penalty /= 2
+	}
+}
+
+// Waited records how long a wait took, whether it polled or not. Where requests come
+// at random, that tells much better than the latest few spins do whether polling pays.
+func (p *Pace) Waited(d time.Duration) {
+	const memory = 16
+	if d < firstLook {
+		return
+	}
+	p.brief -= p.brief / memory
+	if d <= p.Limit/2 {
+		p.brief += 1.0 / memory
 	}
 }
 
@@ -151,6 +181,24 @@ func (p *Pace) Yield() bool {
 		p.Failed()
 	}
 	return false
+}
+
+// GiveWay ends a round of a wait for links that has idled for so long, and reports
+// whether to make another. The thread that it waits for may be queued on this very
+// core. But a busy stranger would keep the core, so beside one the wait keeps it, briefly.
+func (p *Pace) GiveWay(idle time.Duration) bool {
+	before := time.Since(epoch)
+	if crowd.active(before) {
+		return idle <= p.Limit/4
+	}
+	if idle > p.Limit {
+		return false
+	}
+	sys.Yield()
+	if now := time.Since(epoch); now-before > stranger {
+		crowd.begin(now, now-before)
+	}
+	return true
 }
 
 // Succeed records that those rounds found what they were for, which takes back much less than a failure.

@@ -1,9 +1,13 @@
 package pace
 
 import (
+	"math"
+	"math/rand/v2"
 	"testing"
 	"time"
 )
+
+var noQuota = math.Inf(1)
 
 func TestRetreatGrowsUnderLoadAndIsForgotten(t *testing.T) {
 	const lost = 3 * time.Millisecond
@@ -53,7 +57,7 @@ func TestWaitsSpinOnlyWhereOthersCanStillRun(t *testing.T) {
 		"one CPU":    {time.Second, 0, 1, 2, "--------"},
 		"turned off": {-1, 0, 2, 2, "--------"},
 	} {
-		b := ForLinks(c.spin, c.cpus, c.procs)
+		b := ForLinks(c.spin, c.cpus, c.procs, noQuota)
 		if got := grants(&b, len(c.want), soleTurn/2); got != c.want || b.Limit != c.wantLimit {
 			t.Errorf("%s: spins are %s and take up to %v, want %s and %v", name, got, b.Limit, c.want, c.wantLimit)
 		}
@@ -61,7 +65,7 @@ func TestWaitsSpinOnlyWhereOthersCanStillRun(t *testing.T) {
 }
 
 func TestSpinsThatFindNothingBecomeRareUntilOnePays(t *testing.T) {
-	b := ForLinks(time.Second, 2, 2)
+	b := ForLinks(time.Second, 2, 2, noQuota)
 	restAfterFailure := func() (waits int) {
 		for b.Failed(); !b.Grant(0); {
 			waits++
@@ -82,7 +86,7 @@ func TestSpinsThatFindNothingBecomeRareUntilOnePays(t *testing.T) {
 }
 
 func TestSpinsThatEndNearTheLimitBecomeRare(t *testing.T) {
-	b, spins := ForLinks(DefaultSpin, 2, 2), 0
+	b, spins := ForLinks(DefaultSpin, 2, 2, noQuota), 0
 	for range 1000 {
 		if b.Grant(0) {
 			spins++
@@ -91,5 +95,34 @@ func TestSpinsThatEndNearTheLimitBecomeRare(t *testing.T) {
 	}
 	if spins > 30 {
 		t.Errorf("%d of 1000 waits spun", spins)
+	}
+}
+
+// spinsAtRandom returns the share of waits that spin, if requests come at the given rate.
+func spinsAtRandom(p Pace, perSecond float64) float64 {
+	const waits = 10_000
+	random, spins := rand.New(rand.NewPCG(1, 2)), 0.0
+	for range waits {
+		gap := time.Duration(random.ExpFloat64() * float64(time.Second) / perSecond)
+		if p.Grant(0) {
+			spins++
+			p.Found(gap)
+		}
+		p.Waited(gap)
+	}
+	return spins / waits
+}
+
+func TestWaitsSpinWhereRequestsAreOftenCloseAndTheQuotaAllows(t *testing.T) {
+	for _, c := range []struct{ perSecond, quota, least, most float64 }{
+		{2_000, noQuota, 0, 0.05},
+		{20_000, noQuota, 0.95, 1},
+		{20_000, 1, 0, 0.1},
+		{200_000, 1, 0.95, 1},
+	} {
+		share := spinsAtRandom(ForLinks(DefaultSpin, 2, 2, c.quota), c.perSecond)
+		if share < c.least || share > c.most {
+			t.Errorf("%+v: a share of %.2f spun", c, share)
+		}
 	}
 }

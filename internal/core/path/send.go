@@ -19,6 +19,10 @@ import (
 const (
 	// burstGap is how soon after a write a send counts as part of a burst.
 	burstGap = 5 * time.Microsecond
+	// Holding a write costs a wake-up, which is more than a few writes do. So a burst
+	// shares writes from its longBurst-th datagram on, and from its second if bursts
+	// have lately had more than shortBurst on average.
+	shortBurst, longBurst = 3, 8
 	// slowCopy is the bytes that go to cold memory in a nanosecond.
 	slowCopy = 4
 	// minUnasked keeps a flow with a tiny send buffer from asking for an acknowledgement with
@@ -37,9 +41,18 @@ type burst struct {
 	open      *Flow
 	scheduled bool // a Write is to come
 	piled     int  // bytes
+	// length counts the datagrams since a send found the path quiet, and usual is its moving average.
+	length int
+	usual  float32
 	// wroteAt is when a sender last wrote for itself, and wroteAfter the task's Waits then.
 	wroteAt    atomic.Int64
 	wroteAfter atomic.Uint32
+}
+
+func (b *burst) restart() {
+	const memory = 8
+	b.usual += (float32(min(b.length, longBurst)) - b.usual) / memory
+	b.length = 0
 }
 
 // SendPlain queues a small datagram if there is room, and reports whether it did.
@@ -114,6 +127,7 @@ func (p *Path) charge(f *Flow, frames, bytes int, urgent bool) {
 	}
 	f.share.Charge(bytes)
 	p.burst.piled += bytes
+	p.burst.length += frames
 	p.admitted.total += uint64(bytes)
 	p.admitted.frames += frames
 	p.admitted.payload += bytes - frames*overhead
@@ -316,7 +330,10 @@ func (p *Path) plan() due {
 	case p.burst.piled >= shard.BurstBytes:
 		return writeBurst
 	case p.burst.scheduled || p.burst.piled == 0:
-	case p.burst.wroteAfter.Load() == p.task.Waits() && p.followsWrite():
+	case p.burst.wroteAfter.Load() != p.task.Waits() || !p.followsWrite():
+		p.burst.restart()
+		return writeNow
+	case p.burst.length >= longBurst || p.burst.usual > shortBurst:
 		p.schedule()
 	default:
 		return writeNow

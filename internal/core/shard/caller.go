@@ -14,16 +14,45 @@ import (
 // block returns when w is woken or ctx ends.
 func (s *Shard) block(ctx context.Context, w *waiter, maySpin bool) {
 	s.waits.Add(1)
+	s.arrive()
 	s.postponeTimer()
 	s.Flush()
 	s.group.takeTurns()
+	start := s.group.Now()
 	if maySpin {
 		s.spin(ctx, w)
 	}
 	if !w.isWoken() && ctx.Err() == nil {
 		s.park(ctx, w)
 	}
-	s.handOver()
+	if maySpin {
+		s.recordWait(s.group.Now() - start)
+	}
+	s.leave()
+}
+
+func (s *Shard) recordWait(d time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.spinning {
+		s.spins.Waited(d)
+	}
+}
+
+func (s *Shard) arrive() {
+	if s.trust.isLost() {
+		s.trust.returned(s.group.Now())
+	}
+}
+
+// leave is handOver for a call that returns to the program.
+func (s *Shard) leave() {
+	if !s.trust.isLost() {
+		s.handOver()
+		return
+	}
+	s.trust.left(s.group.Now())
+	s.handOverAtOnce()
 }
 
 func (s *Shard) park(ctx context.Context, w *waiter) {
@@ -70,20 +99,25 @@ func (s *Shard) becomeWatcher(w *waiter) bool {
 }
 
 // beginSpin reports whether the caller is now the shard's one spinner, who owns s.spins.
-func (s *Shard) beginSpin(worthwhile func() bool) bool {
+func (s *Shard) beginSpin(partner *Partner, worthwhile func() bool) bool {
+	t := partner.task.Load()
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.spinning || s.closed || !worthwhile() {
-		return false
+	collides := s.spinning && t != nil && t != s.spinningFor
+	spins := !s.spinning && !s.closed && worthwhile()
+	if spins {
+		s.spinning, s.spinningFor = true, t
+		s.arm(false)
 	}
-	s.spinning = true
-	s.arm(false)
-	return true
+	s.mu.Unlock()
+	if collides {
+		s.group.collide(partner, t)
+	}
+	return spins
 }
 
 func (s *Shard) endSpin() {
 	s.mu.Lock()
-	s.spinning = false
+	s.spinning, s.spinningFor = false, nil
 	s.startFlusher()
 	s.mu.Unlock()
 }
@@ -95,15 +129,16 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 	if w.isWoken() {
 		return
 	}
-	spins := s.beginSpin(func() bool { return busy || s.links.Load() > 0 && s.spins.Grant(start) })
+	spins := s.beginSpin(w.partner, func() bool { return busy || s.links.Load() > 0 && s.spins.Grant(start) })
 	if !spins {
 		return
 	}
 	grace := min(time.Duration(s.grace.Swap(0)), maxGrace*s.spins.Limit)
-	if s.spins.SoleP {
+	if s.spins.SoleP || s.spins.Frugal {
 		grace = 0
 	}
-	for round := 1; ctx.Err() == nil; round++ {
+	again := true
+	for round := 1; again && ctx.Err() == nil; round++ {
 		wakeups := g.wakeups.Load()
 		progress := s.step()
 		if w.isWoken() {
@@ -122,12 +157,12 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 		if busy {
 			g.handOver(s)
 			s.runDelayedIfDue(now)
-		} else if idle > s.spins.Limit {
-			break
+		} else if !progress {
+			again = s.spins.GiveWay(idle)
 		}
 	}
 	switch {
-	case idle > s.spins.Limit:
+	case !again:
 		s.spins.Failed()
 	case idle > 0 && w.isWoken():
 		s.spins.Found(idle)
@@ -138,6 +173,7 @@ func (s *Shard) spin(ctx context.Context, w *waiter) {
 // Poll does the work that is due, until the ticket is stale, for a call that must not wait.
 func (s *Shard) Poll(event wait.Ticket) {
 	const maxSteps = 16
+	s.arrive()
 	s.Flush()
 	// Two idle steps, because one may have been a wrong guess beside a spinner.
 	for i, idle := 0, int32(0); i < maxSteps && idle < min(2, s.links.Load()) && !event.Stale(); i++ {
@@ -146,11 +182,10 @@ func (s *Shard) Poll(event wait.Ticket) {
 			idle++
 		}
 	}
-	s.handOver()
+	s.leave()
 }
 
 func (s *Shard) readInPassing() {
-	const maxSteps = 4
 	s.mu.Lock()
 	free := s.group.parked.Load() == 0 && !s.isServed()
 	if free {
@@ -160,9 +195,7 @@ func (s *Shard) readInPassing() {
 	if !free {
 		return
 	}
-	for i, progress := 0, true; i < maxSteps && progress; i++ {
-		progress = s.step()
-	}
+	s.stepBriefly()
 	s.handOver()
 	s.postponeTimer()
 }
@@ -171,11 +204,11 @@ func (s *Shard) readInPassing() {
 // leaves the core between rounds. It polls until hasWork reports true or that no
 // longer seems worth it; then it calls sleep, and has the links read meanwhile.
 // A change in what served returns shows that polling is of use.
-func (s *Shard) Idle(p *pace.Pace, served func() uint32, hasWork func() bool, sleep func()) {
+func (s *Shard) Idle(partner *Partner, p *pace.Pace, served func() uint32, hasWork func() bool, sleep func()) {
 	g := s.group
 	s.waits.Add(1)
 	s.Flush()
-	spins, found := s.beginSpin(p.Begin), false
+	spins, found := s.beginSpin(partner, p.Begin), false
 	if spins {
 		found = s.spinPolitely(p, served, hasWork)
 	}

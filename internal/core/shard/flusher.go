@@ -2,6 +2,7 @@ package shard
 
 import (
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -10,18 +11,19 @@ import (
 
 // Who writes to the links.
 //
-// A send on a quiet path writes its own frame. A send that follows close on
-// another only schedules the path, so that frames pile up and share a write. That
-// write is made by the first of: the sender, once BurstBytes have piled up; any
-// call that is about to block; the flusher goroutine.
+// A send on a quiet path writes its own frame. A send in a burst only
+// schedules the path, so that frames pile up and share a write. That write is made
+// by the first of: the sender, once BurstBytes have piled up; any call that is about
+// to block; the flusher goroutine, which starts at once. Only beside a stream, whose
+// sender makes the writes, does the flusher sleep.
 
 const (
 	// BurstBytes is enough for the cost of a write not to matter.
 	BurstBytes = 480 << 10
-	// While a burst goes on, the flusher looks in after naps that grow from
-	// minNap to maxNap, and lets no frame wait much longer than maxPileTime.
+	// A stream piles up BurstBytes within maxPileTime.
+	maxPileTime = 1500 * time.Microsecond
+	// The flusher looks for its end after naps that grow from minNap to maxNap.
 	minNap, maxNap = 100 * time.Microsecond, 400 * time.Microsecond
-	maxPileTime    = 1500 * time.Microsecond
 )
 
 // flushersWaking counts those of the whole process that wait for a processor, which
@@ -63,11 +65,19 @@ func (s *Shard) runFlusher() {
 		flushersWaking.Add(-1)
 		for {
 			s.Flush()
-			first, _ := s.firstDirty(true)
-			if first == nil {
+			t, alone := s.firstDirty(true)
+			if t == nil {
 				break
 			}
-			s.napThroughBurst(first)
+			admitted, behind := t.worker.Backlog()
+			streaming := t.meter.record(admitted, s.group.Now())
+			switch {
+			case behind:
+			case alone && streaming:
+				s.napThroughStream(t, admitted)
+			default:
+				runtime.Gosched()
+			}
 		}
 	}
 }
@@ -84,16 +94,38 @@ func (s *Shard) firstDirty(leave bool) (t *Task, alone bool) {
 	return *s.dirty.At(0), s.dirty.Len() == 1
 }
 
-// napThroughBurst lets frames pile up. As long as a lone path fills writes fast
-// enough for its sender to make them, the flusher stays out of the way.
-func (s *Shard) napThroughBurst(t *Task) {
-	admitted, behind := t.worker.Backlog()
-	for nap := minNap; !behind; nap = min(2*nap, maxNap) {
+// napThroughStream stays out of the way for as long as t is alone and keeps its pace.
+func (s *Shard) napThroughStream(t *Task, admitted uint64) {
+	for nap, behind := minNap, false; !behind; nap = min(2*nap, maxNap) {
 		before := admitted
 		s.poller.Nap(nap)
 		admitted, behind = t.worker.Backlog()
-		if first, alone := s.firstDirty(false); first != t || !alone || admitted-before < uint64(BurstBytes*nap/maxPileTime) {
+		first, alone := s.firstDirty(false)
+		if first != t || !alone || !isStream(admitted-before, nap) {
 			return
 		}
 	}
+}
+
+func isStream(bytes uint64, within time.Duration) bool {
+	return float64(bytes)/BurstBytes >= float64(within)/float64(maxPileTime)
+}
+
+// streamMeter tells whether a task's latest BurstBytes came at a stream's pace.
+type streamMeter struct {
+	mu        sync.Mutex // a leaf; a task that has moved has two flushers for a moment
+	admitted  uint64
+	at        time.Duration
+	streaming bool
+}
+
+func (m *streamMeter) record(admitted uint64, now time.Duration) (streaming bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	bytes, elapsed := admitted-m.admitted, now-m.at
+	if bytes >= BurstBytes || elapsed > maxPileTime {
+		m.admitted, m.at = admitted, now
+		m.streaming = isStream(bytes, elapsed)
+	}
+	return m.streaming
 }

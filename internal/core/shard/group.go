@@ -1,7 +1,6 @@
 package shard
 
 import (
-	"cmp"
 	"runtime"
 	"slices"
 	"sync"
@@ -10,11 +9,8 @@ import (
 
 	"github.com/gords/gords/internal/core/pace"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/sys"
 )
-
-// fullLoad is the load in a second, about a third of a core's worth, from which
-// another shard pays. Links come together again below a quarter of it.
-const fullLoad = 1 << 30
 
 // Config holds a group's settings.
 type Config struct {
@@ -24,16 +20,15 @@ type Config struct {
 	NewPoller func(gated bool) (transport.Poller, error)
 }
 
-// Group is the shards of a node. It has one until there is load for more.
+// Group is the shards of a node. It has one until its sockets get in each other's way.
 type Group struct {
 	newPoller func(gated bool) (transport.Poller, error)
 	spins     pace.Pace
 	busyPoll  bool
 	born      time.Time
 	running   sync.WaitGroup
-	// shards only grows, and the first inUse of them have links.
-	shards atomic.Pointer[[]*Shard]
-	inUse  int
+	shards    atomic.Pointer[[]*Shard] // only grows
+	placement placement
 
 	// parked counts the calls that sleep and have not been woken.
 	parked atomic.Int32
@@ -48,8 +43,8 @@ type Group struct {
 // NewGroup starts the first shard.
 func NewGroup(c Config) (*Group, error) {
 	g := &Group{
-		newPoller: c.NewPoller, spins: pace.ForLinks(c.Spin, runtime.NumCPU(), runtime.GOMAXPROCS(0)), busyPoll: c.BusyPoll,
-		born: time.Now(), inUse: 1,
+		newPoller: c.NewPoller, spins: pace.ForLinks(c.Spin, runtime.NumCPU(), runtime.GOMAXPROCS(0), sys.CPUQuota()),
+		busyPoll: c.BusyPoll, born: time.Now(),
 	}
 	g.shards.Store(new([]*Shard))
 	return g, g.startShard()
@@ -118,50 +113,9 @@ func (g *Group) handOver(except *Shard) {
 	}
 }
 
-// Balance spreads the links over as many shards as their load, over the time since
-// the last call, is good for. It returns how many shards it started. One goroutine
-// at a time calls it, and not after Close.
-func (g *Group) Balance(elapsed time.Duration) (started int) {
-	type weighed struct {
-		*Task
-		load int64
-	}
-	var tasks []weighed
-	var total, busyLinks int64
-	for _, s := range g.all() {
-		s.mu.Lock()
-		for _, t := range s.tasks {
-			if load := t.load.Swap(0); load > 0 || s != g.First() {
-				tasks, total, busyLinks = append(tasks, weighed{t, load}), total+load, busyLinks+min(load, 1)
-			}
-		}
-		s.mu.Unlock()
-	}
-	full := max(int64(fullLoad*elapsed.Seconds()), 1)
-	least, most := 1+total/full, 1+4*total/full
-	g.inUse = int(max(1, min(max(int64(g.inUse), least), most, busyLinks, int64(runtime.GOMAXPROCS(0)))))
-	for ; len(g.all()) < g.inUse && g.startShard() == nil; started++ {
-	}
-	shards := g.all()[:min(g.inUse, len(g.all()))]
-
-	// Heaviest first, each link stays where it is unless that shard has its share.
-	slices.SortFunc(tasks, func(a, b weighed) int { return cmp.Compare(b.load, a.load) })
-	loads, share := make([]int64, len(shards)), total/int64(len(shards))*5/4
-	for _, t := range tasks {
-		i := slices.Index(shards, t.Shard())
-		if i < 0 || loads[i] > 0 && loads[i]+t.load > share {
-			i = slices.Index(loads, slices.Min(loads))
-		}
-		loads[i] += t.load
-		if shards[i] != t.Shard() {
-			t.move(shards[i])
-		}
-	}
-	return started
-}
-
 // Close returns when the goroutines and pollers are gone. No link is watched any more.
 func (g *Group) Close() {
+	g.placement.close()
 	for _, s := range g.all() {
 		s.mu.Lock()
 		s.closed = true

@@ -9,7 +9,10 @@
 // A call that has what it came for must hand the links over. If other calls
 // sleep, the shard's reader goroutine becomes the watcher at once. If none do,
 // the caller is likely to be back in microseconds, so only a timer runs, which
-// starts the reader if nobody has polled for a whole period.
+// starts the reader if nobody has polled for a whole period. A datagram does not
+// wait for that, since whoever comes for it polls. But if the timer finds that a
+// peer was kept waiting, the reader takes over at once from then on, until the
+// program has again shown that it comes straight back.
 package shard
 
 import (
@@ -32,8 +35,6 @@ const (
 	busyTimerPeriod = 8 * time.Millisecond
 	// readSize is how much one read may bring in.
 	readSize = 256 << 10
-	// readCost is the load of a read, besides its bytes.
-	readCost = 8 << 10
 	// maxGrace is the longest grace of a spin, in multiples of its limit.
 	maxGrace = 4
 	// muteAfter so many guesses, the two system calls of muting the poller have paid.
@@ -48,6 +49,7 @@ type Shard struct {
 	asleep atomic.Bool
 	waits  atomic.Uint32
 	links  atomic.Int32
+	trust  trust
 	// grace is how long the next spin may find nothing before that counts as idling.
 	grace atomic.Int64
 
@@ -63,6 +65,7 @@ type Shard struct {
 
 	// Whoever sets polling is the one to read, and owns buffer and polled.
 	polling, spinning bool
+	spinningFor       *Task // the spinner's partner
 	buffer            []byte
 	polled            []int32
 	steps, guesses    uint // the latter in a row
@@ -74,6 +77,9 @@ type Shard struct {
 	armed      bool
 	reader     waiter // stands for the reader goroutine
 	readerKick chan struct{}
+
+	// answers counts the steps whose read made a write due.
+	answers uint
 
 	timing     bool
 	timerSetAt time.Duration
@@ -116,6 +122,7 @@ func (s *Shard) hasReady() bool { return s.ready.Len()+s.again.Len() > 0 }
 func (s *Shard) step() bool {
 	s.mu.Lock()
 	t, poll, ok := s.beginStep()
+	dirtyBefore := s.dirty.Len()
 	s.mu.Unlock()
 	if !ok {
 		return false
@@ -135,9 +142,6 @@ func (s *Shard) step() bool {
 			s.buffer = make([]byte, readSize)
 		}
 		got = t.worker.Read(s.buffer, listed && t.signalled.Swap(false))
-		if got > 0 {
-			t.load.Add(int64(got + readCost))
-		}
 	}
 
 	s.mu.Lock()
@@ -146,6 +150,9 @@ func (s *Shard) step() bool {
 		s.latest = t
 	}
 	dirty := s.dirty.Len()
+	if dirty > dirtyBefore && (got > 0 || listed) {
+		s.answers++
+	}
 	s.mu.Unlock()
 	if dirty > 0 {
 		s.flushSome(dirty)
@@ -222,6 +229,16 @@ func (s *Shard) handOver() {
 	s.mu.Unlock()
 }
 
+// handOverAtOnce is handOver that leaves nothing to the timer.
+func (s *Shard) handOverAtOnce() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.startFlusher()
+	if !s.isServed() {
+		s.startWatcher()
+	}
+}
+
 // startWatcher has the links read from now on.
 func (s *Shard) startWatcher() {
 	s.arm(true)
@@ -279,7 +296,11 @@ func (s *Shard) runReader() {
 		s.watch(func(stepped bool) bool {
 			before := activity
 			activity = g.activity()
-			return stepped && g.parked.Load() == 0 && activity != before
+			showedUp := activity != before
+			if stepped {
+				s.trust.record(showedUp)
+			}
+			return stepped && showedUp && g.parked.Load() == 0 && !s.trust.isLost()
 		})
 		s.handOver()
 	}
@@ -305,16 +326,45 @@ func (s *Shard) runTimer() {
 		s.poller.AwaitAlarm()
 		s.mu.Lock()
 		closed, s.timing = s.closed, false
+		unattended := false
 		switch {
 		case s.isServed():
 		case s.steps != s.stepsSeen && (!s.asleep.Load() || !s.armed || s.hasReady()):
 			s.startTimer()
-		default:
+		case s.watcher != nil && s.armed:
 			s.startWatcher()
+		default:
+			unattended = true
 		}
 		delayed := s.delayed.Len()
 		s.mu.Unlock()
+		if unattended {
+			s.takeOver()
+		}
 		s.runDelayed(delayed)
+	}
+}
+
+// takeOver has the links read, which a call has left to the timer, and finds out
+// whether a peer has had to wait for that.
+func (s *Shard) takeOver() {
+	s.mu.Lock()
+	answers := s.answers
+	s.mu.Unlock()
+	s.stepBriefly()
+	s.mu.Lock()
+	if s.answers != answers {
+		s.trust.lose()
+	}
+	s.mu.Unlock()
+	s.handOverAtOnce()
+}
+
+// stepBriefly reads what is there, unless that is much. The caller then hands over.
+func (s *Shard) stepBriefly() {
+	const maxSteps = 4
+	for i, progress := 0, true; i < maxSteps && progress; i++ {
+		progress = s.step()
 	}
 }
 

@@ -34,7 +34,7 @@ type Task struct {
 	signalled              atomic.Bool
 	// onlyReads means that reading its link on a guess misses no event.
 	onlyReads atomic.Bool
-	load      atomic.Int64 // since the last Balance
+	meter     streamMeter
 
 	// mu guards the fields below, and changes of shard. It comes before Shard.mu.
 	mu       sync.Mutex
@@ -141,12 +141,19 @@ func (t *Task) watch(link transport.Link, interest transport.Interest) error {
 	return err
 }
 
-// move gives a task that is watched to another shard.
+func (t *Task) isWatched() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.interest != 0
+}
+
+// move gives the task to another shard, unless that cannot watch its link.
 func (t *Task) move(to *Shard) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	from := t.Shard()
-	if t.interest == 0 {
+	if t.interest == 0 || to == from {
+		t.shard.Store(to)
 		return
 	}
 	id := to.register(t)

@@ -1,6 +1,7 @@
 package shard
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -17,9 +18,10 @@ const (
 
 // waiter is a blocked call.
 type waiter struct {
-	group *Group
-	state atomic.Int32
-	wake  chan struct{}
+	group   *Group
+	partner *Partner
+	state   atomic.Int32
+	wake    chan struct{}
 	// The entry interrupts stays in its queue between calls, which spares each two locks.
 	event, interrupts wait.Entry
 	// watching is the shard in whose poller it sleeps, if it does.
@@ -67,6 +69,8 @@ func (w *waiter) unwatchContext() {
 type Callers struct {
 	// Interrupts ends the waits of all, as a deadline or Close must.
 	Interrupts wait.Queue
+	// Partner is that of the socket, or nil. It is set before the first use.
+	Partner *Partner
 
 	mu     sync.Mutex // a leaf
 	spare  []*waiter
@@ -104,7 +108,7 @@ func (c *Callers) take(g *Group) *waiter {
 		c.spare = c.spare[:last]
 		return w
 	}
-	w := &waiter{group: g, wake: make(chan struct{}, 1)}
+	w := &waiter{group: g, partner: cmp.Or(c.Partner, new(Partner)), wake: make(chan struct{}, 1)}
 	w.event.Waker, w.interrupts.Waker = w, w
 	return w
 }

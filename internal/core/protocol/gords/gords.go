@@ -65,8 +65,11 @@ type session struct {
 	// gotVerdict lasts until the acknowledgement that covers it. The peer may then
 	// forget the verdict, and confirmDue lasts until it is told so.
 	gotVerdict, confirmDue bool
-	grants                 Grants
-	addresses              addresses
+	// delaying says that Delayed is to come, and sentThen what had been acknowledged when that began.
+	delaying  bool
+	sentThen  uint64
+	grants    Grants
+	addresses addresses
 }
 
 // A link has its own map, and nothing changes behind its back.

@@ -78,13 +78,28 @@ func (s *session) EndRead(bytes int) {
 		s.Acks.Due = true
 		s.Schedule()
 	default:
-		s.Task.Delay()
+		s.delay()
 	}
 }
 
-// Delayed sends the acknowledgement that found no datagram to ride on.
+func (s *session) delay() {
+	if !s.delaying {
+		s.delaying, s.sentThen = true, s.Acks.Sent
+	}
+	s.Task.Delay()
+}
+
+// Delayed sends the acknowledgement that found no datagram to ride on. Where an
+// earlier one has found its ride meanwhile, it waits for the next: a frame of its own
+// would wake the peer.
 func (s *session) Delayed() bool {
 	owed := s.Acks.Sent != s.ack()
+	riding := s.delaying && s.Acks.Sent != s.sentThen
+	s.delaying = false
+	if owed && riding {
+		s.delay()
+		return false
+	}
 	s.Acks.Due = s.Acks.Due || owed
 	return owed
 }
