@@ -28,8 +28,8 @@ const (
 	// FeatureTokens has both ends prove on each link whose it is, so that a
 	// connection does not depend on addresses.
 	FeatureTokens
-	// FeatureManyReads lets far more small RDMA reads await their replies, and share one.
-	FeatureManyReads
+	// FeatureRanges lets one RDMA operation name many ranges of a region, and far more reads await their replies.
+	FeatureRanges
 )
 
 // Offer is what a gords node announces in the extension area of the first

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"io"
 	"math"
 	"math/rand/v2"
 	"net"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/gords/gords/call"
 	"github.com/gords/gords/rds"
+	"github.com/gords/gords/stream"
 	"github.com/gords/gords/test/testnet"
 	"github.com/gords/gords/test/verbstest"
 )
@@ -166,6 +168,12 @@ func testBadRange(t *testing.T, s, owner *rds.Socket, cookie rds.Cookie, size, c
 			}
 		}
 	}
+	tooFar := rds.Range{Cookie: cookie, Offset: uint64(size), Local: make([]byte, 1)}
+	further := rds.Range{Cookie: cookie, Offset: uint64(size) + 1, Local: make([]byte, 1)}
+	err := s.WriteRemote(patient(t), owner.Addr(), rds.Range{Cookie: cookie, Local: local}, tooFar, further)
+	if failed, ok := errors.AsType[*rds.RangeError](err); !ok || failed.Index != 1 {
+		t.Errorf("range 1 is the first that is bad, but the error is %v", err)
+	}
 	must(t, s.ReadRemote(patient(t), owner.Addr(), rds.Range{Cookie: cookie, Local: local}))
 	must(t, s.Flush(patient(t)))
 }
@@ -175,6 +183,7 @@ func TestBadRangeIsNamed(t *testing.T) {
 		region := memory(t, make([]byte, 5<<20))
 		cookie := register(t, owner, rds.Region{Data: region, Access: readWrite})
 		testBadRange(t, s, owner, cookie, len(region), 6000)
+		testBadRange(t, s, owner, register(t, owner, rds.Region{Data: make([]byte, 100), Access: readWrite}), 100, 50)
 
 		tooLong := rds.Range{Cookie: cookie, Offset: 1, Local: bytes.Repeat([]byte{1}, len(region))}
 		err := s.WriteRemote(patient(t), owner.Addr(), rds.Range{}, tooLong)
@@ -247,6 +256,33 @@ func TestRangesBesideCalls(t *testing.T) {
 			})
 			must(t, moveBothWays(ctx, random, s, owner, make([]byte, 1<<18), make([]byte, 1<<18), 32<<10))
 			wantError(t, s.WriteRemote(ctx, owner.Addr(), rds.Range{Cookie: 1, Local: request}), rds.ErrRemoteAccess)
+		}
+	})
+}
+
+func TestRangesBesideAStream(t *testing.T) {
+	socketSuite(t, func(t *testing.T, start hosts) {
+		s, owner := pair(start)
+		ctx, random, sent := patient(t), testnet.Rand(t), pattern(1<<20, 1)
+		client, server := stream.New(s, stream.Config{}), stream.New(owner, stream.Config{})
+		defer server.Close()
+		defer client.Close()
+		listener, err := server.Listen()
+		must(t, err)
+		near, err := client.Dial(ctx, owner.Addr().String())
+		must(t, err)
+		far, err := listener.Accept()
+		must(t, err)
+		for range 3 {
+			written, got := make(chan error, 1), make([]byte, len(sent))
+			go func() { _, err := near.Write(sent); written <- err }()
+			must(t, moveBothWays(ctx, random, s, owner, make([]byte, 1<<18), make([]byte, 1<<18), 32<<10))
+			wantError(t, s.WriteRemote(ctx, owner.Addr(), rds.Range{Cookie: 1, Local: sent}), rds.ErrRemoteAccess)
+			_, err := io.ReadFull(far, got)
+			must(t, errors.Join(err, <-written))
+			if !bytes.Equal(got, sent) {
+				t.Fatal("the stream has brought the wrong bytes")
+			}
 		}
 	})
 }

@@ -131,6 +131,31 @@ func TestPeerThatNeverConfirmsRefusalsIsDropped(t *testing.T) {
 	n.awaitViolation("has not confirmed 65536")
 }
 
+func TestPeerThatListsRangesWronglyIsDropped(t *testing.T) {
+	t.Parallel()
+	const size = 4096
+	for violation, c := range map[string]struct{ offset, count, repeats int }{
+		"does not fit the ranges": {size, 1, 1},
+		"more than 512 ranges":    {0, wire.MaxRanges + 1, 1},
+		"more than 4096 reads":    {0, wire.MaxRanges, 30},
+	} {
+		ips := testnet.Addrs(t, 2)
+		n := startNode(t, ips[1], nil)
+		cookie, err := n.socket(unreadPort).Register(rds.Region{Data: make([]byte, size), Access: rds.RemoteRead})
+		must(t, err)
+		frames := (&wire.Control{Op: wire.OpRanges, Length: c.count * wire.RangeLen}).Append(nil)
+		for range c.count {
+			frames = wire.Range{Offset: uint32(c.offset), Size: 1024}.Append(frames)
+		}
+		for seq := range uint64(c.repeats) {
+			read := wire.Control{Op: wire.OpReadPiece, Code: wire.ListedPiece, Seq: seq + 1, Port: unreadPort, Value: uint64(cookie), End: 1024}
+			frames = wire.Operands{Operand: uint64(c.count) * 1024}.Append(read.Append(frames))
+		}
+		gordsPeer(t, ips[0], ips[1], 0).send(frames)
+		n.awaitViolation(violation)
+	}
+}
+
 func TestPeerThatAsksForTooManyReadsIsDropped(t *testing.T) {
 	t.Parallel()
 	ips := testnet.Addrs(t, 2)
@@ -142,5 +167,5 @@ func TestPeerThatAsksForTooManyReadsIsDropped(t *testing.T) {
 		requests = (&wire.Control{Op: wire.OpRead, Seq: seq + 1, Port: unreadPort, Value: uint64(cookie), Length: rds.MaxDatagram}).Append(requests)
 	}
 	gordsPeer(t, ips[0], ips[1], 0).send(requests)
-	n.awaitViolation("more than 1024 reads or 16777216 bytes")
+	n.awaitViolation("more than 4096 reads or 16777216 bytes")
 }

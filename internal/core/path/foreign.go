@@ -21,9 +21,9 @@ type forwarding struct {
 	abort func()
 }
 
-// forward pauses the link, and calls finish with the lock before it goes on. It calls it
-// even if the link has closed, since the next one must not apply an atomic operation again.
-func (l *link) forward(k *lease.Keeper, op lease.Operation, finish func(*lease.Operation, lease.Outcome)) {
+// forward pauses the link while carry runs, and calls finish with the lock before it goes on. It
+// calls it even if the link has closed, since the next one must not apply an atomic operation again.
+func (l *link) forward(carry func(ctx context.Context, mayPostpone bool) lease.Outcome, finish func(lease.Outcome)) {
 	ctx, cancel := context.WithCancel(context.Background())
 	finished := make(chan struct{})
 	l.reader.forwarding.abort = func() {
@@ -35,10 +35,10 @@ func (l *link) forward(k *lease.Keeper, op lease.Operation, finish func(*lease.O
 	l.path.env.Go(func() {
 		defer close(finished)
 		defer cancel()
-		outcome := k.Carry(ctx, &op, postpones)
+		outcome := carry(ctx, postpones)
 		l.path.lock()
 		if outcome != lease.Postponed || l.state != Closing {
-			finish(&op, outcome)
+			finish(outcome)
 		}
 		l.reader.forwarding.abort = nil
 		l.resume()

@@ -92,6 +92,7 @@ type link struct {
 	writer  writer
 	watched transport.Interest
 	keys    keyAccess
+	listed  rangeList
 
 	// unproven is the greeting of a peer that has yet to be met.
 	unproven  *Greeting

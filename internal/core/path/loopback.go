@@ -200,7 +200,7 @@ func (p *Path) controlLocally(it *sendq.Item) (op lease.Operation, _ *lease.Keep
 }
 
 func (p *Path) replyLocally(id uint64, data []byte) {
-	p.loop.segments, _, _, _ = p.queue.ReplySink(id, 0, p.loop.segments[:0])
+	p.loop.segments, _, _, _ = p.queue.ReplySink(id, p.loop.segments[:0])
 	(&endpoint.Payload{More: p.loop.segments}).Scatter(data)
 	clear(p.loop.segments)
 }

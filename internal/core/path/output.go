@@ -33,18 +33,18 @@ type output struct {
 	spliced []int           // the places in vector of payloads that are to be spliced
 
 	replies    []reply  // not yet in a batch
-	replyBytes int      // of their data
-	joined     [][]byte // the data of one frame, while that is added
+	replyData  [][]byte // the segments of all those, in order
+	replyBytes int
 }
 
 // reply is the answer to a read.
 type reply struct {
-	seq   uint64
-	data  []byte
-	lease *lease.Lease // nil once data is a copy
-	code  uint8        // of one that has no data
-	// joinable means that it may share a frame with that to the number before.
-	joinable bool
+	seq            uint64
+	lease          *lease.Lease // nil once the data is a copy
+	size, segments int
+	// code is that of one which has no data, and refused the range at fault.
+	code    uint8
+	refused uint16
 }
 
 func (o *output) empty() bool { return len(o.bufs) == 0 && !o.unfinished && o.post == nil }
@@ -74,6 +74,10 @@ func (o *output) addControl(c wire.Control, data ...[]byte) {
 
 // addItem adds the control frame of an item.
 func (o *output) addItem(it *sendq.Item) {
+	if len(it.Ranges) > 0 {
+		list := wire.Control{Op: wire.OpRanges, Length: len(it.Ranges)}
+		o.addScratch(append(list.Append(o.scratch), it.Ranges...))
+	}
 	switch {
 	case len(it.Data) > 0:
 		o.holdLease(it.Lease)
@@ -142,48 +146,37 @@ func (o *output) hold(b *buffer.Block) {
 
 // addReplies adds them until the batch has the given size, and reports whether any are left.
 func (o *output) addReplies(limit int) bool {
-	added := 0
-	for added < len(o.replies) && (added == 0 || o.size < limit) {
-		added += o.addJoined(o.replies[added:], min(limit-o.size, wire.MaxPayload))
-	}
-	o.replies = slices.Delete(o.replies, 0, added)
-	return len(o.replies) > 0
-}
-
-// addJoined adds one frame with the first reply, and with those that may join it and fit
-// the room. It returns how many it has.
-func (o *output) addJoined(replies []reply, room int) int {
-	c := wire.Control{Op: wire.OpReadReply, Seq: replies[0].seq, Code: replies[0].code}
-	for i, r := range replies {
-		if i > 0 && (!r.joinable || r.seq != c.Seq+uint64(i) || r.code != 0 || c.Code != 0 || c.Length+len(r.data) > room) {
-			break
-		}
+	added, segments := 0, 0
+	for ; added < len(o.replies) && (added == 0 || o.size < limit); added++ {
+		r := &o.replies[added]
 		if r.lease != nil {
 			o.leases = append(o.leases, r.lease)
 		}
-		o.joined = append(o.joined, r.data)
-		c.Value, c.Length = uint64(i), c.Length+len(r.data)
+		c := wire.Control{Op: wire.OpReadReply, Seq: r.seq, Code: r.code, Value: uint64(r.refused), Length: r.size}
+		o.addControl(c, o.replyData[segments:][:r.segments]...)
+		segments += r.segments
+		o.replyBytes -= r.size
 	}
-	o.addControl(c, o.joined...)
-	o.replyBytes -= c.Length
-	clear(o.joined)
-	o.joined = o.joined[:0]
-	return int(c.Value) + 1
+	o.replies = slices.Delete(o.replies, 0, added)
+	o.replyData = slices.Delete(o.replyData, 0, segments)
+	return len(o.replies) > 0
 }
 
 // queueReply takes the lock, and reports whether there was room for another.
-func (o *output) queueReply(r reply) bool {
+func (o *output) queueReply(r reply, data [][]byte) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if len(o.replies) == sendq.MaxReads || o.replyBytes+len(r.data) > sendq.MaxReadBytes {
+	if max(len(o.replies)+1, len(o.replyData)+len(data)) > sendq.MaxReads || o.replyBytes+r.size > sendq.MaxReadBytes {
 		return false
 	}
 	revoked := r.lease != nil && !r.lease.Hold(o)
 	if revoked {
-		r = reply{seq: r.seq, code: wire.ReadRefused}
+		r, data = reply{seq: r.seq, code: wire.ReadRefused}, nil
 	}
+	r.segments = len(data)
 	o.replies = append(o.replies, r)
-	o.replyBytes += len(r.data)
+	o.replyData = append(o.replyData, data...)
+	o.replyBytes += r.size
 	return true
 }
 
@@ -191,10 +184,16 @@ func (o *output) queueReply(r reply) bool {
 func (o *output) Return(l *lease.Lease) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	data := o.replyData
 	for i := range o.replies {
-		if r := &o.replies[i]; r.lease == l {
-			r.data, r.lease = slices.Clone(r.data), nil
+		r := &o.replies[i]
+		if r.lease == l {
+			r.lease = nil
+			for k, segment := range data[:r.segments] {
+				data[k] = slices.Clone(segment)
+			}
 		}
+		data = data[r.segments:]
 	}
 	if slices.Contains(o.leases, l) {
 		if len(o.bufs) > 0 {
@@ -276,7 +275,7 @@ func (o *output) shrink() {
 		o.scratch = nil
 	}
 	if len(o.replies) == 0 {
-		o.replies, o.joined = nil, nil
+		o.replies, o.replyData = nil, nil
 	}
 }
 
@@ -289,7 +288,7 @@ func (o *output) close() {
 			r.lease.Drop(o)
 		}
 	}
-	o.closed, o.replies = true, nil
+	o.closed, o.replies, o.replyData = true, nil, nil
 	o.release()
 }
 

@@ -1,6 +1,7 @@
 package path
 
 import (
+	"context"
 	"math"
 
 	"github.com/gords/gords/internal/core/sendq"
@@ -15,21 +16,17 @@ import (
 // The RDMA operations that no device carries out. Links read into and write from
 // regions and local buffers directly, under their leases.
 
-// resolve returns the way to the memory that a read or write names. It rewrites c in
-// terms of the region's own cookie.
+// resolve returns the way to the memory that a read or write names or, if that is listed, to
+// all up to its end. It rewrites c in terms of the region's own cookie.
 func (p *Path) resolve(c *wire.Control) (t lease.Target) {
-	access, end := mr.RemoteRead, c.Offset+uint64(c.Length)
-	if c.Op == wire.OpWrite || c.Op == wire.OpWritePiece || c.Op == wire.OpReadPiece && c.Code == wire.CheckWrite {
-		access = mr.RemoteWrite
-	}
+	end := c.Offset + uint64(c.Length)
 	sound := c.Length > 0 && c.Offset <= wire.MaxOffset
 	if c.Op == wire.OpWritePiece || c.Op == wire.OpReadPiece {
-		sound, end = end <= c.End && (c.Length == 0 || c.Op == wire.OpWritePiece || access == mr.RemoteRead), c.End
+		checksOnly := c.Op == wire.OpReadPiece && c.Code&wire.CheckWrite != 0
+		sound, end = (end <= c.End || c.IsListed()) && (c.Length == 0 || !checksOnly), c.End
 	}
-	if sound && c.Length <= wire.MaxPayload && p.remote.terms.Sending.OwnerRDMA && c.Seq > p.rx.Last() {
-		cookie, skip := p.env.Regions.Table.Locate(p.source.Addr.IP, mr.Cookie(c.Value))
-		c.Value, c.Offset = uint64(cookie), c.Offset+skip
-		t = p.env.Regions.Resolve(c.Port, cookie, c.Offset, end+skip, access)
+	if sound && c.Length <= wire.MaxPayload {
+		t = p.reach(c, end)
 	}
 	if !t.Allowed() {
 		p.count(stats.RecvRDMARefused)
@@ -39,10 +36,24 @@ func (p *Path) resolve(c *wire.Control) (t lease.Target) {
 		p.link.offerDevice(mr.Cookie(c.Value))
 	}
 	p.env.Counters.Add(stats.RecvRDMABytes, c.Length)
-	if t.Keeper == nil {
+	if t.Keeper == nil && !c.IsListed() {
 		t.Data = t.Data[:c.Length]
 	}
 	return t
+}
+
+// reach is resolve for the bytes from the offset of c to end, which is not before that. It counts nothing.
+func (p *Path) reach(c *wire.Control, end uint64) lease.Target {
+	if !p.remote.terms.Sending.OwnerRDMA || c.Seq <= p.rx.Last() {
+		return lease.Target{}
+	}
+	access := mr.RemoteRead
+	if c.Op == wire.OpWrite || c.Op == wire.OpWritePiece || c.Op == wire.OpReadPiece && c.Code == wire.CheckWrite {
+		access = mr.RemoteWrite
+	}
+	cookie, skip := p.env.Regions.Table.Locate(p.source.Addr.IP, mr.Cookie(c.Value))
+	c.Value, c.Offset = uint64(cookie), c.Offset+skip
+	return p.env.Regions.Resolve(c.Port, cookie, c.Offset, end+skip, access)
 }
 
 func transferOf(kind mr.Access, c *wire.Control, data []byte) lease.Operation {
@@ -56,6 +67,8 @@ func (l *link) beginOperation(c *wire.Control, size int) {
 		l.beginWritten(c, size)
 	case wire.OpReadReply:
 		l.beginReply(c, size)
+	case wire.OpRanges:
+		l.beginRanges(size)
 	case wire.OpRead:
 		l.skip(size)
 	default:
@@ -69,6 +82,8 @@ func (l *link) endOperation(c *wire.Control, data buffer.Span) {
 		l.endWritten(c, data)
 	case wire.OpReadReply:
 		l.endReply(c)
+	case wire.OpRanges:
+		l.listed = rangeList{ranges: wire.ParseRanges(l.listed.ranges[:0], data.Bytes())}
 	case wire.OpReadPiece:
 		c.Length = int(min(wire.ParseOperands(data.Bytes()).Operand, wire.MaxPayload+1))
 		l.receiveRead(c)
@@ -85,13 +100,17 @@ func (l *link) beginWritten(c *wire.Control, size int) {
 		l.skip(size)
 		return
 	}
-	t := l.path.resolve(c)
+	t, sink := l.resolve(c, l.reader.segments[:0])
+	if l.state == Closing {
+		return
+	}
 	if !t.Allowed() {
 		l.shared.FailedOp, l.shared.Failure = c.Seq, sequence.RemoteError
 	}
 	if t.Keeper == nil {
 		l.reader.forwarding.witness = t.Witness
-		l.reader.in.begin(size, buffer.Span{}, t.Lease, t.Data)
+		l.reader.in.begin(size, buffer.Span{}, t.Lease, sink...)
+		l.keepSegments(sink)
 		return
 	}
 	l.reader.forwarding.keeper = t.Keeper
@@ -114,7 +133,7 @@ func (l *link) endWritten(c *wire.Control, data buffer.Span) {
 	}
 	l.reader.forwarding.keeper = nil
 	data.Block.Hold()
-	l.forward(keeper, transferOf(mr.RemoteWrite, c, data.Bytes()[:c.Length]), func(_ *lease.Operation, outcome lease.Outcome) {
+	l.forwardTransfer(keeper, mr.RemoteWrite, c, data.Bytes()[:c.Length], func(outcome lease.Outcome) {
 		if outcome != lease.Postponed { // or the owner may be reading it, and the collector frees it
 			data.Block.Release()
 		}
@@ -126,7 +145,7 @@ func (l *link) concludeWrite(c *wire.Control, outcome lease.Outcome) {
 	if outcome != lease.Done {
 		l.shared.FailedOp, l.shared.Failure = c.Seq, reasonFor(outcome)
 	}
-	if c.Code != wire.Silent {
+	if c.Code&wire.Silent == 0 {
 		return
 	}
 	fresh := l.shared.Filter(c.Seq, true)
@@ -134,39 +153,49 @@ func (l *link) concludeWrite(c *wire.Control, outcome lease.Outcome) {
 		return
 	}
 	l.shared.Acks.Due = true
-	if l.shared.FailedOp == c.Seq {
+	switch {
+	case l.shared.FailedOp != c.Seq:
+	case c.IsListed() && l.shared.Failure == sequence.RemoteError:
+		l.path.rx.Answer(uint64(l.listed.refused))
+	default:
 		l.shared.Reject(c.Port, l.shared.Failure)
 	}
 }
 
 func (l *link) receiveRead(c *wire.Control) {
 	if l.postpones(c.Port) {
-		l.answerRead(c, lease.Target{}, lease.Postponed)
+		l.answerRead(c, lease.Postponed, nil)
 		return
 	}
-	switch t := l.path.resolve(c); {
+	t, data := l.resolve(c, l.reader.segments[:0])
+	switch {
+	case l.state == Closing:
 	case !t.Allowed():
-		l.answerRead(c, t, lease.Refused)
+		l.answerRead(c, lease.Refused, nil)
 	case t.Keeper == nil || c.Length == 0:
-		l.answerRead(c, t, lease.Done)
+		l.answerRead(c, lease.Done, t.Lease, data...)
 	default:
-		l.forward(t.Keeper, transferOf(mr.RemoteRead, c, make([]byte, c.Length)), func(op *lease.Operation, outcome lease.Outcome) {
-			l.answerRead(c, lease.Target{Data: op.Data}, outcome)
-		})
+		room := make([]byte, c.Length)
+		l.forwardTransfer(t.Keeper, mr.RemoteRead, c, room, func(outcome lease.Outcome) { l.answerRead(c, outcome, nil, room) })
 	}
+	l.keepSegments(data)
 }
 
-func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome) {
-	r := reply{seq: c.Seq, joinable: c.Code == wire.Joinable}
+// answerRead sends data, which is lent under held unless that is nil, if the read is done.
+func (l *link) answerRead(c *wire.Control, outcome lease.Outcome, held *lease.Lease, data ...[]byte) {
+	r := reply{seq: c.Seq, lease: held}
 	switch outcome {
 	case lease.Done:
-		r.data, r.lease = t.Data, t.Lease
+		r.size = c.Length
 	case lease.Refused:
-		r.code = wire.ReadRefused
+		r.code, data = wire.ReadRefused, nil
+		if c.IsListed() {
+			r.refused = uint16(l.listed.refused)
+		}
 	case lease.Postponed:
-		r.code = wire.ReadPostponed
+		r.code, data = wire.ReadPostponed, nil
 	}
-	queued := l.writer.out.queueReply(r)
+	queued := l.writer.out.queueReply(r, data)
 	if !queued {
 		l.Violate("it asked for more than %d reads or %d bytes at once", sendq.MaxReads, sendq.MaxReadBytes)
 		return
@@ -175,7 +204,7 @@ func (l *link) answerRead(c *wire.Control, t lease.Target, outcome lease.Outcome
 }
 
 func (l *link) beginReply(c *wire.Control, size int) {
-	sink, held, want, asked := l.path.queue.ReplySink(c.Seq, c.Value, l.reader.segments[:0])
+	sink, held, want, asked := l.path.queue.ReplySink(c.Seq, l.reader.segments[:0])
 	if c.Code != 0 {
 		clear(sink)
 		sink, want = sink[:0], 0
@@ -185,22 +214,25 @@ func (l *link) beginReply(c *wire.Control, size int) {
 		return
 	}
 	l.reader.in.begin(size, buffer.Span{}, held, sink...)
-	clear(sink)
-	l.reader.segments = sink
+	l.keepSegments(sink)
+}
+
+// keepSegments takes back a list that has been used, for the next frame.
+func (l *link) keepSegments(list [][]byte) {
+	clear(list)
+	l.reader.segments = list
 }
 
 func (l *link) endReply(c *wire.Control) {
 	l.reader.in.end(false)
 	l.useful = true
-	outcome := sendq.Refused
 	switch c.Code {
 	case 0:
-		outcome = sendq.Moved
+		l.path.queue.Complete(c.Seq, sendq.Moved)
 	case wire.ReadPostponed:
-		outcome = sendq.Postponed
-	}
-	for k := range c.Value + 1 {
-		l.path.queue.Complete(c.Seq+k, outcome)
+		l.path.queue.Complete(c.Seq, sendq.Postponed)
+	default:
+		l.path.queue.RefuseRead(c.Seq, c.Value)
 	}
 }
 
@@ -220,7 +252,12 @@ func (l *link) receiveAtomic(c *wire.Control, o wire.Operands) {
 		l.answerAtomic(c, op.Old, outcome)
 		return
 	}
-	l.forward(keeper, op, func(op *lease.Operation, outcome lease.Outcome) { l.answerAtomic(c, op.Old, outcome) })
+	l.forwardAtomic(keeper, c, op)
+}
+
+func (l *link) forwardAtomic(k *lease.Keeper, c *wire.Control, op lease.Operation) {
+	l.forward(func(ctx context.Context, mayPostpone bool) lease.Outcome { return k.Carry(ctx, &op, mayPostpone) },
+		func(outcome lease.Outcome) { l.answerAtomic(c, op.Old, outcome) })
 }
 
 func (l *link) answerAtomic(c *wire.Control, old uint64, outcome lease.Outcome) {

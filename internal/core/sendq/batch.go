@@ -4,6 +4,7 @@ import (
 	"sort"
 
 	"github.com/gords/gords/internal/core/endpoint"
+	"github.com/gords/gords/internal/core/wire"
 )
 
 // Batch makes a silent operation one whose local segments each have a target of their own.
@@ -64,10 +65,39 @@ func (op *Operation) locate(offset int) int {
 	return i
 }
 
-// refuse fails an entry whose bytes at offset the owner would not have.
-func (q *Queue) refuse(e *Entry, offset int) {
+// list returns the targets from the one at issued on that can share a piece of at most limit
+// bytes, or nil if that one goes alone. They are of one region, and each ends its range.
+func (op *Operation) list(limit int) []target {
+	first := op.locate(op.issued)
+	rest := op.targets[first:min(first+wire.MaxRanges, len(op.targets))]
+	count := 0
+	for _, t := range rest {
+		if t.Cookie != rest[0].Cookie || t.stop-op.issued > limit || int(t.End-t.Offset) != t.stop-t.start {
+			break
+		}
+		count++
+	}
+	if count < 2 || op.unlisted || op.issued != rest[0].start {
+		return nil
+	}
+	return rest[:count]
+}
+
+// describeList makes the item's piece one for those targets.
+func describeList(list []target, it *Item) {
+	c := &it.Control
+	c.Code, c.Offset = c.Code|wire.ListedPiece, 0
+	for _, t := range list {
+		it.Ranges = wire.Range{Offset: uint32(t.Offset), Size: uint32(t.stop - t.start)}.Append(it.Ranges)
+		c.End = max(c.End, t.End)
+	}
+}
+
+// refuse fails an entry of whose piece at offset the owner would not have the given range.
+func (q *Queue) refuse(e *Entry, offset int, listed uint64) {
 	if e.Batch != nil && !e.decided {
-		e.Batch.Refused = e.Op.locate(offset)
+		first := e.Op.locate(offset)
+		e.Batch.Refused = first + int(min(listed, uint64(len(e.Op.targets)-1-first)))
 	}
 	q.settle(e, endpoint.RemoteError)
 }

@@ -176,7 +176,9 @@ func (q *Queue) conclude(e *Entry, s *slot, v sequence.Verdict) {
 	case e.own != 0:
 		q.dropOwn(e)
 	case v.Reason == sequence.RemoteError || e.Result != nil && v.Reason != sequence.Answered:
-		q.refuse(e, s.offset)
+		q.refuse(e, s.offset, 0)
+	case v.Reason == sequence.Answered && e.Batch != nil:
+		q.refuse(e, s.offset, v.Value)
 	case s.piece:
 	case e.Result != nil:
 		e.Result.Old = v.Value
@@ -228,7 +230,7 @@ func (q *Queue) takeBack(e *Entry) {
 // postpone takes back what went under the number of a slot, and was not carried out.
 func (q *Queue) postpone(e *Entry, s *slot) {
 	if s.end > s.offset {
-		e.Op.rewind(s.offset)
+		e.Op.postpone(s.offset)
 	}
 	if !s.piece {
 		q.unnumber(e)

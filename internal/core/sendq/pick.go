@@ -23,6 +23,8 @@ type Item struct {
 	Lease    *lease.Lease
 	Fragment buffer.Span
 	Operands wire.Operands
+	// Ranges is the list, in wire form, that goes ahead of a listed piece.
+	Ranges []byte
 
 	// Frames go next, unless they have no block. The first Skip bytes of payload
 	// have gone in fragments. Borrowed, unless it is nil, is the end of the payload, under Lease too.
@@ -92,7 +94,7 @@ func (q *Queue) Due() bool {
 // Next fills in it, and reports whether there is anything to write. Flows take
 // turns by deficit round robin.
 func (q *Queue) Next(now time.Duration, it *Item) bool {
-	*it = Item{Data: it.Data[:0]}
+	*it = Item{Data: it.Data[:0], Ranges: it.Ranges[:0]}
 	for ; q.Due(); q.advance() {
 		switch f := q.turn; {
 		case q.sent < q.flight.Len():

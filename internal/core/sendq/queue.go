@@ -35,8 +35,8 @@ type Rules struct {
 	Device, OwnerRDMA bool
 	// Postpones means that the owner hands back an operation that it cannot take yet.
 	Postpones bool
-	// ManyReads means that the owner takes up to MaxReads at once.
-	ManyReads bool
+	// Ranges means that the owner takes listed pieces, and up to MaxReads at once.
+	Ranges bool
 }
 
 // Queue is ready for use after Init.

@@ -371,27 +371,60 @@ func TestDeviceDoesNotOvertakeAWriteWithAKeyInSoftware(t *testing.T) {
 	}
 }
 
+// sendRanges queues a batch of 500, which lie in the given number of regions by turns.
+func (x *fixture) sendRanges(op mr.Access, size, regions int) *Batch {
+	targets := make([]endpoint.Target, 500)
+	for i := range targets {
+		targets[i] = endpoint.Target{Cookie: mr.Cookie(1 + i%regions), End: uint64(size)}
+	}
+	batch := NewBatch(targets, nil)
+	x.send(x.flowTo(1), 0, Ticket{Batch: &batch}, &endpoint.Transfer{Op: op, Local: slices.Repeat([][]byte{make([]byte, size)}, 500), Silent: true})
+	return &batch
+}
+
 func TestReadsStayWithinWhatTheOwnerTakes(t *testing.T) {
 	many := current
-	many.ManyReads = true
+	many.Ranges = true
 	for _, c := range []struct {
-		rules      Rules
-		size, want int
-	}{{current, 4096, fewReads}, {many, 4096, MaxReads}, {many, 100_000, MaxReadBytes / 100_000}, {many, wire.MaxPayload, fewReads}} {
+		rules               Rules
+		size, regions, want int
+	}{
+		{current, 4096, 1, fewReads}, {many, 4096, 2, MaxReads - wire.MaxRanges + 1}, {many, 100, 1, MaxReads / 500},
+		{many, 100_000, 2, MaxReadBytes / 100_000}, {many, wire.MaxPayload, 1, fewReads},
+	} {
 		x := newFixture(t, c.rules)
-		for range 3 {
-			batch := NewBatch(slices.Repeat([]endpoint.Target{{Cookie: 1, End: uint64(c.size)}}, 500), nil)
-			read := &endpoint.Transfer{Op: mr.RemoteRead, Local: slices.Repeat([][]byte{make([]byte, c.size)}, 500), Silent: true}
-			x.send(x.flowTo(1), 0, Ticket{Batch: &batch}, read)
+		for range 12 {
+			x.sendRanges(mr.RemoteRead, c.size, c.regions)
 		}
-		if got := len(x.take(2000)); got != c.want {
+		if got := len(x.take(2 * MaxReads)); got != c.want {
 			t.Errorf("%d reads of %d bytes have left, want %d", got, c.size, c.want)
 		}
 		for id := range c.want / 4 {
 			x.Complete(uint64(1+id), Moved)
 		}
-		if got := len(x.take(2000)); got != c.want/4 {
+		if got := len(x.take(2 * MaxReads)); got != c.want/4 {
 			t.Errorf("%d reads of %d bytes have followed %d replies", got, c.size, c.want/4)
+		}
+	}
+}
+
+func TestRangesOfOneRegionShareAPiece(t *testing.T) {
+	rules := current
+	rules.Ranges = true
+	for _, op := range []mr.Access{mr.RemoteRead, mr.RemoteWrite} {
+		x := newFixture(t, rules)
+		batch := x.sendRanges(op, 4096, 1)
+		if got := len(x.take(1000)); got != 2 {
+			t.Fatalf("500 ranges of 4 KiB took %d pieces, want 2", got)
+		}
+		if op == mr.RemoteRead {
+			x.RefuseRead(2, 7)
+		} else {
+			x.Judge(sequence.Verdict{First: 2, Last: 2, Reason: sequence.Answered, Value: 7})
+			x.Acknowledge(2)
+		}
+		if want := wire.MaxPayload/4096 + 7; batch.Refused != want {
+			t.Errorf("range %d is at fault, want %d", batch.Refused, want)
 		}
 	}
 }

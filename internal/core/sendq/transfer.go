@@ -21,17 +21,15 @@ import (
 // none, and its datagram waits until the data is here.
 
 const (
-	// MaxReads is how many reads one link may have asked the owner for, and MaxReadBytes how
-	// much in all. An owner without [Rules.ManyReads] takes only fewReads.
-	MaxReads, fewReads = 1024, 16
+	// MaxReads is how many ranges one link may have asked the owner for, and MaxReadBytes how
+	// much in all. An owner without [Rules.Ranges] takes only fewReads.
+	MaxReads, fewReads = 4096, 16
 	MaxReadBytes       = fewReads * wire.MaxPayload
 	// maxOnDevice and maxOnSharedDevice bound what a small message may find ahead
 	// of it in a queue pair.
 	maxOnDevice, maxOnSharedDevice = 4 << 20, 512 << 10
 	// maxOverlap is how many unfenced reads a later one may pass.
 	maxOverlap = 64
-	// joinedTurns is how many turns' worth a batch reads in one, so that its replies are large.
-	joinedTurns = 8
 )
 
 // Operation is the state of an RDMA operation.
@@ -53,6 +51,7 @@ type progress struct {
 	checked          int // the stop of a target that the owner has allowed in whole, or 0
 	begun            bool
 	byOwner          bool // the device has failed it once
+	unlisted         bool // its ranges go one by one
 }
 
 // Outcome is how a piece ended.
@@ -73,6 +72,7 @@ type piece struct {
 	entry        *Entry
 	generation   uint32
 	offset, size int
+	ranges       int // of a read by the owner
 	device       bool
 }
 
@@ -81,7 +81,7 @@ type transfers struct {
 	ownDomain, peerDomain uint8
 	moving                sequence.Ring[*piece]
 	reads, readBytes      int
-	readsFull             bool // from MaxReads until a good part have ended, so that many go in one write
+	readsFull             bool // from when a list might not fit until a good part have ended, so that many go in one write
 	deviceBytes           int
 	spareOperations       spares[Operation]
 	sparePieces           spares[piece]
@@ -121,12 +121,19 @@ func (op *Operation) writes() bool { return op.Op == mr.RemoteWrite }
 // rewind has all from offset on issued again, but for what is known to be in place.
 func (op *Operation) rewind(offset int) { op.issued = min(op.issued, max(offset, op.confirmed)) }
 
+// postpone is rewind for an owner that has stalled. That is asked for one range at a time from
+// now on, since one that stalls often might never get through a list.
+func (op *Operation) postpone(offset int) {
+	op.rewind(offset)
+	op.unlisted = true
+}
+
 // finished reports whether only its datagram is left to send.
 func (op *Operation) finished() bool {
 	return !op.Silent && op.issued == op.Size && (op.writes() || op.moving == 0)
 }
 
-// appendLocal adds size bytes of Local, from offset on, to segments. They have one target.
+// appendLocal adds size bytes of Local, from offset on, to segments.
 func (op *Operation) appendLocal(segments [][]byte, offset, size int) [][]byte {
 	first := op.locate(offset)
 	offset -= op.targets[first].start
@@ -192,15 +199,25 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 		return q.awaitEarlier(f)
 	}
 	offset, size, whole := op.issued, min(t.stop-op.issued, wire.MaxPayload), int(t.End-t.Offset)
+	limit := wire.MaxPayload
+	if q.Shared(now) {
+		limit = Piece - wire.HeaderLen
+	}
+	var list []target
+	if !device && d.Ranges && len(op.targets) > 1 {
+		list = op.list(limit)
+	}
 	switch {
+	case list != nil:
+		size = list[len(list)-1].stop - offset
 	case device && size < whole && op.checked != t.stop:
 		// A device would carry out the first pieces of an operation that ends out
 		// of range, so an empty read asks the owner first.
 		device, size = false, 0
-	case !device && q.Shared(now):
-		size = min(size, Piece-wire.HeaderLen)
+	case !device:
+		size = min(size, limit)
 	}
-	reads, last, inPieces := size == 0 || !op.writes(), offset+size == op.Size, size < whole || t.Offset > wire.MaxOffset
+	reads, last, inPieces := size == 0 || !op.writes(), offset+size == op.Size, size < whole || t.Offset > wire.MaxOffset || list != nil
 
 	switch {
 	case d.Device && d.OwnerRDMA && !q.synced, size == 0 && op.moving > 0, !device && reads && !q.mayRead(size, now),
@@ -208,7 +225,7 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 		q.block(f)
 		return 0
 	case !device && inPieces && (!d.OwnerRDMA || t.End > endpoint.MaxEnd):
-		q.refuse(e, offset)
+		q.refuse(e, offset, 0)
 		return q.nextOf(f, now, it)
 	case !device && !reads && last && !q.spendGrant(e):
 		return q.request(f, it)
@@ -218,14 +235,14 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 	if device {
 		q.post(q.await(e, offset, size), t, it)
 	} else {
-		q.askOwner(e, t, offset, size, inPieces, it)
+		q.askOwner(e, t, offset, size, max(len(list), 1), inPieces, it)
+	}
+	if list != nil {
+		describeList(list, it)
 	}
 	switch {
 	case reads:
 		q.lastSeq++ // it names the piece, and stays a gap
-		if e.Batch != nil && !q.Shared(now) {
-			size /= joinedTurns
-		}
 	case last && (op.Silent || !device):
 		q.number(e, offset, op.issued, it)
 	default:
@@ -244,7 +261,7 @@ func (q *Queue) mayRead(size int, now time.Duration) bool {
 	if q.Shared(now) {
 		limit = fewReads * Piece
 	}
-	return q.rules.ManyReads && !q.readsFull && q.readBytes+size <= limit
+	return q.rules.Ranges && !q.readsFull && q.readBytes+size <= limit
 }
 
 func (q *Queue) post(p *piece, t *target, it *Item) {
@@ -256,7 +273,7 @@ func (q *Queue) post(p *piece, t *target, it *Item) {
 	q.deviceBytes += p.size
 }
 
-func (q *Queue) askOwner(e *Entry, t *target, offset, size int, inPieces bool, it *Item) {
+func (q *Queue) askOwner(e *Entry, t *target, offset, size, ranges int, inPieces bool, it *Item) {
 	op, c := e.Op, &it.Control
 	*c = wire.Control{Seq: q.lastSeq + 1, Port: e.flow.To, Value: uint64(t.Cookie), Offset: t.Offset + uint64(offset-t.start), Length: size}
 	read, write := wire.OpRead, wire.OpWrite
@@ -275,23 +292,11 @@ func (q *Queue) askOwner(e *Entry, t *target, offset, size int, inPieces bool, i
 	c.Op, it.Operands.Operand = read, uint64(size)
 	if op.writes() {
 		c.Code = wire.CheckWrite
-	} else if q.continuesRead(e) {
-		c.Code = wire.Joinable
 	}
-	q.await(e, offset, size)
-	q.reads++
+	q.await(e, offset, size).ranges = ranges
+	q.reads += ranges
 	q.readBytes += size
-	q.readsFull = q.reads == MaxReads
-}
-
-// continuesRead reports whether the last number went to a read by the owner for the same
-// batch. One reply to both goes straight to their memory, where small ones would be copied.
-func (q *Queue) continuesRead(e *Entry) bool {
-	if !q.rules.ManyReads || e.Batch == nil || q.moving.Len() == 0 {
-		return false
-	}
-	last := *q.moving.At(q.moving.Len() - 1)
-	return last.ID == q.lastSeq && last.entry == e && last.generation == e.generation && !last.device
+	q.readsFull = q.reads > MaxReads-wire.MaxRanges
 }
 
 func (q *Queue) await(e *Entry, offset, size int) *piece {
@@ -312,25 +317,18 @@ func (q *Queue) findMoving(id uint64) int {
 	return -1
 }
 
-// ReplySink looks up the read that a reply names, and so many joined ones. It adds the memory
-// for their data to sink, and returns the lease of that, which is nil if the data is not wanted.
-func (q *Queue) ReplySink(id, joined uint64, sink [][]byte) (_ [][]byte, l *lease.Lease, size int, asked bool) {
+// ReplySink looks up the read that a reply names. It adds the memory for its data to sink,
+// and returns the lease of that, which is nil if the data is not wanted.
+func (q *Queue) ReplySink(id uint64, sink [][]byte) (_ [][]byte, l *lease.Lease, size int, asked bool) {
 	i := q.findMoving(id)
-	if i < 0 || joined >= uint64(q.moving.Len()-i) {
+	if i < 0 || (*q.moving.At(i)).device {
 		return sink, nil, 0, false
 	}
-	first := *q.moving.At(i)
-	for k := range joined + 1 {
-		p := *q.moving.At(i + int(k))
-		if p.device || p.ID != id+k || p.entry != first.entry || p.generation != first.generation {
-			return sink, nil, 0, false
-		}
-		if e := p.entry; e.generation == p.generation && !e.decided {
-			sink, l = e.Op.appendLocal(sink, p.offset, p.size), e.Lease
-		}
-		size += p.size
+	p := *q.moving.At(i)
+	if e := p.entry; e.generation == p.generation && !e.decided {
+		sink, l = e.Op.appendLocal(sink, p.offset, p.size), e.Lease
 	}
-	return sink, l, size, true
+	return sink, l, p.size, true
 }
 
 // endPiece returns a copy of a piece that is awaited no more, whose entry is nil
@@ -356,7 +354,7 @@ func (q *Queue) endPiece(id uint64) (ended piece) {
 		q.deviceBytes -= ended.size
 		ended.entry.Op.onDevice--
 	} else {
-		q.reads--
+		q.reads -= ended.ranges
 		q.readBytes -= ended.size
 		q.readsFull = q.readsFull && q.reads > MaxReads*3/4
 	}
@@ -377,7 +375,7 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 	}
 	switch e, op := p.entry, p.entry.Op; {
 	case e.decided || outcome == Refused:
-		q.refuse(e, p.offset)
+		q.refuse(e, p.offset, 0)
 	case outcome == CutOff && !q.rules.OwnerRDMA:
 		q.settle(e, endpoint.Dropped)
 	case outcome == CutOff:
@@ -389,7 +387,7 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 		}
 	case outcome == Postponed:
 		// The owner may have deferred the port, and then waits for a resume.
-		op.rewind(p.offset)
+		op.postpone(p.offset)
 		e.flow.postponed = true
 		q.deferFlow(e.flow)
 	case p.size == 0:
@@ -403,6 +401,15 @@ func (q *Queue) Complete(id uint64, outcome Outcome) {
 		}
 	}
 	q.advance()
+}
+
+// RefuseRead is Complete for a read of whose ranges the owner would not have the given one.
+func (q *Queue) RefuseRead(id, listed uint64) {
+	p := q.endPiece(id)
+	if p.entry != nil {
+		q.refuse(p.entry, p.offset, listed)
+		q.advance()
+	}
 }
 
 // PostFailed takes back a piece that the device would not start, for the owner to

@@ -14,7 +14,7 @@ const (
 	Refused      Reason = iota + 1 // no socket takes it
 	Deferred                       // its socket is full; the sender keeps it
 	RemoteError                    // its RDMA operation was refused
-	Answered                       // it is an atomic operation, which found Value
+	Answered                       // it is an atomic operation that found Value, or a write refused at that range
 	Postponed                      // its operation was not carried out; the sender keeps it
 	Unanswerable                   // its socket has no room for the ID of its sender
 )

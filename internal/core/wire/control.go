@@ -28,8 +28,8 @@ const (
 	OpWrite
 	// OpRead asks for Length bytes of that region.
 	OpRead
-	// OpReadReply carries them, or has the Code ReadRefused. The data of Value further
-	// reads follows, which have the next numbers and the Code Joinable.
+	// OpReadReply carries them, or has the Code ReadRefused. Value is then the first
+	// that was refused of the ranges of a listed piece.
 	OpReadReply
 	// OpReject stands in for the first map of a node that will not keep the
 	// link, for the reason in Code.
@@ -48,7 +48,8 @@ const (
 	OpGrant
 	// OpAtomic has [Operands] for the region whose cookie is Value.
 	OpAtomic
-	// OpResult is the verdict on the OpAtomic numbered Seq, which found Value.
+	// OpResult is the verdict on the OpAtomic numbered Seq, which found Value. Or it is
+	// that on a listed write, of whose ranges Value is the first that was refused.
 	OpResult
 )
 
@@ -61,7 +62,7 @@ const (
 	ReadPostponed = 2 // OpReadReply
 	AwaitOwner    = 1 // OpRequest: it asks to be told when postponed operations may come again
 	CheckWrite    = 1 // OpReadPiece: it asks for the right to write, and for no data
-	Joinable      = 2 // OpRead, OpReadPiece: its reply may be joined to that of the number before
+	ListedPiece   = 2 // OpWritePiece, OpReadPiece: a bit which says that it is for the last [OpRanges]
 	Unlimited     = 1 // OpGrant
 	Swap          = 1 // OpAtomic
 	padded        = 0x80
@@ -110,7 +111,7 @@ func (c *Control) Padding() int {
 // DataLen returns how many bytes of data follow the header of c.
 func (c *Control) DataLen() int {
 	switch c.Op {
-	case OpWrite, OpReadReply, OpWritePiece, OpFragment:
+	case OpWrite, OpReadReply, OpWritePiece, OpFragment, OpRanges:
 		return c.Length
 	case OpReadPiece, OpAtomic:
 		return OperandsLen
@@ -119,6 +120,9 @@ func (c *Control) DataLen() int {
 }
 
 func (op Op) isPiece() bool { return op == OpWritePiece || op == OpReadPiece }
+
+// IsListed reports whether c is a piece that stands for several ranges.
+func (c *Control) IsListed() bool { return c.Op.isPiece() && c.Code&ListedPiece != 0 }
 
 // Header returns the header that stands for c.
 func (c *Control) Header() Header {

@@ -23,7 +23,7 @@ const (
 // Offer is what this release announces.
 var Offer = ext.Offer{
 	Version: 0x0301, Revision: 2,
-	Features: ext.FeatureReliable | ext.FeatureRDMA | ext.FeaturePostpone | ext.FeatureTokens | ext.FeatureManyReads,
+	Features: ext.FeatureReliable | ext.FeatureRDMA | ext.FeaturePostpone | ext.FeatureTokens | ext.FeatureRanges,
 }
 
 // Protocol implements [protocol.Protocol].
@@ -34,8 +34,8 @@ type Protocol struct {
 	Incarnation uint64
 }
 
-// Loopback is that of a node with itself.
-var Loopback = Protocol{Agreement: ext.Agreement{Revision: Offer.Revision, Features: Offer.Features}}
+// Loopback is that of a node with itself, where a list of ranges would save nothing.
+var Loopback = Protocol{Agreement: ext.Agreement{Revision: Offer.Revision, Features: Offer.Features &^ ext.FeatureRanges}}
 
 // Terms implements [protocol.Protocol].
 func (p Protocol) Terms() protocol.Terms {
@@ -46,7 +46,7 @@ func (p Protocol) Terms() protocol.Terms {
 			Grants: true, Fragments: true,
 			Device: p.QueuePair, OwnerRDMA: p.Agreement.Features&ext.FeatureRDMA != 0,
 			Postpones: p.Agreement.Features&ext.FeaturePostpone != 0,
-			ManyReads: p.Agreement.Features&ext.FeatureManyReads != 0,
+			Ranges:    p.Agreement.Features&ext.FeatureRanges != 0,
 		},
 	}
 }

@@ -69,7 +69,7 @@ func (s *session) takeControl(c *wire.Control, size int) protocol.Kind {
 		s.takeAddress(c)
 	case wire.OpFragment:
 		return s.withData(protocol.Fragment, size)
-	case wire.OpWrite, wire.OpWritePiece, wire.OpRead, wire.OpReadPiece, wire.OpReadReply, wire.OpAtomic:
+	case wire.OpWrite, wire.OpWritePiece, wire.OpRead, wire.OpReadPiece, wire.OpReadReply, wire.OpRanges, wire.OpAtomic:
 		return s.withData(protocol.Operation, size)
 	default:
 		s.Counters.Inc(stats.RecvUnknownControl)
