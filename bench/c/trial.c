@@ -8,6 +8,8 @@
 
 #include "trial.h"
 
+enum { PAGE = 4096 };
+
 static char *buffer;
 static int message_size;
 
@@ -50,7 +52,8 @@ int main(int argc, char **argv) {
 		return 2;
 	bool server = strcmp(argv[1], "server") == 0;
 	message_size = atoi(argv[4]);
-	buffer = malloc(message_size);
+	// Some processors copy several times as slowly to a buffer that starts just beyond a page's start.
+	buffer = aligned_alloc(PAGE, (message_size + PAGE - 1) / PAGE * PAGE);
 	if (!buffer)
 		return 1;
 	memset(buffer, 1, message_size); // untouched pages would all be one page of zeros
