@@ -8,10 +8,9 @@ import (
 
 	"github.com/gords/gords/internal/attach/direct"
 	"github.com/gords/gords/internal/attach/shm"
-	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/wait"
-	"github.com/gords/gords/mr"
 )
 
 // mailbox is how the engine reaches a client. The methods of [inbox.Mailbox] are
@@ -55,15 +54,31 @@ func (m *mailbox) announce(what shm.Topic) {
 	}
 }
 
-func (m *mailbox) Put(from address.Socket, cookie mr.Cookie, arrived int64, data []byte) bool {
-	body := m.spent.announce(&m.out, shm.ArrivalSize+len(data))
-	if body == nil {
-		return false
+func (m *mailbox) Put(run *inbox.Arrived) {
+	header := shm.Arrival{Cookie: run.Cookie, Arrived: run.Time, From: shm.Pack(run.From)}
+	for run.Size() >= 0 {
+		body := m.spent.announce(&m.out, shm.ArrivalSize+run.Size())
+		if body == nil {
+			return
+		}
+		*shm.Overlay[shm.Arrival](body) = header
+		m.put += shm.Tally(run.Take(body[shm.ArrivalSize:]))
+		if !m.spent.some.Load() {
+			m.putFollowers(run, &header)
+		}
 	}
-	*shm.Overlay[shm.Arrival](body) = shm.Arrival{Cookie: cookie, Arrived: arrived, From: shm.Pack(from)}
-	copy(body[shm.ArrivalSize:], data)
-	m.put += shm.Tally(len(data))
-	return true
+}
+
+// putFollowers adds the datagrams that fit the ring with no further look at it.
+func (m *mailbox) putFollowers(run *inbox.Arrived, header *shm.Arrival) {
+	room, used := m.out.Room(), 0
+	for size := run.Size(); size >= 0 && used+shm.RecordSize(shm.ArrivalSize+size) <= len(room); size = run.Size() {
+		body := shm.PutRecord(room[used:], shm.KindDatagram, shm.ArrivalSize+size)
+		*shm.Overlay[shm.Arrival](body) = *header
+		m.put += shm.Tally(run.Take(body[shm.ArrivalSize:]))
+		used += shm.RecordSize(len(body))
+	}
+	m.out.Advance(used)
 }
 
 // overflow makes all further records go to private memory, which has room for a queue of that size.

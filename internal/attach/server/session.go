@@ -26,9 +26,9 @@ import (
 const (
 	// descriptorTimeout is how long a client may take to send memory that is due.
 	descriptorTimeout = 10 * time.Second
-	// A batch is what is queued under one hold of the engine's lock.
-	batchDatagrams = 256
-	batchBytes     = 256 << 10
+	// runDatagrams are queued under one hold of a path's lock, and batchBytes before they are pushed.
+	runDatagrams = 256
+	batchBytes   = 256 << 10
 )
 
 var (
@@ -58,9 +58,9 @@ type session struct {
 	descriptors chan int
 
 	mailbox
-	in     shm.Consumer
-	batch  []endpoint.Outgoing
-	arenas arenas
+	in       shm.Consumer
+	payloads [][]byte
+	arenas   arenas
 	// keeper passes operations on foreign regions to the client, and answered wakes it.
 	keeper   *lease.Keeper
 	answered chan struct{}
@@ -251,25 +251,48 @@ func (s *session) sleep() {
 }
 
 // forward queues the datagrams at the front of the ring, of which there is one at least.
-func (s *session) forward() (err error) {
-	s.batch = s.batch[:0]
-	for bytes := 0; len(s.batch) < batchDatagrams && bytes < batchBytes; {
-		k, body, ringErr := s.in.Peek()
-		if k != shm.KindDatagram || len(body) < shm.AddressSize || len(body) > shm.AddressSize+wire.MaxPayload {
-			if len(s.batch) == 0 {
-				err = errors.Join(shm.ErrCorrupt, ringErr)
-			}
+func (s *session) forward() error {
+	if body := s.nextDatagram(); body == nil {
+		return shm.ErrCorrupt
+	}
+	for start := s.in.Position; s.in.Position-start < batchBytes; {
+		to := s.takeRun(start + batchBytes)
+		if len(s.payloads) == 0 {
 			break
 		}
-		to := *shm.Overlay[shm.Address](body)
-		s.batch = append(s.batch, endpoint.Outgoing{
-			Payload: endpoint.Payload{Data: body[shm.AddressSize:]}, To: to.Unpack(s.zone),
-		})
-		bytes += len(body)
-		s.in.Skip(body)
+		s.proxy.SendOnAllowance(to.Unpack(s.zone), s.payloads)
 	}
-	s.proxy.SendOnAllowance(s.batch)
+	s.proxy.Push()
 	s.in.Publish()
 	s.announce(shm.TopicRoom)
-	return err
+	return nil
+}
+
+// takeRun makes s.payloads those of the next datagrams, which start before the position
+// end and have one destination.
+func (s *session) takeRun(end uint64) (to shm.Address) {
+	s.payloads = s.payloads[:0]
+	for len(s.payloads) < runDatagrams && s.in.Position < end {
+		body := s.nextDatagram()
+		if body == nil {
+			break
+		}
+		if len(s.payloads) == 0 {
+			to = *shm.Overlay[shm.Address](body)
+		} else if to != *shm.Overlay[shm.Address](body) {
+			break
+		}
+		s.payloads = append(s.payloads, body[shm.AddressSize:])
+		s.in.Skip(body)
+	}
+	return to
+}
+
+// nextDatagram returns the record at the front of the ring, if that is a sound datagram.
+func (s *session) nextDatagram() []byte {
+	k, body, _ := s.in.Peek()
+	if k != shm.KindDatagram || len(body) < shm.AddressSize || len(body) > shm.AddressSize+wire.MaxPayload {
+		return nil
+	}
+	return body
 }

@@ -21,6 +21,8 @@ type spentRegions struct {
 	unwatch func()
 	// registered is the number of the last call that made a region.
 	registered atomic.Uint64
+	// some means that the list is not empty, and spares most datagrams the lock.
+	some atomic.Bool
 
 	mu   sync.Mutex // a leaf
 	list []shm.Spending
@@ -36,16 +38,17 @@ func (r *spentRegions) add(cookie mr.Cookie) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.list = append(r.list, shm.Spending{Cookie: cookie, Call: r.registered.Load()})
+	r.some.Store(true)
 }
 
 // announce adds the record of a datagram to the ring, with the regions that have
 // been spent so far. It returns the datagram's part, or nil if the ring is full.
 func (r *spentRegions) announce(ring *shm.Producer, size int) []byte {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if len(r.list) == 0 {
+	if !r.some.Load() {
 		return ring.Add(shm.KindDatagram, size)
 	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	some := r.list[:min(len(r.list), maxSpent)]
 	body := ring.Add(shm.KindSpending, (len(some)+1)*shm.SpendingSize+size)
 	if body == nil {
@@ -54,6 +57,7 @@ func (r *spentRegions) announce(ring *shm.Producer, size int) []byte {
 	copy(shm.View[shm.Spending](body), some)
 	body = body[len(some)*shm.SpendingSize:]
 	r.list = slices.Delete(r.list, 0, len(some))
+	r.some.Store(len(r.list) > 0)
 	clear(body[:shm.SpendingSize])
 	return body[shm.SpendingSize:]
 }

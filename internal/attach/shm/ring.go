@@ -127,16 +127,29 @@ func (p *Producer) Add(k Kind, body int) []byte {
 	}
 	size := RecordSize(body)
 	if rest := len(p.data) - p.offset; size > rest {
-		binary.NativeEndian.PutUint64(p.data[p.offset:], uint64(KindWrap)<<32|uint64(rest-frameSize))
+		PutRecord(p.data[p.offset:], KindWrap, rest-frameSize)
 		p.Advance(rest)
 	}
-	record := p.data[p.offset:][:frameSize+body]
-	binary.NativeEndian.PutUint64(record, uint64(k)<<32|uint64(body))
+	added := PutRecord(p.data[p.offset:], k, body)
 	p.Advance(size)
 	if size < claimSize/4 && p.Position+claimSize/4 > p.claimed {
 		p.claimAhead()
 	}
-	return record[frameSize:]
+	return added
+}
+
+// Room returns what is known to be free before the ring's end. The caller may fill
+// its start with [PutRecord], and then calls Advance.
+func (p *Producer) Room() []byte {
+	size := uint64(len(p.data))
+	free := size - min(p.Position-p.seen, size)
+	return p.data[p.offset:min(uint64(p.offset)+free, size)]
+}
+
+// PutRecord starts a record at the front of room, and returns its body to fill in.
+func PutRecord(room []byte, k Kind, body int) []byte {
+	binary.NativeEndian.PutUint64(room, uint64(k)<<32|uint64(body))
+	return room[frameSize : frameSize+body]
 }
 
 // claimAhead writes to free room, whose cache lines the consumer's core holds. Many

@@ -78,3 +78,33 @@ func FuzzRing(f *testing.F) {
 		}
 	})
 }
+
+func TestRoomEndsAtWhatIsUnreadAndAtTheEndOfTheRing(t *testing.T) {
+	var head, tail atomic.Uint64
+	data := make([]byte, 64)
+	p, c := NewProducer(data, &head, &tail), NewConsumer(data, &head, &tail)
+	wantRoom := func(want int) {
+		t.Helper()
+		if got := len(p.Room()); got != want {
+			t.Fatalf("at %d there is room for %d bytes, want %d", p.Position, got, want)
+		}
+	}
+	p.Add(KindDatagram, 16)
+	wantRoom(40)
+	copy(PutRecord(p.Room(), KindDatagram, 32), "second")
+	p.Advance(40)
+	wantRoom(0)
+	p.Publish()
+
+	_, first, _ := c.Peek()
+	c.Skip(first)
+	c.Publish()
+	p.Add(KindDatagram, 0)
+	wantRoom(16)
+	if k, second, err := c.Peek(); k != KindDatagram || len(second) != 32 || string(second[:6]) != "second" {
+		t.Errorf("the second record is %q of kind %d: %v", second, k, err)
+	}
+	tail.Store(1 << 40)
+	p.Fits(40)
+	wantRoom(0)
+}

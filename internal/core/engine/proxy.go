@@ -35,6 +35,7 @@ type Proxy struct {
 	mailbox Mailbox
 	// allowance is what the owner may still send without asking.
 	allowance int
+	held      heldFlows
 	pace      pace.Pace
 	// batches has, by token, those whose notification has not been taken.
 	batches map[uint64]*batch
@@ -94,42 +95,42 @@ func (x *Proxy) Bypass(to address.Socket) (readBuffer int, now bool) {
 	return readBuffer, now && drained
 }
 
-// SendOnAllowance queues datagrams of one segment, which their owner takes to be
-// sent, even if their destination has become congested since. One that has no
-// allowance and cannot be queued fails as undelivered.
-func (x *Proxy) SendOnAllowance(batch []endpoint.Outgoing) {
-	var held heldFlows
-	for len(batch) > 0 {
-		queued := x.sendRun(batch, &held)
+// SendOnAllowance queues datagrams, which their owner takes to be sent, even if their
+// destination has become congested since. One that has no allowance and cannot be
+// queued fails as undelivered. They may wait for Push.
+func (x *Proxy) SendOnAllowance(to address.Socket, payloads [][]byte) {
+	for len(payloads) > 0 {
+		queued := x.sendRun(to, payloads)
 		if queued == 0 {
 			queued = 1
-			x.sendOne(&batch[0], &held)
+			x.sendOne(&endpoint.Outgoing{Payload: endpoint.Payload{Data: payloads[0]}, To: to})
 		}
-		batch = batch[queued:]
+		payloads = payloads[queued:]
 	}
-	held.push()
 }
 
-func cost(m *endpoint.Outgoing) int { return wire.HeaderLen + len(m.Data) }
+// Push gets what SendOnAllowance has queued on its way.
+func (x *Proxy) Push() { x.held.push() }
 
-// sendRun queues the first datagrams of batch that can form a run.
-func (x *Proxy) sendRun(batch []endpoint.Outgoing, held *heldFlows) (queued int) {
-	to := batch[0].To
+func cost(payload []byte) int { return wire.HeaderLen + len(payload) }
+
+// sendRun queues the first datagrams that can form a run.
+func (x *Proxy) sendRun(to address.Socket, payloads [][]byte) (queued int) {
 	if f := x.Port.knownFlow(to); f != nil {
-		f.SendRun(len(batch[0].Data), path.Mode{Prepaid: true, Held: true}, func(run *sendq.Run) {
-			for ; queued < len(batch) && batch[queued].To == to && x.allowance >= cost(&batch[queued]) && run.Add(batch[queued].Data); queued++ {
-				x.allowance -= cost(&batch[queued])
+		f.SendRun(len(payloads[0]), path.Mode{Prepaid: true, Held: true}, func(run *sendq.Run) {
+			for ; queued < len(payloads) && x.allowance >= cost(payloads[queued]) && run.Add(payloads[queued]); queued++ {
+				x.allowance -= cost(payloads[queued])
 			}
 		})
-		held.add(f)
+		x.held.add(f)
 	}
 	return queued
 }
 
-func (x *Proxy) sendOne(m *endpoint.Outgoing, held *heldFlows) {
-	prepaid := x.allowance >= cost(m)
+func (x *Proxy) sendOne(m *endpoint.Outgoing) {
+	prepaid := x.allowance >= cost(m.Data)
 	if prepaid {
-		x.allowance -= cost(m)
+		x.allowance -= cost(m.Data)
 	}
 	f, err := x.Port.admit(context.Background(), m, len(m.Data), func(f *path.Flow, _ path.Mode) error {
 		return f.Send(m, sendq.Ticket{}, path.Mode{Prepaid: prepaid, Held: prepaid})
@@ -137,7 +138,7 @@ func (x *Proxy) sendOne(m *endpoint.Outgoing, held *heldFlows) {
 	if err != nil {
 		x.Port.account.FailSent(x.Port.account.Epoch.Load(), m.To, endpoint.Undelivered, 1)
 	} else {
-		held.add(f)
+		x.held.add(f)
 	}
 }
 

@@ -5,12 +5,11 @@ import (
 	"encoding/binary"
 	"testing"
 
-	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/engine"
+	"github.com/gords/gords/internal/core/inbox"
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wait"
-	"github.com/gords/gords/mr"
 	"github.com/gords/gords/rds/tcp"
 	"github.com/gords/gords/test/enginetest"
 	"github.com/gords/gords/test/testnet"
@@ -19,12 +18,12 @@ import (
 // deafOwner never notices that its allowance is revoked.
 type deafOwner struct{}
 
-func (deafOwner) Put(address.Socket, mr.Cookie, int64, []byte) bool { return false }
-func (deafOwner) Collect() (datagrams, bytes int)                   { return 0, 0 }
-func (deafOwner) Bypassed() int                                     { return 0 }
-func (deafOwner) Deliver(int, bool)                                 {}
-func (deafOwner) Revoke()                                           {}
-func (deafOwner) Defer(wait.Ticket, bool)                           {}
+func (deafOwner) Put(*inbox.Arrived)              {}
+func (deafOwner) Collect() (datagrams, bytes int) { return 0, 0 }
+func (deafOwner) Bypassed() int                   { return 0 }
+func (deafOwner) Deliver(int, bool)               {}
+func (deafOwner) Revoke()                         {}
+func (deafOwner) Defer(wait.Ticket, bool)         {}
 
 func TestDatagramsSentOnAllowanceWaitForGrants(t *testing.T) {
 	const counter = "send_grant_requested"
@@ -56,12 +55,13 @@ func TestDatagramsSentOnAllowanceWaitForGrants(t *testing.T) {
 	const window, total = 50, 400
 	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
 	defer cancel()
-	m := endpoint.Outgoing{Payload: endpoint.Payload{Data: make([]byte, 100_000)}, To: receiver.Addr()}
+	payload := make([]byte, 100_000)
 	buf, sent := make([]byte, 8), uint64(0)
 	for want := range uint64(total) {
 		for ; sent < min(want+window, total); sent++ {
-			binary.BigEndian.PutUint64(m.Data, sent)
-			sender.SendOnAllowance([]endpoint.Outgoing{m})
+			binary.BigEndian.PutUint64(payload, sent)
+			sender.SendOnAllowance(receiver.Addr(), [][]byte{payload})
+			sender.Push()
 		}
 		if want == 0 {
 			testnet.WaitFor(t, counter, func() bool { return nodes[0].State(false).Counters[counter] > 0 })

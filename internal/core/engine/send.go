@@ -99,6 +99,7 @@ func (h *heldFlows) push() {
 	for _, f := range h.flows[:h.count] {
 		f.Push()
 	}
+	clear(h.flows[:h.count])
 	h.count = 0
 }
 

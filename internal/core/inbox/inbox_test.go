@@ -16,7 +16,6 @@ import (
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/buffer"
 	"github.com/gords/gords/internal/memory/lease"
-	"github.com/gords/gords/mr"
 )
 
 const ownPort, peerPort = 4000, 5000
@@ -258,12 +257,12 @@ type mailbox struct {
 	backlog    bool
 }
 
-func (m *mailbox) Put(_ address.Socket, _ mr.Cookie, _ int64, data []byte) bool {
-	if len(m.held) == 2 {
-		return false
+func (m *mailbox) Put(run *Arrived) {
+	for len(m.held) < 2 && run.Size() >= 0 {
+		data := make([]byte, run.Size())
+		run.Take(data)
+		m.held = append(m.held, string(data))
 	}
-	m.held = append(m.held, string(data))
-	return true
 }
 
 func (m *mailbox) Collect() (datagrams, bytes int) {

@@ -6,14 +6,13 @@ import (
 
 	"github.com/gords/gords/internal/core/address"
 	"github.com/gords/gords/internal/core/stats"
-	"github.com/gords/gords/mr"
 )
 
 // Mailbox is the way to an owner in another process. Its methods are called with
 // the inbox's lock, and never block.
 type Mailbox interface {
-	// Put adds a datagram, and reports whether there was room.
-	Put(from address.Socket, cookie mr.Cookie, arrived int64, data []byte) bool
+	// Put takes as many of the datagrams as it has room for.
+	Put(*Arrived)
 	// Collect returns what the owner has read since it was last asked, in bytes
 	// as the read buffer counts them.
 	Collect() (datagrams, bytes int)
@@ -75,12 +74,14 @@ func (in *Inbox) forward() {
 	}
 	before := in.held
 	a := in.head()
-	for ; a != nil && in.mailbox.Put(in.name(a.from, a.port), a.cookie, a.arrived, a.Bytes()); a = in.head() {
-		in.held, in.heldBytes = in.held+1, in.heldBytes+overhead+a.Len()
-		if !a.advance() {
-			a.Block.Release()
-			in.arrivals.Pop()
+	for ; a != nil; a = in.head() {
+		r := in.offer(a, in.mailbox.Put)
+		in.held, in.heldBytes = in.held+r.count, in.heldBytes+r.count*overhead+r.bytes
+		if r.Size() >= 0 {
+			break
 		}
+		a.Block.Release()
+		in.arrivals.Pop()
 	}
 	if in.held != before {
 		in.forwarded.Add(1)

@@ -9,6 +9,7 @@ import (
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/memory/buffer"
 	"github.com/gords/gords/internal/memory/lease"
+	"github.com/gords/gords/mr"
 )
 
 // head returns the oldest arrival, if it may be read.
@@ -164,9 +165,12 @@ func (in *Inbox) TakePlain(buf []byte) (from netip.AddrPort, id address.ID, size
 	return from, id, size
 }
 
-// Arrived is the plain datagrams from one source at the front of the queue.
+// Arrived is datagrams from one source at the front of the queue. Only one that
+// is alone has a cookie or a time.
 type Arrived struct {
-	From address.Socket
+	From   address.Socket
+	Cookie mr.Cookie
+	Time   int64
 
 	data                 []byte
 	start, end           int // of the next payload; start is past end if there is none
@@ -195,21 +199,28 @@ func (r *Arrived) Take(buf []byte) int {
 func (in *Inbox) TakeRuns(take func(*Arrived)) bool {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	for a, r := in.plainHead(), &in.taking; a != nil; a = in.plainHead() {
-		*r = Arrived{
-			From: in.name(a.from, a.port),
-			data: a.Block.Data[:max(a.End, a.runEnd)], start: int(a.Start), end: int(a.End),
-		}
-		take(r)
-		r.data = nil
+	for a := in.plainHead(); a != nil; a = in.plainHead() {
+		r := in.offer(a, take)
 		exhausted := r.Size() < 0
-		a.Start, a.End, a.seq = uint32(r.start), uint32(r.end), a.seq+uint64(r.count)
 		in.tookPlain(a, exhausted, r.count, r.bytes, r.stored)
 		if !exhausted {
 			break
 		}
 	}
 	return in.arrivals.Len() > 0
+}
+
+// offer shows take the datagrams of a, and moves a past those that it took.
+func (in *Inbox) offer(a *arrival, take func(*Arrived)) *Arrived {
+	r := &in.taking
+	*r = Arrived{
+		From: in.name(a.from, a.port), Cookie: a.cookie, Time: a.arrived,
+		data: a.Block.Data[:max(a.End, a.runEnd)], start: int(a.Start), end: int(a.End),
+	}
+	take(r)
+	r.data = nil
+	a.Start, a.End, a.seq = uint32(r.start), uint32(r.end), a.seq+uint64(r.count)
+	return r
 }
 
 // tookPlain accounts for datagrams that were taken from the oldest arrival.
