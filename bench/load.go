@@ -15,6 +15,9 @@ import (
 
 // The trials whose requests come at a set rate.
 
+// leastRequests gives the 99th percentile of an open loop ten requests above it.
+const leastRequests = 1000
+
 func (w work) costsCPU() bool { return w == pacedEcho || w == herd }
 
 // pace makes round trips at a steady rate, for the server to measure what they cost it.

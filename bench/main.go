@@ -2,7 +2,7 @@
 //
 // Each trial is a server and a client process on loopback addresses, or in network
 // namespaces of its own. The trials take turns, round after round, so that all see
-// the same machine, and each target is the median of the rounds' ratios. A peer that
+// the same machine, and each target is a ratio of two medians. A peer that
 // is not installed is named and left out; the command installs nothing. It runs in
 // the folder bench.
 package main

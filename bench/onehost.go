@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"syscall"
 	"time"
 )
 
@@ -38,7 +37,8 @@ func (r *runner) startDaemon(ctx context.Context, j job) (stop func(), err error
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
-	stop = func() { _, _ = cmd.Process.Signal(syscall.SIGTERM), cmd.Wait() }
+	// Asked to stop, it would linger for acknowledgements from a side that has exited.
+	stop = func() { _, _ = cmd.Process.Kill(), cmd.Wait() }
 	if err = notices.SetDeadline(time.Now().Add(10 * time.Second)); err == nil {
 		_, _, err = notices.ReadFrom(make([]byte, 100))
 	}

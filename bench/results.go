@@ -45,18 +45,6 @@ func (r results) median(t trial, m metric) float64 {
 	return median
 }
 
-// ratio returns the median of t ÷ base over the rounds, or NaN if either did not
-// run. A machine's speed drifts, and within a round it is most nearly the same.
-func (r results) ratio(t, base trial, m metric) float64 {
-	above, below := r[t.name()], r[base.name()]
-	ratios := make([]float64, min(len(above), len(below)))
-	for round := range ratios {
-		ratios[round] = m(above[round]) / m(below[round])
-	}
-	_, median, _ := spread(ratios)
-	return median
-}
-
 // headline returns the number that stands for a trial, and its unit.
 func (t trial) headline() (metric, string) {
 	switch {

@@ -91,8 +91,11 @@ func (r *runner) measure(ctx context.Context, t trial) (sample, error) {
 		}
 		defer stop()
 	}
-	if t.Work == longRun {
+	switch t.Work {
+	case longRun:
 		j.Time *= 10
+	case openLoop:
+		j.Time = max(j.Time, leastRequests*time.Second/time.Duration(t.Load))
 	}
 
 	server, err := r.start(ctx, j, roleServer)

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 )
 
@@ -15,6 +16,8 @@ type target struct {
 	value         float64
 	bound         float64
 	atMost        bool
+	// rival means that it is against something other than gords.
+	rival bool
 }
 
 // unbounded is the bound of a figure that is only reported.
@@ -51,9 +54,11 @@ func threeDigits(value float64) string {
 
 // compareBy returns ours ÷ theirs. A rate should be at least the bound, and any other figure at most.
 func (r results) compareBy(m metric, unit, work, against string, ours, theirs trial, bound float64) target {
+	above, below := r.median(ours, m), r.median(theirs, m)
 	return target{
-		work: work, against: against, value: r.ratio(ours, theirs, m), bound: bound, atMost: !strings.HasSuffix(unit, "/s"),
-		ours: threeDigits(r.median(ours, m)) + " " + unit, theirs: threeDigits(r.median(theirs, m)) + " " + unit,
+		work: work, against: against, value: above / below, bound: bound, atMost: !strings.HasSuffix(unit, "/s"),
+		ours: threeDigits(above) + " " + unit, theirs: threeDigits(below) + " " + unit,
+		rival: !theirs.Peer.isGords() && theirs.Peer != bareRPC,
 	}
 }
 
@@ -134,9 +139,12 @@ func (r results) targets() []target {
 		rival("Soft-RoCE, -q 1k -d 8", roceRequests, kernelRDS, 1.2),
 		rival("Soft-RoCE, -D 256k -d 4", roceTransfers, kernelRDS, 1.2),
 	}
-	for _, load := range ordinaryLoads {
-		name := fmt.Sprintf("64 B requests at random times, %d,000/s", load/1000)
-		all = append(all, rival(name+", median", offered.at(load), plainTCP, 1), tail(name, offered.at(load), plainTCP, 1.2))
+	for _, load := range loads {
+		name, median, p99 := fmt.Sprintf("%d k requests/s", load/1000), 1.0, 1.2
+		if !slices.Contains(ordinaryLoads, load) {
+			median, p99 = unbounded, unbounded
+		}
+		all = append(all, rival(name+", median", offered.at(load), plainTCP, median), tail(name, offered.at(load), plainTCP, p99))
 	}
 	all = append(all, r.serviceTargets()...)
 	return append(all, r.changes()...)

@@ -168,7 +168,7 @@ var (
 // The open loop's loads, and who bears them.
 var (
 	ordinaryLoads = []int{2_000, 5_000, 10_000, 20_000, 30_000}
-	loads         = slices.Concat(ordinaryLoads, []int{50_000, 100_000, 200_000, 500_000, 1_000_000})
+	loads         = slices.Concat(ordinaryLoads, []int{100_000, 300_000, 1_000_000})
 	loadedPeers   = []peer{gords, plainTCP}
 )
 
