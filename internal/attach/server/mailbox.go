@@ -76,7 +76,9 @@ func (m *mailbox) putFollowers(run *inbox.Arrived, header *shm.Arrival) {
 		body := shm.PutRecord(room[used:], shm.KindDatagram, shm.ArrivalSize+size)
 		*shm.Overlay[shm.Arrival](body) = *header
 		m.put += shm.Tally(run.Take(body[shm.ArrivalSize:]))
-		used += shm.RecordSize(len(body))
+		next := used + shm.RecordSize(len(body))
+		shm.ClaimAhead(room, used, next)
+		used = next
 	}
 	m.out.Advance(used)
 }

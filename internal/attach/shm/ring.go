@@ -19,7 +19,6 @@ import (
 
 const (
 	frameSize = 8
-	claimSize = 4 << 10
 	// RingSize holds the largest record wherever the ring stands.
 	RingSize = 2<<20 + 128<<10
 )
@@ -60,6 +59,11 @@ func (c *cursor) Advance(size int) {
 	}
 }
 
+// upTo returns the ring from its start to so many bytes beyond the offset, or to its end.
+func (c *cursor) upTo(bytes uint64) []byte {
+	return c.data[:c.offset+int(min(bytes, uint64(len(c.data)-c.offset)))]
+}
+
 // Publish shows the other end what has been written, or gives it back what has been read.
 func (c *cursor) Publish() {
 	c.Published = c.Position
@@ -72,10 +76,7 @@ func NewProducer(data []byte, head, tail *atomic.Uint64) Producer {
 }
 
 // Producer is the end that writes records.
-type Producer struct {
-	cursor
-	claimed uint64 // the position up to which claimAhead has been
-}
+type Producer struct{ cursor }
 
 // PublishAny publishes if there is something new, and reports whether there was.
 func (p *Producer) PublishAny() bool {
@@ -131,34 +132,24 @@ func (p *Producer) Add(k Kind, body int) []byte {
 		p.Advance(rest)
 	}
 	added := PutRecord(p.data[p.offset:], k, body)
+	ClaimAhead(p.upTo(p.free()), p.offset, p.offset+size)
 	p.Advance(size)
-	if size < claimSize/4 && p.Position+claimSize/4 > p.claimed {
-		p.claimAhead()
-	}
 	return added
+}
+
+func (p *Producer) free() uint64 {
+	size := uint64(len(p.data))
+	return size - min(p.Position-p.seen, size)
 }
 
 // Room returns what is known to be free before the ring's end. The caller may fill
 // its start with [PutRecord], and then calls Advance.
-func (p *Producer) Room() []byte {
-	size := uint64(len(p.data))
-	free := size - min(p.Position-p.seen, size)
-	return p.data[p.offset:min(uint64(p.offset)+free, size)]
-}
+func (p *Producer) Room() []byte { return p.upTo(p.free())[p.offset:] }
 
 // PutRecord starts a record at the front of room, and returns its body to fill in.
 func PutRecord(room []byte, k Kind, body int) []byte {
 	binary.NativeEndian.PutUint64(room, uint64(k)<<32|uint64(body))
 	return room[frameSize : frameSize+body]
-}
-
-// claimAhead writes to free room, whose cache lines the consumer's core holds. Many
-// then come over at once, where publishing each small record would wait for its own.
-func (p *Producer) claimAhead() {
-	if p.Position-p.seen+claimSize <= uint64(len(p.data)) {
-		p.claimed = p.Position + claimSize
-		clear(p.data[p.offset:min(p.offset+claimSize, len(p.data))])
-	}
 }
 
 // Consumer is the end that reads them.
@@ -228,4 +219,10 @@ func (c *Consumer) Records() iter.Seq2[Kind, []byte] {
 	}
 }
 
-func (c *Consumer) Skip(body []byte) { c.Advance(RecordSize(len(body))) }
+func (c *Consumer) Skip(body []byte) {
+	from := c.offset
+	c.Advance(RecordSize(len(body)))
+	if crossesStep(from, c.offset) {
+		c.fetchAhead()
+	}
+}
