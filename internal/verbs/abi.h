@@ -177,7 +177,7 @@ struct g_ibv_send_wr { /* whole */
 	int num_sge;
 	uint32_t opcode;
 	uint32_t send_flags;
-	uint32_t imm_data;
+	uint8_t imm_data[4];
 	uint64_t remote_addr; /* wr.rdma.remote_addr */
 	uint32_t rkey; /* wr.rdma.rkey */
 	uint32_t pad0[19];
@@ -195,7 +195,8 @@ struct g_ibv_wc { /* whole */
 	uint32_t status;
 	uint32_t pad0[2];
 	uint32_t byte_len;
-	uint32_t pad1[6];
+	uint8_t imm_data[4];
+	uint32_t pad1[5];
 };
 
 struct g_ibv_sa_path_rec {

@@ -72,6 +72,7 @@ func TestLayoutsMatchRDMACore(t *testing.T) {
 	for name, value := range map[string]uint32{
 		"IBV_WR_RDMA_WRITE": uint32(verbs.OpWrite), "IBV_WR_SEND": uint32(verbs.OpSend), "IBV_WR_RDMA_READ": uint32(verbs.OpRead),
 		"IBV_SEND_SIGNALED": uint32(verbs.Signaled), "IBV_SEND_SOLICITED": uint32(verbs.Solicited),
+		"IBV_WR_SEND_WITH_IMM": uint32(verbs.OpSendImmediate), "IBV_SEND_INLINE": uint32(verbs.Inline),
 		"IBV_ACCESS_LOCAL_WRITE":   uint32(verbs.LocalWrite),
 		"IBV_ACCESS_REMOTE_WRITE":  uint32(verbs.RemoteWrite),
 		"IBV_ACCESS_REMOTE_READ":   uint32(verbs.RemoteRead),

@@ -48,6 +48,8 @@ type QPConfig struct {
 // the requests may have been taken.
 type QP interface {
 	Number() uint32
+	// MaxInline is the size of the largest send that may be [Inline].
+	MaxInline() int
 	PostSend([]Work) error
 	PostRecv([]Work) error
 }
@@ -59,7 +61,9 @@ type Opcode uint32
 const (
 	OpWrite Opcode = 0
 	OpSend  Opcode = 2
-	OpRead  Opcode = 4
+	// OpSendImmediate is a send that carries Work.Immediate besides its bytes.
+	OpSendImmediate Opcode = 3
+	OpRead          Opcode = 4
 )
 
 // Flags modify a request on the send queue.
@@ -71,18 +75,22 @@ const (
 	Signaled Flags = 1 << 1
 	// Solicited wakes a receiver that waits for such messages only.
 	Solicited Flags = 1 << 2
+	// Inline has the post copy the bytes into the request, which spares the device
+	// a trip to memory.
+	Inline Flags = 1 << 3
 )
 
 // Work is a work request. Receives use only the first three fields.
 type Work struct {
 	ID uint64
-	// Buf is not empty, and lies in the region of LocalKey, whose iova must be
-	// its [Address].
+	// Buf lies in the region of LocalKey, whose iova must be its [Address]. Only
+	// that of a send may be empty.
 	Buf      []byte
 	LocalKey uint32
 
 	Op         Opcode
 	Flags      Flags
+	Immediate  uint32
 	RemoteKey  uint32
 	RemoteAddr uint64
 }
@@ -96,7 +104,8 @@ func Address(buf []byte) uint64 {
 type Completion struct {
 	ID     uint64
 	Status Status
-	Len    uint32 // of a message that was received
+	// These are of a message that was received. Immediate means nothing if it had none.
+	Len, Immediate uint32
 }
 
 // Status is a value of enum ibv_wc_status. Any but Success means that the queue

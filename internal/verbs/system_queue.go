@@ -14,6 +14,7 @@ package verbs
 import "C"
 
 import (
+	"encoding/binary"
 	"slices"
 	"sync"
 	"unsafe"
@@ -94,7 +95,10 @@ func (q *completionQueue) Poll(dst []Completion) (int, error) {
 		}
 		for i := range n {
 			wc := &q.polled[i]
-			dst[total+i] = Completion{ID: uint64(wc.wr_id), Status: Status(wc.status), Len: uint32(wc.byte_len)}
+			dst[total+i] = Completion{
+				ID: uint64(wc.wr_id), Status: Status(wc.status), Len: uint32(wc.byte_len),
+				Immediate: binary.BigEndian.Uint32(immediate(&wc.imm_data)),
+			}
 		}
 		total += n
 		if n < want {
@@ -103,6 +107,8 @@ func (q *completionQueue) Poll(dst []Completion) (int, error) {
 	}
 	return total, nil
 }
+
+func immediate(field *[4]C.uint8_t) []byte { return (*[4]byte)(unsafe.Pointer(field))[:] }
 
 func (q *completionQueue) Arm() error { return check("ibv_req_notify_cq", C.g_arm(q.raw), nil) }
 
@@ -126,9 +132,26 @@ type chains struct {
 }
 
 type queuePair struct {
-	raw     *C.struct_g_ibv_qp
-	stopped func()
+	raw       *C.struct_g_ibv_qp
+	stopped   func()
+	maxInline int
 	*chains
+}
+
+// inlineSizes are tried in turn, since a device tells its limit only by refusing. More
+// would make each entry of a send queue larger than 256 bytes.
+var inlineSizes = [...]C.uint32_t{192, 96, 0}
+
+func (d *device) createQP(attr C.struct_g_ibv_qp_init_attr) (raw *C.struct_g_ibv_qp, maxInline int, errno error) {
+	for _, size := range inlineSizes {
+		granted := attr
+		granted.cap.max_inline_data = size
+		raw, errno = C.g_ibv_create_qp(d.pd, &granted)
+		if raw != nil {
+			return raw, int(size), nil
+		}
+	}
+	return nil, 0, failure("ibv_create_qp", errno)
 }
 
 func (e *endpoint) CreateQP(config QPConfig) (QP, error) {
@@ -150,11 +173,11 @@ func (e *endpoint) CreateQP(config QPConfig) (QP, error) {
 	}
 	qp := &queuePair{stopped: config.Stopped, chains: (*chains)(memory)}
 	err := e.locked(func() error {
-		raw, errno := C.g_ibv_create_qp(e.device.pd, &attr)
-		if raw == nil {
-			return failure("ibv_create_qp", errno)
+		raw, maxInline, err := e.device.createQP(attr)
+		if err != nil {
+			return err
 		}
-		qp.raw = raw
+		qp.raw, qp.maxInline = raw, maxInline
 		if err := e.moveTo(qp, C.G_IBV_QPS_INIT); err != nil {
 			C.g_ibv_destroy_qp(raw)
 			return err
@@ -174,6 +197,8 @@ func (q *queuePair) free() { C.free(unsafe.Pointer(q.chains)) }
 
 func (q *queuePair) Number() uint32 { return uint32(q.raw.qp_num) }
 
+func (q *queuePair) MaxInline() int { return q.maxInline }
+
 func (w *Work) sge() C.struct_g_ibv_sge {
 	return C.struct_g_ibv_sge{addr: C.uint64_t(Address(w.Buf)), length: C.uint32_t(len(w.Buf)), lkey: C.uint32_t(w.LocalKey)}
 }
@@ -185,7 +210,8 @@ func (q *queuePair) PostSend(work []Work) error {
 		for i := n - 1; i >= 0; i-- {
 			w, wr := &work[i], &q.sends[i]
 			q.sendSGEs[i] = w.sge()
-			wr.wr_id, wr.next, wr.sg_list, wr.num_sge = C.uint64_t(w.ID), next, &q.sendSGEs[i], 1
+			wr.wr_id, wr.next, wr.sg_list, wr.num_sge = C.uint64_t(w.ID), next, &q.sendSGEs[i], C.int(min(len(w.Buf), 1))
+			binary.BigEndian.PutUint32(immediate(&wr.imm_data), w.Immediate)
 			wr.opcode, wr.send_flags = C.uint32_t(w.Op), C.uint32_t(w.Flags)
 			wr.remote_addr, wr.rkey = C.uint64_t(w.RemoteAddr), C.uint32_t(w.RemoteKey)
 			next = wr

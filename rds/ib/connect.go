@@ -19,7 +19,11 @@ import (
 // nothing listens there, and otherwise the errno of the peer's own error. That
 // is EAGAIN for an error with none and for every refusal by a kernel.
 func (s *service) Dial(ctx context.Context, route transport.Route, tos uint8) (transport.Link, error) {
-	if s.ctx.Err() != nil || !s.domain.hold() {
+	if s.ctx.Err() != nil {
+		return nil, net.ErrClosed
+	}
+	open := s.domain.hold()
+	if !open {
 		return nil, net.ErrClosed
 	}
 	defer func() { _ = s.domain.release() }()
@@ -53,7 +57,7 @@ func (s *service) connect(ctx context.Context, l *link, route transport.Route) e
 	if err := l.setUp(s.size); err != nil {
 		return err
 	}
-	request := hello{from: l.local, to: l.peer, version: newestVersion, minors: knownMinors, tos: l.tos, credits: l.size.recvs}
+	request := hello{from: l.local, to: l.peer, version: newestVersion, minors: knownMinors, tos: l.tos, credits: len(l.recv.slots)}
 	request.byToken = route.ByToken
 	if own := s.linkPort(s.config.ListenPort); own != s.linkPort(route.Remote.Port()) {
 		request.linkPort = own
@@ -73,8 +77,11 @@ func (s *service) connect(ctx context.Context, l *link, route transport.Route) e
 	if err != nil {
 		return err
 	}
+	if reply.credits == 0 {
+		err = l.extend()
+	}
 	l.start(version, reply.credits)
-	return nil
+	return err
 }
 
 // answer accepts or refuses a request.
@@ -105,13 +112,16 @@ func (s *service) answer(endpoint verbs.Endpoint, data []byte) {
 		refuse(err)
 		return
 	}
-	if err := l.setUp(s.size); err != nil {
+	err = l.setUp(s.size)
+	if request.credits > 0 {
+		reply.credits = len(l.recv.slots)
+	} else if err == nil {
+		err = l.extend()
+	}
+	if err != nil {
 		refuse(err)
 		fail(err)
 		return
-	}
-	if request.credits > 0 {
-		reply.credits = l.size.recvs
 	}
 	ctx, cancel := context.WithTimeout(s.ctx, acceptTimeout)
 	defer cancel()
@@ -126,7 +136,8 @@ func (s *service) answer(endpoint verbs.Endpoint, data []byte) {
 
 // judge reads the private data of a request that came from peer.
 func judge(data []byte, local, peer netip.Addr) (request, reply hello, err error) {
-	if request, err = parseHello(data, local.Is4()); err != nil {
+	request, err = parseHello(data, local.Is4())
+	if err != nil {
 		return request, reply, err
 	}
 	if request.from != peer.WithZone("") || request.to != local.WithZone("") {

@@ -143,6 +143,23 @@ func TestKernelGetsLinuxFramingAndNoCredits(t *testing.T) {
 	}
 }
 
+func TestLastReleaseIsAnsweredAsAKernelIs(t *testing.T) {
+	rig, _, _ := softRig(t)
+	b := startHost(t, Config{Addr: rig.B, Provider: rig.Provider})
+	request := linuxRequest(t)
+	copy(request[28:], "gR\x00\x80")
+	peer, reply, err := dialAsForeign(t, rig, request)
+	must(t, err)
+	far := newEnd(t, receive(t, b.accepted))
+	two := slices.Concat(frame(1, 10), frame(2, 10))
+	must(t, far.send(two))
+	if got := peer.received(t); len(got) != 2 || [4]byte(reply[28:]) != [4]byte{} || far.State().RecvSlots != defaultSlots {
+		t.Errorf("two frames came in %d sends, after the reply %x, from %+v", len(got), reply[:32], far.State())
+	}
+	peer.send(t, two)
+	wantError(t, far.failure(), errFragment)
+}
+
 func TestBadRequestIsRefusedInAWayThatKernelsHeed(t *testing.T) {
 	for name, c := range map[string]struct {
 		offset int
@@ -154,6 +171,7 @@ func TestBadRequestIsRefusedInAWayThatKernelsHeed(t *testing.T) {
 		"forged source":       {3, "\x63", unix.EPROTO, "from 192.0.2.1 claims to go from 192.0.2.99"},
 		"another destination": {7, "\x63", unix.EPROTO, "to 192.0.2.99"},
 		"too few credits":     {28, mark + "\x00\x01", unix.EPROTO, "1 credits"},
+		"too many credits":    {28, mark + "\x00\x11", unix.EPROTO, "17 credits"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			rig, _, _ := softRig(t)
@@ -176,7 +194,7 @@ func TestBadRequestIsRefusedInAWayThatKernelsHeed(t *testing.T) {
 
 func TestBrokenFramingEndsTheLinkAndIsCounted(t *testing.T) {
 	corrupt := frame(2, 1)
-	wire.Seal(corrupt, 0)
+	wire.Seal(corrupt)
 	corrupt[0]++
 	for name, c := range map[string]struct {
 		fragment []byte

@@ -35,7 +35,7 @@ const (
 	bufferFailures
 	smallRings
 	bytesBounced
-	framesPacked
+	bytesInPlace
 	failedProofs
 	deviceEvents
 	deviceFaults
@@ -66,7 +66,7 @@ var counterNames = [counterCount]string{
 	bufferFailures:        "ib_setup_buffers_failed",
 	smallRings:            "ib_setup_ring_shrunk",
 	bytesBounced:          "ib_rdma_bounced_bytes",
-	framesPacked:          "ib_tx_packed_frames",
+	bytesInPlace:          "ib_tx_in_place_bytes",
 	failedProofs:          "ib_key_proof_failed",
 	deviceEvents:          "ib_device_events",
 	deviceFaults:          "ib_device_faults",
@@ -91,7 +91,11 @@ func (c *counters) add(which counter, delta int) {
 		return
 	}
 	c.values[which].Add(uint64(delta))
-	if !c.due.Load() && !c.due.Swap(true) {
+	if c.due.Load() {
+		return
+	}
+	wasDue := c.due.Swap(true)
+	if !wasDue {
 		time.AfterFunc(reportDelay, func() { c.report(false) })
 	}
 }
@@ -107,7 +111,8 @@ func (c *counters) report(last bool) {
 	c.stopped = last
 	c.due.Store(last)
 	for i := range c.values {
-		if delta := c.values[i].Swap(0); delta > 0 {
+		delta := c.values[i].Swap(0)
+		if delta > 0 {
 			c.handler.Count(counterNames[i], delta)
 		}
 	}

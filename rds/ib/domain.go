@@ -18,7 +18,8 @@ import (
 type domain struct {
 	device     verbs.Device
 	attributes verbs.Attributes
-	windows    windows
+	sections   sections
+	pool       pool
 	holders    atomic.Int64
 	turn       atomic.Uint32 // of interrupt vectors
 
@@ -28,7 +29,8 @@ type domain struct {
 
 func newDomain(device verbs.Device) *domain {
 	d := &domain{device: device, attributes: device.Attributes()}
-	d.windows = windows{domain: d, byPlace: map[place]region{}}
+	d.sections = sections{domain: d, byPlace: map[place]region{}}
+	d.pool.init(d)
 	d.holders.Store(1)
 	d.turn.Store(rand.Uint32()) //nolint:gosec // so that processes differ
 	return d
@@ -41,17 +43,20 @@ func (d *domain) hold() bool {
 		if n == 0 {
 			return false
 		}
-		if d.holders.CompareAndSwap(n, n+1) {
+		held := d.holders.CompareAndSwap(n, n+1)
+		if held {
 			return true
 		}
 	}
 }
 
 func (d *domain) release() error {
-	if d.holders.Add(-1) > 0 {
+	left := d.holders.Add(-1)
+	if left > 0 {
 		return nil
 	}
-	d.windows.close()
+	d.sections.close()
+	d.pool.close()
 	return d.device.Close()
 }
 

@@ -2,6 +2,9 @@
 
 package ib
 
+// Linux's framing: each frame goes as sends of up to 4,096 bytes of its payload, each
+// behind a copy of its header.
+
 import (
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/internal/verbs"
@@ -12,14 +15,12 @@ type framer struct {
 	header     [wire.HeaderLen]byte
 	headerLen  int    // how much of it has come
 	remaining  uint32 // payload that no fragment has room for yet
-	packable   bool   // the frame may share a send
 	highestAck uint64
 
 	// The fragment that is being filled, in room reserved in the ring.
-	fragment  []byte
-	filled    int
-	ringEnd   uint64
-	throttled bool // it has waited for a credit
+	fragment []byte
+	filled   int
+	ringEnd  uint64
 }
 
 // cutFragment takes from src as much as the current fragment needs, starting one
@@ -33,7 +34,7 @@ func (s *sender) cutFragment(src *vector) bool {
 		}
 		var h wire.Header
 		h.Parse(f.header[:])
-		f.remaining, f.packable = h.Len, s.credits.enabled && h.Len < maxPack && !h.IsBareAck()
+		f.remaining = h.Len
 		if h.IsBareAck() {
 			s.link.counters.add(acksSent, 1)
 		} else if h.Ack > f.highestAck {
@@ -42,7 +43,8 @@ func (s *sender) cutFragment(src *vector) bool {
 		f.highestAck = max(f.highestAck, h.Ack)
 		wire.SetAck(f.header[:], f.highestAck)
 	}
-	if !s.openFragment() {
+	opened := s.openFragment()
+	if !opened {
 		return false
 	}
 	f.filled += src.gather(f.fragment[f.filled:])
@@ -69,45 +71,26 @@ func (s *sender) openFragment() bool {
 // reports false if it has to wait.
 func (s *sender) sendFragment() bool {
 	f := &s.framer
-	if f.headerLen == wire.HeaderLen && f.remaining == 0 && !s.openFragment() {
-		return false // a frame with no payload is whole, and still has no room
+	if f.headerLen == wire.HeaderLen && f.remaining == 0 { // a frame with no payload is whole
+		opened := s.openFragment()
+		if !opened {
+			return false
+		}
 	}
 	if f.fragment == nil || f.filled < len(f.fragment) {
 		return true
 	}
-	if s.joinPack() {
-		f.fragment, f.headerLen = nil, 0
-		return true
-	}
-	if !s.credits.allowFrame() {
-		if !f.throttled {
-			f.throttled = true
-			s.link.counters.add(sendThrottled, 1)
-		}
+	free := s.freeSlot()
+	if !free {
 		return false
 	}
-	if !s.haveSlot() {
-		return false
-	}
-	work := verbs.Work{Op: verbs.OpSend, Buf: f.fragment, LocalKey: s.key}
+	work := verbs.Work{Op: verbs.OpSend, Buf: f.fragment, LocalKey: s.ring.key}
 	if f.remaining == 0 {
 		// A kernel sleeps through every other kind of receive.
 		work.Flags, f.headerLen = verbs.Solicited, 0
 	}
-	wire.Seal(f.fragment, s.credits.spend())
+	wire.Seal(f.fragment)
 	s.enqueue(work, f.ringEnd)
-	f.fragment, f.throttled, s.packOpen = nil, false, f.packable
+	f.fragment = nil
 	return true
-}
-
-// sendUpdates returns the credits that no frame has carried. An update may fall
-// between fragments, as a bare acknowledgement may. It acknowledges nothing,
-// because it can overtake frames that were written before it.
-func (s *sender) sendUpdates() {
-	for !s.finished && s.credits.updateDue() && s.haveSlot() {
-		update := s.updates[s.queued%uint64(len(s.slots))*wire.HeaderLen:][:wire.HeaderLen]
-		wire.Seal(update, s.credits.spend())
-		s.enqueue(verbs.Work{Op: verbs.OpSend, Flags: verbs.Solicited, Buf: update, LocalKey: s.key}, s.head)
-		s.link.counters.add(creditUpdatesSent, 1)
-	}
 }

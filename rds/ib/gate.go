@@ -62,7 +62,8 @@ func (g *gate) Admit(peer netip.Addr) {
 	}
 	g.mu.Unlock()
 	for _, l := range links {
-		if l.endpoint.AllowRemoteAccess() != nil {
+		err := l.endpoint.AllowRemoteAccess()
+		if err != nil {
 			l.endpoint.Disconnect() // the next link has access from its start
 		}
 		l.admitting.Done()

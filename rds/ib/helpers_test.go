@@ -18,6 +18,7 @@ import (
 
 	"github.com/gords/gords/internal/core/transport"
 	"github.com/gords/gords/internal/core/wire"
+	"github.com/gords/gords/internal/verbs"
 	"github.com/gords/gords/test/softdev"
 	"github.com/gords/gords/test/testnet"
 	"github.com/gords/gords/test/verbstest"
@@ -120,6 +121,45 @@ func startHosts(t testing.TB, rig verbstest.Rig, slots int) (a, b *host) {
 	t.Helper()
 	return startHost(t, Config{Addr: rig.A, Provider: rig.Provider, SendSlots: slots, RecvSlots: slots}),
 		startHost(t, Config{Addr: rig.B, Provider: rig.Provider, SendSlots: slots, RecvSlots: slots})
+}
+
+// unmarked hides the mark of each request, so that both ends frame as Linux does.
+type unmarked struct{ verbs.Provider }
+
+type unmarkedDevice struct{ verbs.Device }
+
+type unmarkedListener struct{ verbs.Listener }
+
+func (u unmarked) Open(local netip.Addr) (verbs.Device, error) {
+	device, err := u.Provider.Open(local)
+	return unmarkedDevice{device}, err
+}
+
+func (u unmarkedDevice) Listen(port uint16) (verbs.Listener, error) {
+	listener, err := u.Device.Listen(port)
+	if port == 0 { // the device's connection to itself
+		return listener, err
+	}
+	return unmarkedListener{listener}, err
+}
+
+func (u unmarkedListener) Next(ctx context.Context) (verbs.Endpoint, []byte, error) {
+	endpoint, data, err := u.Listener.Next(ctx)
+	return endpoint, bytes.ReplaceAll(data, []byte(mark), []byte{0, 0}), err
+}
+
+func withLinuxFraming(rig verbstest.Rig) verbstest.Rig {
+	rig.Provider = unmarked{rig.Provider}
+	return rig
+}
+
+// eachFraming is [verbstest.Each] with chunks, and with Linux's fragments.
+func eachFraming(t *testing.T, test func(*testing.T, verbstest.Rig)) {
+	t.Helper()
+	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+		t.Run("chunks", func(t *testing.T) { test(t, rig) })
+		t.Run("fragments", func(t *testing.T) { test(t, withLinuxFraming(rig)) })
+	})
 }
 
 func softRig(t testing.TB) (rig verbstest.Rig, a, b *softdev.Adapter) {

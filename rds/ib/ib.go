@@ -45,7 +45,8 @@ type Config struct {
 	// DialOnly means that the node accepts no links.
 	DialOnly bool
 	// SendSlots and RecvSlots are the sizes of each queue pair, from 4 to 4096.
-	// Zero means 128. A link gets less if the device cannot hold them.
+	// Zero means 128. A link gets less if the device has no room for them, and
+	// one between gords nodes uses at most 16 receives.
 	SendSlots, RecvSlots int
 	// Logger receives the device's faults, and the reason if it holds no keys.
 	// Nil means silence.
@@ -136,7 +137,7 @@ func listen(config Config, handler transport.Handler) (*service, error) {
 // bind returns the listener of s.local, or nil if the node only dials.
 func (s *service) bind() (verbs.Listener, error) {
 	// Better to know now than to refuse each peer.
-	trial, err := s.domain.newBuffers(s.size.bytes())
+	trial, err := s.domain.newBuffers(s.size.baseBytes())
 	if err != nil {
 		return nil, fmt.Errorf("no room for one RDMA connection: %w", err)
 	}
@@ -191,7 +192,8 @@ func (s *service) stop() error {
 	s.cancel(net.ErrClosed)
 	s.running.Wait()
 	s.counters.stop()
-	s.domain.windows.stop()
+	s.domain.sections.stop()
+	s.domain.pool.stop()
 	s.keys.stop()
 	return s.domain.release()
 }

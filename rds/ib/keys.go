@@ -129,7 +129,8 @@ func (k *keys) Register(buf []byte, iova uint64, access mr.Access) (mr.Registrat
 	if access&mr.RemoteWrite != 0 {
 		rights |= verbs.RemoteWrite | verbs.LocalWrite
 	}
-	if !k.domain.hold() {
+	open := k.domain.hold()
+	if !open {
 		return nil, net.ErrClosed
 	}
 	registered, err := k.domain.register(buf, iova, rights)
@@ -166,7 +167,8 @@ func (r *registration) SetAside(forGood bool) bool {
 func (r *registration) end(add func(region) (surplus []region)) (kept bool, err error) {
 	r.once.Do(func() {
 		surplus := []region{r.region}
-		if r.keys.disable(&surplus[0]) {
+		disabled := r.keys.disable(&surplus[0])
+		if disabled {
 			surplus = add(surplus[0])
 		}
 		kept = !slices.ContainsFunc(surplus, func(s region) bool { return s.Region == r.region.Region })

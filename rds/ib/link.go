@@ -10,6 +10,7 @@ package ib
 // then the descriptor stays readable, which is all that the engine needs, and
 // the queue stays unarmed. So a busy link is simply polled, with no event and
 // no system call, and a quiet one pays for them after the data is delivered.
+// While the engine spins, not even a Read that finds no work takes the event.
 
 import (
 	"context"
@@ -18,10 +19,13 @@ import (
 	"io"
 	"net/netip"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/gords/gords/ext"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/transport"
+	"github.com/gords/gords/internal/memory/buffer"
 	"github.com/gords/gords/internal/verbs"
 )
 
@@ -48,8 +52,11 @@ type link struct {
 	recv receiver
 
 	// These are the reader's.
+	spinning  bool
 	idleReads uint
 	readErr   error
+
+	shrinking atomic.Bool // a call of shrink is to come
 
 	admitting     sync.WaitGroup // the gate's calls of the endpoint
 	disconnecting sync.Once
@@ -73,14 +80,13 @@ func (s *service) newLink(endpoint verbs.Endpoint, peer netip.Addr, tos uint8) *
 
 // start ends the handshake. A peer that offers no credits is a kernel.
 func (l *link) start(version ext.Version, credits int) {
-	l.send.credits.start(credits, l.size.recvs)
-	l.recv.frames.packs = l.send.credits.enabled
+	l.send.credits.start(credits, len(l.recv.slots))
 	route := l.endpoint.Route()
 	l.state = transport.LinkState{Version: uint16(version), LinkState: snapshot.LinkState{
 		LocalPort: route.Local.Port(), RemotePort: route.Remote.Port(),
 		Device: l.domain.attributes.Name, LocalGID: route.LocalGID, RemoteGID: route.RemoteGID,
 		LocalQP: l.qp.Number(), RemoteQP: route.RemoteQP, ServiceLevel: route.ServiceLevel,
-		SendSlots: l.size.sends, RecvSlots: l.size.recvs, SendSGEs: 1,
+		SendSlots: l.size.sends, RecvSlots: len(l.recv.slots), SendSGEs: 1,
 	}}
 }
 
@@ -93,6 +99,37 @@ func (l *link) Descriptor() int            { return l.channel.Descriptor() }
 func (l *link) Write(bufs [][]byte) (int, error) { return l.send.write(bufs) }
 func (l *link) Post(t *transport.Transfer) error { return l.send.post(t) }
 func (l *link) Shutdown()                        { l.send.shutdown() }
+
+func (l *link) SetSpinning(spinning bool) { l.spinning = spinning }
+
+// NewBlock returns memory that Write sends with no copy, or nil.
+func (l *link) NewBlock(size int) *buffer.Block {
+	if size < minBlock || !l.send.credits.enabled {
+		return nil
+	}
+	return l.domain.pool.take(size).Block
+}
+
+// shrinkLater is for a link that has taken memory from the pool.
+func (l *link) shrinkLater() {
+	if l.shrinking.Load() {
+		return
+	}
+	scheduled := l.shrinking.Swap(true)
+	if !scheduled {
+		time.AfterFunc(shrinkPeriod, l.shrink)
+	}
+}
+
+// shrink gives the pool back what the link has stopped needing.
+func (l *link) shrink() {
+	l.shrinking.Store(false)
+	needed := l.recv.cool()
+	holding := l.send.shrink(needed)
+	if holding {
+		l.shrinkLater()
+	}
+}
 
 func (l *link) Completions(dst []transport.Completion) []transport.Completion {
 	return l.send.ended.take(dst)
@@ -108,10 +145,11 @@ func (l *link) Wait(ctx context.Context, write bool) error {
 	wait, wake := context.WithCancelCause(ctx)
 	defer wake(nil)
 	defer l.OnStop(func() { wake(errFlushed) })()
-	if err := transport.WaitDescriptor(wait, l.Descriptor(), false); !errors.Is(err, errFlushed) {
-		return err
+	err := transport.WaitDescriptor(wait, l.Descriptor(), false)
+	if errors.Is(err, errFlushed) {
+		return nil
 	}
-	return nil
+	return err
 }
 
 func (l *link) OnStop(wake func()) (cancel func() bool) { return context.AfterFunc(l.stopped, wake) }
@@ -122,7 +160,8 @@ func (l *link) Read(bufs [][]byte) (int, error) {
 		return 0, l.readErr
 	}
 	dst := vector{rest: bufs}
-	if err := l.read(&dst); err != nil {
+	err := l.read(&dst)
+	if err != nil {
 		l.readErr = l.cause(err)
 		l.disconnect()
 	}
@@ -147,7 +186,8 @@ func (l *link) read(dst *vector) error {
 		case received || sent:
 			return nil
 		}
-		if rearmed, err := l.takeEvents(); err != nil || !rearmed {
+		rearmed, err := l.takeEvents()
+		if err != nil || !rearmed {
 			return err
 		}
 	}
@@ -164,6 +204,9 @@ func (l *link) takeEvents() (rearmed bool, err error) {
 	case <-l.domain.device.Removed():
 		return false, verbs.ErrRemoved
 	default:
+	}
+	if l.spinning {
+		return false, nil
 	}
 	l.idleReads++
 	for look := l.idleReads%strayEventReads == 0; look || l.recv.queue.fired.Load() || l.send.queue.fired.Load(); look = false {
@@ -227,6 +270,7 @@ func (l *link) Close() error { return l.close() }
 func (l *link) tearDown() error {
 	l.gate.leave(l)
 	if l.qp != nil {
+		l.send.detach()
 		l.disconnecting.Do(l.endpoint.Disconnect)
 		l.disconnected.Wait()
 		_, _ = l.send.outcome()
@@ -234,6 +278,7 @@ func (l *link) tearDown() error {
 	err := l.endpoint.Close()
 	if l.qp != nil {
 		l.send.abandon()
+		l.recv.abandon()
 		l.domain.links.Add(-1)
 	}
 	err = errors.Join(err, l.free())

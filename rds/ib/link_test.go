@@ -19,7 +19,7 @@ import (
 const oraclePayload = wire.MaxPayload + 64<<10
 
 func TestFramesArriveAsWritten(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	eachFraming(t, func(t *testing.T, rig verbstest.Rig) {
 		var stream []byte
 		for i, size := range []int{0, 1, 4095, 4096, 4097, 8192, 8193, wire.MaxPayload, oraclePayload, 0} {
 			stream = append(stream, frame(uint64(i+1), size)...)
@@ -33,7 +33,7 @@ func TestFramesArriveAsWritten(t *testing.T) {
 		if err := far.failure(); !errors.Is(err, io.EOF) || far.inbox.Len() > 0 {
 			t.Errorf("the stream ended with %v and %d more bytes, want EOF", err, far.inbox.Len())
 		}
-		if sent, got := a.count("ib_ack_sent"), b.count("ib_ack_received"); sent != 1 || got != 1 {
+		if sent, got := a.count("ib_ack_sent"), b.count("ib_ack_received"); !near.link.send.credits.enabled && (sent != 1 || got != 1) {
 			t.Errorf("%d acknowledgements counted as sent and %d as received, want 1", sent, got)
 		}
 	})
@@ -92,7 +92,7 @@ func TestLinkStateDescribesBothEnds(t *testing.T) {
 
 func TestEveryFragmentCarriesTheHighestAck(t *testing.T) {
 	rig, _, _ := softRig(t)
-	a, b := startHosts(t, rig, 0)
+	a, b := startHosts(t, withLinuxFraming(rig), 0)
 	near, far := connect(t, a, b)
 	first, second := frame(1, 10), frame(2, 5000)
 	wire.SetAck(first, 7)
@@ -102,7 +102,7 @@ func TestEveryFragmentCarriesTheHighestAck(t *testing.T) {
 }
 
 func TestClosingEndsThePeersStreamAfterItsData(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	eachFraming(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := startHosts(t, rig, 0)
 		near, far := connect(t, a, b)
 		must(t, near.send(frame(1, 100)))
@@ -111,6 +111,27 @@ func TestClosingEndsThePeersStreamAfterItsData(t *testing.T) {
 		if err := far.failure(); !errors.Is(err, io.EOF) {
 			t.Errorf("got %v, want EOF", err)
 		}
+	})
+}
+
+func TestSpinningReaderLeavesTheEventForLater(t *testing.T) {
+	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+		a, b := startHosts(t, rig, 0)
+		near, far := connect(t, a, b)
+		far.SetSpinning(true)
+		for seq := range uint64(50) {
+			must(t, near.send(frame(seq+1, 64)))
+			must(t, errors.Join(far.expect(frame(seq+1, 64)), far.poll()))
+		}
+		if events := b.count("ib_evt_handler_call"); events != 0 {
+			t.Errorf("%d events were taken", events)
+		}
+		far.SetSpinning(false)
+		if must(t, far.poll()); verbstest.Readable(t, far.Descriptor()) {
+			t.Error("the descriptor stays readable for a reader that would sleep")
+		}
+		must(t, near.send(frame(51, 64)))
+		must(t, far.expect(frame(51, 64)))
 	})
 }
 

@@ -43,7 +43,7 @@ func TestVersionsAreSettledAsLinuxDoes(t *testing.T) {
 func FuzzPrivateData(f *testing.F) {
 	v6 := netip.MustParseAddr("2001:db8::1")
 	f.Add(linuxRequest(f), true)
-	f.Add(hello{from: v6, to: v6, version: newestVersion, minors: knownMinors, tos: 9, credits: 128}.encode(), false)
+	f.Add(hello{from: v6, to: v6, version: newestVersion, minors: knownMinors, tos: 9, credits: chunkSlots}.encode(), false)
 	f.Add(encodeRefusal(errors.New("\x1b[2J"+strings.Repeat("long ", 50))), true)
 	f.Fuzz(func(t *testing.T, data []byte, ipv4 bool) {
 		refused := parseRefusal(&verbs.RejectError{Reason: verbs.RejectConsumer, Data: data})
@@ -103,10 +103,10 @@ func TestAcksWithinAFrameFollowIt(t *testing.T) {
 func FuzzReassembly(f *testing.F) {
 	f.Add([]byte{1, 3, 2, 0, 0, 0, 0, 7, 1, 3, 1, 8})
 	f.Add([]byte{1, 5, 2, 0, 2, 5, 2, 0})
-	f.Add([]byte{1, 1, 101, 0, 1, 0, 2, 0, 0}) // an odd length allows packs
+	f.Add([]byte{1, 1, 101, 0, 1, 0, 2, 0, 0})
 	f.Fuzz(func(t *testing.T, script []byte) {
 		sizes := []uint32{0, 1, 4096, 4097, 8192, 1<<32 - 1}
-		r := reassembler{packs: len(script)%2 == 1}
+		var r reassembler
 		owed := uint32(0) // payload, as the engine would count it
 		for step := range slices.Chunk(script[:len(script)/4*4], 4) {
 			h := wire.Header{

@@ -25,8 +25,9 @@ const (
 	knownMinors               = 0b11 // of major 4
 )
 
-// mark tells a gords node's private data from a kernel's.
-const mark = "gR"
+// mark tells the private data of a node that sends chunks. Nodes of the last release
+// have another, and so each takes the other's queue pair for a kernel's.
+const mark = "gC"
 
 // The private data is two addresses and then these fields. The mark and our
 // credits lie in what is padding to Linux. Linux's own field for credits stays
@@ -91,8 +92,8 @@ func parseHello(data []byte, ipv4 bool) (hello, error) {
 	if string(fields[offMark:offCredits]) == mark {
 		h.byToken, h.linkPort = fields[offByToken] != 0, binary.BigEndian.Uint16(fields[offLinkPort:])
 		h.credits = int(binary.BigEndian.Uint16(fields[offCredits:]))
-		if h.credits < minSlots {
-			return hello{}, fmt.Errorf("the peer offers %d credits, and %d are needed: %w", h.credits, minSlots, unix.EPROTO)
+		if h.credits < minSlots || h.credits > chunkSlots {
+			return hello{}, fmt.Errorf("the peer offers %d credits, and %d to %d are needed: %w", h.credits, minSlots, chunkSlots, unix.EPROTO)
 		}
 	}
 	return h, nil
@@ -130,7 +131,7 @@ func versionError(theirs ext.Version) error {
 
 // A refusal is this prefix, an errno in one byte, and text. A kernel reads the
 // first four bytes as an integer, and ignores a refusal in which that exceeds 1.
-const refusalPrefix = "\x00\x00\x00\x00" + mark
+const refusalPrefix = "\x00\x00\x00\x00gR"
 
 func encodeRefusal(err error) []byte {
 	errno, ok := errors.AsType[unix.Errno](err)

@@ -56,6 +56,15 @@ func (v *vector) next() []byte {
 
 func (v *vector) empty() bool { return len(v.next()) == 0 }
 
+// left returns how many bytes are still to come.
+func (v *vector) left() int {
+	total := len(v.current)
+	for _, buf := range v.rest {
+		total += len(buf)
+	}
+	return total
+}
+
 // advance moves on by at most what next returned.
 func (v *vector) advance(n int) {
 	v.current = v.current[n:]

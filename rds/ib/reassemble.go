@@ -17,7 +17,6 @@ var (
 // reassembler turns fragments into a stream of frames. It holds no payload, so
 // a peer's lengths cost no memory.
 type reassembler struct {
-	packs     bool        // the peer may send them
 	first     wire.Header // of the frame in progress
 	remaining uint32      // of its payload
 	laterAck  uint64      // the highest seen during it
@@ -28,7 +27,6 @@ type reassembler struct {
 type piece struct {
 	bytes   []byte // part of the fragment
 	trailer []byte // a bare acknowledgement that follows them
-	credit  int
 	ackOnly bool
 }
 
@@ -45,17 +43,14 @@ func (r *reassembler) add(fragment []byte) (piece, error) {
 	h.Parse(fragment)
 	wire.Unseal(fragment)
 	payload := fragment[wire.HeaderLen:]
-	p := piece{credit: int(h.Credit), ackOnly: h.IsBareAck() && len(payload) == 0}
+	p := piece{ackOnly: h.IsBareAck() && len(payload) == 0}
 
 	switch {
 	case p.ackOnly && r.remaining > 0:
 		r.laterAck = max(r.laterAck, h.Ack)
 		return p, nil
-	case p.ackOnly && h.Ack == 0 && h.Flags == 0: // only a credit update
+	case p.ackOnly && h.Ack == 0 && h.Flags == 0: // it says nothing
 		return p, nil
-	case r.remaining == 0 && r.packs && len(payload) > int(h.Len):
-		p.bytes = fragment
-		return p, checkPack(fragment)
 	case r.remaining == 0:
 		r.first, r.remaining, r.laterAck, p.bytes = h, h.Len, 0, fragment
 	case h.Seq != r.first.Seq || h.Len != r.first.Len || h.SrcPort != r.first.SrcPort || h.DstPort != r.first.DstPort:

@@ -13,10 +13,11 @@ import (
 
 const (
 	defaultSlots = 128
-	// minSlots lets a congestion map, which is two fragments, go out at once
-	// with a credit to spare.
+	// minSlots leaves sends a credit while half of them are owed and one is kept back.
 	minSlots = 4
 	maxSlots = 4096
+	// baseRing is the most that a link's own send ring starts with.
+	baseRing = 24 << 10
 
 	fragmentPayload = 4096
 	fragmentSize    = wire.HeaderLen + fragmentPayload
@@ -36,17 +37,16 @@ func (r ringSize) atMost(slots int) ringSize {
 	return ringSize{min(r.sends, slots), min(r.recvs, slots)}
 }
 
-func (r ringSize) recvBytes() int { return r.recvs * recvStride }
+func (r ringSize) half() ringSize { return r.atMost(max(r.sends, r.recvs) / 2) }
 
-// sendBytes is the ring that sends are copied into. Most are small, so it has
-// less than a full fragment for each.
+// sendBytes is the ring that sends to a kernel are copied into. Most are small, so
+// it has less than a full fragment for each.
 func (r ringSize) sendBytes() int { return max(r.sends*2048, minSlots*recvStride) }
 
-// updateBytes holds a credit update for each send slot, so that those never
-// wait for room in the ring.
-func (r ringSize) updateBytes() int { return r.sends * wire.HeaderLen }
+func (r ringSize) baseRecvBytes() int { return min(r.recvs, chunkSlots) * recvStride }
 
-func (r ringSize) bytes() int { return r.recvBytes() + r.sendBytes() + r.updateBytes() }
+// baseBytes is what a link starts with, and all that an idle one between gords nodes has.
+func (r ringSize) baseBytes() int { return r.baseRecvBytes() + min(r.sendBytes(), baseRing) }
 
 // setUp gives the link its queues and memory, with all receives posted. Devices
 // promise more than they can always give, so it halves the size until it fits.
@@ -57,7 +57,7 @@ func (l *link) setUp(size ringSize) error {
 		return fmt.Errorf("create a completion channel (%d links in use): %w", l.domain.links.Load(), err)
 	}
 	l.channel = channel
-	for l.size = size; ; l.size = l.size.atMost(max(l.size.sends, l.size.recvs) / 2) {
+	for l.size = size; ; l.size = l.size.half() {
 		failed, err := l.allocate()
 		if err == nil {
 			break
@@ -71,10 +71,11 @@ func (l *link) setUp(size ringSize) error {
 	if l.size != size {
 		l.counters.add(smallRings, 1)
 	}
-	if err := l.recv.repost(l.size.recvs); err != nil {
-		return err
+	err = l.recv.post(0, len(l.recv.slots))
+	if err == nil {
+		err = l.recv.queue.arm()
 	}
-	if err := l.recv.queue.arm(); err != nil {
+	if err != nil {
 		return err
 	}
 	return l.gate.enter(l)
@@ -91,7 +92,7 @@ func (l *link) allocate() (failed counter, err error) {
 		}
 		l.parts = append(l.parts, queues[i])
 	}
-	buffers, err := l.domain.newBuffers(l.size.bytes())
+	buffers, err := l.domain.newBuffers(l.size.baseBytes())
 	if err != nil {
 		return bufferFailures, err
 	}
@@ -104,9 +105,31 @@ func (l *link) allocate() (failed counter, err error) {
 	}
 	l.domain.links.Add(1)
 	l.qp = qp
-	l.recv.init(l, queues[1], buffers.memory[:l.size.recvBytes()], buffers.LocalKey())
-	l.send.init(l, queues[0], buffers.memory[l.size.recvBytes():], buffers.LocalKey())
+	l.recv.link, l.recv.queue.cq = l, queues[1]
+	l.recv.addSlots(buffers.memory[:l.size.baseRecvBytes()], buffers.LocalKey())
+	l.send.init(l, queues[0], buffers.memory[l.size.baseRecvBytes():], buffers.LocalKey())
 	return 0, nil
+}
+
+// extend gives a link to a kernel, which has no credits and no large sends, the rest of
+// its receives and a larger send ring: as much of that as can be pinned. A dialler
+// learns only from the reply that it needs them.
+func (l *link) extend() error {
+	posted := len(l.recv.slots)
+	for size := l.size; size.recvs > posted || size.sendBytes() > baseRing; size = size.half() {
+		recvBytes := max(size.recvs-posted, 0) * recvStride
+		buffers, err := l.domain.newBuffers(recvBytes + size.sendBytes())
+		if err == nil {
+			l.parts = append(l.parts, buffers)
+			l.send.ring.use(buffers.memory[recvBytes:], buffers.LocalKey())
+			l.recv.addSlots(buffers.memory[:recvBytes], buffers.LocalKey())
+			return l.recv.post(posted, len(l.recv.slots)-posted)
+		}
+		if size == l.size {
+			l.counters.add(smallRings, 1)
+		}
+	}
+	return nil
 }
 
 // free undoes allocate, once there is no queue pair.

@@ -86,7 +86,8 @@ func (s *sender) post(request *transport.Transfer) error {
 	defer s.settle()
 	// A link that has failed is full until the reader reports the failure.
 	s.starved = false
-	if !s.resume() {
+	unblocked := s.resume()
+	if !unblocked {
 		return transport.ErrFull
 	}
 	if s.framer.headerLen > 0 {
@@ -105,7 +106,12 @@ func (s *sender) postTransfer() bool {
 	}
 	t := s.transfers.active[len(s.transfers.active)-1]
 	for t.cursor.moved < t.size {
-		if !s.haveSlot() || !s.postChunk(t) {
+		free := s.freeSlot()
+		if !free {
+			return false
+		}
+		queued := s.postPart(t)
+		if !queued {
 			return false
 		}
 		if t.cursor.moved == t.size {
@@ -116,13 +122,14 @@ func (s *sender) postTransfer() bool {
 	return true
 }
 
-// postChunk queues one request of t, and reports false if the ring has no room.
-func (s *sender) postChunk(t *transfer) bool {
+// postPart queues one request of t, and reports false if the ring has no room.
+func (s *sender) postPart(t *transfer) bool {
 	left := t.size - t.cursor.moved
-	key, n := s.link.domain.windows.find(t.cursor.next())
+	key, n := s.link.domain.sections.find(t.cursor.next())
 	direct := n > 0
 	if !direct {
-		n = min(left, maxBounce, len(s.ring)/4)
+		s.expect(left)
+		n = min(left, maxBounce, s.ring.maxRequest())
 	}
 	if n < left && !t.checked {
 		return s.postLastByte(t)
@@ -131,7 +138,7 @@ func (s *sender) postChunk(t *transfer) bool {
 	if direct {
 		work.Buf, work.LocalKey = t.cursor.next()[:n], key
 		t.cursor.advance(n)
-		s.enqueue(work, s.head).transfer = t
+		s.enqueue(work, s.ring.head).transfer = t
 		return true
 	}
 
@@ -140,7 +147,7 @@ func (s *sender) postChunk(t *transfer) bool {
 		return false
 	}
 	// Each is signaled, so that the ring refills while the others are in flight.
-	work.Buf, work.LocalKey, work.Flags = buf, s.key, verbs.Signaled
+	work.Buf, work.LocalKey, work.Flags = buf, s.ring.key, verbs.Signaled
 	slot := s.enqueue(work, ringEnd)
 	slot.transfer = t
 	if t.op == verbs.OpWrite {
@@ -163,7 +170,7 @@ func (s *sender) postLastByte(t *transfer) bool {
 	end := t.cursor
 	end.skip(t.size - 1)
 	end.gather(buf)
-	work := verbs.Work{Op: t.op, Buf: buf, LocalKey: s.key, RemoteKey: t.key, RemoteAddr: t.address + uint64(t.size-1)}
+	work := verbs.Work{Op: t.op, Buf: buf, LocalKey: s.ring.key, RemoteKey: t.key, RemoteAddr: t.address + uint64(t.size-1)}
 	s.enqueue(work, ringEnd).transfer = t
 	t.checked = true
 	return true

@@ -56,14 +56,14 @@ func (e *end) carryOut(t testing.TB, transfer transport.Transfer) error {
 
 func TestTransfersUseAnyLocalMemory(t *testing.T) {
 	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
-		own := allocate(t, 2*windowSize)
+		own := allocate(t, 2*sectionSize)
 		layouts := map[string][][]byte{
-			"one byte":       {make([]byte, 1)},
-			"heap":           {make([]byte, wire.MaxPayload)},
-			"across windows": {own[windowSize-5000:][:300_000]},
-			"many small":     slices.Collect(slices.Chunk(make([]byte, 102_400), 100)),
-			"many direct":    slices.Collect(slices.Chunk(own[:200*minDirect], minDirect)),
-			"mixed":          {make([]byte, 3), nil, own[:70_000], make([]byte, 70_000), own[100_000:][:9]},
+			"one byte":        {make([]byte, 1)},
+			"heap":            {make([]byte, wire.MaxPayload)},
+			"across sections": {own[sectionSize-5000:][:300_000]},
+			"many small":      slices.Collect(slices.Chunk(make([]byte, 102_400), 100)),
+			"many direct":     slices.Collect(slices.Chunk(own[:200*minDirect], minDirect)),
+			"mixed":           {make([]byte, 3), nil, own[:70_000], make([]byte, 70_000), own[100_000:][:9]},
 		}
 		for _, slots := range []int{minSlots, defaultSlots} {
 			a, b := startHosts(t, rig, slots)
@@ -91,7 +91,7 @@ func TestTransfersUseAnyLocalMemory(t *testing.T) {
 }
 
 func TestWrittenDataPrecedesTheFrameAfterIt(t *testing.T) {
-	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+	eachFraming(t, func(t *testing.T, rig verbstest.Rig) {
 		a, b := startHosts(t, rig, minSlots)
 		near, far := connect(t, a, b)
 		remote, data := allocate(t, 300_000), pattern(5, 300_000)
@@ -174,9 +174,10 @@ func TestAllocatorMemoryIsRegisteredOnceAndThenNotCopied(t *testing.T) {
 	near, _ := connect(t, a, b)
 	transfer, _ := expose(t, b, allocate(t, 1<<16), mr.RemoteWrite)
 	transfer.Write, transfer.Local = true, [][]byte{allocate(t, 1<<16)}
+	a.domain.pool.stop() // or the first copy would have it make a ring
 	start := adapter.Stats()
 	must(t, near.carryOut(t, transfer))
-	a.domain.windows.opener.Wait()
+	a.domain.sections.opener.Wait()
 	before, first := adapter.Stats(), a.count("ib_rdma_bounced_bytes")
 	for range 100 {
 		must(t, near.carryOut(t, transfer))

@@ -72,7 +72,7 @@ func TestBatchIsExactWhereverItsLinkBreaks(t *testing.T) {
 	}
 	var untilBreak, breaks atomic.Int64
 	b.server.OnWork(func(_ netip.Addr, work verbs.Work) softdev.Verdict {
-		if work.Op != verbs.OpSend && untilBreak.Add(-1) == 0 {
+		if work.Op != verbs.OpSendImmediate && untilBreak.Add(-1) == 0 {
 			return []softdev.Verdict{softdev.BreakBefore, softdev.BreakAfter}[breaks.Add(1)%2]
 		}
 		return softdev.Proceed

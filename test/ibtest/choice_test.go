@@ -69,7 +69,7 @@ func TestTooLittleLockedMemoryMeansTCPOrAnError(t *testing.T) {
 	traffic := startFlow(a, b, 10_000)
 	advance(traffic)
 	a.awaitLink(b, "tcp")
-	wantText(t, a.State(false).RDMAError, "register 800768 bytes", "may lock 65536 bytes")
+	wantText(t, a.State(false).RDMAError, "register 91136 bytes", "may lock 65536 bytes")
 	a.SetLimits(softdev.Limits{})
 	a.awaitLink(b, "rdma")
 	advance(traffic)

@@ -127,8 +127,8 @@ func TestBrokenOperationCompletesOnceOrWithLinuxsProtocolIsDropped(t *testing.T)
 	}{
 		"before the transfer":    {verbs.OpWrite, softdev.BreakBefore, false, false},
 		"during the transfer":    {verbs.OpWrite, softdev.BreakAfter, true, false},
-		"between the two":        {verbs.OpSend, softdev.BreakBefore, true, false},
-		"after the send as well": {verbs.OpSend, softdev.BreakAfter, true, true},
+		"between the two":        {verbs.OpSendImmediate, softdev.BreakBefore, true, false},
+		"after the send as well": {verbs.OpSendImmediate, softdev.BreakAfter, true, true},
 	} {
 		strike := func(b *blocks, cookie mr.Cookie) (status endpoint.Status, announced bool, writes int) {
 			struck := false

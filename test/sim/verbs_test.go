@@ -52,6 +52,8 @@ func (v verbsEnd) Post(t *transport.Transfer) error {
 	return nil
 }
 
+func (verbsEnd) SetSpinning(bool) {}
+
 func (v verbsEnd) Completions(dst []transport.Completion) []transport.Completion {
 	v.network.mu.Lock()
 	defer v.network.mu.Unlock()

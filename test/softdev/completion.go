@@ -74,6 +74,7 @@ func (c *channel) setEvents(events []*completionQueue) {
 func (c *channel) Next() (verbs.CQ, error) {
 	c.lock()
 	defer c.unlock()
+	c.stats.Events++
 	if err := c.usable(); err != nil || len(c.events) == 0 {
 		return nil, err
 	}
@@ -136,6 +137,8 @@ func (q *completionQueue) Poll(dst []verbs.Completion) (int, error) {
 	q.lock()
 	defer q.unlock()
 	n := min(len(dst), q.entries.len())
+	q.stats.Polls += min(n, 1)
+	q.stats.EmptyPolls += 1 - min(n, 1)
 	for i := range n {
 		e := q.entries.pop()
 		dst[i] = e.Completion

@@ -105,12 +105,16 @@ type Usage struct {
 
 // Stats counts what an adapter has done.
 type Stats struct {
-	Connections   int // that were established with other adapters
-	Registrations int
-	Posts         int // calls of PostSend
-	FailedPosts   int // of sends or receives, to a full queue
-	Requests      int // on send queues
-	Arms          int
+	Connections      int // that were established with other adapters
+	Registrations    int
+	Posts            int // calls of PostSend
+	FailedPosts      int // of sends or receives, to a full queue
+	Requests         int // on send queues
+	Signaled, Inline int // of those
+	RecvPosts        int // calls of PostRecv
+	Polls            int // that found something
+	EmptyPolls       int
+	Arms, Events     int // the latter were asked of a channel
 	// StrayWrites is how many writes through a key missed its region.
 	StrayWrites int
 	// Vectors counts the channels that were made, by interrupt vector.

@@ -8,6 +8,9 @@ import (
 	"github.com/gords/gords/internal/verbs"
 )
 
+// MaxInline is the size of the largest inline send.
+const MaxInline = 192
+
 type queuePair struct {
 	resource
 	endpoint       *endpoint
@@ -66,6 +69,8 @@ func (q *queuePair) destroy() {
 
 func (q *queuePair) Number() uint32 { return q.number }
 
+func (q *queuePair) MaxInline() int { return MaxInline }
+
 func (q *queuePair) PostSend(work []verbs.Work) error {
 	if err := q.called(CallPostSend, q.sendCQ.peer); err != nil {
 		return err
@@ -77,6 +82,17 @@ func (q *queuePair) PostSend(work []verbs.Work) error {
 	}
 	q.stats.Posts++
 	q.stats.Requests += len(work)
+	for _, w := range work {
+		if w.Flags&verbs.Signaled != 0 {
+			q.stats.Signaled++
+		}
+		if w.Flags&verbs.Inline != 0 {
+			q.stats.Inline++
+			if len(w.Buf) > MaxInline || w.Op == verbs.OpRead {
+				return q.misused("a request cannot be inline")
+			}
+		}
+	}
 	err := q.enqueue(work, &q.sends, &q.sendsUsed, q.sendSlots)
 	q.run()
 	return err
@@ -88,6 +104,7 @@ func (q *queuePair) PostRecv(work []verbs.Work) error {
 	}
 	q.lock()
 	defer q.unlock()
+	q.stats.RecvPosts++
 	err := q.enqueue(work, &q.recvs, &q.recvsUsed, q.recvSlots)
 	if q.peer != nil {
 		q.peer.run()
@@ -113,11 +130,15 @@ func (q *queuePair) enqueue(work []verbs.Work, queue *fifo[verbs.Work], used *in
 	return nil
 }
 
+func isSend(work *verbs.Work) bool {
+	return work.Op == verbs.OpSend || work.Op == verbs.OpSendImmediate
+}
+
 // run carries out sends in order until one has to wait.
 func (q *queuePair) run() {
 	for q.sends.len() > 0 {
 		work := q.sends.first()
-		if work.Op == verbs.OpSend && !q.peer.failed && q.peer.recvs.len() == 0 {
+		if isSend(work) && !q.peer.failed && q.peer.recvs.len() == 0 {
 			q.stats.NotReady++
 			if q.limits.NoRNRRetry {
 				q.finishSend(verbs.ReceiverNotReady)
@@ -149,12 +170,12 @@ func (q *queuePair) execute(work *verbs.Work) verbs.Status {
 	}
 	local := q.endpoint.device.memory(work.LocalKey, verbs.Address(work.Buf), len(work.Buf), need)
 	switch {
-	case local == nil:
+	case local == nil && (len(work.Buf) > 0 || !isSend(work)):
 		return verbs.LocalProtection
 	case q.peer.failed:
 		return verbs.RetriesExceeded
-	case work.Op == verbs.OpSend:
-		return q.peer.receive(local)
+	case isSend(work):
+		return q.peer.receive(local, work.Immediate)
 	case !q.peer.endpoint.open:
 		q.peer.fail()
 		return verbs.RemoteInvalid
@@ -177,7 +198,7 @@ func (q *queuePair) execute(work *verbs.Work) verbs.Status {
 }
 
 // receive places a message, and returns the status for its sender.
-func (q *queuePair) receive(message []byte) verbs.Status {
+func (q *queuePair) receive(message []byte, immediate uint32) verbs.Status {
 	work := q.recvs.first()
 	buf := q.endpoint.device.memory(work.LocalKey, verbs.Address(work.Buf), len(work.Buf), verbs.LocalWrite)
 	ours, theirs := verbs.LocalLength, verbs.RemoteInvalid
@@ -185,16 +206,17 @@ func (q *queuePair) receive(message []byte) verbs.Status {
 	case buf == nil:
 		ours, theirs = verbs.LocalProtection, verbs.RemoteOperation
 	case len(message) <= len(buf):
-		q.finishRecv(verbs.Success, copy(buf, message))
+		q.finishRecv(verbs.Completion{Len: uint32(copy(buf, message)), Immediate: immediate})
 		return verbs.Success
 	}
-	q.finishRecv(ours, 0)
+	q.finishRecv(verbs.Completion{Status: ours})
 	q.fail()
 	return theirs
 }
 
-func (q *queuePair) finishRecv(status verbs.Status, size int) {
-	q.recvCQ.add(entry{verbs.Completion{ID: q.recvs.pop().ID, Status: status, Len: uint32(size)}, &q.recvsUsed, 1})
+func (q *queuePair) finishRecv(c verbs.Completion) {
+	c.ID = q.recvs.pop().ID
+	q.recvCQ.add(entry{c, &q.recvsUsed, 1})
 }
 
 func (q *queuePair) finishSend(status verbs.Status) {
@@ -223,7 +245,7 @@ func (q *queuePair) fail() {
 		q.finishSend(verbs.Flushed)
 	}
 	for q.recvs.len() > 0 {
-		q.finishRecv(verbs.Flushed, 0)
+		q.finishRecv(verbs.Completion{Status: verbs.Flushed})
 	}
 	if q.stopped != nil && q.quirks.SilentFlush { // otherwise it would hide a lost event
 		q.stopped()

@@ -81,6 +81,9 @@ func (p *Path) beginRead(signalled bool) (l *link, peek int, onlyData bool) {
 		l.parse(l.takeSetAside(), 0)
 		return nil, 0, false
 	}
+	if l.verbs != nil {
+		l.verbs.SetSpinning(!signalled) // the poller will name the link before anybody sleeps
+	}
 	onlyData = l.verbs == nil && l.state != Draining
 	if !r.large {
 		return l, 1 << 30, onlyData

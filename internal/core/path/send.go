@@ -209,7 +209,7 @@ func (f *Flow) largeFrame(size int, mode Mode) (frame buffer.Span, quiet bool, e
 	p := f.lock()
 	_, err = p.admit(f, mode)
 	if err == nil && p.link != nil {
-		frame = p.link.writer.splicing.frame(p, size)
+		frame = p.link.newFrame(size)
 		quiet = frame.Block == nil && p.link.verbs == nil && p.link.Flushed() &&
 			!p.burst.scheduled && p.burst.wroteAfter.Load() != p.task.Waits()
 	}
@@ -218,6 +218,22 @@ func (f *Flow) largeFrame(size int, mode Mode) (frame buffer.Span, quiet bool, e
 		frame = buffer.New(overhead + size)
 	}
 	return frame, quiet, err
+}
+
+// blockSource is a link that sends memory of its own with no copy. It keeps a reference
+// to the block for as long as it needs that.
+type blockSource interface {
+	// NewBlock returns a block of at least size bytes, or nil.
+	NewBlock(size int) *buffer.Block
+}
+
+// newFrame returns room from which the link can send a datagram with no copy. It may have no block.
+func (l *link) newFrame(size int) buffer.Span {
+	source, ok := l.verbs.(blockSource)
+	if !ok {
+		return l.writer.splicing.frame(l.path, size)
+	}
+	return buffer.Span{Block: source.NewBlock(overhead + size), End: uint32(overhead + size)}
 }
 
 // Check says why Send would not queue an RDMA operation of the given size at the moment.

@@ -180,7 +180,7 @@ type Splicer interface {
 
 // Verbs is a link over a queue pair.
 //
-// It fragments frames, checksums their headers, and puts the highest
+// For a kernel it fragments frames, checksums their headers, and puts the highest
 // acknowledgement written so far in every fragment. In the stream that it
 // returns, each frame is whole and has one header; an acknowledgement that
 // came between or on later fragments follows the frame as a bare one.
@@ -189,6 +189,10 @@ type Verbs interface {
 
 	// TOS returns the type of service that the link was opened for.
 	TOS() uint8
+
+	// SetSpinning is a reader's call. While it is on, a Read that finds nothing may
+	// leave Descriptor readable, which spares the device an event for the next bytes.
+	SetSpinning(on bool)
 
 	// Post starts t after all that was written, and before all that will be.
 	// It is a writer's call, made between frames. It returns ErrFull if

@@ -15,11 +15,10 @@ func sum(header []byte) uint16 {
 	return uint16(total)
 }
 
-// Seal finishes an encoded header for a queue pair: it grants credit receive
-// buffers to the peer, and sets the checksum.
-func Seal(header []byte, credit uint8) {
+// Seal finishes an encoded header for a kernel's queue pair: it sets the checksum,
+// and grants no credits.
+func Seal(header []byte) {
 	Unseal(header)
-	header[offCredit] = credit
 	binary.BigEndian.PutUint16(header[offChecksum:], ^sum(header))
 }
 

@@ -11,21 +11,21 @@ import (
 )
 
 const (
-	windowSize = 1 << 20
-	maxWindows = 256
+	sectionSize = 1 << 20
+	maxSections = 256
 	// minDirect is the size below which a copy is cheaper than a request.
 	minDirect = 4096
-	// windowPause is how long a failed registration is not tried again.
-	windowPause = time.Second
+	// sectionPause is how long a failed registration is not tried again.
+	sectionPause = time.Second
 )
 
-// windows keeps parts of the allocator's arenas registered, so that the local
+// sections keeps parts of the allocator's arenas registered, so that the local
 // side of a transfer needs neither a copy nor a registration. Arenas are sparse,
-// so only the parts that transfers use are pinned. A window gives peers no
+// so only the parts that transfers use are pinned. A section gives peers no
 // rights. It cannot go stale, because a held arena keeps its pages for good.
 //
-// No transfer waits for a window: it is copied while that is being registered.
-type windows struct {
+// No transfer waits for a section: it is copied while that is being registered.
+type sections struct {
 	domain *domain
 
 	opener sync.WaitGroup
@@ -44,7 +44,7 @@ type place struct {
 
 // find returns the local key for the first n bytes of buf. If n is zero, buf has
 // to be copied.
-func (w *windows) find(buf []byte) (key uint32, n int) {
+func (w *sections) find(buf []byte) (key uint32, n int) {
 	if len(buf) < minDirect {
 		return 0, 0
 	}
@@ -52,10 +52,10 @@ func (w *windows) find(buf []byte) (key uint32, n int) {
 	if !ok {
 		return 0, 0
 	}
-	at := place{a, offset / windowSize}
+	at := place{a, offset / sectionSize}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	window, ok := w.byPlace[at]
+	section, ok := w.byPlace[at]
 	if !ok {
 		if w.mayOpen() {
 			w.opening = true
@@ -63,32 +63,32 @@ func (w *windows) find(buf []byte) (key uint32, n int) {
 		}
 		return 0, 0
 	}
-	return window.LocalKey(), min(len(buf), windowSize-offset%windowSize)
+	return section.LocalKey(), min(len(buf), sectionSize-offset%sectionSize)
 }
 
-// mayOpen needs the lock. Windows take at most a quarter of the locked memory and
+// mayOpen needs the lock. Sections take at most a quarter of the locked memory and
 // of the regions, and leave the rest to links and to the program.
-func (w *windows) mayOpen() bool {
+func (w *sections) mayOpen() bool {
 	limits := w.domain.attributes
-	most := min(maxWindows, limits.LockedMemory/4/windowSize, uint64(limits.MaxRegions/4))
+	most := min(maxSections, limits.LockedMemory/4/sectionSize, uint64(limits.MaxRegions/4))
 	return !w.opening && !w.stopped && uint64(len(w.byPlace)) < most && !time.Now().Before(w.resume)
 }
 
-func (w *windows) open(at place) {
-	memory := at.arena.Hold()[at.index*windowSize:][:windowSize]
-	window, err := w.domain.register(memory, verbs.Address(memory), verbs.LocalWrite)
+func (w *sections) open(at place) {
+	memory := at.arena.Hold()[at.index*sectionSize:][:sectionSize]
+	section, err := w.domain.register(memory, verbs.Address(memory), verbs.LocalWrite)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.opening = false
 	if err != nil {
-		w.resume = time.Now().Add(windowPause)
+		w.resume = time.Now().Add(sectionPause)
 		return
 	}
-	w.byPlace[at] = window
+	w.byPlace[at] = section
 }
 
-// stop returns when no window is being opened, or will be.
-func (w *windows) stop() {
+// stop returns when no section is being opened, or will be.
+func (w *sections) stop() {
 	w.mu.Lock()
 	w.stopped = true
 	w.mu.Unlock()
@@ -96,8 +96,8 @@ func (w *windows) stop() {
 }
 
 // close is for the domain's last holder.
-func (w *windows) close() {
-	for _, window := range w.byPlace {
-		_ = window.Close()
+func (w *sections) close() {
+	for _, section := range w.byPlace {
+		_ = section.Close()
 	}
 }
