@@ -27,17 +27,21 @@ func (f *Flow) Limit() { f.limited = true }
 // AwaitingGrants returns how many flows do.
 func (q *Queue) AwaitingGrants() int { return len(q.asking) }
 
-// spendGrant reports whether e may leave.
-func (q *Queue) spendGrant(e *Entry) bool {
+// hasGrant reports whether e may leave.
+func (q *Queue) hasGrant(e *Entry) bool {
 	f := e.flow
 	f.limited = q.rules.Grants && (f.limited || q.Congestion.Congested(f.To))
-	if !f.limited || !e.queues() {
-		return true
-	}
-	if f.granted < e.Len() {
+	return !f.limited || !e.queues() || f.granted >= e.Len()
+}
+
+// spendGrant is hasGrant for an entry that then leaves.
+func (q *Queue) spendGrant(e *Entry) bool {
+	if !q.hasGrant(e) {
 		return false
 	}
-	f.granted -= e.Len()
+	if e.flow.limited && e.queues() {
+		e.flow.granted -= e.Len()
+	}
 	return true
 }
 

@@ -348,6 +348,25 @@ func TestOperationWithNoDatagramWaitsForThoseThatMayBeDeferred(t *testing.T) {
 	}
 }
 
+func TestWriteWaitsWithItsDatagramForAGrant(t *testing.T) {
+	const domain = 3
+	for device, want := range map[bool][]string{false: {"write 0+10", "1:2/52"}, true: {"2:2/52"}} {
+		x := newFixture(t, Rules{Grants: true, OwnerRDMA: true, Device: device})
+		write, f := transfer(mr.RemoteWrite, 10), x.flowTo(2)
+		write.Cookie = domain << 60
+		x.Sync(domain)
+		x.Congestion.Set(2, true)
+		x.send(f, 52, Ticket{Expiry: x.now + 1}, write)
+		x.expectFrames("request 0+100")
+		x.Expire(x.now + 1)
+		x.expectFates(endpoint.Expired)
+
+		x.send(f, 52, Ticket{}, write)
+		x.Grant(wire.Control{Value: 100, Port: 2, Length: 100})
+		x.expectFrames(append(want, "request 0+0")...)
+	}
+}
+
 func TestDeviceDoesNotOvertakeAWriteWithAKeyInSoftware(t *testing.T) {
 	const domain = 3
 	x := newFixture(t, Rules{Device: true, OwnerRDMA: true})

@@ -227,7 +227,8 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 	case !device && inPieces && (!d.OwnerRDMA || t.End > endpoint.MaxEnd):
 		q.refuse(e, offset, 0)
 		return q.nextOf(f, now, it)
-	case !device && !reads && last && !q.spendGrant(e):
+	case !device && !reads && last && !q.spendGrant(e),
+		device && !reads && last && !q.hasGrant(e): // its datagram spends that
 		return q.request(f, it)
 	}
 	q.unwatchExpiry(e)
