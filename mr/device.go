@@ -42,6 +42,7 @@ type device struct {
 type deviceKey struct {
 	device       *device
 	registration Registration
+	window       Window // in place of that
 	slot         uint32
 	spent        bool // the table's lock guards it
 	pinner       runtime.Pinner
@@ -126,18 +127,26 @@ type request struct {
 	slot   uint32
 	buf    []byte
 	access Access
+	// useOnce regions may get a window.
+	useOnce bool
 }
 
 // newRequest needs the table's lock. The request must go to registerOnDevice.
 func (d *device) newRequest(slot uint32, r region) request {
 	d.requests.Add(1)
-	return request{d, slot, r.buf, r.access & deviceRights}
+	return request{d, slot, r.buf, r.access & deviceRights, r.useOnce}
 }
 
 // registerOnDevice makes a reserved region live, or else clean.
 func (t *Table) registerOnDevice(q request) (Cookie, error) {
 	defer q.device.requests.Done()
 	key := &deviceKey{device: q.device, slot: q.slot}
+	if q.useOnce {
+		cookie := t.openWindow(q, key)
+		if cookie != 0 {
+			return cookie, nil
+		}
+	}
 	key.pinner.Pin(&q.buf[0])
 	cookie, err := t.findFreshKey(q, key)
 	if err == nil {
@@ -151,6 +160,30 @@ func (t *Table) registerOnDevice(q request) (Cookie, error) {
 		return 0, errDeviceChanged
 	}
 	return 0, err
+}
+
+// openWindow returns zero if the region has to be registered.
+func (t *Table) openWindow(q request, key *deviceKey) Cookie {
+	window := q.device.registrar.OpenWindow(q.buf, uint64(t.nextAddress(q)), q.access, t.isUnused)
+	if window == nil {
+		return 0
+	}
+	key.window = window
+	cookie := Cookie(window.Address())<<32 | Cookie(window.Key())
+	v, err := t.adopt(key, cookie)
+	if err == nil && v == accept {
+		return cookie
+	}
+	key.window = nil
+	_ = window.Close(false) // only a device that is gone fails
+	return 0
+}
+
+// isUnused reports whether a key suits a region at any address.
+func (t *Table) isUnused(key uint32) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.withKey(key) == nil && !t.history.remembers(key)
 }
 
 // findFreshKey registers until it gets a key that no other region has, and that no
@@ -171,7 +204,8 @@ func (t *Table) findFreshKey(q request, key *deviceKey) (Cookie, error) {
 		}
 		key.registration = registration
 		cookie := Cookie(address)<<32 | Cookie(registration.Key())
-		switch v, err := t.adopt(key, cookie); {
+		v, err := t.adopt(key, cookie)
+		switch {
 		case err != nil:
 			unused = append(unused, registration)
 			return 0, err
@@ -183,8 +217,11 @@ func (t *Table) findFreshKey(q request, key *deviceKey) (Cookie, error) {
 		case v == tryLower:
 			_ = registration.Close()
 			attempts++
-		case !t.setAside(registration, v == setAsideForGood):
-			attempts++
+		default:
+			kept := t.setAside(registration, v == setAsideForGood)
+			if !kept {
+				attempts++
+			}
 		}
 	}
 	t.mu.Lock()
@@ -239,10 +276,12 @@ func (t *Table) adopt(key *deviceKey, cookie Cookie) (verdict, error) {
 	if t.device != d {
 		return taken, errDeviceChanged
 	}
-	if v := t.history.judge(cookie.Key(), cookie.Offset()%addressSpace, uint32(len(r.buf)), r.useOnce); v != accept {
+	v := t.history.judge(cookie.Key(), cookie.Offset()%addressSpace, uint32(len(r.buf)), r.useOnce)
+	if v != accept {
 		return v, nil
 	}
-	if !t.publish(key.slot, cookie) {
+	published := t.publish(key.slot, cookie)
+	if !published {
 		return taken, nil
 	}
 	r.key = key

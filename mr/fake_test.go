@@ -42,6 +42,8 @@ func (d *fakeDevice) ReuseDistance() int             { return 0 }
 func (d *fakeDevice) SetTrust(func(netip.Addr) bool) {}
 func (d *fakeDevice) Admit(netip.Addr)               {}
 
+func (*fakeDevice) OpenWindow([]byte, uint64, Access, func(uint32) bool) Window { return nil }
+
 func (d *fakeDevice) Register(buf []byte, iova uint64, access Access) (Registration, error) {
 	if access&RemoteAtomic != 0 {
 		panic("a device was given the atomic right")

@@ -10,6 +10,8 @@ package mr
 // they run out they start again near the top, where no used key is acceptable. A key
 // that has ended unspent may have honest late users, and is then set aside for good.
 // The others are set aside for as long as the device has room, and then start afresh.
+//
+// A window cannot change its address, so it passes over every key that is remembered here.
 
 import (
 	"math/rand/v2"
@@ -88,6 +90,13 @@ func (h *history) judge(key, address, size uint32, useOnce bool) verdict {
 		return setAside
 	}
 	return accept
+}
+
+func (h *history) remembers(key uint32) bool {
+	_, unspent := h.unspent[key]
+	_, spent := h.spent[0][key]
+	_, spentEarlier := h.spent[1][key]
+	return unspent || spent || spentEarlier
 }
 
 // makeWay moves new regions below an address, if the addresses have got that far and

@@ -10,6 +10,10 @@ type Registrar interface {
 	// gives an iova with the same offset in its page as buf. The rights never
 	// include RemoteAtomic. See also [ErrDeclined].
 	Register(buf []byte, iova uint64, access Access) (Registration, error)
+	// OpenWindow is Register for a use-once region, at less cost. It returns nil unless
+	// the device keeps buf registered, or finds that worth doing from now on, at iova.
+	// It chooses a key for which unused reports true.
+	OpenWindow(buf []byte, iova uint64, access Access, unused func(key uint32) bool) Window
 	// MaxRegions returns how many regions the device claims to hold.
 	MaxRegions() int
 	// ReuseDistance returns how many keys are closed after one, at least, before
@@ -31,4 +35,14 @@ type Registration interface {
 	// SetAside closes the registration, and reports whether the device will keep
 	// the key out of use: for good, or until it needs the space.
 	SetAside(forGood bool) bool
+}
+
+// Window is a key to memory that stays registered, and so keeps its address. The device
+// sees to it that a key which was spent does not come again soon.
+type Window interface {
+	Key() uint32
+	Address() uint64
+	// Close returns when the key no longer works. Unless that was spent, it also ends
+	// the registration, and so any access that is in progress.
+	Close(spent bool) error
 }

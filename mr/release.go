@@ -111,7 +111,8 @@ func (t *Table) condemnOwned(owner uint16) (keys []*deviceKey) {
 	}
 	for slot := range t.pool.slots {
 		if r := &t.pool.slots[slot]; r.owner == owner && r.state >= live {
-			if key := t.condemn(uint32(slot)); key != nil {
+			key := t.condemn(uint32(slot))
+			if key != nil {
 				keys = append(keys, key)
 			}
 		}
@@ -170,8 +171,7 @@ func (t *Table) remove(slot uint32) {
 // without it.
 func (t *Table) invalidate(key *deviceKey) error {
 	key.closed.Do(func() {
-		err := key.registration.Close()
-		key.pinner.Unpin()
+		err := t.closeKey(key)
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		key.device.held--
@@ -188,6 +188,17 @@ func (t *Table) invalidate(key *deviceKey) error {
 		}
 	})
 	return key.err
+}
+
+func (t *Table) closeKey(key *deviceKey) error {
+	if key.window == nil {
+		defer key.pinner.Unpin()
+		return key.registration.Close()
+	}
+	t.mu.Lock()
+	spent := key.spent
+	t.mu.Unlock()
+	return key.window.Close(spent)
 }
 
 func (t *Table) invalidateAll(keys []*deviceKey) {

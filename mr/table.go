@@ -194,7 +194,8 @@ func (t *Table) reserve(r region, onDevice bool) (Cookie, request, error) {
 	}
 	for {
 		cookie := Cookie(t.random.Uint64N(addresses)<<32) | Cookie(t.random.Uint32())
-		if t.publish(slot, cookie) {
+		published := t.publish(slot, cookie)
+		if published {
 			return cookie, request{}, nil
 		}
 	}
@@ -206,7 +207,8 @@ func (t *Table) publish(slot uint32, cookie Cookie) bool {
 		return false
 	}
 	// Collisions are so rare that undoing one beats searching twice.
-	if other, taken := t.index.ReplaceOrInsert(entry{cookie.Key(), slot}); taken {
+	other, taken := t.index.ReplaceOrInsert(entry{cookie.Key(), slot})
+	if taken {
 		t.index.ReplaceOrInsert(other)
 		return false
 	}

@@ -10,6 +10,7 @@
 
 enum {
 	G_IBV_QPT_RC = 2,
+	G_IBV_MW_TYPE_1 = 1,
 	G_IBV_QP_STATE = 1,
 	G_IBV_QP_ACCESS_FLAGS = 8,
 	G_IBV_QPS_INIT = 1,
@@ -55,13 +56,17 @@ struct g_ibv_device {
 };
 
 struct g_ibv_context_ops { /* whole */
-	void *pad0[11];
+	void *pad0[7];
+	void *alloc_mw;
+	void *bind_mw;
+	void *dealloc_mw;
+	void *pad1;
 	void *poll_cq;
 	void *req_notify_cq;
-	void *pad1[12];
+	void *pad2[12];
 	void *post_send;
 	void *post_recv;
-	void *pad2[5];
+	void *pad3[5];
 };
 
 struct g_ibv_context {
@@ -112,6 +117,21 @@ struct g_ibv_mr {
 	uint32_t handle;
 	uint32_t lkey;
 	uint32_t rkey;
+};
+
+struct g_ibv_mw {
+	struct g_ibv_context *context;
+	void *pad0;
+	uint32_t rkey;
+};
+
+struct g_ibv_mw_bind { /* whole */
+	uint64_t wr_id;
+	uint32_t send_flags;
+	struct g_ibv_mr *mr; /* bind_info.mr */
+	uint64_t addr; /* bind_info.addr */
+	uint64_t length; /* bind_info.length */
+	uint32_t mw_access_flags; /* bind_info.mw_access_flags */
 };
 
 struct g_ibv_comp_channel {

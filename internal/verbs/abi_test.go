@@ -76,6 +76,7 @@ func TestLayoutsMatchRDMACore(t *testing.T) {
 		"IBV_ACCESS_LOCAL_WRITE":   uint32(verbs.LocalWrite),
 		"IBV_ACCESS_REMOTE_WRITE":  uint32(verbs.RemoteWrite),
 		"IBV_ACCESS_REMOTE_READ":   uint32(verbs.RemoteRead),
+		"IBV_ACCESS_MW_BIND":       uint32(verbs.Bindable),
 		"IBV_EVENT_CQ_ERR":         uint32(verbs.CQOverrun),
 		"IBV_EVENT_QP_FATAL":       uint32(verbs.QPFatal),
 		"IBV_EVENT_QP_REQ_ERR":     uint32(verbs.QPBadRequest),

@@ -69,6 +69,28 @@ int g_arm(struct g_ibv_cq *cq)
 	return error_of(arm(cq, 0));
 }
 
+struct g_ibv_mw *g_alloc_mw(g_context *context, void *pd)
+{
+	struct g_ibv_mw *(*alloc)(void *, int) = context->ops.alloc_mw;
+	if (!alloc) {
+		errno = EOPNOTSUPP;
+		return NULL;
+	}
+	return alloc(pd, G_IBV_MW_TYPE_1);
+}
+
+int g_bind_mw(struct g_ibv_qp *qp, struct g_ibv_mw *mw, struct g_ibv_mw_bind bind)
+{
+	int (*post)(void *, void *, void *) = mw->context->ops.bind_mw;
+	return error_of(post(qp, mw, &bind));
+}
+
+int g_dealloc_mw(struct g_ibv_mw *mw)
+{
+	int (*dealloc)(void *) = mw->context->ops.dealloc_mw;
+	return error_of(dealloc(mw));
+}
+
 struct g_cq_event g_next_cq(struct g_ibv_comp_channel *channel)
 {
 	struct g_cq_event event = {0};

@@ -66,6 +66,11 @@ int g_post_send(struct g_ibv_qp *qp, struct g_ibv_send_wr *first);
 int g_post_recv(struct g_ibv_qp *qp, struct g_ibv_recv_wr *first);
 int g_poll(struct g_ibv_cq *cq, int n, struct g_ibv_wc *dst);
 int g_arm(struct g_ibv_cq *cq);
+int g_bind_mw(struct g_ibv_qp *qp, struct g_ibv_mw *mw, struct g_ibv_mw_bind bind);
+int g_dealloc_mw(struct g_ibv_mw *mw);
+
+/* g_alloc_mw makes a window of type 1, or sets errno. */
+struct g_ibv_mw *g_alloc_mw(g_context *context, void *pd);
 
 /* g_next_cq takes and acknowledges an event. */
 struct g_cq_event {

@@ -378,3 +378,17 @@ func TestProofOfAnUnsafeDeviceDoesNoHarm(t *testing.T) {
 		}
 	}
 }
+
+func TestWindowsAreProvedBeforeTheyAreBound(t *testing.T) {
+	verbstest.Each(t, func(t *testing.T, rig verbstest.Rig) {
+		binder, err := keyproof.NewBinder(t.Context(), newSide(t, rig.Provider, rig.A).device, rig.A)
+		must(t, err)
+		binder.Close()
+	})
+	fabric, address := verbstest.NewFabric(t), netip.MustParseAddr("192.0.2.1")
+	fabric.Attach(address).SetQuirks(softdev.Quirks{KeepsWindowsOpen: true})
+	_, err := keyproof.NewBinder(t.Context(), newSide(t, fabric, address).device, address)
+	if !errors.Is(err, keyproof.ErrUnsafe) {
+		t.Errorf("got %v for a window that stays open", err)
+	}
+}

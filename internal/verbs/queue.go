@@ -52,6 +52,9 @@ type QP interface {
 	MaxInline() int
 	PostSend([]Work) error
 	PostRecv([]Work) error
+	// PostBind is a signaled send with the ID 0. The window has its next key at once,
+	// and from the completion on that is the only one that works.
+	PostBind(Window, Binding) error
 }
 
 // Opcode is what a request on the send queue does.

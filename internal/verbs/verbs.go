@@ -1,7 +1,7 @@
 //go:build linux && !gords_portable
 
 // Package verbs is the part of RDMA verbs and rdma_cm that RDS needs: reliable
-// connected queue pairs, their completion queues, and memory regions.
+// connected queue pairs, their completion queues, and memory regions and windows.
 //
 // [System] drives real devices through rdma-core, which it loads at run time.
 // Package softdev holds a second implementation for tests, and one conformance
@@ -66,6 +66,8 @@ type Device interface {
 	// Work requests address its first byte as iova, whose offset in its page
 	// must be that of buf.
 	Register(buf []byte, iova uint64, access Access) (Region, error)
+	// NewWindow fails on a device that has no memory windows.
+	NewWindow() (Window, error)
 	// NewChannel makes a channel whose queues use an interrupt vector, from 0 to
 	// Attributes.Vectors-1.
 	NewChannel(vector int) (Channel, error)
@@ -187,6 +189,8 @@ const (
 	LocalWrite Access = 1 << iota
 	RemoteWrite
 	RemoteRead
+	// Bindable lets a [Window] open the region.
+	Bindable Access = 1 << 4
 )
 
 // Region is registered memory.

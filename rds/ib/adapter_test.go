@@ -109,7 +109,7 @@ func TestFreedKeyStaysOutOfUseOnADeviceThatReissuesIt(t *testing.T) {
 	rig, adapter, _ := softRig(t)
 	adapter.SetQuirks(softdev.Quirks{ReissuesKeys: true})
 	table := regionsOf(t, startHost(t, Config{Addr: rig.A, Provider: rig.Provider}))
-	memory := allocate(t, 1<<20)
+	memory := make([]byte, 1<<20) // which gets no window
 	var keys []uint32
 	for i := range 4 * maxRecent {
 		cookie := register(t, table, memory[:len(memory)>>(i%2*8)])

@@ -42,7 +42,8 @@ func (s *service) Dial(ctx context.Context, route transport.Route, tos uint8) (t
 	}
 	path := s.describe(endpoint.Route())
 	l := s.newLink(endpoint, peer, tos)
-	if err := s.connect(ctx, l, route); err != nil {
+	err = s.connect(ctx, l, route)
+	if err != nil {
 		_ = l.Close()
 		return nil, fmt.Errorf("connect %s: %w", path, err)
 	}
@@ -54,7 +55,8 @@ func (s *service) describe(route verbs.Route) string {
 }
 
 func (s *service) connect(ctx context.Context, l *link, route transport.Route) error {
-	if err := l.setUp(s.size); err != nil {
+	err := l.setUp(s.size)
+	if err != nil {
 		return err
 	}
 	request := hello{from: l.local, to: l.peer, version: newestVersion, minors: knownMinors, tos: l.tos, credits: len(l.recv.slots)}
@@ -107,7 +109,8 @@ func (s *service) answer(endpoint verbs.Endpoint, data []byte) {
 	}
 	l.tos = request.tos
 	from := transport.Route{Local: l.local, Remote: netip.AddrPortFrom(l.peer, request.linkPort), ByToken: request.byToken}
-	if err := s.handler.Admit(from, l.tos); err != nil {
+	err = s.handler.Admit(from, l.tos)
+	if err != nil {
 		s.counters.add(refusedRequests, 1)
 		refuse(err)
 		return
@@ -125,7 +128,8 @@ func (s *service) answer(endpoint verbs.Endpoint, data []byte) {
 	}
 	ctx, cancel := context.WithTimeout(s.ctx, acceptTimeout)
 	defer cancel()
-	if err := endpoint.Accept(ctx, reply.encode()); err != nil {
+	err = endpoint.Accept(ctx, reply.encode())
+	if err != nil {
 		refuse(err)
 		fail(err)
 		return

@@ -36,6 +36,7 @@ const (
 	smallRings
 	bytesBounced
 	bytesInPlace
+	windowsOpened
 	failedProofs
 	deviceEvents
 	deviceFaults
@@ -67,6 +68,7 @@ var counterNames = [counterCount]string{
 	smallRings:            "ib_setup_ring_shrunk",
 	bytesBounced:          "ib_rdma_bounced_bytes",
 	bytesInPlace:          "ib_tx_in_place_bytes",
+	windowsOpened:         "ib_mr_window_keys",
 	failedProofs:          "ib_key_proof_failed",
 	deviceEvents:          "ib_device_events",
 	deviceFaults:          "ib_device_faults",

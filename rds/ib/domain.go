@@ -90,7 +90,8 @@ func (d *domain) explain(size int, err error) error {
 }
 
 func (r *region) disable(page []byte) error {
-	if err := r.Disable(page); err != nil {
+	err := r.Disable(page)
+	if err != nil {
 		return err
 	}
 	r.domain.pinned.Add(int64(len(page) - r.size))

@@ -109,7 +109,6 @@ func listen(config Config, handler transport.Handler) (*service, error) {
 		return nil, err
 	}
 	s.domain = newDomain(device)
-	s.keys = newKeys(s.domain)
 	s.logger = cmp.Or(config.Logger, zap.NewNop()).With(zap.String("device", s.domain.attributes.Name))
 	s.size = s.size.atMost(s.domain.attributes.MaxWork)
 	listener, err := s.bind()
@@ -119,6 +118,7 @@ func listen(config Config, handler transport.Handler) (*service, error) {
 	}
 	s.counters = &counters{handler: handler}
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	s.keys = newKeys(s.domain, newWindows(s))
 	s.close = sync.OnceValue(s.stop)
 	distrust := cmp.Or(config.Distrust, new(atomic.Pointer[string]))
 	distrust.Store(nil)
@@ -194,6 +194,7 @@ func (s *service) stop() error {
 	s.counters.stop()
 	s.domain.sections.stop()
 	s.domain.pool.stop()
+	s.keys.windows.stop()
 	s.keys.stop()
 	return s.domain.release()
 }

@@ -39,9 +39,10 @@ const (
 // passed its proof.
 type keys struct {
 	gate
-	domain *domain
-	judged chan struct{} // closed after the first attempt
-	proof  atomic.Pointer[keyproof.Result]
+	domain  *domain
+	windows *windows
+	judged  chan struct{} // closed after the first attempt
+	proof   atomic.Pointer[keyproof.Result]
 
 	distance int // how many keys are in recent
 
@@ -59,12 +60,12 @@ var blankPage = sync.OnceValues(func() ([]byte, error) {
 	return unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 })
 
-func newKeys(d *domain) *keys {
+func newKeys(d *domain, w *windows) *keys {
 	// Each disabled key counts as a region, and as a page of locked memory.
 	room := int(min(maxSetAside, uint64(d.attributes.MaxRegions/8), d.attributes.LockedMemory/8/uint64(os.Getpagesize())))
 	return &keys{
 		gate:   gate{links: map[netip.Addr][]*link{}},
-		domain: d, judged: make(chan struct{}), distance: min(maxRecent, room), room: room,
+		domain: d, windows: w, judged: make(chan struct{}), distance: min(maxRecent, room), room: room,
 	}
 }
 
@@ -92,7 +93,11 @@ func (s *service) proveKeys(report *atomic.Pointer[string]) {
 		}
 		report.Store(&distrust)
 		judged()
-		if err == nil || errors.Is(err, keyproof.ErrUnsafe) || !sleep(s.ctx, pause) {
+		if err == nil || errors.Is(err, keyproof.ErrUnsafe) {
+			return
+		}
+		slept := sleep(s.ctx, pause)
+		if !slept {
 			return
 		}
 	}
@@ -117,23 +122,43 @@ func (k *keys) ReuseDistance() int {
 	return k.distance
 }
 
+func remoteRights(access mr.Access) (rights verbs.Access) {
+	if access&mr.RemoteRead != 0 {
+		rights |= verbs.RemoteRead
+	}
+	if access&mr.RemoteWrite != 0 {
+		rights |= verbs.RemoteWrite
+	}
+	return rights
+}
+
+func (k *keys) OpenWindow(buf []byte, iova uint64, access mr.Access, unused func(uint32) bool) mr.Window {
+	if k.proof.Load() == nil {
+		return nil
+	}
+	return k.windows.open(buf, iova, remoteRights(access), unused)
+}
+
 func (k *keys) Register(buf []byte, iova uint64, access mr.Access) (mr.Registration, error) {
 	<-k.judged
 	if k.proof.Load() == nil {
 		return nil, mr.ErrDeclined
 	}
-	var rights verbs.Access
-	if access&mr.RemoteRead != 0 {
-		rights |= verbs.RemoteRead
-	}
+	rights := remoteRights(access)
 	if access&mr.RemoteWrite != 0 {
-		rights |= verbs.RemoteWrite | verbs.LocalWrite
+		rights |= verbs.LocalWrite
 	}
 	open := k.domain.hold()
 	if !open {
 		return nil, net.ErrClosed
 	}
 	registered, err := k.domain.register(buf, iova, rights)
+	if err != nil {
+		madeRoom := k.windows.dropBackings(0)
+		if madeRoom {
+			registered, err = k.domain.register(buf, iova, rights)
+		}
+	}
 	if err != nil {
 		_ = k.domain.release()
 		return nil, err
@@ -182,7 +207,10 @@ func (k *keys) disable(r *region) bool {
 		return false
 	}
 	page, err := blankPage()
-	return err == nil && r.disable(page) == nil
+	if err == nil {
+		err = r.disable(page)
+	}
+	return err == nil
 }
 
 func (k *keys) addRecent(r region) (surplus []region) {

@@ -23,7 +23,8 @@ type queue struct {
 func (q *queue) arm() error {
 	q.fired.Store(false)
 	q.armed.Store(true)
-	if err := q.cq.Arm(); err != nil {
+	err := q.cq.Arm()
+	if err != nil {
 		return fmt.Errorf("arm a completion queue: %w", err)
 	}
 	return nil

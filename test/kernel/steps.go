@@ -53,7 +53,7 @@ var steps = []step{
 	{name: "rdsd", pkg: "./cmd/rdsd", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "stream", pkg: "./stream", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
 	{name: "call", pkg: "./call", run: "OnADevice", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep},
-	{name: "client", pkg: "./rds", run: "^TestGuest(Client|Ranges)", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), peer: "modprobe rds_tcp"},
+	{name: "client", pkg: "./rds", run: "^TestGuest(Client|Ranges|LargeCalls)", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), peer: "modprobe rds_tcp"},
 	{name: "tools-tcp", pkg: "./cmd/rds-stress", run: "KernelPeerOverTCP", peer: "modprobe rds_tcp\n" + kernelStress},
 	{name: "tools-faults", pkg: "./cmd/rds-stress", run: "OutliveResets", setup: "soft-roce", peer: "soft-roce\nrds-stress -z &", once: wholeStep},
 	{name: "tools-cards", pkg: "./cmd/rds-stress", run: "BetweenCards", setup: "soft-roce", peer: "soft-roce\nrds-stress -z -r 0.0.0.0 &", once: wholeStep},

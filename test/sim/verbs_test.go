@@ -130,6 +130,8 @@ func (s *station) Register(buf []byte, address uint64, access mr.Access) (mr.Reg
 	return r, nil
 }
 
+func (*station) OpenWindow([]byte, uint64, mr.Access, func(uint32) bool) mr.Window { return nil }
+
 func (s *station) MaxRegions() int { return 1 << 16 }
 
 // A station never issues a key again, and lets every peer use it.

@@ -89,6 +89,8 @@ type Quirks struct {
 	ReissuesKeys bool
 	// CannotDisable refuses to change a region, as Soft-RoCE does.
 	CannotDisable bool
+	// KeepsWindowsOpen ignores a bind that is to open nothing. No real one is known to.
+	KeepsWindowsOpen bool
 	// SilentFlush raises no event for work that a stop has flushed, as the
 	// providers of mana and ionic do.
 	SilentFlush bool
@@ -100,6 +102,7 @@ type Quirks struct {
 type Usage struct {
 	Devices, Listeners, Endpoints int
 	Channels, CQs, QPs, Regions   int
+	Windows                       int
 	Pinned                        uint64 // bytes, in whole pages
 }
 
@@ -107,10 +110,12 @@ type Usage struct {
 type Stats struct {
 	Connections      int // that were established with other adapters
 	Registrations    int
+	Binds            int // of windows, which are not among the requests
 	Posts            int // calls of PostSend
 	FailedPosts      int // of sends or receives, to a full queue
 	Requests         int // on send queues
 	Signaled, Inline int // of those
+	Transfers        int // reads and writes among them
 	RecvPosts        int // calls of PostRecv
 	Polls            int // that found something
 	EmptyPolls       int
@@ -132,6 +137,8 @@ const (
 	CallListen     Call = "Listen"
 	CallResolve    Call = "Resolve"
 	CallRegister   Call = "Register"
+	CallNewWindow  Call = "NewWindow"
+	CallPostBind   Call = "PostBind"
 	CallNewChannel Call = "NewChannel"
 	CallNewCQ      Call = "NewCQ"
 	CallCreateQP   Call = "CreateQP"
@@ -139,7 +146,7 @@ const (
 	CallAccept     Call = "Accept"
 	CallAllow      Call = "AllowRemoteAccess"
 	CallDisconnect Call = "Disconnect" // cannot fail
-	CallDestroy    Call = "Destroy"    // of a region, a queue or an endpoint; cannot fail
+	CallDestroy    Call = "Destroy"    // of a region, a window, a queue or an endpoint; cannot fail
 	CallDisable    Call = "Disable"
 	CallPostSend   Call = "PostSend"
 	CallPostRecv   Call = "PostRecv"
@@ -183,6 +190,7 @@ type Adapter struct {
 	queuePairs map[uint32]*queuePair
 	nextPort   uint16
 	nextKey    uint32
+	nextWindow uint32
 	freeKeys   map[int][]uint32 // by size class
 	devices    map[*device]struct{}
 }

@@ -86,6 +86,9 @@ func (q *queuePair) PostSend(work []verbs.Work) error {
 		if w.Flags&verbs.Signaled != 0 {
 			q.stats.Signaled++
 		}
+		if !isSend(&w) {
+			q.stats.Transfers++
+		}
 		if w.Flags&verbs.Inline != 0 {
 			q.stats.Inline++
 			if len(w.Buf) > MaxInline || w.Op == verbs.OpRead {

@@ -4,7 +4,8 @@
 //
 // A cookie has 32 bits for an address, so regions are registered at addresses
 // that are not their own. The kernel allows that, but not every driver honours
-// it. The proof connects the device to itself and tries it.
+// it. The proof connects the device to itself and tries it. Memory windows are tried
+// in the same way, and are then bound on such a connection.
 package keyproof
 
 import (
@@ -98,10 +99,14 @@ func (p *proof) run(ctx context.Context) error {
 	return p.tryFreedKey(ctx)
 }
 
-// open registers buf at an address that differs from its own in every bit above the page.
-func (p *proof) open(buf []byte) (verbs.Region, uint64, error) {
+// addressFor returns one that differs from buf's own in every bit above the page.
+func (p *proof) addressFor(buf []byte) uint64 {
 	address := (verbs.Address(buf) ^ -uint64(p.page)) % cookieAddresses
-	address = min(address, cookieAddresses-2*uint64(len(p.target))+address%uint64(2*p.page))
+	return min(address, cookieAddresses-2*uint64(len(p.target))+address%uint64(2*p.page))
+}
+
+func (p *proof) open(buf []byte) (verbs.Region, uint64, error) {
+	address := p.addressFor(buf)
 	region, err := p.device.Register(buf, address, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite)
 	if err != nil {
 		return nil, 0, fmt.Errorf("register %d bytes: %w", len(buf), err)
@@ -118,6 +123,10 @@ func (p *proof) try(ctx context.Context, start, size int) error {
 		return err
 	}
 	defer region.Close()
+	return p.tryKey(ctx, region.RemoteKey(), address, start, size)
+}
+
+func (p *proof) tryKey(ctx context.Context, key uint32, address uint64, start, size int) error {
 	for _, op := range []verbs.Opcode{verbs.OpRead, verbs.OpWrite} {
 		local, what := p.source[:size], "read"
 		_, _ = rand.Read(local)
@@ -127,7 +136,7 @@ func (p *proof) try(ctx context.Context, start, size int) error {
 			copy(want[start:], local)
 			what = "write"
 		}
-		switch status, err := p.transfer(ctx, op, local, region.RemoteKey(), address); {
+		switch status, err := p.transfer(ctx, op, local, key, address); {
 		case err != nil:
 			return err
 		case status == verbs.RemoteAccess:
@@ -142,8 +151,7 @@ func (p *proof) try(ctx context.Context, start, size int) error {
 	return nil
 }
 
-// tryFreedKey frees a key as a node would, and reads through it. It comes last,
-// because a refusal ends the connection.
+// tryFreedKey frees a key as a node would, and reads through it.
 func (p *proof) tryFreedKey(ctx context.Context) error {
 	region, address, err := p.open(p.target[:p.page])
 	if err != nil {
@@ -158,6 +166,11 @@ func (p *proof) tryFreedKey(ctx context.Context) error {
 	} else if err := region.Close(); err != nil {
 		return err
 	}
+	return p.tryDeadKey(ctx, key, address)
+}
+
+// tryDeadKey comes last, because a refusal ends the connection.
+func (p *proof) tryDeadKey(ctx context.Context, key uint32, address uint64) error {
 	switch status, err := p.transfer(ctx, verbs.OpRead, p.source[:1], key, address); {
 	case err != nil:
 		return err

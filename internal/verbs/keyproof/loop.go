@@ -6,8 +6,11 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"fmt"
 	"io"
 	"net/netip"
+	"os"
+	"runtime"
 	"slices"
 	"time"
 
@@ -18,6 +21,8 @@ import (
 
 const (
 	slots = 4
+	// spinTime is far more than an adapter needs for a bind, and less than a sleep takes.
+	spinTime = 100 * time.Microsecond
 	// longestPause is between two looks for a completion.
 	longestPause = 5 * time.Millisecond
 )
@@ -31,7 +36,7 @@ type loop struct {
 	dialler        verbs.Endpoint
 	qp             verbs.QP
 	memory         []byte
-	parts          []io.Closer
+	parts, kept    []io.Closer
 }
 
 func newLoop(ctx context.Context, device verbs.Device, local netip.Addr, size int) (*loop, error) {
@@ -67,6 +72,9 @@ func (l *loop) allocate() error {
 	l.parts = append(l.parts, l.cq)
 	return nil
 }
+
+// keep has a part closed after the queue pairs, which may have work for it.
+func (l *loop) keep(part io.Closer) { l.kept = append(l.kept, part) }
 
 func (l *loop) createQP(e verbs.Endpoint) (verbs.QP, error) {
 	l.parts = append(l.parts, e)
@@ -127,21 +135,48 @@ func (l *loop) accept(ctx context.Context, listener verbs.Listener, password str
 // transfer carries out one operation. After an error it may still be in progress.
 func (l *loop) transfer(ctx context.Context, op verbs.Opcode, local []byte, key uint32, address uint64) (verbs.Status, error) {
 	work := verbs.Work{Op: op, Flags: verbs.Signaled, Buf: local, LocalKey: l.sourceKey, RemoteKey: key, RemoteAddr: address}
-	if err := l.qp.PostSend([]verbs.Work{work}); err != nil {
+	err := l.qp.PostSend([]verbs.Work{work})
+	if err != nil {
 		return 0, err
 	}
+	return l.await(ctx)
+}
+
+// bind gives a window its next key. After an error that may still be in progress.
+func (l *loop) bind(ctx context.Context, w verbs.Window, b verbs.Binding) error {
+	err := l.qp.PostBind(w, b)
+	if err != nil {
+		return err
+	}
+	status, err := l.await(ctx)
+	if err == nil && status != verbs.Success {
+		err = fmt.Errorf("a bind failed: %v", status)
+	}
+	return err
+}
+
+// await returns how the one request on the send queue has ended.
+func (l *loop) await(ctx context.Context) (verbs.Status, error) {
 	var done [1]verbs.Completion
-	for pause := 10 * time.Microsecond; ctx.Err() == nil; pause = min(2*pause, longestPause) {
-		if n, err := l.cq.Poll(done[:]); n > 0 || err != nil {
+	for start := time.Now(); ctx.Err() == nil; {
+		n, err := l.cq.Poll(done[:])
+		if n > 0 || err != nil {
 			return done[0].Status, err
 		}
-		time.Sleep(pause)
+		switch waited := time.Since(start); {
+		case waited < spinTime:
+			runtime.Gosched()
+		case waited < timeout:
+			time.Sleep(min(waited, longestPause))
+		default:
+			return 0, os.ErrDeadlineExceeded
+		}
 	}
 	return 0, context.Cause(ctx)
 }
 
 func (l *loop) close() {
-	for _, part := range slices.Backward(l.parts) {
+	for _, part := range slices.Backward(slices.Concat(l.kept, l.parts)) {
 		_ = part.Close() // only a device that is gone fails
 	}
 	_ = unix.Munmap(l.memory)
