@@ -114,8 +114,8 @@ type Config struct {
 	// memory until the next flush: see [Socket.FlushRegions].
 	LazyInvalidation bool
 	// RDMASendSlots and RDMARecvSlots are how many sends and receives each RDMA
-	// link can hold, from 4 to 4,096. The default is 128. A receive locks
-	// 4 KiB of memory, and a send 2 KiB.
+	// link can hold, from 4 to 4,096. The default is 128. With a kernel, a receive
+	// locks 4 KiB of memory, and a send 2 KiB. Gords nodes use at most 16 receives.
 	RDMASendSlots, RDMARecvSlots int
 
 	// Shared makes [Listen] in other processes attach to this node, as it does
