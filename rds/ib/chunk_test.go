@@ -166,6 +166,35 @@ func TestKernelsLinkMakesDoWithWhatCanBePinned(t *testing.T) {
 	}
 }
 
+func TestLoneFramesWhileSpinningTakeFewCalls(t *testing.T) {
+	const frames = 256
+	rig, first, second := softRig(t)
+	a, b := startHosts(t, rig, 0)
+	from, to := connect(t, a, b)
+	from.SetSpinning(true)
+	to.SetSpinning(true)
+	var requests, inline, signaled, events, calls int
+	count := func(sign int) {
+		for _, s := range []softdev.Stats{first.Stats(), second.Stats()} {
+			requests += sign * s.Requests
+			inline += sign * s.Inline
+			signaled += sign * s.Signaled
+			events += sign * (s.Arms + s.Events)
+			calls += sign * (s.Posts + s.RecvPosts + s.Polls)
+		}
+	}
+	count(-1)
+	for seq := range uint64(frames) {
+		must(t, errors.Join(from.send(frame(seq+1, 64)), to.expect(frame(seq+1, 64)), to.poll(), from.poll()))
+		from, to = to, from
+	}
+	count(1)
+	t.Logf("%d frames: %d requests, %d inline, %d signaled; %d calls besides polls that found nothing", frames, requests, inline, signaled, calls)
+	if requests != frames || inline != frames || signaled > frames/32 || events > 0 || calls > 3*frames {
+		t.Errorf("want one inline request for each, one in 32 signaled and 3 calls; and no event, of %d", events)
+	}
+}
+
 func TestThousandIdleLinksPinLittle(t *testing.T) {
 	const links = 1000
 	rig, first, second := softRig(t)

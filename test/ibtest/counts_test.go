@@ -99,13 +99,13 @@ func TestLargeDatagramTakesFewRequestsAndOneCopyAtEachEnd(t *testing.T) {
 	})
 }
 
-func TestLoneDatagramsWhileSpinningNeedNoEventAndFewCalls(t *testing.T) {
+// Package ib has the other counts of such datagrams.
+func TestLoneDatagramsWhileSpinningNeedNoEvent(t *testing.T) {
 	nodes := plan(t, 2)
 	a, b := nodes[0], nodes[1]
 	a.config.BusyPoll, b.config.BusyPoll = true, true
 	startWithoutTCP(nodes...)
 	near, far := a.bind(), b.bind()
-	const trips, datagrams = 32, 64
 	// Each goes only when its receiver has polled in vain, after which a sleeper would arm.
 	send := func(from, to *engine.Port, receiver *node) error {
 		for polls := receiver.Stats().EmptyPolls; receiver.Stats().EmptyPolls < polls+4 && a.ctx.Err() == nil; {
@@ -118,36 +118,17 @@ func TestLoneDatagramsWhileSpinningNeedNoEventAndFewCalls(t *testing.T) {
 		return err
 	}
 	must(t, errors.Join(near.Send(a.ctx, datagram(far, nil)), receive(far)))
-	var requests, inline, signaled, events, calls int
-	count := func(sign int) {
-		for _, n := range nodes {
-			s := n.Stats()
-			requests += sign * s.Requests
-			inline += sign * s.Inline
-			signaled += sign * s.Signaled
-			events += sign * (s.Arms + s.Events)
-			calls += sign * (s.Posts + s.RecvPosts + s.Polls)
-		}
-	}
-	testnet.WaitFor(t, "a round with no event, and 3 calls for each datagram", func() bool {
-		requests, inline, signaled, events, calls = 0, 0, 0, 0, 0
+	events := func() int { return a.Stats().Arms + a.Stats().Events + b.Stats().Arms + b.Stats().Events }
+	testnet.WaitFor(t, "a round trip with no event", func() bool {
 		echoed := make(chan error)
 		go func() {
-			var err error
-			for range trips + 1 {
-				err = errors.Join(err, receive(far), send(far, near, a))
-			}
-			echoed <- err
+			echoed <- errors.Join(receive(far), send(far, near, a), receive(far), send(far, near, a))
 		}()
-		for trip := range trips + 1 {
-			if trip == 1 { // both are spinning by now
-				count(-1)
-			}
-			must(t, errors.Join(send(near, far, b), receive(near)))
-		}
-		count(1)
+		must(t, errors.Join(send(near, far, b), receive(near)))
+		before := events() // both are spinning by now
+		must(t, errors.Join(send(near, far, b), receive(near)))
+		after := events()
 		must(t, <-echoed)
-		return events == 0 && inline == requests && signaled <= requests/8 && calls <= 3*datagrams
+		return after == before
 	})
-	t.Logf("%d datagrams: %d requests, %d inline, %d signaled; %d calls, and polls that found nothing", datagrams, requests, inline, signaled, calls)
 }
