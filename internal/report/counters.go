@@ -22,7 +22,7 @@ var CounterHelp = map[string]string{
 	"log_suppressed":            "Log lines left out to keep a peer from flooding the log.",
 	"mr_free_unknown":           "Attempts to free a key that is spent or not the socket's.",
 	"peer_down":                 "Times that a peer was found to be down.",
-	"peer_events_dropped":       "Peer events dropped because a socket had unread events of too many peers.",
+	"peer_news_dropped":         "Peer events dropped because a socket had unread events of too many peers.",
 	"recv_atomic":               "Atomic operations carried out for peers.",
 	"recv_deferred":             "Datagrams handed back because their socket was at its hard limit.",
 	"recv_drop_unread":          "Datagrams that were unread when their socket closed.",

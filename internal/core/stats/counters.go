@@ -95,7 +95,7 @@ var (
 	RecvGranted            = counter("recv_granted")
 	RecvAtomic             = counter("recv_atomic")
 	PeerDown               = counter("peer_down")
-	PeerEventsDropped      = counter("peer_events_dropped")
+	PeerEventsDropped      = counter("peer_news_dropped")
 	ShardStarted           = counter("shard_started")
 )
 
