@@ -121,6 +121,7 @@ type host struct {
 	*Path
 	env       Env
 	presence  presence.Presence
+	abandoned *Abandoned
 	multipath linux.Multipath
 	account   account.Account
 	inbox     *inbox.Inbox
@@ -131,6 +132,8 @@ type host struct {
 func (*host) Changed() {}
 
 func (h *host) Presence() *presence.Presence { return &h.presence }
+
+func (h *host) Abandoned() *Abandoned { return h.abandoned }
 
 func (h *host) counter(name string) uint64 { return h.env.Counters.Snapshot()[name] }
 
@@ -154,7 +157,7 @@ func newPair(t *testing.T) *pair {
 
 func (w *pair) newHost(addr, peer netip.Addr, incarnation uint64) *host {
 	counters := new(stats.Counters)
-	h := &host{env: Env{
+	h := &host{abandoned: new(Abandoned), env: Env{
 		Addr: addr, Offer: gords.Offer, PeerTimeout: 10 * time.Second, Inboxes: new(inbox.Table), Regions: lease.NewRegions(mr.Config{}),
 		Counters: counters, Log: &stats.Log{Logger: zap.NewNop(), Counters: counters},
 		Now: func() time.Duration { return w.now },

@@ -42,6 +42,7 @@ type Peer interface {
 	// Changed says that the path's Status has. It is called under locks.
 	Changed()
 	Presence() *presence.Presence
+	Abandoned() *Abandoned
 }
 
 // Path is safe for concurrent use.
@@ -64,6 +65,10 @@ type Path struct {
 	burst   burst
 	waiting waiting
 	timerAt time.Duration // when the task is next due for a timer
+	// hasAbandoned means that the path counts in its peer's Abandoned, and abandonedTicks is
+	// for how long it has done so without a link.
+	hasAbandoned   bool
+	abandonedTicks int
 
 	rx            sequence.Receiver
 	invalidations invalidations
@@ -221,6 +226,7 @@ func (p *Path) mapChanged() {
 
 // follow does what a change in the queue calls for.
 func (p *Path) follow() {
+	p.reportAbandoned()
 	if resumes := p.queue.Resumes(); resumes != p.waiting.resumes {
 		p.waiting.resumes = resumes
 		p.waiting.stalled.Wake(&p.queue.Congestion, p.resume)
@@ -264,6 +270,7 @@ func (p *Path) Tick() {
 	if p.queue.Congestion.Len() == 0 {
 		p.queue.Congestion = cong.Map{} // or each peer that was ever congested would cost a bitmap
 	}
+	p.expireAbandoned()
 	if l := p.link; l != nil && l.state != Closing {
 		l.tick()
 	}

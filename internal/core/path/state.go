@@ -61,7 +61,7 @@ func (p *Path) Status() Status {
 	defer p.mu.Unlock()
 	s := Status{
 		Protocol: p.remote.protocol, Transport: p.remote.transport,
-		Wanted:   p.queue.Busy() || p.waiting.stalls > 0 || p.env.Ticks.Load() < p.waiting.wantedUntil,
+		Wanted:   p.queue.Busy() || p.hasAbandoned || p.waiting.stalls > 0 || p.env.Ticks.Load() < p.waiting.wantedUntil,
 		InFlight: p.queue.InFlight(), HasFlows: len(p.queue.Flows()) > 0, Useful: p.history.wasUseful, DropReason: p.history.dropReason,
 		Drops: p.history.drops, Meetings: p.history.Meetings, Restarts: p.history.Restarts, Proofs: p.history.Proofs,
 		RoundTrip: p.history.RoundTrip,

@@ -88,6 +88,7 @@ func (p *Path) beginWrite() *link {
 	if l == nil {
 		return nil
 	}
+	p.queue.HoldWrites(p.peer.Abandoned().holdsBack(p))
 	l.resumeIfWoken()
 	l.session.Refresh()
 	w := &l.writer

@@ -37,13 +37,14 @@ type Peer struct {
 	name  address.Node
 	addr  netip.Addr
 	// local is our address for this peer, or invalid if the host picks one for each link.
-	local    netip.Addr
-	position int // in the table's list, under its lock
-	presence presence.Presence
-	memory   protocolMemory
-	changed  func() // has a review made
-	token    token
-	client   *client // nil unless the peer is one
+	local     netip.Addr
+	position  int // in the table's list, under its lock
+	presence  presence.Presence
+	abandoned path.Abandoned
+	memory    protocolMemory
+	changed   func() // has a review made
+	token     token
+	client    *client // nil unless the peer is one
 
 	// mu guards the fields below, and the slots and their dialers. All unexported
 	// methods of those are called with it.
@@ -112,6 +113,9 @@ func newPeer(t *Table, names address.Peer, seed uint64) *Peer {
 
 // Presence implements [path.Peer].
 func (p *Peer) Presence() *presence.Presence { return &p.presence }
+
+// Abandoned implements [path.Peer].
+func (p *Peer) Abandoned() *path.Abandoned { return &p.abandoned }
 
 // Changed implements [path.Peer].
 func (p *Peer) Changed() { p.changed() }

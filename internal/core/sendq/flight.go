@@ -350,6 +350,7 @@ func (q *Queue) Sync(peerDomain uint8) {
 		return
 	}
 	q.synced, q.peerDomain, q.handover, q.lastOwnerWrite = true, peerDomain, handover{}, 0
+	q.ForgetAbandonedWrites()
 	q.unblock()
 	first := q.sent
 	for first < q.flight.Len() && !q.flight.At(first).awaitsReplay() {
@@ -391,4 +392,5 @@ func (q *Queue) Restart() {
 		f.lastSeq, f.lastQueued = 0, 0
 		q.restartFlow(f)
 	}
+	q.ForgetAbandonedWrites()
 }

@@ -71,6 +71,7 @@ type Queue struct {
 	expiryID  uint64
 	sharing
 	transfers
+	abandonment
 	spareEntries spares[Entry]
 	spareLeases  spares[lease.Lease]
 }
@@ -145,6 +146,7 @@ func (q *Queue) Withdraw(f *Flow, status endpoint.Status, match func(*Entry) boo
 		next := e.next
 		if match(e) {
 			deviceBusy = deviceBusy || e.Op != nil && e.Op.onDevice > 0
+			q.abandon(e)
 			q.settle(e, status)
 		}
 		e = next

@@ -221,6 +221,7 @@ func (q *Queue) issue(e *Entry, now time.Duration, it *Item) int {
 
 	switch {
 	case d.Device && d.OwnerRDMA && !q.synced, size == 0 && op.moving > 0, !device && reads && !q.mayRead(size, now),
+		q.writesHeld && op.writes() && !op.begun,
 		device && (q.awaitsHandover() || q.deviceBytes >= maxOnDevice || q.deviceBytes >= maxOnSharedDevice && q.Shared(now)):
 		q.block(f)
 		return 0
