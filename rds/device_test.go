@@ -66,11 +66,13 @@ func TestSteadyLargeCallRegistersAndCopiesNothing(t *testing.T) {
 func TestGuestLargeCallsUseWindows(t *testing.T) {
 	rig := verbstest.Guest(t)
 	c := startLargeCalls(t, rig.A, rig.B, 1<<20)
+	c.call() // the first use of a key has the owner open its device
+	before := sessiontest.Counter(c.near, "recv_rdma_bytes")
 	testnet.WaitFor(t, "keys of windows", func() bool {
 		c.call()
 		return sessiontest.Counter(c.near, "ib_mr_window_keys") >= 12
 	})
-	if byOwner, resets := sessiontest.Counter(c.near, "recv_rdma_bytes"), sessiontest.Counter(c.near, "conn_reset"); byOwner+resets > 0 {
+	if byOwner, resets := sessiontest.Counter(c.near, "recv_rdma_bytes")-before, sessiontest.Counter(c.near, "conn_reset"); byOwner+resets > 0 {
 		t.Errorf("%d bytes went past the device, and the link broke %d times", byOwner, resets)
 	}
 }

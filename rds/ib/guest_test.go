@@ -101,7 +101,7 @@ func TestLockedMemoryErrorGivesTheLimitOfThisProcess(t *testing.T) {
 	if os.Getenv(child) != "" {
 		must(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 65536, Max: 65536}))
 		_, err := Listen(Config{Addr: rig.A}, newHost())
-		wantError(t, err, unix.ENOMEM, "register 800768 bytes", "may lock 65536 bytes", "service manager")
+		wantError(t, err, unix.ENOMEM, "register 91136 bytes", "may lock 65536 bytes", "service manager")
 		return
 	}
 	command := exec.CommandContext(t.Context(), "/proc/self/exe", "-test.v", "-test.run=^"+t.Name()+"$")

@@ -67,10 +67,10 @@ func patiently(t *testing.T) context.Context {
 }
 
 func TestNodeGivesItsLinksTheConfiguredSlots(t *testing.T) {
-	rig, config := verbstest.Real(t), rds.Config{Transport: rds.TransportRDMA, RDMASendSlots: 16, RDMARecvSlots: 300}
+	rig, config := verbstest.Real(t), rds.Config{Transport: rds.TransportRDMA, RDMASendSlots: 300, RDMARecvSlots: 8}
 	link := startParty(t, rig.A, config).reach(t, startParty(t, rig.B, config), rds.TransportRDMA).Link
-	if link.SendSlots != 16 || link.RecvSlots != 300 {
-		t.Errorf("%d sends and %d receives, want 16 and 300", link.SendSlots, link.RecvSlots)
+	if link.SendSlots != 300 || link.RecvSlots != 8 {
+		t.Errorf("%d sends and %d receives, want 300 and 8", link.SendSlots, link.RecvSlots)
 	}
 }
 
