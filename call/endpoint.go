@@ -58,8 +58,8 @@ type Endpoint struct {
 	failures failureCounts
 }
 
-// New takes over socket, which must not be used otherwise from now on, and starts to
-// serve it.
+// New takes over socket, and starts to serve it. From now on the program may only register
+// regions on it, and call ReadRemote and WriteRemote.
 func New(socket *rds.Socket, config Config) *Endpoint {
 	e := &Endpoint{socket: socket}
 	e.mux = session.New(socket, session.Protocol{

@@ -33,7 +33,7 @@ var (
 	// datagram was not delivered, and no memory was touched unless the region was
 	// freed during a write. It matches EREMOTEIO, or EIO on macOS.
 	ErrRemoteAccess = syserr.New(syserr.RemoteIO,
-		"the peer refused the RDMA operation; check that the key is live and its own, and the range and rights")
+		"the peer refused the RDMA operation; check its port, that the key is live and its own, and the range and rights")
 	// ErrExpired means that the datagram had not left by its [Message.Expiry], and
 	// will never arrive. A send that is still blocked then returns it. It
 	// matches ETIME.
@@ -61,6 +61,7 @@ var ErrPoolFull = mr.ErrPoolFull
 // rdsd. It matches ENETRESET, and comes
 //   - in a [DeliveryError] or a [Notification], for datagrams that may or may not have arrived;
 //   - in a [RegionLost] notification for each region;
+//   - from a call that was at work on a peer's memory, such as [Socket.ReadRemote];
 //   - from one receive, even a [Peek], at the place where datagrams may be missing. The next one works again.
 var ErrNodeRestarted = endpoint.ErrRestarted
 

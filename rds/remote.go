@@ -47,7 +47,7 @@ func (e *RangeError) Unwrap() error { return e.Err }
 // returns when all are done. The owner gets no datagram, and a use-once key is not spent.
 //
 // The ranges move in no particular order, over all of [Config.Paths], and through broken
-// links. They have nothing to do with the socket's datagrams: neither waits for the other,
+// links. They share only the link with the socket's datagrams: they keep no order with those,
 // and Flush, CancelSentTo and notifications do not concern them.
 //
 // The call ends early with ctx or the write deadline, with an error that matches
@@ -60,7 +60,7 @@ func (s *Socket) ReadRemote(ctx context.Context, owner Addr, ranges ...Range) er
 
 // WriteRemote is like [Socket.ReadRemote], but copies each Local to its range. When it returns
 // nil, all bytes are in place. After an error, bytes that had left may still arrive, until
-// the owner unregisters the region.
+// the owner unregisters the region. A later write lands after them.
 func (s *Socket) WriteRemote(ctx context.Context, owner Addr, ranges ...Range) error {
 	return s.fail("write", owner, s.move(ctx, RemoteWrite, owner, ranges))
 }

@@ -50,8 +50,8 @@ type Endpoint struct {
 	cutOff sync.Map
 }
 
-// New takes over socket, which must not be used otherwise from now on. To apply an
-// [rds.Config], get the socket from its Listen method.
+// New takes over socket. From now on the program may only register regions on it, and call
+// ReadRemote and WriteRemote. To apply an [rds.Config], get the socket from its Listen method.
 func New(socket *rds.Socket, config Config) *Endpoint {
 	e := newEndpoint(socket, config)
 	e.mux.Start()

@@ -138,7 +138,7 @@ func Free(buf []byte) error {
 		// Operations come first, so that a Free which fails has ended no region.
 		if recalled == 2 || recalled == 1 && !loans[0].region {
 			return fmt.Errorf("free a buffer that an RDMA operation is using: %w "+
-				"(wait for its notification, or Flush or Close its socket)", syscall.EBUSY)
+				"(wait for its call or notification, or Flush or Close its socket)", syscall.EBUSY)
 		}
 		for _, loan := range loans {
 			loan.do()
