@@ -199,6 +199,19 @@ func wantNotification(t *testing.T, s *rds.Socket, kind rds.NotificationKind, ip
 	}
 }
 
+func TestOptionIsKeptForTheNextNode(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 2)
+	daemon := lastingHost(t, ips[0], &rds.Config{})
+	s, sender := daemon.socket(), embeddedHost(t, ips[1], nil).socket()
+	must(t, errors.Join(daemon.node.Close(), s.SetReadBuffer(100), sender.SetLinger(0)))
+	wantError(t, s.SetReadBuffer(0), syscall.EINVAL)
+	next := lastingHost(t, ips[0], &rds.Config{})
+	must(t, s.Connect(sender.Addr())) // which waits for the next node
+	send(t, sender, s.Addr(), make([]byte, 100))
+	testnet.WaitFor(t, "one datagram to fill the buffer", func() bool { return next.node.State(rds.StateQuery{}).Sockets[0].Congested })
+}
+
 func TestCongestionWakeUpOutlivesTheNode(t *testing.T) {
 	t.Parallel()
 	ips := testnet.Addrs(t, 2)

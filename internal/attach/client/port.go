@@ -73,6 +73,9 @@ type Port struct {
 	ledger   ledger
 	expected expectations
 
+	// restoring is held while the next node gets the settings, and comes before all other locks.
+	restoring sync.Mutex
+
 	sendMu   sync.Mutex
 	peer     shm.Address
 	settings map[endpoint.Option]int64
@@ -217,7 +220,10 @@ func (p *Port) Cancel(to address.Socket) error {
 // Set implements [endpoint.Port].
 func (p *Port) Set(option endpoint.Option, value int64) error {
 	c := shm.Call{Op: shm.OpSet, Option: option, Value: uint64(value)}
-	if option != endpoint.Linger || value < 0 {
+	switch {
+	case option == endpoint.ReadBuffer, option == endpoint.WriteBuffer, option == endpoint.Timestamps, option == endpoint.TOS:
+		return p.setOrKeep(c)
+	case option != endpoint.Linger || value < 0:
 		return p.call(&request{Call: c})
 	}
 	// This is how a program hastens Close, so it must not wait for a node that is
@@ -227,6 +233,26 @@ func (p *Port) Set(option endpoint.Option, value int64) error {
 		return err
 	}
 	return nil
+}
+
+// setOrKeep does not wait for a node that is away, but leaves the option to the next.
+func (p *Port) setOrKeep(c shm.Call) error {
+	if err := c.Option.Check(int64(c.Value)); err != nil {
+		return err
+	}
+	return p.attached(untilClose(), nil, func(a *attachment) error {
+		err := a.call(untilClose(), &request{Call: c})
+		if !errors.Is(err, errDown) {
+			return err
+		}
+		p.restoring.Lock()
+		defer p.restoring.Unlock()
+		if p.superseded(a) {
+			return err
+		}
+		p.remember(&c)
+		return nil
+	})
 }
 
 // remember keeps what the node has accepted, for sends and for the next node.

@@ -127,8 +127,11 @@ func (p *Port) reattach(old *attachment) *attachment {
 	for pause := minRedial; !p.closed.Load(); pause = min(2*pause, maxRedial) {
 		a, err := p.dial(p.addr.Port)
 		if err == nil {
+			p.restoring.Lock()
 			err = p.restore(a)
-			if err == nil && p.resume(a) {
+			resumed := err == nil && p.resume(a)
+			p.restoring.Unlock()
+			if resumed {
 				return a
 			}
 			a.discard()

@@ -6,9 +6,11 @@ package endpoint
 import (
 	"context"
 	"net/netip"
+	"syscall"
 	"time"
 
 	"github.com/gords/gords/internal/core/address"
+	"github.com/gords/gords/internal/syserr"
 	"github.com/gords/gords/mr"
 )
 
@@ -97,6 +99,15 @@ const (
 	Owner       Option = iota + 128 // a process id
 	CheckRegion                     // a cookie; sets nothing, and fails unless the region is live
 )
+
+// Check refuses a value that no port takes.
+func (o Option) Check(value int64) error {
+	const maxBuffer = 1 << 30
+	if (o == ReadBuffer || o == WriteBuffer) && (value < 1 || value > maxBuffer) {
+		return syserr.Errorf(syscall.EINVAL, "a buffer of %d bytes is out of range; choose from 1 byte to 1 GiB", value)
+	}
+	return nil
+}
 
 // Payload is the memory of one datagram: Data, then each of More.
 type Payload struct {

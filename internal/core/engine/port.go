@@ -23,7 +23,6 @@ const (
 	// One destination gets half of this, which must cover the 4 MiB that TCP has in
 	// flight and what has arrived but is not yet acknowledged.
 	defaultWriteBuffer = 12 << 20
-	maxBuffer          = 1 << 30
 )
 
 // Port is a bound RDS port.
@@ -133,8 +132,8 @@ func (p *Port) Set(option endpoint.Option, value int64) error {
 }
 
 func (p *Port) set(option endpoint.Option, value int64) error {
-	if (option == endpoint.ReadBuffer || option == endpoint.WriteBuffer) && (value < 1 || value > maxBuffer) {
-		return syserr.Errorf(syscall.EINVAL, "a buffer of %d bytes is out of range; choose from 1 byte to 1 GiB", value)
+	if err := option.Check(value); err != nil {
+		return err
 	}
 	switch option {
 	case endpoint.ReadBuffer:
