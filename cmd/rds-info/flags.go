@@ -64,7 +64,7 @@ func (c *command) parse(args []string) (status int, ok bool) {
 	cli.Duration(c.Command, &c.interval, "interval", "", shortestInterval, 24*time.Hour, "between the reports of --watch, such as 2 or 500ms (default 1s)")
 	c.StringVar(&c.metrics, "metrics", "", "serve Prometheus metrics on `ADDRESS`, such as 127.0.0.1:9385")
 	cli.Int(c.Command, &c.metricsDetail, "metrics-detail", "", 0, math.MaxInt32,
-		"sockets, and connections, that get series of their own; 0 leaves the sums (default 100)")
+		"sockets, and connections, that get series of their own; 0 leaves the sums")
 	c.BoolVar(&c.health, "health", false, "print the findings that matter now; exit 0 if none, 1 if any, 2 if no node runs")
 	cli.Duration(c.Command, &c.query.ExpiryWarning, "expiry-warning", "", time.Second, math.MaxInt64,
 		"a certificate is a finding from this long before its end (default 14d)")

@@ -41,7 +41,7 @@ os._exit(0)
 		receive(t, s, fmt.Sprint(i))
 	}
 	run(t, append([]string{"--linger=10ms"}, python(t, script, ips[0], ips[2])...)...).
-		expectEnd(success, fmt.Sprintf("could not deliver 500 of its datagrams to %v:4000: not acknowledged", ips[2]))
+		expectEnd(success, fmt.Sprintf("has no receipt for 500 of its datagrams to %v:4000: not acknowledged", ips[2]))
 }
 
 func TestInfoShowsTheProgram(t *testing.T) {
@@ -215,7 +215,7 @@ func expectEcho(p *process, peer *rds.Socket, ip netip.Addr) {
 	receive(p.t, peer, "here")
 	send(p.t, peer, ip, "echo")
 	receive(p.t, peer, "echo")
-	p.expectEnd(success, "has restarted")
+	p.expectEnd(success, "has ended")
 }
 
 func TestSocketOutlivesARestartOfTheDaemon(t *testing.T) {
@@ -227,6 +227,28 @@ func TestSocketOutlivesARestartOfTheDaemon(t *testing.T) {
 	check(t, daemon.Close())
 	serveShared(t, ips[0])
 	expectEcho(p, listen(t, ips[1]), ips[0])
+}
+
+func TestProgramGoesOnAndEndsWhileTheDaemonIsAway(t *testing.T) {
+	t.Parallel()
+	ips := testnet.Addrs(t, 1)
+	daemon := serveShared(t, ips[0])
+	p := run(t, append([]string{"--linger=10ms"}, python(t, `
+import ctypes, struct
+s = rds("%v")
+print("bound")
+input()
+s.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+print("set")
+region = ctypes.create_string_buffer(8)
+signal.setitimer(signal.ITIMER_REAL, 0.2)
+s.setsockopt(socket.SOL_RDS, 2, struct.pack("4Q", ctypes.addressof(region), 8, 0, 0))  # RDS_GET_MR
+`, ips[0])...)...)
+	p.expect("bound")
+	check(t, daemon.Close())
+	p.proceed()
+	p.expect("set")
+	p.expectEnd("signal: alarm clock", "does not answer")
 }
 
 // A service manager ends all processes of a unit, first with SIGTERM.
@@ -241,7 +263,7 @@ func TestSocketOutlivesTheProgramWhoseNodeItUsed(t *testing.T) {
 		check(t, unix.Kill(supervisor, end))
 		first.killGroup()
 		awaitExit(t, supervisor)
-		testnet.WaitFor(t, "the socket to notice", func() bool { return strings.Contains(second.stderr(), "has restarted") })
+		testnet.WaitFor(t, "the socket to notice", func() bool { return strings.Contains(second.stderr(), "has ended") })
 		expectEcho(second, listen(t, ips[1]), ips[0])
 	}
 }

@@ -175,7 +175,7 @@ func (e *Emulator) remove(s *socket) {
 func (e *Emulator) AwaitClosed() { e.awaitClosed(func(*socket) bool { return true }) }
 
 func (e *Emulator) awaitClosed(match func(*socket) bool) {
-	closing := slices.DeleteFunc(e.allSockets(), func(s *socket) bool { return !match(s) || !s.review() })
+	closing := slices.DeleteFunc(e.allSockets(), func(s *socket) bool { return !match(s) || !s.hasClosed() })
 	for _, s := range closing {
 		<-s.gone
 	}

@@ -167,7 +167,7 @@ func (s *socket) refreshHead() {
 
 // noteRestart tells the operator, since programs for Linux know no such error.
 func (s *socket) noteRestart() {
-	s.emulator.log.Warn(fmt.Sprintf("the node of %v has restarted; the socket goes on, but may have missed datagrams", s.port.Addr()))
+	s.emulator.log.Warn(fmt.Sprintf("the node of %v has ended; the socket goes on with the next one, but may have missed datagrams", s.port.Addr()))
 }
 
 // peekDatagram copies the start of the first datagram.

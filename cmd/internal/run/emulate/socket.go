@@ -179,6 +179,20 @@ func (s *socket) close() {
 	}()
 }
 
+// hasClosed is review, but gives up on a socket whose call waits for its node. It is
+// called without the lock.
+func (s *socket) hasClosed() bool {
+	closed := make(chan bool, 1)
+	go func() { closed <- s.review() }()
+	select {
+	case is := <-closed:
+		return is
+	case <-time.After(s.emulator.linger + time.Second):
+		s.emulator.remark(s.emulator.log.Warn, fmt.Sprintf("the node of %v does not answer, so datagrams may be lost; check rdsd", s.local.Load()))
+		return false
+	}
+}
+
 // closePort delivers or reports what the socket has accepted. It is called
 // without the lock.
 func (s *socket) closePort() {
@@ -196,7 +210,7 @@ func (s *socket) closePort() {
 	s.releaseMemory()
 	s.loseAll(err)
 	for text, count := range s.lost {
-		s.emulator.log.Warn(fmt.Sprintf("%v could not deliver %d %s", s.port.Addr(), count, text))
+		s.emulator.log.Warn(fmt.Sprintf("%v has no receipt for %d %s", s.port.Addr(), count, text))
 	}
 }
 

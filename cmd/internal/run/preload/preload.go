@@ -50,7 +50,7 @@ func Enable(path string) error {
 	}
 	library, err := elf.Open(path)
 	if err != nil {
-		return err
+		return fmt.Errorf("open a shared library: %w", err)
 	}
 	defer library.Close()
 	if library.Type != elf.ET_DYN {
