@@ -1,7 +1,9 @@
 package rds_test
 
 import (
+	"bytes"
 	"errors"
+	"runtime"
 	"syscall"
 	"testing"
 	"time"
@@ -88,4 +90,20 @@ func TestSendsToAPeerThatHasStoppedEndAsUnreachable(t *testing.T) {
 			wantError(t, err, rds.ErrUnreachable)
 		})
 	}
+}
+
+func TestLongCongestionLeavesTheLinksToOtherCalls(t *testing.T) {
+	ips := testnet.Addrs(t, 2)
+	s, deaf := embeddedHost(t, ips[0], nil).socket(), embeddedHost(t, ips[1], nil).socket()
+	m := rds.Message{Addr: deaf.Addr(), Data: make([]byte, 100), Flags: rds.DontWait}
+	must(t, errors.Join(deaf.SetReadBuffer(len(m.Data)), s.SetLinger(0)))
+	testnet.WaitFor(t, "congestion", func() bool { return errors.Is(s.SendMsg(patient(t), &m), syscall.ENOBUFS) })
+	m.Flags = 0
+	sent, stacks := make(chan error, 1), make([]byte, 1<<20)
+	go func() { sent <- s.SendMsg(patient(t), &m) }()
+	testnet.WaitFor(t, "the sender to sleep outside the shard", func() bool {
+		return bytes.Contains(stacks[:runtime.Stack(stacks, true)], []byte("engine.sleep("))
+	})
+	must(t, deaf.SetReadBuffer(4<<20))
+	must(t, <-sent)
 }

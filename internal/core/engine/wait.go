@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/gords/gords/internal/core/deadline"
@@ -45,15 +46,29 @@ func (p *Port) await(ctx context.Context, c *calls, flags endpoint.Flags, expiry
 			sleep(ctx, event, interrupt)
 		case flags&endpoint.Standby != 0:
 			c.Sleep(ctx, event, interrupt, p.shard())
-		case expiry.IsZero():
-			c.Wait(ctx, event, interrupt, p.shard())
+		case !expiry.IsZero():
+			p.waitUntil(ctx, expiry, c, event, interrupt)
+		case errors.Is(err, endpoint.ErrCongested):
+			if lasts := p.waitUntil(ctx, time.Now().Add(briefCongestion), c, event, interrupt); lasts {
+				sleep(ctx, event, interrupt)
+			}
 		default:
-			untilExpiry, cancel := context.WithDeadline(ctx, expiry)
-			c.Wait(untilExpiry, event, interrupt, p.shard())
-			cancel()
+			c.Wait(ctx, event, interrupt, p.shard())
 		}
 	}
 }
+
+// waitUntil reports whether the wait has lasted until its end, or that of ctx.
+func (p *Port) waitUntil(ctx context.Context, end time.Time, c *calls, event, interrupt wait.Ticket) bool {
+	ctx, cancel := context.WithDeadline(ctx, end)
+	defer cancel()
+	c.Wait(ctx, event, interrupt, p.shard())
+	return ctx.Err() != nil
+}
+
+// After briefCongestion, a sender's wait turns passive, so that a destination which has
+// stopped reading costs the program's other calls nothing.
+const briefCongestion = 20 * time.Millisecond
 
 // passive marks a wait that leaves the links to other calls. One that sleeps in the shard
 // has them read on a second thread whenever those calls are away for a moment.
