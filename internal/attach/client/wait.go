@@ -5,6 +5,7 @@ package client
 import (
 	"context"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -134,6 +135,8 @@ func (a *attachment) awaitReport(w patience) error {
 	return a.awaitPort(w, a.settled.Load)
 }
 
+var sleepers = sync.Pool{New: func() any { return wait.NewSleeper() }}
+
 // sleep is await without polling. It also returns nil when it has taken t, unless that is nil.
 func (a *attachment) sleep(w patience, what shm.Topic, t turn, ready func() bool) error {
 	for taken := false; !taken; {
@@ -150,7 +153,8 @@ func (a *attachment) sleep(w patience, what shm.Topic, t turn, ready func() bool
 		if err != nil {
 			return err
 		}
-		s := wait.Join(event, change, passing)
+		s := sleepers.Get().(*wait.Sleeper)
+		s.Join(event, change, passing)
 		select {
 		case t <- struct{}{}:
 			taken = true
@@ -159,6 +163,7 @@ func (a *attachment) sleep(w patience, what shm.Topic, t turn, ready func() bool
 		case <-w.ended():
 		}
 		s.Leave()
+		sleepers.Put(s)
 	}
 	return nil
 }

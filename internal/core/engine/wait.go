@@ -75,7 +75,8 @@ const briefCongestion = 20 * time.Millisecond
 const passive endpoint.Flags = 1 << 30
 
 func sleep(ctx context.Context, event, interrupt wait.Ticket) {
-	s := wait.Join(event, interrupt)
+	s := wait.NewSleeper()
+	s.Join(event, interrupt)
 	defer s.Leave()
 	select {
 	case <-s.C:

@@ -148,17 +148,17 @@ type Sleeper struct {
 	entries [3]Entry
 }
 
-var sleepers = sync.Pool{New: func() any {
+// NewSleeper returns one that is in no queue.
+func NewSleeper() *Sleeper {
 	s := &Sleeper{C: make(chan struct{}, 1)}
 	for i := range s.entries {
 		s.entries[i].Waker = s
 	}
 	return s
-}}
+}
 
-// Join returns a sleeper for up to three tickets. The caller must Leave it.
-func Join(tickets ...Ticket) *Sleeper {
-	s := sleepers.Get().(*Sleeper)
+// Join has s wait for up to three tickets, until Leave.
+func (s *Sleeper) Join(tickets ...Ticket) {
 	select {
 	case <-s.C: // left over
 	default:
@@ -166,18 +166,16 @@ func Join(tickets ...Ticket) *Sleeper {
 	for i, t := range tickets {
 		t.Add(&s.entries[i])
 	}
-	return s
 }
 
 // Wake implements [Waker].
 func (s *Sleeper) Wake() { Kick(s.C) }
 
-// Leave ends the use of s.
+// Leave takes s out of its queues, after which it may join others.
 func (s *Sleeper) Leave() {
 	for i := range s.entries {
 		s.entries[i].Remove()
 	}
-	sleepers.Put(s)
 }
 
 // Kick leaves a token in a channel of capacity one.

@@ -38,7 +38,8 @@ func TestAWakeUpBeforeTheWaitIsNotLost(t *testing.T) {
 	ticket, notified := q.Ticket(), false
 	q.WakeOne()
 	ticket.Notify(func() { notified = true })
-	s := Join(other.Ticket(), ticket)
+	s := NewSleeper()
+	s.Join(other.Ticket(), ticket)
 	if len(s.C) == 0 || !notified {
 		t.Errorf("the sleeper has %d tokens; notified: %v", len(s.C), notified)
 	}
@@ -57,7 +58,8 @@ func TestSleepersTakeTurnsWithoutLosingAWakeUp(t *testing.T) {
 		all.Go(func() {
 			for round := range int32(rounds) {
 				for ticket := q.Ticket(); turn.Load() != round*players+player; ticket = q.Ticket() {
-					s := Join(ticket)
+					s := NewSleeper()
+					s.Join(ticket)
 					<-s.C
 					s.Leave()
 				}
