@@ -111,6 +111,7 @@ func TestSenderThatWaitsForADeadPeerIsAFinding(t *testing.T) {
 	reader := startIdle(t, addrs[0])
 	_, s := listen(t, addrs[1], nil)
 	m := rds.Message{Addr: rds.Addr{IP: addrs[0], Port: idlePort}, Data: make([]byte, 4096), Flags: rds.DontWait}
+	deliver(t, s, m.Addr) // a datagram that is cancelled at once brings no link up
 	testnet.WaitFor(t, "congestion with nothing queued", func() bool {
 		err := s.SendMsg(t.Context(), &m)
 		must(t, s.CancelSentTo(m.Addr))

@@ -92,7 +92,7 @@ func (w *world) span(size int) (offset, length int) {
 func (w *world) ownerWrites() {
 	data := w.someRegion().Data
 	offset, length := w.span(len(data))
-	copyUnwatched(data[offset:], w.content(length))
+	copy(data[offset:], w.content(length))
 	w.note("%d bytes at %d", length, offset)
 }
 
@@ -189,9 +189,7 @@ func (w *world) peerAtomic() {
 
 func (w *world) ownAtomic() { w.atomic(w.subject, w.addr(w.peer), w.peerCookie, memorySize) }
 
-// racingAdditions has the owner add to a word for as long as the peer does. The word is
-// apart from other memory, since the race detector cannot see that the network orders
-// those additions before a later transfer.
+// racingAdditions has the owner add to a word for as long as the peer does.
 func (w *world) racingAdditions() {
 	data := make([]byte, 16)[:8]
 	if w.chance(2) {

@@ -90,6 +90,8 @@ func (k kind) open(t *testing.T, rdsd string, seed uint64) *world {
 	ips := testnet.Addrs(t, 2)
 	subjectIP, peerIP := ips[seed%2], ips[1-seed%2] // the lower address dials
 	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), reattach: k.reattach, names: map[*rds.Socket]rds.Addr{}}
+	// Only the network orders a peer's silent operation with the owner's accesses, which the race detector cannot see.
+	w.heap, w.peerMemory = testnet.Mapped(t, memorySize, true), testnet.Mapped(t, memorySize, true)
 
 	own, peer := rds.Config{Reattach: k.reattach, AttachOnly: k.daemon}, rds.Config{}
 	if k.client {
@@ -124,7 +126,6 @@ func (k kind) open(t *testing.T, rdsd string, seed uint64) *world {
 	w.must(err)
 	t.Cleanup(func() { w.must(w.peerNode.Close()) })
 
-	w.heap, w.peerMemory = make([]byte, memorySize), make([]byte, memorySize)
 	w.allocated, err = rds.Alloc(memorySize)
 	w.must(err)
 	clear(w.allocated)

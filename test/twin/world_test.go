@@ -159,31 +159,7 @@ func (w *world) split(b []byte) (segments [][]byte) {
 	return append(segments, b)
 }
 
-// A silent operation tells the owner nothing, so only the network orders it before the
-// owner's next access, and the race detector cannot see that. It watches the built-in copy
-// even here.
-//
-//go:norace
-func copyUnwatched(dst, src []byte) {
-	const step = 512
-	size, i := min(len(dst), len(src)), 0
-	for ; i+step <= size; i += step {
-		*(*[step]byte)(dst[i:]) = [step]byte(src[i:])
-	}
-	for ; i < size; i++ {
-		dst[i] = src[i]
-	}
-}
-
-func sum(b []byte) uint32 {
-	var total uint32
-	var block [4096]byte
-	for ; len(b) > 0; b = b[min(len(b), len(block)):] {
-		copyUnwatched(block[:], b)
-		total = crc32.Update(total, crc32.IEEETable, block[:min(len(b), len(block))])
-	}
-	return total
-}
+func sum(b []byte) uint32 { return crc32.ChecksumIEEE(b) }
 
 // greet returns when the subject and the peer have heard each other, with the subject's name at the peer.
 func (w *world) greet() rds.Addr {
