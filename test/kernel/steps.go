@@ -45,7 +45,7 @@ const (
 var steps = []step{
 	{name: "afrds", pkg: "./internal/afrds", setup: "modprobe rds_tcp"},
 	{name: "splice", pkg: "./rds/tcp", run: "Splice"},
-	{name: "info", pkg: "./cmd/rds-info", run: "^TestGuest", setup: "soft-roce"},
+	{name: "info", pkg: "./cmd/rds-info", run: "^TestGuest", setup: "soft-roce", once: "KernelIsListed"},
 	{name: "verbs", pkg: "./internal/verbs", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), extra: "Layouts|" + inProcessDevice},
 	{name: "ib", pkg: "./rds/ib", setup: twoRDMAAddresses("192.0.2.1", "192.0.2.101/24"), once: wholeStep, extra: inProcessDevice},
 	{name: "ib-ipv6", pkg: "./rds/ib", run: "FramesArrive|LinkState|Refus.*Reason|ListenSays", setup: twoRDMAAddresses("2001:db8::1", "2001:db8::101/64 nodad"), extra: inProcessDevice},
@@ -62,7 +62,7 @@ var steps = []step{
 		name: "scenario", pkg: "./test/kernel/scenario", setup: serveScenarios, peer: serveScenarios,
 		newest: "RestartsBesideEightPaths", elsewhere: kernelOnRoCE,
 		once:  "KernelOverTCP/(IPv6|LinkLocal)|KernelOverTCP/./higher/(Cong|.*Restart)|GordsOverRoCE|WildcardOverRoCE|RegisteredMemory|AddressThatReturns|LowLockedMemory|NodeWithDevice|DeviceRemoval|AnswersNoPings|RestartEnds",
-		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|GordsOverRoCE/IPv6|NoPings/./higher|WithDevice.*/./higher|RestartEnds/./higher",
+		extra: "KernelOverTCP/IPv6/./(Kernel|Congestion|Resets|Restart)|(Gords|Wildcard)OverRoCE/IPv6|NoPings/./higher|WithDevice.*/./higher|RestartEnds/./higher",
 	},
 	{
 		name: "tools-rdma", pkg: "./cmd/rds-stress", run: "KernelPeerOverRDMA", loadsRDMA: true, once: wholeStep,
@@ -74,7 +74,7 @@ var steps = []step{
 	},
 	{
 		name: "scenario-rdma", pkg: "./test/kernel/scenario", run: kernelOnRoCE, loadsRDMA: true, setup: serveScenarios, peer: serveScenarios,
-		once: "OverRoCE/IPv6|Chooses", extra: "OverRoCE/IPv6/./(Peer|Congestion)",
+		once: "OverRoCE/IPv6|Chooses|Wildcard", extra: "OverRoCE/IPv6/./(Peer|Congestion|Transfers)",
 	},
 	// Last, because RDS cannot be unloaded after it, and new guests take time.
 	{
