@@ -18,9 +18,11 @@ run kernel -t 4 -d 16 -q 1k
 rmmod rds_tcp
 soft-roce
 run rdma -q 1k -d 8
+run rdma -q 256k -d 4
 run rdma -D 256k -d 4
 modprobe rds_rdma
 run kernel -q 1k -d 8
+run kernel -q 256k -d 4
 run kernel -D 256k -d 4
 rmmod rds_rdma
 rdma link delete rxe0
@@ -28,7 +30,8 @@ rdma link delete rxe0
 
 var guestTrials = []trial{
 	guestStress, guestStress.with(kernelRDS),
-	roceRequests, roceTransfers, roceRequests.with(kernelRDS), roceTransfers.with(kernelRDS),
+	roceRequests, roceBulk, roceTransfers,
+	roceRequests.with(kernelRDS), roceBulk.with(kernelRDS), roceTransfers.with(kernelRDS),
 }
 
 // How each guest runs a trial. Each has a port of its own, so that the active

@@ -137,6 +137,7 @@ func (r results) targets() []target {
 
 		rival("TCP, -t 4 -d 16 -q 1k", guestStress, kernelRDS, 1.5),
 		rival("Soft-RoCE, -q 1k -d 8", roceRequests, kernelRDS, 1.2),
+		rival("Soft-RoCE, -q 256k -d 4", roceBulk, kernelRDS, 1),
 		rival("Soft-RoCE, -D 256k -d 4", roceTransfers, kernelRDS, 1.2),
 	}
 	for _, load := range loads {

@@ -75,6 +75,7 @@ const (
 	oneThread condition = "GOMAXPROCS=1"
 	overTCP   condition = "TCP"
 	overRoCE  condition = "Soft-RoCE"
+	byRDMA    condition = "Soft-RoCE, by RDMA"
 	delayed   condition = "1 ms of delay"
 	shaped    condition = "1 Gbit/s"
 )
@@ -150,7 +151,8 @@ var (
 	idleNode      = newTrial(idle, small, "")
 	guestStress   = newTrial(stress, 1<<10, overTCP)
 	roceRequests  = newTrial(stress, 1<<10, overRoCE)
-	roceTransfers = newTrial(stress, 256<<10, overRoCE)
+	roceBulk      = newTrial(stress, 256<<10, overRoCE)
+	roceTransfers = newTrial(stress, 256<<10, byRDMA)
 
 	delayedStream   = newTrial(oneWay, bulk, delayed)
 	incastStream    = newTrial(incast, medium, shaped)
@@ -204,6 +206,7 @@ func allTrials() []trial {
 	}
 	add(guestStress, kernelRDS)
 	add(roceRequests, kernelRDS)
+	add(roceBulk, kernelRDS)
 	add(roceTransfers, kernelRDS)
 	return all
 }
