@@ -124,22 +124,29 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 	}
 }
 
+// testAllocations has the sockets take turns. AllocsPerRun leaves one CPU, so a socket that only sent
+// might not get to read its acknowledgements, and its queue would still be growing.
 func testAllocations(t *testing.T, a, b *rds.Socket) {
-	ctx, buf, to := patient(t), make([]byte, 64), b.LocalAddr()
-	for name, exchange := range map[string]func(){
-		"SendMsg and RecvMsg": func() {
-			must(t, a.SendMsg(ctx, &rds.Message{Addr: b.Addr(), Data: buf}))
-			must(t, b.RecvMsg(ctx, &rds.Message{Data: buf}))
+	ctx, buf := patient(t), make([]byte, 64)
+	addrs := map[*rds.Socket]net.Addr{a: a.LocalAddr(), b: b.LocalAddr()}
+	for name, pass := range map[string]func(from, to *rds.Socket){
+		"SendMsg and RecvMsg": func(from, to *rds.Socket) {
+			must(t, from.SendMsg(ctx, &rds.Message{Addr: to.Addr(), Data: buf}))
+			must(t, to.RecvMsg(ctx, &rds.Message{Data: buf}))
 		},
-		"WriteTo and ReadFrom": func() {
-			_, err := a.WriteTo(buf, to)
+		"WriteTo and ReadFrom": func(from, to *rds.Socket) {
+			_, err := from.WriteTo(buf, addrs[to])
 			must(t, err)
-			_, _, err = b.ReadFrom(buf)
+			_, _, err = to.ReadFrom(buf)
 			must(t, err)
 		},
 	} {
-		exchange()
-		if allocs := testing.AllocsPerRun(2000, exchange); allocs != 0 {
+		turn := func() {
+			pass(a, b)
+			a, b = b, a
+		}
+		turn()
+		if allocs := testing.AllocsPerRun(2000, turn); allocs != 0 {
 			t.Errorf("%s make %v allocations for each datagram", name, allocs)
 		}
 	}
