@@ -121,9 +121,11 @@ func TestRingCountsAgainstTheReadBufferAndCongestionRevokesAllowance(t *testing.
 	check(t, idler.Send(ctx, m))
 	_, err := idler.Flush(ctx)
 	check(t, err)
-	accepted := 1
+	revocations := &idler.current.Load().shared.Revocations
+	accepted, before := 1, revocations.Load()
 	for ; filler.Send(ctx, m) == nil; accepted++ {
 	}
+	testnet.WaitFor(t, "the revocation", func() bool { return revocations.Load() != before })
 	if err := idler.Send(ctx, m); accepted != 11 || !errors.Is(err, endpoint.ErrCongested) {
 		t.Fatalf("the port took %d datagrams of 100 bytes, and then the idle sender got %v", accepted, err)
 	}

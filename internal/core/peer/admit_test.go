@@ -13,7 +13,9 @@ import (
 
 	"github.com/gords/gords/cong"
 	"github.com/gords/gords/ext"
+	"github.com/gords/gords/internal/core/endpoint"
 	"github.com/gords/gords/internal/core/path"
+	"github.com/gords/gords/internal/core/sendq"
 	"github.com/gords/gords/internal/core/snapshot"
 	"github.com/gords/gords/internal/core/wire"
 	"github.com/gords/gords/test/testnet"
@@ -39,7 +41,13 @@ func TestFlowsSpreadOverThePathsOfTheirService(t *testing.T) {
 	addrs := testnet.Addrs(t, 2)
 	a, b := onTCP(t, addrs[0], Config{Paths: 2}), onTCP(t, addrs[1], Config{})
 	a.ping(addrs[1], 4)
-	a.ping(addrs[1], 4)
+	second := a.ping(addrs[1], 4)
+	// If its first ping leaves on another path, it moves at a tick that finds nothing in flight.
+	testnet.WaitFor(t, "the second flow to use its path", func() bool {
+		a.Tick()
+		must(t, second.Send(&endpoint.Outgoing{To: second.To}, sendq.Ticket{}, path.Mode{}))
+		return len(b.States(nil)) == 3
+	})
 	var keys []path.Key
 	for _, c := range b.awaitUp(3) {
 		keys = append(keys, path.Key{TOS: c.TOS, Index: c.Path})
