@@ -240,7 +240,8 @@ func TestSilentCallersAreBoundedAndDoNotDelayClose(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if err := say(t, node, ""); !errors.Is(err, syscall.EAGAIN) || counter(server, "control_busy") != 1 {
+	// The tests of rds-info, which ask every node of the host, may be turned away too.
+	if err := say(t, node, ""); !errors.Is(err, syscall.EAGAIN) || counter(server, "control_busy") == 0 {
 		t.Errorf("one more caller got %v", err)
 	}
 }
