@@ -165,8 +165,16 @@ func (a *attachment) released() bool { return a.regionsEnded.Load() || a.settled
 
 func (a *attachment) expelled() bool { return a.shared.Expelled.Load() != 0 }
 
-// reason explains why the attachment is down.
+// reason explains to a call why the attachment is down. The port's own Close may have overtaken that call.
 func (a *attachment) reason() error {
+	if a.port.closed.Load() {
+		return net.ErrClosed
+	}
+	return a.nodesReason()
+}
+
+// nodesReason explains why the node has ended the attachment.
+func (a *attachment) nodesReason() error {
 	if a.expelled() {
 		return a.corrupt()
 	}

@@ -97,6 +97,18 @@ func TestCloseRacesWithEveryKindOfCall(t *testing.T) {
 	}
 }
 
+func TestCallThatCloseOvertakesDoesNotBlameTheNode(t *testing.T) {
+	p := newHost(t).dial(t)
+	err := p.attached(untilClose(), nil, func(a *attachment) error {
+		_, err := p.Close()
+		check(t, err)
+		return a.call(untilClose().pastClose(), &request{Call: shm.Call{Op: shm.OpFlush}})
+	})
+	if !errors.Is(err, net.ErrClosed) {
+		t.Errorf("got %v, want %v", err, net.ErrClosed)
+	}
+}
+
 func TestBlockedSendersCostOtherTrafficNothing(t *testing.T) {
 	const senders, trips = 200, 200
 	h, ctx := newHost(t), patient(t)

@@ -328,7 +328,7 @@ func (p *Port) closeAttachment(a *attachment) error {
 		}
 		err = a.frozen()
 	default:
-		err = a.reason()
+		err = a.nodesReason()
 		if a.regionsEnded.Load() {
 			p.lender.EndRegions()
 		}
