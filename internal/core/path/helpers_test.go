@@ -289,7 +289,7 @@ func (w *pair) expect(h *host, want []byte) {
 	buf := make([]byte, len(want))
 	taken, _ := h.inbox.Take(&endpoint.Payload{Data: buf}, false, false, &r)
 	if !taken || r.Size != len(want) || !bytes.Equal(buf, want) {
-		w.t.Fatalf("got a datagram: %t, of %d bytes %.4v; want %d bytes %.4v", taken, r.Size, buf, len(want), want)
+		w.t.Fatalf("got a datagram: %t, of %d bytes %.4x; want %d bytes %.4x", taken, r.Size, buf, len(want), want)
 	}
 }
 

@@ -138,7 +138,7 @@ func (p *Path) Adopt(g *Greeting) {
 		Carrier: l, IO: g.Link, Index: p.Index, Dialed: g.Dialed,
 		Queue: &p.queue, Received: &p.rx, History: &p.history.History, Task: p.task,
 		Inboxes: p.env.Inboxes, Regions: p.env.Regions, Counters: p.env.Counters, Now: p.env.Now,
-		OwnAddresses: &p.env.addresses,
+		OwnAddresses: &p.env.addresses, CatchUp: p.catchUp,
 	}
 	p.remote.transport = g.Transport
 	p.history.far = FarEnd{g.Link.Peer(), g.Link.State().Certificate}

@@ -48,12 +48,19 @@ func (p *Path) Read(buf []byte, signalled bool) (got int) {
 	p.readMu.Lock()
 	p.lock()
 	l, peek, onlyData := p.beginRead(signalled)
+	var afterRead func()
+	if l != nil {
+		afterRead = l.shared.AfterRead
+	}
 	p.mu.Unlock()
 	if l != nil {
 		if p.env.memory.setAside.Load() > maxSetAside {
 			buf = buf[:tightRead]
 		}
 		r := l.reader.in.read(l.io, buf, min(peek, len(buf)))
+		if r.got > 0 && afterRead != nil {
+			afterRead()
+		}
 		if r.got > 0 || r.err != nil || !onlyData { // a spinner's wrong guess needs no lock
 			p.lock()
 			got = l.endRead(r)
@@ -62,6 +69,18 @@ func (p *Path) Read(buf []byte, signalled bool) (got int) {
 	}
 	p.readMu.Unlock()
 	return got
+}
+
+// catchUp reads until the link is empty, or has given all that it can have held.
+func (p *Path) catchUp() {
+	buf := make([]byte, max(largeFrame, tightRead))
+	for total := 0; total < maxDrained; {
+		got := p.Read(buf, true)
+		if got == 0 {
+			return
+		}
+		total += got
+	}
 }
 
 // beginRead returns the link, if that is to be read, how far beyond a frame whose

@@ -32,6 +32,12 @@ type Link struct {
 	Now      func() time.Duration
 	// OwnAddresses holds those that this node tells its peers, or nil.
 	OwnAddresses *atomic.Pointer[[]netip.Addr]
+	// CatchUp handles all that has arrived on the path. It is for another path's AfterRead.
+	CatchUp func()
+
+	// AfterRead, if the session sets it, is called without the path's lock between a read
+	// and the handling of what that brought.
+	AfterRead func()
 
 	Acks    Acks
 	Written uint64 // bytes

@@ -46,6 +46,8 @@ type Multipath struct {
 	bitmap  []byte
 	version uint32
 	first   protocol.Task
+	// catchUp is that of the first path.
+	catchUp func()
 }
 
 // Count returns what we announce, or 0.
@@ -118,11 +120,23 @@ func (m *Multipath) lastFrom(port uint16) (seq uint64, known bool) {
 }
 
 // setFirst names the task of the first path, and returns the version of the latest map.
-func (m *Multipath) setFirst(first protocol.Task) uint32 {
+func (m *Multipath) setFirst(first *protocol.Link) uint32 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.first = first
+	m.first, m.catchUp = first.Task, first.CatchUp
 	return m.version
+}
+
+// readFirst comes before the first datagram of a further path. A kernel of the later kind
+// sends on the first path until it knows our count, and moves its sockets as soon as TCP
+// has acknowledged those datagrams, which we may not have read by then.
+func (m *Multipath) readFirst() {
+	m.mu.Lock()
+	catchUp := m.catchUp
+	m.mu.Unlock()
+	if catchUp != nil {
+		catchUp()
+	}
 }
 
 // shareMap takes one that came on the path with the given index, and returns its version.

@@ -26,8 +26,11 @@ type stream struct {
 
 func openStream(common session) *stream {
 	s := &stream{session: common}
+	if s.Index != 0 {
+		s.AfterRead = s.multipath.readFirst
+	}
 	if s.Index == 0 {
-		s.mapVersion = s.multipath.setFirst(s.Task)
+		s.mapVersion = s.multipath.setFirst(s.Link)
 		s.announce()
 	} else if s.multipath.ByPort() && !s.Dialed && s.IO.State().RemotePort%wire.MaxPaths == 0 {
 		s.announce() // this is the kernel's first path, and after its restart the only one
@@ -79,6 +82,9 @@ func (s *stream) Accept(h *wire.Header) bool {
 
 func (s *stream) Delivered(h *wire.Header, last uint64, _ inbox.Outcome) {
 	s.multipath.record(h.SrcPort, last)
+	if h.SrcPort != wire.PingPort && h.DstPort != wire.PingPort {
+		s.AfterRead = nil
+	}
 }
 
 // The answer to a probe announces the count that the probe has decided.
