@@ -73,7 +73,7 @@ func (p *Path) Read(buf []byte, signalled bool) (got int) {
 
 // catchUp reads until the link is empty, or has given all that it can have held.
 func (p *Path) catchUp() {
-	buf := make([]byte, max(largeFrame, tightRead))
+	buf := make([]byte, largeFrame)
 	for total := 0; total < maxDrained; {
 		got := p.Read(buf, true)
 		if got == 0 {

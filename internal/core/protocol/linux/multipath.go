@@ -119,7 +119,7 @@ func (m *Multipath) lastFrom(port uint16) (seq uint64, known bool) {
 	return seq, known
 }
 
-// setFirst names the task of the first path, and returns the version of the latest map.
+// setFirst names the link of the first path, and returns the version of the latest map.
 func (m *Multipath) setFirst(first *protocol.Link) uint32 {
 	m.mu.Lock()
 	defer m.mu.Unlock()

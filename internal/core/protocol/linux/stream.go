@@ -26,14 +26,14 @@ type stream struct {
 
 func openStream(common session) *stream {
 	s := &stream{session: common}
-	if s.Index != 0 {
-		s.AfterRead = s.multipath.readFirst
-	}
 	if s.Index == 0 {
 		s.mapVersion = s.multipath.setFirst(s.Link)
 		s.announce()
-	} else if s.multipath.ByPort() && !s.Dialed && s.IO.State().RemotePort%wire.MaxPaths == 0 {
-		s.announce() // this is the kernel's first path, and after its restart the only one
+	} else {
+		s.AfterRead = s.multipath.readFirst
+		if s.multipath.ByPort() && !s.Dialed && s.IO.State().RemotePort%wire.MaxPaths == 0 {
+			s.announce() // this is the kernel's first path, and after its restart the only one
+		}
 	}
 	// The answer to a ping shows that the kernel has taken the stream for a path.
 	s.Acks.Wanted = s.multipath.Count() != 1 && s.Dialed
